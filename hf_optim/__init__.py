@@ -1,0 +1,32 @@
+"""NeurIPS 2025 optimisation methods for the Hugging Face stack."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hf_optim.data import load_feedback
+    from hf_optim.scoring import SourceModel
+    from hf_optim.trainers import InfiFPOConfig, InfiFPOTrainer
+
+__version__ = "0.1.0"
+__all__ = ["InfiFPOConfig", "InfiFPOTrainer", "SourceModel", "load_feedback"]
+
+# Importing torch and TRL takes seconds, so each name is loaded on first use.
+_HOME = {
+    "InfiFPOConfig": "trainers",
+    "InfiFPOTrainer": "trainers",
+    "SourceModel": "scoring",
+    "load_feedback": "data",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOME:
+        return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
+    if name in _HOME.values():
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
