@@ -1,0 +1,87 @@
+"""Column names: those with a meaning, their spellings, and the user's own mapping."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from hf_optim.data._errors import Row, RowError
+
+Columns = Mapping[str, str | None]
+
+PAIR = ("chosen", "rejected", "chosen_pivot")
+STANDARD = ("prompt", *PAIR, "completion", "label", "completions", "scores", "weight")
+TEMPLATE = ("tools", "chat_template_kwargs")
+CONVERSATION = ("messages", "conversations", "conversation")
+LABEL = ("label", "kto_tag", "tag")
+# Each is read only where the standard column is absent.
+SYNONYMS = {
+    "prompt": ("question", "instruction", "query"),
+    "chosen": ("preferred_output",),
+    "rejected": ("non_preferred_output",),
+    "completion": ("output", "response", "answer"),
+    "completions": ("outputs", "responses"),
+    "label": LABEL[1:],
+}
+CONTEXT = ("system", "system_prompt", "history")
+# Columns that exist only to be turned into standard ones.
+CONVERTED = frozenset(
+    {"input", "score", "rank", "ranks", *CONTEXT, *CONVERSATION}.union(*SYNONYMS.values()),
+)
+KNOWN = CONVERTED.union(STANDARD, TEMPLATE)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+
+
+class ColumnNames:
+    """Gives columns our names: by the user's mapping first, then ignoring case and spaces."""
+
+    def __init__(self, columns: Columns | None) -> None:
+        self.columns = dict(columns or {})
+        self._renamings: dict[tuple[str, ...], list[str]] = {}
+
+    def check(self, found: Collection[str]) -> None:
+        """Refuse a mapping that names a column the data lacks, or a meaning that we do not have."""
+        spellings = {_plain(name) for name in found}
+        wanted = [theirs for theirs in self.columns.values() if theirs is not None]
+        missing = [theirs for theirs in wanted if _plain(theirs) not in spellings]
+        if missing and all(_plain(ours) in spellings and theirs in KNOWN for ours, theirs in self.columns.items()):
+            turned = {theirs: ours for ours, theirs in self.columns.items()}
+            raise RowError(f"`columns` is the other way round: it maps our name to yours. Pass columns={turned}.")
+        if missing:
+            raise RowError(f"`columns` names {missing}, but the columns found are {list(found)}. Use one of those.")
+        if unknown := [ours for ours in self.columns if ours not in KNOWN and not is_score_column(ours)]:
+            raise RowError(f"the keys {unknown} of `columns` mean nothing here. Choose from {sorted(KNOWN)}.")
+        if len(set(wanted)) < len(wanted):
+            raise RowError(f"`columns` gives one column two meanings: {self.columns}. Name each column once.")
+
+    def count_known(self, found: Iterable[str]) -> int:
+        """How many of these cells could be the name of a column that we read."""
+        mapped = {_plain(name) for pair in self.columns.items() for name in pair if name}
+        return len({_plain(name) for name in found} & (KNOWN | mapped))
+
+    def resolve(self, found: Iterable[str]) -> list[str]:
+        key = tuple(found)
+        if key not in self._renamings:
+            names = [self._resolve_one(name, key) for name in key]
+            if clashing := [theirs for theirs, ours in zip(key, names, strict=True) if names.count(ours) > 1]:
+                raise RowError(f"the columns {clashing} have the same name. Rename or remove all but one.")
+            self._renamings[key] = names
+        return self._renamings[key]
+
+    def rename(self, row: Row) -> Row:
+        return dict(zip(self.resolve(row), row.values(), strict=True))
+
+    def _resolve_one(self, name: str, found: tuple[str, ...]) -> str:
+        plain = _plain(name)
+        for ours, theirs in self.columns.items():
+            if theirs is not None and (name == theirs or (theirs not in found and plain == _plain(theirs))):
+                return ours
+        if plain in self.columns:
+            return f"original_{name}"
+        return plain if plain in KNOWN else name
+
+
+def is_score_column(name: str) -> bool:
+    """Numbers that trainers read beside a pair."""
+    return name.endswith("_logps") or name in ("score_chosen", "score_rejected")

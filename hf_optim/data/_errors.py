@@ -1,0 +1,33 @@
+"""The errors of this package, and the way they point at a row."""
+
+import reprlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+Row = dict[str, Any]
+Place = tuple[str, int]  # ("pairs.csv, line", 7)
+Records = Callable[[], Iterable[tuple[Place, Row]]]  # starts a new pass over the rows
+
+
+class MissingSplitError(ValueError):
+    """The data has no split of the requested name."""
+
+    def __init__(self, source: str, split: str, available: Iterable[str]) -> None:
+        self.source, self.split, self.available = source, split, sorted(available)
+        super().__init__(source, split, self.available)
+
+    def __str__(self) -> str:
+        return f"{self.source} has no split {self.split!r}. Its splits are {self.available}: pass one as `split`."
+
+
+class RowError(ValueError):
+    """A fault found by code that does not know where the row came from; the caller adds the place."""
+
+
+def error_at(place: Place, cause: object) -> ValueError:
+    return ValueError(f"{place[0]} {place[1]}: {cause}")
+
+
+def brief(value: object) -> str:
+    """A repr short enough for an error message."""
+    return reprlib.repr(value)

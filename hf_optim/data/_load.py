@@ -1,0 +1,156 @@
+"""`load_feedback`: from a path or a Hub name to a standard dataset."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Dataset, IterableDataset
+
+from hf_optim.data._columns import ColumnNames, Columns
+from hf_optim.data._convert import make_plan, to_dataset
+from hf_optim.data._csv import read_csv
+from hf_optim.data._decoding import detect_encoding, open_binary
+from hf_optim.data._errors import Place, Row
+from hf_optim.data._json import read_json
+from hf_optim.data._layouts import as_stream, remember, standardize
+from hf_optim.data._splits import FORMATS, choose_split, file_format, split_files
+from hf_optim.data._store import BATCH_ROWS, publish, scratch_folder, write_tables
+from hf_optim.data._xlsx import read_xlsx
+
+
+def load_feedback(
+    path_or_hub_name: str | os.PathLike[str],
+    split: str | None = None,
+    columns: Columns | None = None,
+    *,
+    name: str | None = None,
+    streaming: bool = False,
+    encoding: str | None = None,
+) -> Dataset | IterableDataset:
+    """Load preference feedback in any supported file format and layout.
+
+    Each row of the result has a `prompt` and one of `chosen` + `rejected`, `completion` + `label`, or `completions` +
+    `scores`. The texts are all strings or all lists of messages. Other columns are kept.
+
+    Args:
+        path_or_hub_name: A JSON, JSON Lines, CSV, TSV, Parquet or xlsx file, which may be gzipped; a folder of such
+            files with splits in their names; a `save_to_disk` folder; or the name of a dataset on the Hub.
+        split: The split to load. None means "train", or the only split.
+        columns: Our column names mapped to the data's, such as `{"prompt": "question", "chosen": "good"}`. Mapping a
+            name to None sets the column of that name aside, as `original_<name>`.
+        name: The configuration of a Hub dataset.
+        streaming: Return an `IterableDataset`. Flat scores are then grouped only where their rows are consecutive.
+        encoding: The encoding of a text file, where it cannot be detected.
+
+    Raises:
+        FileNotFoundError: There is no such file, folder or Hub dataset.
+        ValueError: The split does not exist, or the data is malformed or ambiguous. The message gives the place.
+    """
+    source = os.fspath(path_or_hub_name)
+    path = Path(source).expanduser()
+    if not source:
+        raise ValueError("`path_or_hub_name` is empty. Pass a file, a folder or the name of a dataset on the Hub.")
+    if not path.exists():
+        if not isinstance(path_or_hub_name, str) or _looks_like_a_path(source):
+            raise FileNotFoundError(f"{source} does not exist (looked for {path.absolute()}). Check the path.")
+        _refuse_encoding(encoding, source)
+        return standardize(_from_hub(source, split, name, streaming), columns, source=source)
+    if name is not None:
+        raise ValueError(f"`name` selects a configuration on the Hub, but {source} is local. Pass its subfolder.")
+
+    if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
+        _refuse_encoding(encoding, source)
+        dataset = _from_disk(path, split)
+    else:
+        files = split_files(path, split) if path.is_dir() else _single_file(path, split)
+        if file_format(files[0]) != "parquet":
+            return _from_files(files, source, ColumnNames(columns), encoding, streaming)
+        _refuse_encoding(encoding, source)
+        dataset = _from_parquet(files)
+    return standardize(dataset.to_iterable_dataset() if streaming else dataset, columns, source=source)
+
+
+def _looks_like_a_path(source: str) -> bool:
+    if "://" in source:
+        return False
+    return (
+        bool(file_format(Path(source))) or source.startswith((".", "/", "~")) or "\\" in source or source.count("/") > 1
+    )
+
+
+def _refuse_encoding(encoding: str | None, source: str) -> None:
+    if encoding is not None:
+        raise ValueError(f"`encoding` applies to local JSON, CSV and TSV files, and not to {source}. Leave it out.")
+
+
+def _from_hub(source: str, split: str | None, name: str | None, streaming: bool) -> Dataset | IterableDataset:
+    splits = datasets.load_dataset(source, name=name, streaming=streaming)
+    return splits[choose_split(source, split, [str(key) for key in splits])]
+
+
+def _from_disk(folder: Path, split: str | None) -> Dataset:
+    saved = datasets.load_from_disk(str(folder))
+    splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+    return splits[choose_split(str(folder), split, list(splits))]
+
+
+def _single_file(path: Path, split: str | None) -> list[Path]:
+    if file_format(path) is None:
+        raise ValueError(f"{path} has no known ending. Save it as one of {', '.join(FORMATS)}; .gz may follow.")
+    choose_split(str(path), split, ["train"])
+    return [path]
+
+
+def _from_parquet(files: list[Path]) -> Dataset:
+    # `load_dataset` would recognise an edited file only by its modification time.
+    def batches(schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        for path in files:
+            with open_binary(path) as file:
+                parquet = pq.ParquetFile(file, pre_buffer=False)
+                if not parquet.schema_arrow.equals(schema):
+                    raise ValueError(f"{path} and {files[0]} differ in their columns or types. Load them one by one.")
+                yield from parquet.iter_batches(BATCH_ROWS)
+
+    with scratch_folder() as folder:
+        try:
+            with open_binary(files[0]) as file:
+                schema = pq.read_schema(file)
+            write_tables(folder / "rows.arrow", schema, batches(schema))
+        except pa.ArrowInvalid as error:
+            listed = ", ".join(map(str, files))
+            raise ValueError(f"Cannot read {listed} as Parquet ({error}). Download or write it again.") from None
+        return publish(folder / "rows.arrow")
+
+
+def _from_files(
+    files: list[Path], source: str, names: ColumnNames, encoding: str | None, streaming: bool
+) -> Dataset | IterableDataset:
+    if file_format(files[0]) == "xlsx":
+        _refuse_encoding(encoding, source)
+        encodings = dict.fromkeys(files, "")
+    else:
+        try:
+            encodings = {path: codecs.lookup(encoding or detect_encoding(path)).name for path in files}
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not an encoding. Pass a name such as 'cp1252' or 'utf-16'.") from None
+    if streaming:  # the stream may be read after the working directory has changed
+        encodings = {path.absolute(): found for path, found in encodings.items()}
+    records = partial(_records, encodings, names)
+    plan = make_plan(records, names, source, streaming=streaming)
+    return as_stream(records, plan) if streaming else remember(to_dataset(records, plan))
+
+
+def _records(encodings: dict[Path, str], names: ColumnNames) -> Iterator[tuple[Place, Row]]:
+    for path, encoding in encodings.items():
+        match file_format(path):
+            case "xlsx":
+                yield from read_xlsx(path, names)
+            case "csv":
+                yield from read_csv(path, names, encoding)
+            case _:
+                yield from read_json(path, names, encoding)

@@ -1,0 +1,93 @@
+"""Turns the cells under a header into rows. Cells are text unless their column says otherwise."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from hf_optim.data._columns import CONVERTED, STANDARD, ColumnNames, is_score_column
+from hf_optim.data._errors import Place, Row, RowError, brief, error_at
+from hf_optim.data._messages import is_message
+from hf_optim.data._values import parse_literal, to_number
+
+HEADER_SEARCH_ROWS = 100
+_MAY_HOLD_MESSAGES = CONVERTED.union(STANDARD)
+
+
+def is_numeric(name: str) -> bool:
+    return name in ("score", "rank", "weight") or is_score_column(name)
+
+
+def is_blank(cells: Iterable[Any]) -> bool:
+    return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
+
+
+def header_strength(cells: Sequence[str], names: ColumnNames) -> tuple[int, int]:
+    """The first row with the highest value is the header: two known names settle it, else the most filled cells."""
+    known, filled = names.count_known(cells), sum(bool(cell.strip()) for cell in cells)
+    return (2, 0) if known >= 2 else (int(known and filled > 1), filled)
+
+
+class Table:
+    def __init__(self, place: Place, header: Sequence[str], names: ColumnNames, *, decimal_comma: bool = False) -> None:
+        self._cells = list(header)
+        self._header = [name.strip() or f"column_{index + 1}" for index, name in enumerate(header)]
+        self._unnamed = {name for name, cell in zip(self._header, header, strict=True) if not cell.strip()}
+        self._decimal_comma = decimal_comma
+        self._decimal_mark: str | None = None
+        try:
+            self.meanings = names.resolve(self._header)
+        except RowError as error:
+            raise error_at(place, error) from None
+        self._numeric = [is_numeric(name) for name in self.meanings]
+
+    def rows(self, records: Iterable[tuple[Place, list[Any]]]) -> Iterator[tuple[Place, Row]]:
+        for place, cells in records:
+            # Files that were joined together repeat their header.
+            if is_blank(cells) or cells == self._cells:
+                continue
+            try:
+                yield place, self._row(cells)
+            except RowError as error:
+                raise error_at(place, error) from None
+
+    def _row(self, cells: list[Any]) -> Row:
+        width = len(self._header)
+        if len(cells) != width and not (
+            is_blank(cells[width:]) and self._unnamed.issuperset(self._header[len(cells) :])
+        ):
+            raise RowError(
+                f"the row has {len(cells)} cells, but the header has {width}: {self._header}. Give every row all its "
+                "cells, and put quotes around text that holds the separator or a line break."
+            )
+        row = {}
+        for name, meaning, numeric, cell in zip(self._header, self.meanings, self._numeric, cells, strict=False):
+            if cell is None or cell == "" or ((numeric or meaning == "label") and is_blank([cell])):
+                if name not in self._unnamed:
+                    row[name] = None
+            elif isinstance(cell, str) and cell[0] in "[{":
+                row[name] = _structure(cell, meaning)
+            else:
+                row[name] = self._number(cell, name) if numeric else cell
+        return row
+
+    def _number(self, cell: Any, column: str) -> float:
+        number = to_number(cell, column, decimal_comma=self._decimal_comma or self._decimal_mark == ",")
+        if isinstance(cell, str) and (mark := "," if "," in cell else "." if "." in cell else None):
+            if self._decimal_mark not in (None, mark):
+                raise RowError(
+                    f"`{column}` is {brief(cell)}, but earlier numbers use {self._decimal_mark!r}, so one of the two "
+                    "marks may separate thousands. Use one decimal mark, and no thousands separator."
+                )
+            self._decimal_mark = mark
+        return number
+
+
+def _structure(cell: str, meaning: str) -> Any:
+    """What a cell in brackets holds. In a column of text, anything but messages stays text."""
+    if meaning in ("tools", "chat_template_kwargs", "fuse_sources") or is_numeric(meaning):
+        value = parse_literal(cell)
+        return cell if value is None else value
+    if meaning in _MAY_HOLD_MESSAGES and cell[0] == "[" and ("role" in cell or "from" in cell):
+        value = parse_literal(cell)
+        if value and all(is_message(item) and not item.keys().isdisjoint(("content", "value")) for item in value):
+            return value
+    return cell
