@@ -24,8 +24,10 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _WINDOWS = ["cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "cp950", "gb18030"]
-# What other code pages look like when read as Windows-1252: runs of accents, or signs and rare letters inside words.
-_NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[¡-ÿ]{5}|[a-zÀ-ÿ][³¹¼¾¿£¥¯ª×÷ìŽŸŠ‡ˆ][a-zÀ-ÿ]|[ýþðÝÞÐ\ufffd]")
+# What other code pages look like when read as Windows-1252: runs of accents, signs inside words, rare spellings.
+_NOT_WESTERN = re.compile(
+    r"[À-ÿ]{4}|[¡-ÿ]{5}|[a-zA-ZÀ-ÿ][³¹¼¾¿£¥¯ª÷ìŸ‡][a-zÀ-ÿ]|è[aeiouí]|ø[íá]|œ[æcmnw]|[ýþðÝÞÐ\ufffd]"
+)
 
 
 @contextmanager

@@ -90,11 +90,17 @@ class GroupIndex:
         varying: set[str] = set()
         for members, offsets in blocks(others) if others else ():
             firsts = members.take(np.repeat(offsets[:-1], np.diff(offsets)))
-            varying.update(name for name in others if not members[name].equals(firsts[name]))
+            varying.update(name for name in others if not _same(members[name], firsts[name]))
         features = Features({name: List(kind) if name in varying else kind for name, kind in flat.features.items()})
         del features[FLAT]
         schema = features.arrow_schema
         write_tables(path, schema, (_join(*block, varying, schema) for block in blocks(flat.column_names)))
+
+
+def _same(a: pa.Array, b: pa.Array) -> bool:
+    if pa.types.is_floating(a.type):  # pandas writes NaN for null, and Arrow finds NaN unequal to itself
+        return np.array_equal(a.to_numpy(zero_copy_only=False), b.to_numpy(zero_copy_only=False), equal_nan=True)
+    return a.equals(b)
 
 
 def _take(batches: list[pa.RecordBatch], starts: np.ndarray, rows: np.ndarray, names: list[str]) -> pa.RecordBatch:

@@ -35,7 +35,11 @@ def read_json(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[P
 
 
 def _wrapped_rows(value: Row, names: ColumnNames) -> list[Row] | None:
-    """The rows of an export such as {"version": 1, "data": [...]}."""
+    """The rows of an export such as {"version": 1, "data": [...]}, or of `DataFrame.to_json`."""
+    first = next(iter(value.values()), None)
+    if isinstance(first, dict) and first and all(map(str.isdigit, first)):
+        is_frame = all(isinstance(column, dict) and column.keys() == first.keys() for column in value.values())
+        return [{name: column[index] for name, column in value.items()} for index in first] if is_frame else None
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
     if len(lists) != 1 or "role" in lists[0][0] or "from" in lists[0][0] or names.count_known(value):
         return None

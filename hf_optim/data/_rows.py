@@ -102,9 +102,9 @@ class RowConverter:
                 row[name] = row.pop(synonym)
         if any("completion" not in form and row.keys() >= set(form) for form in _FORMS):
             return  # beside complete feedback, a column such as `answer` is a note
-        if "completions" not in row and (synonym := only_one(row, SYNONYMS["completions"], "completions")):
-            if "scores" in row or "ranks" in row:
-                row["completions"] = row.pop(synonym)
+        lacks_completions = "completions" not in row and ("scores" in row or "ranks" in row)
+        if lacks_completions and (synonym := only_one(row, SYNONYMS["completions"], "completions")):
+            row["completions"] = row.pop(synonym)
         if "completions" not in row and is_ranked_list(row.get("output")):
             self._adopt_ranked_list(row)
             return

@@ -58,7 +58,7 @@ class Table:
                 f"the row has {len(cells)} cells, but the header has {width}: {self._header}. Give every row all its "
                 "cells, and put quotes around text that holds the separator or a line break."
             )
-        row = {}
+        row: Row = {}
         for name, meaning, numeric, cell in zip(self._header, self.meanings, self._numeric, cells, strict=False):
             if cell is None or cell == "" or ((numeric or meaning == "label") and is_blank([cell])):
                 if name not in self._unnamed:
@@ -71,7 +71,7 @@ class Table:
 
     def _number(self, cell: Any, column: str) -> float:
         number = to_number(cell, column, decimal_comma=self._decimal_comma or self._decimal_mark == ",")
-        if isinstance(cell, str) and (mark := "," if "," in cell else "." if "." in cell else None):
+        if isinstance(cell, str) and (mark := max(",.", key=cell.rfind)) in cell:
             if self._decimal_mark not in (None, mark):
                 raise RowError(
                     f"`{column}` is {brief(cell)}, but earlier numbers use {self._decimal_mark!r}, so one of the two "

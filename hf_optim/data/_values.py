@@ -15,7 +15,10 @@ _GOOD = ("true", "t", "yes", "y", "good", "up", "positive", "desirable", "👍",
 _BAD = ("false", "f", "no", "n", "bad", "down", "negative", "undesirable", "👎", "falsch", "faux", "falso")
 LABEL_WORDS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+# The minus sign, full-width marks and no-break spaces. `float` itself reads the digits of every script.
+_PLAIN_FORMS = str.maketrans("\u2212\uff0d\uff0e\uff0c\u00a0\u202f", "--.,  ")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+_CLEARLY_THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|( \d{3})+([.,]\d+)?)")
 _COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
@@ -23,12 +26,14 @@ def to_number(value: Any, column: str, *, decimal_comma: bool = False) -> float:
     """A finite float. Unless `decimal_comma` says that commas are decimal marks, "1,234" is refused."""
     number = math.nan
     if isinstance(value, str):
-        text = value.strip().replace("−", "-")
+        text = value.translate(_PLAIN_FORMS).strip()
         if not decimal_comma and _COMMA_OR_THOUSANDS.fullmatch(text):
             raise RowError(
                 f"`{column}` is {value!r}, which may mean {text.replace(',', '.')} or {text.replace(',', '')}. "
                 "Write it in one of those two ways."
             )
+        if _CLEARLY_THOUSANDS.fullmatch(text):
+            text = text.replace(next(mark for mark in text if mark in ",. "), "")
         if _NUMBER.fullmatch(text):
             number = float(text.replace(",", "."))
     elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
