@@ -1,0 +1,75 @@
+import datasets
+import pytest
+from datasets import Dataset, DatasetDict
+
+from hf_optim.data import load_feedback
+from hf_optim.data._errors import MissingSplitError
+from tests.data.helpers import write
+
+
+def rows(prompt):
+    return [{"question": prompt, "chosen": "a", "rejected": "b"}]
+
+
+def prompts(*arguments, **options):
+    return [row["prompt"] for row in load_feedback(*arguments, **options)]
+
+
+def splits(*names):
+    return DatasetDict({name: Dataset.from_list(rows(name)) for name in names})
+
+
+def test_single_file_has_only_train():
+    assert prompts(write("test.jsonl", rows("p")), "train") == ["p"]
+    with pytest.raises(MissingSplitError, match=r"no split 'test'.*\['train'\]"):
+        load_feedback("test.jsonl", "test")
+
+
+def test_folder_of_files():
+    for number in (10, 2):
+        write(f"set/data/train-{number}.jsonl", rows(f"part {number}"))
+    write("set/._train.jsonl", b"\0")
+    write("set/pairs_dev.csv", "prompt,chosen,rejected\ndev,a,b\n")
+    splits("test")["test"].to_parquet("set/test.parquet")
+    assert prompts("set") == ["part 2", "part 10"]
+    assert prompts("set", "test") == ["test"]
+    assert prompts("set", "validation") == prompts("set", "dev") == ["dev"]
+    with pytest.raises(MissingSplitError, match=r"\['test', 'train', 'validation'\]"):
+        load_feedback("set", "other")
+    write("set/old_train.jsonl", rows("old"))
+    with pytest.raises(ValueError, match="several data sets for one split"):
+        load_feedback("set")
+
+
+def test_saved_datasets():
+    splits("train", "test").save_to_disk("both")
+    assert prompts("both") == ["train"]
+    assert prompts("both", "test", streaming=True) == prompts("both/test") == ["test"]
+    with pytest.raises(MissingSplitError):
+        load_feedback("both", "validation")
+
+
+def test_hub(monkeypatch):
+    def load_dataset(path, name, streaming):
+        assert path == "org/set"
+        found = splits("only") if name == "small" else splits("train_prefs", "test_prefs")
+        return {key: part.to_iterable_dataset() for key, part in found.items()} if streaming else found
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert prompts("org/set", name="small") == ["only"]
+    assert prompts("org/set", "test_prefs", streaming=True) == ["test_prefs"]
+    with pytest.raises(MissingSplitError, match=r"\['test_prefs', 'train_prefs'\]"):
+        load_feedback("org/set")
+
+
+@pytest.mark.parametrize("path", ["data/rows.jsonl", "./folder", "a/b/c"])
+def test_missing_path_is_not_sent_to_the_hub(path, monkeypatch):
+    monkeypatch.delattr(datasets, "load_dataset")
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        load_feedback(path)
+
+
+@pytest.mark.parametrize(("option", "message"), [("name", "is local"), ("encoding", "not an encoding")])
+def test_option_that_cannot_apply_is_refused(option, message):
+    with pytest.raises(ValueError, match=message):
+        load_feedback(write("rows.jsonl", rows("p")), **{option: "other"})
