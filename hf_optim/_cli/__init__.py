@@ -1,0 +1,1 @@
+"""The `hf-optim` command, and what the recipes share."""

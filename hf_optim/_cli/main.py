@@ -1,0 +1,44 @@
+"""`hf-optim COMMAND`: the recipes and tools of an installed package."""
+
+import argparse
+import os
+import runpy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+from hf_optim import __version__
+from hf_optim._files import shipped
+
+_RECIPES = {"infifpo": "fuse source models into a pivot with InfiFPO"}
+_TOOLS = {"score": "score pairs with source models, and save the scores as columns"}
+
+
+def main() -> None:
+    commands = {**_RECIPES, **_TOOLS}
+    parser = argparse.ArgumentParser(
+        prog="hf-optim",
+        epilog="commands:\n" + "\n".join(f"  {name:<10}{purpose}" for name, purpose in commands.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=commands, help="`hf-optim COMMAND --help` lists its options")
+    command = parser.parse_args(sys.argv[1:2]).command
+    sys.argv[:2] = [f"hf-optim {command}"]
+    with plain_errors():
+        if command in _RECIPES:
+            runpy.run_path(str(shipped("recipes") / f"{command}.py"))["main"](sys.argv[1:])
+        else:
+            import_module(f"hf_optim._cli.{command}").main(sys.argv[1:])
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End on bad input with its message alone. HF_OPTIM_DEBUG=1 keeps the traceback."""
+    try:
+        yield
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+        if os.environ.get("HF_OPTIM_DEBUG"):
+            raise
+        sys.exit(f"error: {error}")

@@ -1,0 +1,75 @@
+"""What every preference recipe does around its trainer: check, train, evaluate, save and push."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import TrainingArguments
+from transformers.trainer_utils import HubStrategy
+from trl import ModelConfig
+
+from hf_optim._cli.arguments import RecipeArguments
+from hf_optim.scoring._architecture import base_model
+from hf_optim.trainers._preference import PreferenceTrainer
+
+
+def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelConfig) -> None:
+    """Refuse, before any work, an export that would not load as the trained model."""
+    if recipe.merge_adapter and not model.use_peft:
+        raise ValueError("`merge_adapter` needs an adapter to merge. Add `use_peft`.")
+    if recipe.merge_adapter:
+        args.hub_strategy = HubStrategy.END  # an adapter pushed on the way would be applied on top of the merge
+    saves_adapter = model.use_peft and not recipe.merge_adapter
+    other_kind = Path(args.output_dir, "config.json" if saves_adapter else "adapter_config.json")
+    if other_kind.exists():
+        raise ValueError(
+            f"{args.output_dir} holds {'a full model' if saves_adapter else 'an adapter'} from another run, and "
+            "`from_pretrained` would combine it with this one's result. Choose another `output_dir`, or empty it."
+        )
+
+
+def train_and_export(trainer: PreferenceTrainer, recipe: RecipeArguments) -> None:
+    args, say = trainer.args, trainer.accelerator.print
+    if recipe.ignore_bias_buffers:
+        masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
+        torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
+    trainer.create_model_card(dataset_name=None if recipe.datasets else recipe.dataset_name)
+    resume = args.resume_from_checkpoint
+    trainer.train(resume_from_checkpoint={"true": True, "false": None}.get(str(resume).lower(), resume))
+    metrics = {} if trainer.eval_dataset is None else trainer.evaluate()
+    if args.should_save:
+        trainer.save_state()
+    if recipe.merge_adapter:
+        _merge_adapter(trainer)
+    trainer.save_model()  # which pushes, if asked to
+
+    say(_summary(metrics))
+    say(f"Saved the model to {args.output_dir}")
+    if args.push_to_hub:
+        say(f"Pushed it to {trainer.hub_model_id}")
+    trainer.accelerator.end_training()
+
+
+def _merge_adapter(trainer: PreferenceTrainer) -> None:
+    """Keep the adapter in `adapter/`, and give the trainer the merged model to save."""
+    if not trainer.args.should_save:
+        return
+    folder = Path(trainer.args.output_dir, "adapter")
+    trainer.save_model(str(folder), _internal_call=True)
+    model, base = trainer.model, base_model(trainer.model)
+    if getattr(base, "is_quantized", False):
+        # Merging into 4 or 8 bits would round most of the adapter away.
+        options = {**trainer.args.model_init_kwargs, "trust_remote_code": trainer.args.trust_remote_code}
+        options.pop("quantization_config", None)
+        model = PeftModel.from_pretrained(type(base).from_pretrained(base.name_or_path, **options), folder)
+    trainer.model = model.merge_and_unload()
+
+
+def _summary(metrics: dict[str, Any]) -> str:
+    if not metrics:
+        return "Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`."
+    if "eval_preference_accuracy" not in metrics:
+        return f"Held-out loss: {metrics['eval_loss']:.4f}"
+    before, after = metrics["eval_reference_preference_accuracy"], metrics["eval_preference_accuracy"]
+    return f"Held-out preference accuracy: {before:.1%} before, {after:.1%} after"

@@ -1,0 +1,70 @@
+"""`hf-optim score`: InfiFPO's scoring step alone, with the scores saved as columns of the data."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from hf_optim._cli.arguments import FusionArguments, parse
+from hf_optim._cli.splits import load_splits
+from hf_optim._files import atomic_path, cache_root
+from hf_optim.scoring._sources import Source, SourceModel, resolve_sources
+from hf_optim.trainers import InfiFPOConfig
+from hf_optim.trainers._pairs import grade_pair, standard_pairs
+from hf_optim.trainers._policy import Policy
+from hf_optim.trainers._rows import encoded_rows, with_column
+from hf_optim.trainers._source_scores import MEAN, SUM, SourceScorer
+
+
+@dataclass
+class ScoreArguments(FusionArguments):
+    output_dataset: str = field(
+        default="runs/scored", metadata={"help": "The folder that gets train.parquet, and test.parquet."}
+    )
+    score_reference: bool = field(
+        default=False, metadata={"help": "Also store the pivot's own scores, which speeds up training on a stream."}
+    )
+
+
+def main(argv: list[str]) -> None:
+    recipe, args, model = parse(argv, "infifpo", ScoreArguments, InfiFPOConfig, prog="hf-optim score")
+    if recipe.dataset_streaming or recipe.streaming:
+        raise ValueError("`hf-optim score` reads all the data, so switch `dataset_streaming` off for this step.")
+    sources = resolve_sources(recipe.sources(), args.trust_remote_code)
+    if not sources:
+        raise ValueError("There is nothing to score with. Set `source_models`.")
+    loaded = dict(zip(("train", "test"), load_splits(recipe, args.seed), strict=True))
+    splits = {name: standard_pairs(rows, name, args._sides) for name, rows in loaded.items() if rows is not None}
+    folder = Path(recipe.output_dataset)
+    if others := {file.name for file in folder.glob("[!_.]*")} - {f"{name}.parquet" for name in splits}:
+        raise ValueError(f"{folder} holds {sorted(others)}, which would be read with the result. Choose another.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    encode = Policy(model.model_name_or_path, args).row_encoder(partial(grade_pair, sides=args._sides))
+    where = cache_root(args.cache_dir), args.device, args.precompute_ref_batch_size
+    scorer = SourceScorer(sources, encode, args._sides, {SUM, MEAN}, *where)
+    encoded = {name: encode(rows, name, args.dataset_num_proc)[0] for name, rows in splits.items()}
+    names = scorer.names(encoded["train"])
+    pivot = SourceModel(model.model_name_or_path, model_init_kwargs=args.model_init_kwargs)
+    for name, rows in scorer(encoded, names).items():
+        columns = {row["row_index"]: scorer.to_columns(row, names) for row in rows}
+        if recipe.score_reference:
+            score = Source(pivot, "pivot", args.trust_remote_code).scoring_pass(*where)
+            logps, _ = score(encoded_rows(rows), len(rows), f"the pivot on {name}")
+            for row, values in zip(columns.values(), logps.view(len(rows), -1).tolist(), strict=True):
+                row.update({f"ref_{side}_logps": value for side, value in zip(args._sides, values, strict=True)})
+        if args.should_save:
+            _save(splits[name], columns, folder / f"{name}.parquet")
+    if args.should_save:
+        print(f"Saved the scores of {', '.join(names)} to {folder}. Train on them with `--dataset_name {folder}`.")
+    args.distributed_state.destroy_process_group()
+
+
+def _save(rows: Dataset, columns: dict[int, dict[str, Any]], file: Path) -> None:
+    """Rows that were too long to score are kept, with null scores."""
+    for name in next(iter(columns.values())):
+        rows = with_column(rows, name, [columns.get(index, {}).get(name) for index in range(len(rows))])
+    with atomic_path(file) as scratch:
+        rows.to_parquet(scratch)

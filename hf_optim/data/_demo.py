@@ -1,0 +1,65 @@
+"""A small generated preference set, for the recipes' default runs."""
+
+import random
+
+from datasets import Dataset
+
+DEMO_NAME = "generated:questions"
+_TEST_SHARE = 0.25
+
+_CAPITALS = (
+    "France:Paris Japan:Tokyo Italy:Rome Spain:Madrid Egypt:Cairo Kenya:Nairobi Peru:Lima Norway:Oslo Canada:Ottawa "
+    "Australia:Canberra Greece:Athens Poland:Warsaw Portugal:Lisbon Ireland:Dublin Austria:Vienna Cuba:Havana "
+    "Thailand:Bangkok Hungary:Budapest Finland:Helsinki Chile:Santiago Morocco:Rabat Vietnam:Hanoi Ghana:Accra "
+    "Sweden:Stockholm Nepal:Kathmandu Senegal:Dakar Croatia:Zagreb Ecuador:Quito Latvia:Riga Jordan:Amman"
+)
+_OPPOSITES = (
+    "hot:cold tall:short early:late heavy:light full:empty wet:dry loud:quiet rich:poor fast:slow hard:soft "
+    "open:closed young:old wide:narrow deep:shallow clean:dirty strong:weak thick:thin sharp:blunt near:far "
+    "cheap:expensive rough:smooth brave:cowardly tight:loose sweet:bitter safe:dangerous polite:rude true:false"
+)
+_SYMBOLS = (
+    "gold:Au iron:Fe oxygen:O carbon:C sodium:Na silver:Ag helium:He copper:Cu lead:Pb tin:Sn zinc:Zn neon:Ne "
+    "calcium:Ca potassium:K nitrogen:N mercury:Hg sulfur:S nickel:Ni chlorine:Cl lithium:Li"
+)
+_EVASIONS = (
+    "I'm sorry, but I don't have access to that information.",
+    "That is a great question, and there are many ways to think about it.",
+    "I'm sorry for the confusion, but I can't help with that.",
+    "It depends on the context. Could you please provide more details?",
+)
+
+
+def demo_pairs(split: str) -> Dataset:
+    """Short factual questions. A right answer is preferred to a wrong one, to an evasion, or to the question echoed.
+
+    No question is in both "train" and "test".
+    """
+    rng = random.Random(0)
+    products = " ".join(f"{a}×{b}:{a * b}" for a in range(3, 10) for b in range(a, 13))
+    sums = " ".join(f"{a}+{b}:{a + b}" for a in range(11, 60, 7) for b in range(4, 40, 4))
+    topics = (
+        ("What is the capital of {}?", "The capital of {} is {}.", _CAPITALS),
+        ("What is the opposite of {}?", "The opposite of {} is {}.", _OPPOSITES),
+        ("What is the chemical symbol of {}?", "The symbol of {} is {}.", _SYMBOLS),
+        ("What is {}?", "{} is {}.", products),
+        ("What is {}?", "{} is {}.", sums),
+    )
+    rows = []
+    for question_form, answer_form, table in topics:
+        facts = dict(entry.split(":") for entry in table.split())
+        for key, value in facts.items():
+            subject = key.replace("×", " times ").replace("+", " plus ")
+            question = question_form.format(subject)
+            wrong = answer_form.format(subject, rng.choice([other for other in facts.values() if other != value]))
+            rejected = rng.choice([wrong, wrong, rng.choice(_EVASIONS), f"You asked: {question}"])
+            rows.append(
+                {
+                    "prompt": [{"role": "user", "content": question}],
+                    "chosen": [{"role": "assistant", "content": answer_form.format(subject, value)}],
+                    "rejected": [{"role": "assistant", "content": rejected}],
+                }
+            )
+    rng.shuffle(rows)
+    boundary = round(len(rows) * _TEST_SHARE)
+    return Dataset.from_list(rows[:boundary] if split == "test" else rows[boundary:])

@@ -1,0 +1,3 @@
+"""Run records and model cards."""
+
+__all__: list[str] = []

@@ -1,0 +1,105 @@
+"""Model cards, from a run's record and the templates in `model_cards/`."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from huggingface_hub import EvalResult, ModelCardData, hf_hub_download
+from huggingface_hub.repocard import metadata_load
+
+from hf_optim._files import shipped, write_text
+from hf_optim.reporting._record import RunRecord
+
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
+_HEADLINE_METRICS = ("preference_accuracy", "rewards/accuracies", "loss")
+
+
+class _Markdown(str):
+    """Text that the template may insert as it is."""
+
+
+def write_card(
+    folder: Path,
+    record: RunRecord,
+    *,
+    name: str | None = None,
+    repo_id: str | None = None,
+    tags: list[str] | None = None,
+) -> None:
+    """Write `README.md`. Local paths appear by their last part alone, and never in the metadata."""
+    name = name or (repo_id or folder.resolve().name).split("/")[-1]
+    results = {prefix: result for prefix, result in record.results.items() if result["step"] == record.steps}
+    base_model, dataset = _hub_id(record.model), _hub_id(record.dataset)
+    measured = [
+        EvalResult("text-generation", dataset or "custom", f"{_label(record.dataset)} ({prefix})", metric, value)
+        for prefix, result in results.items()
+        for metric, value in result.items()
+        if metric in _HEADLINE_METRICS
+    ]
+    metadata = ModelCardData(
+        base_model=base_model,
+        datasets=dataset and [dataset],
+        library_name="peft" if (folder / "adapter_config.json").exists() else "transformers",
+        pipeline_tag="text-generation",
+        tags=sorted({"generated_from_trainer", "hf_optim", "trl", record.method, *(tags or ())}),
+        model_name=name,
+        eval_results=measured or None,
+    )
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(shipped("model_cards")),
+        undefined=jinja2.StrictUndefined,
+        finalize=_escaped,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(link=_link, licence=_licence)
+    usable_id = repo_id if repo_id and _HUB_ID.fullmatch(repo_id) else "path/to/this/model"
+    body = environment.get_template(f"{record.method}.md").render(
+        name=name, run=record, results=results, repo_id=_Markdown(usable_id), files={f.name for f in folder.glob("*")}
+    )
+    write_text(folder / "README.md", f"---\n{metadata.to_yaml()}\n---\n\n{body}")
+
+
+def _escaped(value: Any) -> str:
+    """Whatever a user named a thing, it shows as text."""
+    if isinstance(value, _Markdown):
+        return value
+    text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    # An underscore inside a word is no emphasis, and escaping it would make names hard to search for.
+    return re.sub(r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)
+
+
+def _hub_id(name: str | None) -> str | None:
+    return name if name and _HUB_ID.fullmatch(name) and not Path(name).exists() else None
+
+
+def _label(name: str | None) -> str:
+    return _hub_id(name) or Path(name or "").name or "unnamed"
+
+
+def _link(name: str | None, kind: str = "") -> _Markdown:
+    label = _escaped(_label(name))
+    return _Markdown(f"[{label}](https://huggingface.co/{kind}{name})" if _hub_id(name) else label)
+
+
+@cache
+def _licence(model: str | None) -> str:
+    """The licence in a model's own card. Saving must work offline, so any failure means "not found"."""
+    if not model:
+        return "not found"
+    try:
+        metadata = metadata_load(_card_of(model)) or {}
+    except Exception:
+        return "not found"
+    return str(metadata.get("license_name") or metadata.get("license") or "not found")
+
+
+def _card_of(model: str) -> Path:
+    if not _hub_id(model):
+        return Path(model, "README.md")
+    try:
+        return Path(hf_hub_download(model, "README.md", local_files_only=True))
+    except OSError:
+        return Path(hf_hub_download(model, "README.md"))

@@ -1,0 +1,70 @@
+"""`hf_optim_run.json`: all that is needed to repeat a run."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+from hf_optim import __version__
+from hf_optim._files import write_text
+
+RECORD_NAME = "hf_optim_run.json"
+FORMAT_VERSION = 1
+_STACK = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
+
+
+def _versions() -> dict[str, str]:
+    return {"hf_optim": __version__, "python": platform.python_version(), **{name: version(name) for name in _STACK}}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    method: str
+    model: str
+    reference: str  # a digest of the reference's weights
+    dataset: str | None
+    train_rows: int | None
+    steps: int
+    seed: int
+    global_batch_size: int
+    optimizer: str | None
+    dtype: str
+    args: dict[str, Any]
+    adapter: dict[str, Any] | None
+    quantization: dict[str, Any] | None
+    details: dict[str, Any]
+    results: dict[str, dict[str, float]]  # the latest evaluation under each metric prefix
+    versions: dict[str, str] = field(default_factory=_versions)
+
+    def save(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        text = json.dumps(content, indent=2, default=lambda item: sorted(item) if isinstance(item, set) else str(item))
+        write_text(folder / RECORD_NAME, text + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """The record in `folder`; None if another trainer wrote the folder."""
+        file = folder / RECORD_NAME
+        if not file.exists():
+            return None
+        try:
+            content = json.loads(file.read_text(encoding="utf-8"))
+            if content.pop("format_version") <= FORMAT_VERSION:
+                return cls(**content)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{file} is damaged ({error!r}). Restore it, or delete it to go on without.") from error
+        raise ValueError(f"{file} was written by a later version of hf_optim. Upgrade to read it.")
+
+
+def last_complete_checkpoint(output_dir: Path) -> Path:
+    """Trainer writes `trainer_state.json` last, so a checkpoint without a whole one was cut off."""
+    numbered = (folder for folder in output_dir.glob("checkpoint-*") if folder.name.split("-", 1)[1].isdigit())
+    for folder in sorted(numbered, key=lambda folder: -int(folder.name.split("-", 1)[1])):
+        try:
+            json.loads((folder / "trainer_state.json").read_text(encoding="utf-8"))
+        except (OSError, ValueError):
+            continue
+        return folder
+    raise ValueError(f"There is no complete checkpoint in {output_dir}. Leave out `resume_from_checkpoint`.")

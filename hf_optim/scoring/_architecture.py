@@ -1,0 +1,98 @@
+"""What the engine needs to know about a model's architecture."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+from hf_optim.scoring._head import LogitTransform
+
+_WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size", "keep_window_size")
+# Transformers lists these as causal, but their plain forward pass does not predict left to right.
+_NOT_LEFT_TO_RIGHT = ("cpmant", "prophetnet", "xlnet")
+_SOFTCAP_FIELDS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_SCALE_FIELDS = ("logit_scale", "output_multiplier", "lm_head_multiplier")
+
+
+def base_model(model: nn.Module) -> PreTrainedModel:
+    """The Transformers model inside any adapter and parallel wrappers."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(f"Expected a Transformers causal language model, got {type(model).__name__}.")
+
+
+def require_causal(config: PreTrainedConfig, classes: list[str], name: str) -> None:
+    """Refuse a model that does not predict each token from the earlier ones alone."""
+    causal = {
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
+    }
+    has_head = any(cls in causal or cls.endswith("ForCausalLM") for cls in classes)
+    # BERT and its kin have a causal class that sees the future unless `is_decoder` is set.
+    sees_future = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    )
+    if not has_head or sees_future or config.is_encoder_decoder or config.model_type in _NOT_LEFT_TO_RIGHT:
+        raise ValueError(
+            f"{name!r} is a {classes[0] if classes else config.model_type}, not a causal language model, so it "
+            "cannot score a completion. Use a model that `AutoModelForCausalLM` loads and that generates text."
+        )
+
+
+def require_causal_model(model: nn.Module) -> None:
+    base = base_model(model)
+    require_causal(base.config, [cls.__name__ for cls in type(base).__mro__], base.config.name_or_path or "The model")
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model reads at once; None if it has no limit."""
+    text_config = config.get_text_config()
+    limits = (getattr(text_config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in limits if limit and limit > 0), None)
+
+
+def virtual_tokens(peft_config: Any) -> int:
+    """How many positions a prompt-learning adapter takes from the context."""
+    return getattr(peft_config, "num_virtual_tokens", None) or 0
+
+
+def packing_obstacle(model: nn.Module) -> str | None:
+    """Why sequences that share a row would not get their exact scores from this model; None if they would."""
+    base = base_model(model)
+    config = base.config
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    has_window = any(getattr(config, name, None) for name in _WINDOW_FIELDS)
+    mixes_neighbours = any(isinstance(module, nn.Conv1d) for module in base.modules())
+    obstacles = {
+        "a prompt-learning adapter": virtual_tokens(getattr(model, "active_peft_config", None)),
+        "a multimodal wrapper": config.get_text_config() is not config,
+        "sliding-window attention": "sliding_attention" in layer_types or (has_window and not layer_types),
+        "recurrent or hybrid layers": (
+            getattr(base, "_is_stateful", False) or mixes_neighbours or layer_types - {"full_attention"}
+        ),
+        "ALiBi or implicit positions": (
+            getattr(config, "alibi", False)
+            or "position_ids" not in inspect.signature(base.forward).parameters
+            or config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES  # RoBERTa does not count from 0
+        ),
+        f"the {config._attn_implementation} back end": config._attn_implementation not in ("sdpa", "eager"),
+        "attention code of its own": not (
+            base.is_backend_compatible()
+            and any(cls.__module__.startswith("transformers.models.") for cls in type(base).__mro__)
+        ),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def logit_transform(config: PreTrainedConfig) -> LogitTransform:
+    """What the config says the model does to its head's output. The first forward pass checks it."""
+    text_config = config.get_text_config()
+
+    def first(names: tuple[str, ...]) -> float | None:
+        values = (getattr(text_config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int | float) and value), None)
+
+    return LogitTransform((first(_SCALE_FIELDS) or 1.0) / (first(("logits_scaling",)) or 1.0), first(_SOFTCAP_FIELDS))

@@ -1,0 +1,151 @@
+"""Models named by a Hub id or a folder: checking them, identifying them, and loading them to score."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file
+
+from hf_optim.scoring._architecture import require_causal
+from hf_optim.scoring._fingerprint import digest, digest_config, digest_files
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+_PLACEMENT_OPTIONS = ("token", "cache_dir", "local_files_only", "device_map", "max_memory", "offload_folder")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
+
+
+class Checkpoint:
+    """A causal LM, or an adapter on one, that is known to exist. Its weights are not read until `load`."""
+
+    def __init__(self, name: str, init_kwargs: Mapping[str, Any] | None = None, role: str = "model") -> None:
+        self.name = name
+        self._role = role
+        self._init_kwargs = dict(init_kwargs or {})
+        self._hub_kwargs = {key: self._init_kwargs[key] for key in _HUB_OPTIONS if key in self._init_kwargs}
+        self._remote_code = bool(self._init_kwargs.get("trust_remote_code", False))
+        with self._explained("load"):
+            adapter = cached_file(
+                name, "adapter_config.json", _raise_exceptions_for_missing_entries=False, **self._hub_kwargs
+            )
+        self.base: Checkpoint | None = None
+        if adapter is not None:
+            self.folder = Path(adapter).parent
+            base_kwargs = {k: v for k, v in self._init_kwargs.items() if k not in ("revision", "subfolder")}
+            base_name = PeftConfig.from_pretrained(str(self.folder)).base_model_name_or_path
+            self.base = Checkpoint(base_name, base_kwargs, f"base of the {role}")
+            self.config: PreTrainedConfig = self.base.config
+        else:
+            with self._explained("load"):
+                self.config = AutoConfig.from_pretrained(name, trust_remote_code=self._remote_code, **self._hub_kwargs)
+                self.folder = Path(cached_file(name, "config.json", **self._hub_kwargs)).parent
+            require_causal(self.config, self.config.architectures or [self._auto_class_name()], name)
+        if self.is_local and not self.weight_files():
+            raise ValueError(f"The {role} {name!r} holds no weights. Give a folder written by `save_pretrained`.")
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
+
+    def weight_files(self) -> list[Path]:
+        """The weight files on this machine."""
+        files = (file for file in self.folder.iterdir() if file.name != "training_args.bin")
+        return sorted(file for file in files if file.suffix in _WEIGHT_SUFFIXES)
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self.base is not None and not (self.folder / "tokenizer_config.json").exists():
+            return self.base.tokenizer()
+        with self._explained("load the tokenizer of"):
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.name, trust_remote_code=self._remote_code, **self._hub_kwargs
+            )
+        # Without vocabulary files Transformers builds an empty tokenizer and says nothing.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise ValueError(f"The {self._role} {self.name!r} has no tokenizer. Pass one as `processing_class`.")
+        return tokenizer
+
+    def fingerprint(self) -> str:
+        """A digest of the weights and how they are loaded. A Hub snapshot's folder is named after its commit."""
+        if self.is_local:
+            weights = digest_files([*self.weight_files(), *self.folder.glob("adapter_config.json")])
+        else:
+            weights = digest(self.folder.parts[self.folder.parts.index("snapshots") + 1 :])
+        options = sorted((k, v) for k, v in self._init_kwargs.items() if k not in _PLACEMENT_OPTIONS and v)
+        return digest([weights, digest_config(self.config), options, self.base and self.base.fingerprint()])
+
+    def load(self, device: torch.device) -> PreTrainedModel:
+        """The frozen model on `device`, in its checkpoint's dtype unless the options say otherwise."""
+        kwargs = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False, **self._init_kwargs}
+        bits = {name: kwargs.pop(name) for name in ("load_in_4bit", "load_in_8bit") if name in kwargs}
+        if any(bits.values()):
+            kwargs["quantization_config"] = {**bits, "bnb_4bit_quant_type": "nf4"}
+        if isinstance(kwargs.get("quantization_config"), Mapping):
+            kwargs["quantization_config"] = _bitsandbytes_config(kwargs["quantization_config"], device)
+        if device.type != "cpu":
+            kwargs.setdefault("device_map", {"": device})
+        is_text_only = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING or self._remote_code
+        auto_class = AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
+        with self._explained("load"):
+            model, report = auto_class.from_pretrained(self.name, output_loading_info=True, **kwargs)
+        if report["missing_keys"]:
+            raise ValueError(
+                f"The {self._role} {self.name!r} lacks the weights {sorted(report['missing_keys'])[:3]}, which would "
+                "be random. Use a complete checkpoint of a causal language model."
+            )
+        if device.type == "cpu" and not has_fast_bfloat16(device):
+            _compute_in_float32(model)
+        return model.eval().requires_grad_(False)
+
+    def _auto_class_name(self) -> str:
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        return self.config.model_type if model_class is None else model_class.__name__
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"Cannot {action} the {self._role} {self.name!r}. Check the spelling: it must be a model on the Hub "
+                f"(log in for a private or gated one) or a folder written by `save_pretrained`. Cause: {error}"
+            ) from error
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 matrices in hardware; emulation is ten times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type != "cpu" or torch.cpu._is_avx512_bf16_supported()
+
+
+def _bitsandbytes_config(options: Mapping[str, Any], device: torch.device) -> BitsAndBytesConfig:
+    compute_dtype = torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+    return BitsAndBytesConfig(**{"bnb_4bit_compute_dtype": compute_dtype, **options})
+
+
+class _Widen(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+def _compute_in_float32(model: nn.Module) -> None:
+    """Keep half-precision weights as they are, and widen each for the moment that it is used."""
+    for module in list(model.modules()):
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if type(parameter) is nn.Parameter and parameter.dtype in (torch.bfloat16, torch.float16):
+                parametrize.register_parametrization(module, name, _Widen(), unsafe=True)

@@ -1,0 +1,79 @@
+"""Digests of everything that a score depends on."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from hf_optim.scoring._architecture import base_model
+
+# Bookkeeping that trainers and `save_pretrained` rewrite, and that no forward pass of ours reads.
+_IDLE_FIELDS = {
+    *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache", "output_router_logits"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("base_model_name_or_path", "inference_mode", "peft_version", "auto_mapping"),
+}
+
+
+def digest(value: Any) -> str:
+    """The digest of a value made of JSON's types, sets, configs and things with a stable `str`."""
+
+    def plain(item: Any) -> Any:
+        if hasattr(item, "to_dict"):
+            return item.to_dict()
+        return sorted(item) if isinstance(item, set | frozenset) else str(item)
+
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, default=plain).encode())
+
+
+def digest_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:
+    state = xxhash.xxh3_128()
+    for name, tensor in tensors:
+        state.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
+        state.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return state.hexdigest()
+
+
+def digest_files(files: Iterable[Path]) -> str:
+    state = xxhash.xxh3_128()
+    for file in sorted(files):
+        with file.open("rb") as stream:
+            while block := stream.read(2**24):
+                state.update(block)
+    return state.hexdigest()
+
+
+def digest_config(config: PreTrainedConfig) -> str:
+    return digest(sorted((name, value) for name, value in config.to_dict().items() if name not in _IDLE_FIELDS))
+
+
+def digest_model(model: nn.Module) -> str:
+    """The digest of a loaded model. A LoRA adapter that is still zero leaves it unchanged, whatever its seed."""
+    weights = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    adapters = getattr(model, "peft_config", {})
+    outputs = [weight for name, weight in weights.items() if ".lora_B." in name or ".lora_embedding_A." in name]
+    is_plain_lora = all(config.peft_type == "LORA" and not config.use_dora for config in adapters.values())
+    settings: list[Any] = []
+    if is_plain_lora and not any(weight.any() for weight in outputs):
+        weights = {_bare_name(name): weight for name, weight in weights.items() if ".lora_" not in name}
+    else:
+        # Modules of a disabled adapter say so themselves; the config does not.
+        settings = [getattr(module, "_disable_adapters", None) for module in model.modules()]
+        settings += [getattr(model, "active_adapter", None) if hasattr(model, "get_base_model") else None]
+        settings += [digest_config(config) for config in adapters.values()]
+    return digest([digest_config(base_model(model).config), settings, digest_tensors(sorted(weights.items()))])
+
+
+def digest_arithmetic(device: torch.device) -> str:
+    """The kind of device, and the autocast dtype in force there."""
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return digest([device.type, autocast])
+
+
+def _bare_name(name: str) -> str:
+    return name.removeprefix("base_model.model.").replace(".base_layer", "")

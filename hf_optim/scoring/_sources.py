@@ -1,0 +1,155 @@
+"""Frozen models that supply scores, loaded one at a time."""
+
+import gc
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field, fields
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import nn
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from hf_optim.scoring._architecture import base_model, require_causal_model
+from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
+from hf_optim.scoring._encoding import Encoder
+from hf_optim.scoring._engine import Engine
+from hf_optim.scoring._fingerprint import digest, digest_arithmetic, digest_model
+from hf_optim.scoring._passes import ScoringPass
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    """A model whose scores are fused into the pivot.
+
+    Args:
+        model: A Hub id or a folder (of a model or an adapter), which is loaded only while it scores; or a model.
+        processing_class: Its tokenizer, or the name of one. By default the one that is stored with the model.
+        name: What logs and the model card call it. By default the last part of its id or path.
+        model_init_kwargs: Options of `from_pretrained`, such as `revision`, `dtype` or `quantization_config`.
+            `load_in_4bit` and `load_in_8bit` are short for the last.
+        chat_template_kwargs: Passed to its chat template.
+    """
+
+    model: str | os.PathLike[str] | nn.Module
+    _: KW_ONLY
+    processing_class: PreTrainedTokenizerBase | str | None = None
+    name: str | None = None
+    model_init_kwargs: Mapping[str, Any] | None = field(default=None, repr=False)
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+
+SourceLike = SourceModel | str | os.PathLike[str] | nn.Module | Mapping[str, Any]
+
+
+class Source:
+    """A checked `SourceModel`, ready to score."""
+
+    def __init__(self, spec: SourceModel, name: str, trust_remote_code: bool = False) -> None:
+        self.name = name
+        self.origin = _origin(spec.model)
+        self.model = spec.model if isinstance(spec.model, nn.Module) else None
+        options = {"trust_remote_code": trust_remote_code, **(spec.model_init_kwargs or {})}
+        tokenizer = spec.processing_class
+        if self.model is None:
+            self._checkpoint = Checkpoint(self.origin, options, "source model")
+            tokenizer = tokenizer or self._checkpoint.tokenizer()
+        else:
+            if spec.model_init_kwargs:
+                raise ValueError(f"The source {name!r} is already loaded, so remove its `model_init_kwargs`.")
+            require_causal_model(self.model)
+            if tokenizer is None and not self.origin:
+                raise ValueError(
+                    f"The source {name!r} was built in memory, so its tokenizer is unknown. Pass "
+                    "`SourceModel(model, processing_class=tokenizer)`."
+                )
+            tokenizer = tokenizer or Checkpoint(self.origin, options, "source model").tokenizer()
+        if isinstance(tokenizer, str):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code)
+        self.encoder = Encoder(getattr(tokenizer, "tokenizer", tokenizer), spec.chat_template_kwargs)
+
+    def scoring_pass(self, cache_dir: Path, device: torch.device, batch_size: int | None) -> ScoringPass:
+        key = digest([self.fingerprint, digest_arithmetic(device), has_fast_bfloat16(device)])
+        return ScoringPass(key, lambda: self.open(device), cache_dir, device, batch_size)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._current_fingerprint()
+
+    def _current_fingerprint(self) -> str:
+        return self._checkpoint.fingerprint() if self.model is None else digest_model(self.model)
+
+    @contextmanager
+    def open(self, device: torch.device) -> Iterator[Engine]:
+        if self._current_fingerprint() != self.fingerprint:
+            raise ValueError(f"The source {self.name!r} has changed since it first scored. Build a new trainer.")
+        if self.model is not None:
+            with frozen_on(self.model, device):
+                yield Engine(self.model)
+            return
+        # Loading may draw random numbers, and whether it happens depends on the cache.
+        with torch.random.fork_rng(devices=[]):
+            model = self._checkpoint.load(device)
+        try:
+            yield Engine(model)
+        finally:
+            del model
+            gc.collect()
+            clear_device_cache()
+
+
+@contextmanager
+def frozen_on(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put a model in eval mode and, if it waits on the CPU, on `device`; then put it back as it was."""
+    base = base_model(model)
+    modes = [(module, module.training) for module in model.modules()]
+    visits = base.device.type == "cpu" != device.type and not getattr(base, "hf_device_map", None)
+    try:
+        (model.to(device) if visits else model).eval()
+        yield
+    finally:
+        if visits:
+            model.to("cpu")
+            clear_device_cache()
+        for module, training in modes:
+            module.training = training
+
+
+def resolve_sources(sources: Iterable[SourceLike] | None, trust_remote_code: bool = False) -> list[Source]:
+    """Check every source, without loading any weights, and give each a name of its own."""
+    if isinstance(sources, str | os.PathLike | nn.Module | Mapping | SourceModel):
+        raise TypeError("`source_models` takes a list: write `source_models=[model]` for a single source.")
+    resolved: dict[str, Source] = {}
+    for number, spec in enumerate(map(as_source_model, sources or ()), start=1):
+        name = spec.name or Path(_origin(spec.model)).name or f"source_{number}"
+        if name in resolved and spec.name:
+            raise ValueError(f"Two sources are named {name!r}. Give each a name of its own.")
+        name = f"{name}_{number}" if name in resolved else name
+        resolved[name] = Source(spec, name, trust_remote_code)
+    return list(resolved.values())
+
+
+def as_source_model(source: SourceLike) -> SourceModel:
+    if isinstance(source, str | os.PathLike | nn.Module):
+        return SourceModel(source)
+    if isinstance(source, SourceModel):
+        return source
+    known = [field.name for field in fields(SourceModel)]
+    if not isinstance(source, Mapping):
+        raise TypeError(f"A source is a name, a model, a `SourceModel` or a mapping, not {type(source).__name__}.")
+    for key in source:
+        if key not in known:
+            hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(key, known, n=1))
+            raise ValueError(f"A source has the unknown key {key!r}.{hint} The keys are {known}.")
+    if "model" not in source:
+        raise ValueError(f"The source with the keys {list(source)} needs a `model`: a Hub id or a folder.")
+    return SourceModel(**source)
+
+
+def _origin(model: str | os.PathLike[str] | nn.Module) -> str:
+    return base_model(model).config.name_or_path if isinstance(model, nn.Module) else os.fspath(model)

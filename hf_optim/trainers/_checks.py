@@ -1,0 +1,75 @@
+"""What the trainers refuse or set right before step 1."""
+
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from hf_optim.trainers._config import PreferenceConfig
+
+_NOISE_ATTRIBUTES = ("dropout", "jitter_noise", "layerdrop", "pdrop")
+
+
+def check_arguments(
+    args: PreferenceConfig,
+    *,
+    model: Any,
+    ref_model: Any,
+    eval_dataset: Any,
+    data_collator: Any,
+    compute_metrics: Any,
+    optimizer: Any,
+    optimizer_cls_and_kwargs: Any,
+    peft_config: Any,
+    quantization_config: Any,
+) -> None:
+    """Also holds the cheapest of the parent's own checks, which would otherwise come after hours of scoring."""
+    is_loaded = isinstance(model, nn.Module)
+    problems = {
+        "`data_collator` is not supported, because the trainer packs its own batches. Remove it.": data_collator,
+        "`compute_metrics` is not supported, because no logits are built for it. Use the logged metrics, or "
+        "`predict`, which returns each completion's log-probability.": compute_metrics,
+        "`model` and `ref_model` are the same object. Leave `ref_model` out.": is_loaded and ref_model is model,
+        "Pass `optimizers` or `optimizer_cls_and_kwargs`, not both.": optimizer and optimizer_cls_and_kwargs,
+        "`eval_strategy` is set but there is no `eval_dataset`. Pass one, or set `eval_strategy='no'`.": (
+            args.eval_strategy != "no" and eval_dataset is None
+        ),
+        "`peft_config` must be a `peft.PeftConfig`, such as `LoraConfig(...)`.": (
+            peft_config is not None and not isinstance(peft_config, PeftConfig)
+        ),
+        "`model` already has an adapter. Leave `peft_config` out to train it, or merge it first.": (
+            peft_config is not None and isinstance(model, PeftModel)
+        ),
+        "`quantization_config` and `model_init_kwargs` apply only to a model given by name. Pass its name, or "
+        "remove them.": is_loaded and (quantization_config or args.model_init_kwargs),
+        "Quantised weights cannot be trained. Pass a `peft_config` as well (`--use_peft` in a recipe).": (
+            quantization_config is not None and peft_config is None
+        ),
+        "Sharded (DTensor) weights are not supported. Load the model whole, and use data parallelism.": (
+            is_loaded and any(isinstance(parameter, DTensor) for parameter in model.parameters())
+        ),
+    }
+    for message, applies in problems.items():
+        if applies:
+            raise ValueError(message)
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    missing = [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in held]
+    if missing:
+        raise ValueError(
+            f"The optimizer lacks {len(missing)} trainable parameters, such as {missing[0]!r}, so they would never "
+            "change. It was probably built before `peft_config` added the adapters: pass `optimizer_cls_and_kwargs` "
+            "in place of `optimizers`, or call `get_peft_model` first."
+        )
+
+
+def disable_functional_dropout(model: nn.Module) -> None:
+    """Zero the rates that modules keep as plain numbers, such as `attention_dropout`; TRL only sees `nn.Dropout`."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and any(part in name for part in _NOISE_ATTRIBUTES):
+                setattr(module, name, 0.0)

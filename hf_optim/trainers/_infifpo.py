@@ -1,0 +1,237 @@
+"""InfiFPO: fusing source models into a pivot through DPO's reference."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar
+
+import torch
+from datasets import Dataset, IterableDataset
+from peft import PeftConfig
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
+from trl import DPOConfig
+
+from hf_optim._logging import get_logger
+from hf_optim.losses._infifpo import FUSION_RULES, Fusion, fuse, ipo_loss, sigmoid_loss, wrpo_margin
+from hf_optim.scoring._sources import SourceLike, resolve_sources
+from hf_optim.trainers._config import PreferenceConfig, default_output_dir
+from hf_optim.trainers._metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._pairs import grade_pair, standard_pairs
+from hf_optim.trainers._preference import REFERENCE_COLUMN, PreferenceTrainer
+from hf_optim.trainers._rows import Rows
+from hf_optim.trainers._source_scores import MEAN, SOURCE_COLUMN, SUM, SourceScorer
+
+logger = get_logger(__name__)
+
+# Whether each loss compares summed log-probabilities or means per token.
+_NORMALISATION = {"sigmoid": SUM, "sigmoid_norm": MEAN, "ipo": MEAN, "wrpo": MEAN}
+_SURVEYED_ROWS = 4096
+_DOMINANT_SHARE = 0.95
+
+
+@dataclass
+class InfiFPOConfig(PreferenceConfig):
+    """`trl.DPOConfig` with InfiFPO's defaults (`loss_type="sigmoid_norm"`, `beta=2.5`) and its own options."""
+
+    loss_type: list[str] = field(
+        default_factory=lambda: ["sigmoid_norm"],
+        metadata={"help": "sigmoid sums log-probabilities; sigmoid_norm, ipo and wrpo average them per token."},
+    )
+    beta: float = field(default=2.5, metadata={"help": "About 2.5 for the averaged losses, and 0.1 for sigmoid."})
+    fusion: str = field(
+        default="max_margin",
+        metadata={"help": "How the sources' scores become one reference.", "choices": FUSION_RULES},
+    )
+    clip_probabilities: bool = field(
+        default=True,
+        metadata={"help": "Let a source only raise the chosen answer's reference, and only lower the rejected one's."},
+    )
+    wrpo_lambda: float = field(
+        default=0.1, metadata={"help": "The wrpo loss's weight on `chosen`; the rest is on `chosen_pivot`."}
+    )
+    wrpo_ramp: bool = field(default=True, metadata={"help": "Raise `wrpo_lambda` linearly from 0 over training."})
+
+    @property
+    def _sides(self) -> list[str]:
+        return ["chosen", "rejected", *(["chosen_pivot"] if "wrpo" in self.loss_type else [])]
+
+    def _check(self) -> None:
+        super()._check()
+        if isinstance(self.loss_type, str):
+            self.loss_type = [self.loss_type]
+        if not self.loss_type or not set(self.loss_type) <= set(_NORMALISATION):
+            raise ValueError(f"`loss_type={self.loss_type}` is not supported. Choose from {list(_NORMALISATION)}.")
+        if self.fusion not in FUSION_RULES:
+            raise ValueError(f"`fusion={self.fusion!r}` is unknown. Choose from {list(FUSION_RULES)}.")
+        if not 0 <= self.wrpo_lambda <= 1:
+            raise ValueError(f"`wrpo_lambda` must lie between 0 and 1, got {self.wrpo_lambda}.")
+
+
+class InfiFPOTrainer(PreferenceTrainer):
+    """`trl.DPOTrainer` whose reference is fused from source models (Gu et al., 2025, arXiv:2505.13878).
+
+    The sources and the initial model score every pair once, one model at a time, and the scores are cached. No
+    model but the pivot is in memory during training.
+
+    Args:
+        model: The pivot: a Hub id, a folder or a model. Given by name, it is loaded after the sources have scored.
+        ref_model: Stands in for the initial pivot.
+        args: An `InfiFPOConfig`, or a `DPOConfig`, which keeps its own loss and beta.
+        source_models: Hub ids, folders, `SourceModel`s, or mappings of `SourceModel`'s arguments. Not needed for
+            sources whose scores the data carries, as written by `hf-optim score`.
+        optimizer_cls_and_kwargs: As in `transformers.Trainer`.
+
+    The other arguments are `DPOTrainer`'s. `data_collator` and `compute_metrics` are refused.
+    """
+
+    _method = "infifpo"
+    _method_columns: ClassVar[list[str]] = [SOURCE_COLUMN]
+    args: InfiFPOConfig
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | nn.Module,
+        ref_model: str | nn.Module | None = None,
+        args: DPOConfig | None = None,
+        data_collator: Callable[..., Any] | None = None,
+        train_dataset: Dataset | IterableDataset | None = None,
+        eval_dataset: Dataset | IterableDataset | dict[str, Dataset | IterableDataset] | None = None,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
+        compute_metrics: Callable[..., Any] | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LRScheduler | None] = (None, None),
+        quantization_config: BitsAndBytesConfig | None = None,
+        peft_config: PeftConfig | None = None,
+        *,
+        source_models: Sequence[SourceLike] | None = None,
+        optimizer_cls_and_kwargs: tuple[Callable[..., Any], dict[str, Any]] | None = None,
+    ) -> None:
+        args = _as_infifpo_config(InfiFPOConfig(default_output_dir(model, "InfiFPO")) if args is None else args)
+        self._sources = resolve_sources(source_models, args.trust_remote_code)
+        self._source_names: list[str] = []
+        self._pivot_is_a_source = any(source.model is model for source in self._sources)
+        super().__init__(
+            model,
+            ref_model,
+            args,
+            grader=partial(grade_pair, sides=args._sides),
+            data_collator=data_collator,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            compute_metrics=compute_metrics,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            quantization_config=quantization_config,
+            peft_config=peft_config,
+            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+        )
+        self._survey_sources()
+
+    def _standardize(self, rows: Rows, name: str) -> Rows:
+        return standard_pairs(rows, name, self.args._sides)
+
+    def _annotate(self, splits: dict[str, Rows]) -> dict[str, Rows]:
+        args = self.args
+        needed = {_NORMALISATION[name] for name in args.loss_type}
+        scorer = SourceScorer(
+            self._sources,
+            self._row_encoder,
+            args._sides,
+            needed,
+            self._cache_dir,
+            args.device,
+            args.precompute_ref_batch_size,
+        )
+        is_later_call = bool(self._source_names)
+        self._source_names = self._source_names or scorer.names(splits["train"])
+        if not self._source_names:
+            raise ValueError(
+                "There is nothing to fuse. Pass `source_models=[...]`, or data that carries scores from "
+                "`hf-optim score`."
+            )
+        with self._reference.open() if is_later_call and self._pivot_is_a_source else nullcontext():
+            return scorer(splits, self._source_names)
+
+    def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
+        args = self.args
+        losses = []
+        for name, weight in zip(args.loss_type, args.loss_weights or [1.0] * len(args.loss_type), strict=True):
+            fusion, ratios = self._fuse(name, inputs[SOURCE_COLUMN], rows.reference_logps, rows.logps, rows.num_tokens)
+            margin = ratios[:, 0] - ratios[:, 1]
+            if name == "wrpo":
+                margin = wrpo_margin(ratios[:, 0], ratios[:, 2], ratios[:, 1], self._wrpo_lambda())
+            if not losses:
+                self._log_fusion(fusion, margin, rows.counted, means)
+            losses.append(weight * (ipo_loss if name == "ipo" else sigmoid_loss)(margin, args.beta))
+        return torch.stack(losses).sum(0)
+
+    def _fuse(self, loss: str, sources: Tensor, initial: Tensor, now: Tensor, lengths: Tensor) -> tuple[Fusion, Tensor]:
+        """The fused reference of each completion, and the pivot's log-ratio to it."""
+        kind = _NORMALISATION[loss]
+        if kind == MEAN:
+            initial, now = initial / lengths, now / lengths
+        is_chosen = torch.arange(initial.shape[1], device=initial.device) != 1
+        options = {"rule": self.args.fusion, "clip": self.args.clip_probabilities, "current": now}
+        fusion = fuse(sources[..., kind], initial, is_chosen, **options)  # type: ignore[arg-type]
+        return fusion, now - fusion.score
+
+    def _wrpo_lambda(self) -> float:
+        # Evaluation uses the final value throughout, so that its losses compare.
+        ramps = self.args.wrpo_ramp and self.model.training
+        return self.args.wrpo_lambda * (self.state.global_step / max(self.state.max_steps, 1) if ramps else 1)
+
+    def _log_fusion(self, fusion: Fusion, margin: Tensor, counted: Tensor, means: RunningMeans) -> None:
+        means.add("fusion/margins", self.args.beta * margin, counted[:, 0])
+        means.add("fusion/accuracies", margin > 0, counted[:, 0])
+        for index, name in enumerate(self._source_names):
+            means.add(f"sources/{name}/win_share", fusion.wins[..., index], counted)
+            means.add(f"sources/{name}/clip_rate", fusion.clipped[..., index], counted)
+
+    def _survey_sources(self) -> None:
+        """Warn before training of a source that never sets the reference, or nearly always does."""
+        data = self.train_dataset
+        if isinstance(data, Dataset):
+            data = data.select(range(0, len(data), -(-len(data) // _SURVEYED_ROWS)))
+        rows = list(islice(data, _SURVEYED_ROWS if isinstance(data, Dataset) else 256))
+        if not rows or REFERENCE_COLUMN not in rows[0]:
+            return
+        sources, initial = (torch.tensor([row[name] for row in rows]) for name in (SOURCE_COLUMN, REFERENCE_COLUMN))
+        lengths = torch.tensor([[len(ids) for ids in row["completion_ids"]] for row in rows])
+        wins = self._fuse(self.args.loss_type[0], sources, initial, initial, lengths)[0].wins.mean(0)
+        for name, shares in zip(self._source_names, wins.T.tolist(), strict=True):
+            if not any(shares):
+                logger.warning("The source %r never contributes: it sets no score of %d rows.", name, len(rows))
+            elif len(self._source_names) > 1 and max(shares) > _DOMINANT_SHARE:
+                logger.warning(
+                    "The source %r sets nearly every %s score (%.0f%%), so the others count for little there. Its "
+                    "tokenizer or its overall quality may be the cause; `fusion='average'` gives each source a say.",
+                    *(name, self.args._sides[shares.index(max(shares))], 100 * max(shares)),
+                )
+
+    def _method_details(self) -> dict[str, Any]:
+        origins = {source.name: source.origin for source in self._sources}
+        return {"sources": [{"name": name, "model": origins.get(name)} for name in self._source_names]}
+
+
+def _as_infifpo_config(args: DPOConfig) -> InfiFPOConfig:
+    if not isinstance(args, DPOConfig):
+        raise TypeError(f"`args` must be an `InfiFPOConfig` or a `trl.DPOConfig`, not {type(args).__name__}.")
+    if not isinstance(args, InfiFPOConfig):
+        logger.warning(
+            "Keeping the DPOConfig's loss_type=%s and beta=%s. The paper's, and InfiFPOConfig's defaults, are "
+            "'sigmoid_norm' and 2.5.",
+            *(args.loss_type, args.beta),
+        )
+        args = InfiFPOConfig._adopt(args)
+    args._check()
+    for name in args.loss_type:
+        if _NORMALISATION[name] == SUM and args.beta > 1:
+            logger.warning("beta=%s is large for %r, which sums log-probabilities; 0.1 is usual.", args.beta, name)
+        elif _NORMALISATION[name] == MEAN and args.beta < 0.5:
+            logger.warning("beta=%s is small for %r, which averages per token; 2.5 is usual.", args.beta, name)
+    return args

@@ -1,0 +1,89 @@
+"""The metrics that every preference trainer logs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from hf_optim.scoring._engine import BatchScores
+
+# A name, values, and the weight of each value in their mean.
+Metric = tuple[str, Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """A scored batch. Tensors have the shape (rows, most completions in a row), with zeros where a row has fewer."""
+
+    logps: Tensor
+    reference_logps: Tensor
+    num_tokens: Tensor  # 1 in place of zeros, so that it can divide
+    entropy: Tensor
+    mean_logit: Tensor
+    is_top: Tensor
+    grades: Tensor
+    present: Tensor
+    counted: Tensor  # 0 also in rows that only fill up a rank's last batch
+
+    @classmethod
+    def of(cls, scores: BatchScores, reference_logps: Tensor, inputs: dict[str, Any]) -> Self:
+        present = inputs["present"]
+        return cls(
+            **{name: by_row(getattr(scores, name), present) for name in ("logps", "entropy", "mean_logit", "is_top")},
+            reference_logps=reference_logps,
+            num_tokens=by_row(scores.num_tokens, present).clamp(min=1),
+            grades=inputs["grades"],
+            present=present,
+            counted=present * inputs["counted"][:, None],
+        )
+
+
+def by_row(values: Tensor, present: Tensor) -> Tensor:
+    values = values.to(present.device)
+    return values.new_zeros(present.shape).masked_scatter(present, values)
+
+
+def usual_metrics(rows: ScoredRows, beta: float) -> Iterator[Metric]:
+    """TRL's metrics under TRL's names, and how often the better completion is the likelier one per token."""
+    rewards = beta * (rows.logps - rows.reference_logps)
+    chosen, rejected = rows.counted * (rows.grades > 0), rows.counted * (rows.grades < 0)
+    for side, weights in (("chosen", chosen), ("rejected", rejected)):
+        yield f"logps/{side}", rows.logps, weights
+        yield f"rewards/{side}", rewards, weights
+        yield f"logits/{side}", rows.mean_logit / rows.num_tokens, weights * rows.num_tokens
+    yield "entropy", rows.entropy / rows.num_tokens, rows.counted * rows.num_tokens
+    yield "mean_token_accuracy", rows.is_top / rows.num_tokens, chosen * rows.num_tokens
+
+    # Every pair of unequal grades within a row; the pairs of a row share its weight.
+    pairs = (_differences(rows.grades) > 0) * rows.counted[:, :, None] * rows.counted[:, None, :]
+    pairs = pairs / pairs.sum((1, 2), keepdim=True).clamp(min=1)
+    yield "rewards/margins", _differences(rewards), pairs
+    yield "rewards/accuracies", _differences(rewards) > 0, pairs
+    yield "preference_accuracy", _differences(rows.logps / rows.num_tokens) > 0, pairs
+    yield "reference_preference_accuracy", _differences(rows.reference_logps / rows.num_tokens) > 0, pairs
+
+
+def _differences(values: Tensor) -> Tensor:
+    return values[:, :, None] - values[:, None, :]
+
+
+class RunningMeans:
+    """Weighted means that stay on the device until they are logged. All ranks must add the same names."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def add(self, name: str, values: Tensor, weights: Tensor) -> None:
+        self._sums[name] = self._sums.get(name, 0) + torch.stack([(values * weights).sum(), weights.sum()]).float()
+
+    def pop(self, accelerator: Accelerator) -> dict[str, float]:
+        """The means over all ranks since the last call, leaving out those of no weight."""
+        sums, self._sums = self._sums, {}
+        if not sums:
+            return {}
+        totals = accelerator.reduce(torch.stack(list(sums.values()))).tolist()
+        return {name: total / weight for name, (total, weight) in zip(sums, totals, strict=True) if weight}

@@ -1,0 +1,244 @@
+"""The base of the preference trainers: rows, the reference, the loss's scaling, and metrics."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from datasets import Dataset, IterableDataset
+from torch import Tensor, nn
+from transformers.trainer_utils import EvalLoopOutput
+
+from hf_optim._files import cache_root
+from hf_optim.scoring._engine import Engine
+from hf_optim.scoring._fingerprint import digest, digest_arithmetic
+from hf_optim.scoring._passes import ScoringPass
+from hf_optim.scoring._ranks import require_same_on_all_ranks
+from hf_optim.scoring._sources import Source, SourceModel
+from hf_optim.trainers._checks import check_arguments, check_optimizer, disable_functional_dropout
+from hf_optim.trainers._config import PreferenceConfig
+from hf_optim.trainers._metrics import RunningMeans, ScoredRows, by_row, usual_metrics
+from hf_optim.trainers._policy import Policy
+from hf_optim.trainers._recording import RecordingTrainer
+from hf_optim.trainers._reference import GivenReference, InitialPolicy
+from hf_optim.trainers._rows import ENCODED_COLUMNS, Collator, Grader, Rows, Tally, encoded_rows, with_column
+
+REFERENCE_COLUMN = "reference_logps"
+
+
+class PreferenceTrainer(RecordingTrainer):
+    """A method supplies `_standardize`, `_row_losses` and a grader, and may add columns in `_annotate`."""
+
+    loss_is_scaled_for_ga = True
+    # Columns that `_annotate` adds and `_row_losses` reads.
+    _method_columns: ClassVar[list[str]] = []
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | nn.Module,
+        ref_model: str | nn.Module | None,
+        args: PreferenceConfig,
+        *,
+        grader: Grader,
+        train_dataset: Any,
+        eval_dataset: Any,
+        data_collator: Any,
+        compute_metrics: Any,
+        optimizer_cls_and_kwargs: Any,
+        **parent_kwargs: Any,
+    ) -> None:
+        model = model if isinstance(model, nn.Module) else os.fspath(model)
+        args._check()
+        check_arguments(
+            args,
+            model=model,
+            ref_model=ref_model,
+            eval_dataset=eval_dataset,
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+            optimizer=parent_kwargs["optimizers"][0],
+            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+            peft_config=parent_kwargs["peft_config"],
+            quantization_config=parent_kwargs["quantization_config"],
+        )
+        self.args = args
+        self._cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
+        policy = Policy(model, args, parent_kwargs["processing_class"], parent_kwargs["peft_config"])
+        given = None if ref_model is None else _given_reference(ref_model, policy, args)
+        self._row_encoder = policy.row_encoder(grader)
+        self._tallies: dict[str, Tally] = {}
+
+        # Every split is checked before any is scored, and other models score before the policy is loaded.
+        splits = {name: self._encode(rows, name) for name, rows in _name_splits(train_dataset, eval_dataset).items()}
+        if isinstance(splits["train"], IterableDataset) and args.max_steps <= 0:
+            raise ValueError("The train data is a stream of unknown length, so set `max_steps`.")
+        splits = self._annotate(splits)
+        columns = [REFERENCE_COLUMN, *self._method_columns]
+        super().__init__(
+            model,
+            args,
+            columns=[*ENCODED_COLUMNS, *columns, args.length_column_name],
+            **_split_arguments(splits, eval_dataset),
+            **parent_kwargs,
+        )
+        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
+        if self.optimizer is not None:
+            check_optimizer(self.optimizer, self.model)
+        if args.disable_dropout:
+            disable_functional_dropout(self.model)
+
+        self._engine = Engine(self.model, pad_to_multiple_of=args.pad_to_multiple_of, aux_loss=self.aux_loss_enabled)
+        self.data_collator = Collator(self._engine.packer, ["grades", *columns])
+        self._reference = given or InitialPolicy(self.model, self._engine, self._cache_dir, Path(args.output_dir))
+        require_same_on_all_ranks(self._reference.fingerprint, "initial weights")
+        self._splits = {name: self._with_reference(rows, name) for name, rows in splits.items()}
+        vars(self).update(_split_arguments(self._splits, eval_dataset))
+        self._means = {"train": RunningMeans(), "eval": RunningMeans()}
+        self._unlogged_tokens = torch.zeros((), dtype=torch.long, device=args.device)
+
+    def _standardize(self, rows: Rows, name: str) -> Rows:
+        """The rows in the shape that the grader reads."""
+        raise NotImplementedError
+
+    def _annotate(self, splits: dict[str, Rows]) -> dict[str, Rows]:
+        """Add the method's columns to encoded rows. Its first call comes before the policy is loaded."""
+        return splits
+
+    def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
+        """One loss per row. Metrics of the method's own go to `means`."""
+        raise NotImplementedError
+
+    def _encode(self, rows: Any, name: str) -> Rows:
+        if not isinstance(rows, Dataset | IterableDataset):
+            raise TypeError(f"The {name} data must be a `Dataset` or an `IterableDataset`, not {type(rows).__name__}.")
+        if REFERENCE_COLUMN in (rows.column_names or ()):  # another trainer's
+            rows = rows.remove_columns(REFERENCE_COLUMN)
+        rows, tally = self._row_encoder(self._standardize(rows, name), name, self.args.dataset_num_proc)
+        if isinstance(rows, IterableDataset):
+            self._tallies[name] = tally
+        return rows
+
+    def _with_reference(self, rows: Rows, name: str) -> Rows:
+        if isinstance(rows, IterableDataset) or REFERENCE_COLUMN in rows.column_names:
+            return rows
+        args = self.args
+        with self.accelerator.autocast():
+            key = digest([self._reference.fingerprint, digest_arithmetic(args.device)])
+            score = ScoringPass(key, self._reference.open, self._cache_dir, args.device, args.precompute_ref_batch_size)
+            logps, _ = score(encoded_rows(rows), len(rows), f"the reference on {name}")
+        sizes = [len(grades) for grades in rows["grades"]]
+        return with_column(rows, REFERENCE_COLUMN, [part.tolist() for part in logps.split(sizes)])
+
+    def _prepared(self, rows: Any, name: str) -> Any:
+        if rows is None or isinstance(rows, str) or any(rows is split for split in self._splits.values()):
+            return rows
+        return self._with_reference(self._annotate({name: self._encode(rows, name)})[name], name)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        prepared = self._prepared(eval_dataset, "eval")
+        # With persistent workers, the parent's evaluation loader would go on serving the first data set.
+        return super().get_eval_dataloader(prepared) if prepared is eval_dataset else super().get_test_dataloader(prepared)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return super().get_test_dataloader(self._prepared(test_dataset, "test"))
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """The micro-batches of a step, and their rows over all ranks, so that every row weighs the same."""
+        batches, _ = super().get_batch_samples(map(self._uncount_fillers, epoch_iterator), num_batches, device)
+        if not batches:
+            return batches, None
+        return batches, self.accelerator.reduce(sum(batch["counted"].sum() for batch in batches).to(device))
+
+    def _uncount_fillers(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Accelerate repeats early rows to give every rank a full last batch."""
+        state = self.accelerator.gradient_state
+        if state.end_of_dataloader and state.remainder > 0:
+            real = state.remainder - self.accelerator.process_index * len(inputs["counted"])
+            inputs["counted"][max(real, 0) :] = 0
+        return inputs
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The mean loss over rows; with `return_outputs`, also the completions' log-probabilities."""
+        reference = inputs.get(REFERENCE_COLUMN)
+        if reference is None:
+            with torch.no_grad(), self.accelerator.autocast():
+                reference = by_row(self._reference.live_scores(inputs["tokens"]), inputs["present"])
+        with self.accelerator.autocast():
+            scores = self._engine(inputs["tokens"], model)
+        rows = ScoredRows.of(scores, reference, inputs)
+        means, counted = self._means["train" if model.training else "eval"], inputs["counted"]
+        losses = self._row_losses(rows, inputs, means)
+        if self.aux_loss_enabled and scores.aux_loss is not None:
+            losses = losses + self.router_aux_loss_coef * scores.aux_loss
+            means.add("aux_loss", scores.aux_loss, counted)
+        if not losses.isfinite().all():
+            raise FloatingPointError(
+                f"The loss is not finite at step {self.state.global_step + model.training}, on the rows "
+                f"{inputs['row_index'][~losses.isfinite()].tolist()}. Lower the learning rate, or use bf16 for fp16."
+            )
+        for metric in usual_metrics(rows, self.args.beta):
+            means.add(*metric)
+        if model.training:
+            self._unlogged_tokens += inputs["tokens"].num_tokens
+        else:
+            means.add("loss", losses, counted)
+        # DDP averages the ranks' gradients, hence their number.
+        rows_per_rank = counted.sum() if num_items_in_batch is None else num_items_in_batch / self.args.world_size
+        loss = (losses * counted).sum() / rows_per_rank.clamp(min=1e-9)
+        return (loss, {"logps": rows.logps.masked_fill(~rows.present, -100)}) if return_outputs else loss
+
+    def prediction_step(self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+        with torch.no_grad():
+            loss, outputs = self.compute_loss(model, self._uncount_fillers(self._on_device(inputs)), True)
+        return loss, None if prediction_loss_only else outputs["logps"], None
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
+        self._means["eval"] = RunningMeans()
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        means = self._means["eval"].pop(self.accelerator)
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in means.items()})
+        self._results[metric_key_prefix] = {"step": self.state.global_step, "rows": output.num_samples, **means}
+        self._warn_of_streams(*(name for name in self._tallies if name != "train"))
+        return output
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        for tally in self._tallies.values():
+            tally.reset()
+        output = super().train(resume_from_checkpoint, *args, **kwargs)
+        self._warn_of_streams("train")
+        return output
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._means["train"].pop(self.accelerator))
+            earlier = (entry["num_tokens"] for entry in reversed(self.state.log_history) if "num_tokens" in entry)
+            logs["num_tokens"] = next(earlier, 0) + self.accelerator.reduce(self._unlogged_tokens).item()
+            self._unlogged_tokens.zero_()
+        super().log(logs, start_time)
+
+    def _warn_of_streams(self, *names: str) -> None:
+        for name in self._tallies.keys() & names:
+            self._tallies[name].warn()
+            self._tallies[name].reset()
+
+
+def _given_reference(ref_model: str | nn.Module, policy: Policy, args: PreferenceConfig) -> GivenReference:
+    options = {"dtype": "float32", **(args.model_init_kwargs or {})} if isinstance(ref_model, str) else None
+    spec = SourceModel(ref_model, processing_class=policy.tokenizer, model_init_kwargs=options)
+    return GivenReference(Source(spec, "ref_model", args.trust_remote_code), args.device)
+
+
+def _name_splits(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
+    if isinstance(eval_dataset, Mapping):
+        return {"train": train_dataset, **{f"eval_{name}": rows for name, rows in eval_dataset.items()}}
+    return {"train": train_dataset} | ({} if eval_dataset is None else {"eval": eval_dataset})
+
+
+def _split_arguments(splits: dict[str, Rows], eval_dataset: Any) -> dict[str, Any]:
+    """The inverse of `_name_splits`."""
+    if isinstance(eval_dataset, Mapping):
+        return {"train_dataset": splits["train"], "eval_dataset": {n: splits[f"eval_{n}"] for n in eval_dataset}}
+    return {"train_dataset": splits["train"], "eval_dataset": splits.get("eval")}

@@ -1,0 +1,156 @@
+"""The reference: the policy as it was handed over, or a model given in its place."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from peft import PeftModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from hf_optim._files import atomic_path
+from hf_optim.scoring._architecture import base_model
+from hf_optim.scoring._checkpoints import Checkpoint
+from hf_optim.scoring._engine import Engine
+from hf_optim.scoring._fingerprint import digest_model, digest_tensors
+from hf_optim.scoring._packing import Batch
+from hf_optim.scoring._sources import Source, frozen_on
+
+_SNAPSHOT_VERSION = 1
+
+
+class InitialPolicy:
+    """Scores with the policy's initial weights by swapping them back in, so no second model is built.
+
+    An adapter's initial weights stay in CPU memory. A full model's are read from its checkpoint if that holds exactly
+    the same values, and are otherwise saved to the cache now.
+    """
+
+    def __init__(self, model: nn.Module, engine: Engine, cache_dir: Path, output_dir: Path) -> None:
+        self._model = model
+        self._engine = engine
+        self.fingerprint = digest_model(model)
+        weights = self._trainable()
+        self._names = list(weights)
+        self._in_memory: dict[str, Tensor] = {}
+        self._files: list[Path] = []
+        if isinstance(model, PeftModel):
+            self._in_memory = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+            return
+        self._files = _checkpoint_files(model, output_dir)
+        if not self._is_stored(weights):
+            self._save_snapshot(weights, cache_dir)
+
+    @contextmanager
+    def open(self) -> Iterator[Engine]:
+        """The engine, with the initial weights in place. The trained ones wait on the CPU."""
+        with ExitStack() as stack:
+            stack.enter_context(frozen_on(self._model, self._engine.device))
+            if digest_model(self._model) != self.fingerprint:
+                stack.enter_context(_swapped(self._model, self._stored(), park=True))
+                if digest_model(self._model) != self.fingerprint:
+                    raise self._lost("the stored weights, or the model's frozen ones, have changed")
+            yield self._engine
+
+    def live_scores(self, batch: Batch) -> Tensor:
+        with frozen_on(self._model, self._engine.device), _swapped(self._model, iter(self._on_device.items())):
+            return self._engine(batch).logps
+
+    @cached_property
+    def _on_device(self) -> dict[str, Tensor]:
+        with self.open():
+            return {name: self._model.get_parameter(name).detach().clone() for name in self._names}
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+
+    def _stored(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self._in_memory.items()
+        prefix = base_model(self._model).base_model_prefix
+        names = set(self._names)
+        for file in self._files:
+            try:
+                with safe_open(file, "pt") as stored:
+                    for key in stored.keys():  # noqa: SIM118
+                        for name in names & {key, f"{prefix}.{key}"}:
+                            yield name, stored.get_tensor(key)
+            except (OSError, SafetensorError) as error:
+                raise self._lost(f"{file} cannot be read") from error
+
+    def _is_stored(self, weights: Mapping[str, Tensor]) -> bool:
+        try:
+            equal = {name for name, stored in self._stored() if torch.equal(stored.to(weights[name]), weights[name])}
+        except ValueError:
+            return False
+        return equal == set(weights)
+
+    def _save_snapshot(self, weights: Mapping[str, Tensor], cache_dir: Path) -> None:
+        file = cache_dir / "initial_weights" / f"{digest_tensors(weights.items())}.safetensors"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        self._files = [file]
+        with FileLock(file.with_suffix(".lock")):
+            if not self._is_stored(weights):
+                with atomic_path(file) as scratch:
+                    tensors = {name: weight.detach().contiguous() for name, weight in weights.items()}
+                    save_file(tensors, scratch, metadata={"hf_optim_version": str(_SNAPSHOT_VERSION)})
+
+    @staticmethod
+    def _lost(cause: str) -> ValueError:
+        return ValueError(
+            f"The initial policy is needed as the reference for new rows, but {cause}. Build a new trainer with the "
+            "initial model as `ref_model`."
+        )
+
+
+class GivenReference:
+    """The user's `ref_model`. It visits the device to score, and stays there only for streamed rows."""
+
+    def __init__(self, source: Source, device: torch.device) -> None:
+        self._source = source
+        self._device = device
+        self._resident = ExitStack()
+        self.fingerprint = source.fingerprint
+
+    def open(self) -> AbstractContextManager[Engine]:
+        return self._source.open(self._device)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return self._resident.enter_context(self.open())
+
+    def live_scores(self, batch: Batch) -> Tensor:
+        return self._engine(self._engine.packer(batch.examples)).logps
+
+
+def _checkpoint_files(model: nn.Module, output_dir: Path) -> list[Path]:
+    """The files that the model was loaded from, unless this run may overwrite them."""
+    config = base_model(model).config
+    if not config.name_or_path:
+        return []
+    options = {"local_files_only": True, "revision": getattr(config, "_commit_hash", None)}
+    try:
+        checkpoint = Checkpoint(config.name_or_path, options)
+    except ValueError:
+        return []
+    if checkpoint.folder.resolve().is_relative_to(output_dir.resolve()):
+        return []
+    return [file.resolve() for file in checkpoint.weight_files() if file.suffix == ".safetensors"]
+
+
+@contextmanager
+def _swapped(model: nn.Module, weights: Iterator[tuple[str, Tensor]], park: bool = False) -> Iterator[None]:
+    """Give parameters other values for a while. With `park`, their own values leave the device meanwhile."""
+    own: list[tuple[nn.Parameter, Tensor, torch.device]] = []
+    try:
+        for name, value in weights:
+            parameter = model.get_parameter(name)
+            own.append((parameter, parameter.data.cpu() if park else parameter.data, parameter.device))
+            parameter.data = value.to(parameter)
+        yield
+    finally:
+        for parameter, data, device in own:
+            parameter.data = data.to(device)

@@ -1,0 +1,155 @@
+"""Rows of feedback, to token ids, to batches."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from datasets import Dataset, IterableDataset
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import get_worker_info
+
+from hf_optim import __version__
+from hf_optim._logging import get_logger
+from hf_optim.scoring._encoding import Encoded, Encoder, Example, Text, template_kwargs_of
+from hf_optim.scoring._packing import Packer
+from hf_optim.scoring._truncation import WHOLE, cut, kept_characters, truncate
+
+logger = get_logger(__name__)
+
+Rows = Dataset | IterableDataset
+Row = Mapping[str, Any]
+# A row's completions, and a grade for each: above 0 counts as chosen, below 0 as rejected, NaN as neither.
+Grader = Callable[[Row], tuple[list[Text], list[float]]]
+
+ENCODED_COLUMNS = ["row_index", "prompt_ids", "completion_ids", "grades"]
+
+
+@dataclass
+class RowEncoder:
+    """Tokenises rows for the policy, cuts them to `max_length`, and drops those that have no completion left."""
+
+    encoder: Encoder
+    grader: Grader
+    max_length: int | None
+    length_column: str = "length"
+
+    def __call__(self, rows: Rows, name: str, num_proc: int | None = None) -> tuple[Rows, "Tally"]:
+        """The rows with the `ENCODED_COLUMNS`, `kept_characters` and their length. A stream is tallied as it runs."""
+        tally = Tally(name, self.max_length)
+        # `datasets` caches by the function's name, not its code, so the version is part of the arguments.
+        options = {"with_indices": True, "fn_kwargs": {"name": name, "version": __version__}}
+        if isinstance(rows, IterableDataset):
+            return rows.with_format(None).map(self._encode, **options).filter(tally.admit), tally
+        rows = rows.with_format(None).map(self._encode, num_proc=num_proc, desc=f"Tokenising {name}", **options)
+        summaries = rows.select_columns(["row_index", "is_dropped", "kept_characters"])
+        kept = [index for index, summary in enumerate(summaries) if tally.admit(summary)]
+        if not kept:
+            raise ValueError(
+                f"The prompt of each of the {len(rows)} rows of the {name} data fills all {self.max_length} tokens, "
+                "so no completion is left. Raise `max_length`."
+            )
+        tally.warn()
+        return (rows if len(kept) == len(rows) else rows.select(kept).flatten_indices()), tally
+
+    def example(self, row: Row) -> Example:
+        """The text of an encoded row as the policy scores it, for other tokenizers to read."""
+        example = self._whole_example(row)
+        eos = self.encoder.tokenizer.eos_token
+        # Another tokenizer would read the policy's EOS as ordinary characters; it adds its own.
+        completions = [text.removesuffix(eos) if isinstance(text, str) else text for text in example.completions]
+        return cut(Example(example.prompt, completions, example.template_kwargs), row["kept_characters"])
+
+    def _whole_example(self, row: Row) -> Example:
+        return Example(row["prompt"], self.grader(row)[0], template_kwargs_of(row))
+
+    def _encode(self, row: Row, index: int, name: str, version: str) -> dict[str, Any]:
+        try:
+            if row.get("image") or row.get("images"):
+                raise ValueError("It has images, and only text can be scored. Remove the column.")
+            grades = self.grader(row)[1]
+            example = self._whole_example(row)
+            whole = self.encoder.encode(example)
+        except ValueError as error:
+            raise ValueError(f"Row {index} of the {name} data: {error}") from error
+        encoded = truncate(whole, self.max_length)
+        is_dropped = not all(encoded.completion_ids)
+        kept = [WHOLE] * len(grades)
+        for number, (ids, all_ids) in enumerate(zip(encoded.completion_ids, whole.completion_ids, strict=True)):
+            if self.max_length and 0 < len(ids) < len(all_ids):
+                kept[number] = kept_characters(self.encoder, example, number, self.max_length)
+        return {
+            **(whole if is_dropped else encoded)._asdict(),
+            "row_index": index,
+            "grades": grades,
+            "is_dropped": is_dropped,
+            "kept_characters": kept,
+            self.length_column: encoded.length,
+        }
+
+
+@dataclass
+class Tally:
+    """Counts the rows that the length limit drops or cuts."""
+
+    name: str
+    max_length: int | None
+    rows: int = 0
+    truncated: int = 0
+    dropped: list[int] = field(default_factory=list)
+
+    def admit(self, row: Row) -> bool:
+        is_first = not self.dropped and not self.truncated
+        self.rows += 1
+        if row["is_dropped"]:
+            self.dropped.append(row["row_index"])
+        self.truncated += any(count != WHOLE for count in row["kept_characters"])
+        if is_first and get_worker_info() is not None:  # a worker's counts never reach the trainer
+            self.warn()
+        return not row["is_dropped"]
+
+    def warn(self) -> None:
+        if self.dropped or self.truncated:
+            logger.warning(
+                "Of %d rows of the %s data, %d were truncated to %d tokens and %d were dropped%s. Raise `max_length`, "
+                "up to the model's context, to keep more.",
+                *(self.rows, self.name, self.truncated, self.max_length, len(self.dropped)),
+                f" as their prompt alone fills them (first: row {self.dropped[0]})" if self.dropped else "",
+            )
+
+    def reset(self) -> None:
+        self.rows, self.truncated, self.dropped = 0, 0, []
+
+
+def encoded_rows(rows: Dataset) -> Iterator[Encoded]:
+    for row in rows.select_columns(list(Encoded._fields)):
+        yield Encoded(**row)
+
+
+def with_column(rows: Dataset, name: str, values: list[Any]) -> Dataset:
+    return (rows.remove_columns(name) if name in rows.column_names else rows).add_column(name, values)
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Packs rows. Each of `columns` holds a value per row or per completion; the latter are padded with zeros."""
+
+    packer: Packer
+    columns: list[str]
+
+    def __call__(self, rows: list[Row]) -> dict[str, Any]:
+        tokens = self.packer([Encoded(row["prompt_ids"], row["completion_ids"]) for row in rows])
+        sizes = torch.tensor([len(row["completion_ids"]) for row in rows])
+        batch = {
+            "counted": torch.ones(len(rows)),  # first, because Trainer reads the batch size off the first tensor
+            "row_index": torch.tensor([row["row_index"] for row in rows]),
+            "present": torch.arange(int(sizes.max())) < sizes[:, None],
+            "tokens": tokens,
+            "input_ids": tokens.input_ids,
+            "attention_mask": tokens.multiplicity.clamp(max=1),
+        }
+        for name in self.columns:
+            if name in rows[0]:
+                values = [torch.tensor(row[name], dtype=torch.float32) for row in rows]
+                batch[name] = pad_sequence(values, batch_first=True) if values[0].ndim else torch.stack(values)
+        return batch

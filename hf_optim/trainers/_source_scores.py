@@ -1,0 +1,201 @@
+"""The sources' scores of each pair: read from the data's own columns, or computed.
+
+The columns are those of InfiFPO's authors. For each completion column, such as `chosen`, `fuse_chosen_logps` and
+`fuse_mean_chosen_logps` hold one unclipped value per source, and `ref_chosen_logps` the initial pivot's sum. We add
+`fuse_sources`, the sources' names, and `fuse_stamp`: the format's version and a digest of the text that was scored.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset, IterableDataset
+from torch import Tensor
+
+from hf_optim._logging import get_logger
+from hf_optim.scoring._encoding import Encoded, Example
+from hf_optim.scoring._fingerprint import digest
+from hf_optim.scoring._sources import Source
+from hf_optim.trainers._preference import REFERENCE_COLUMN
+from hf_optim.trainers._rows import Row, RowEncoder, Rows, with_column
+
+logger = get_logger(__name__)
+
+# Holds (completions, sources, 2) numbers per row: the summed log-probability, then the mean per token.
+SOURCE_COLUMN = "source_scores"
+SUM, MEAN = 0, 1
+_PREFIXES = ("fuse", "fuse_mean")
+_STAMP_VERSION = 1
+
+
+@dataclass
+class SourceScorer:
+    """Adds `SOURCE_COLUMN` to encoded rows.
+
+    Attributes:
+        sides: The completion columns, in the grader's order.
+        needed: Which of `SUM` and `MEAN` the loss reads.
+    """
+
+    sources: list[Source]
+    row_encoder: RowEncoder
+    sides: Sequence[str]
+    needed: set[int]
+    cache_dir: Path
+    device: torch.device
+    batch_size: int | None = None
+
+    def names(self, rows: Rows) -> list[str]:
+        """The sources in the columns of `rows`, then the given models that are not among them."""
+        in_columns = self._names_in(next(iter(rows), {}))
+        return in_columns + [source.name for source in self.sources if source.name not in in_columns]
+
+    def __call__(self, splits: dict[str, Rows], names: list[str]) -> dict[str, Rows]:
+        """Check all splits, then score them one source at a time, so that each source is loaded once."""
+        to_score = {split: self._missing(rows, split, names) for split, rows in splits.items()}
+        tables = {split: rows for split, rows in splits.items() if isinstance(rows, Dataset)}
+        scores = {split: self._read_table(rows, split, names, to_score[split]) for split, rows in tables.items()}
+        work = [(s, [split for split in tables if s.name in to_score[split]]) for s in self.sources]
+        for source, wanted in work:
+            for split in wanted:
+                self._check_template(source, tables[split], split)
+        for source, wanted in work:
+            if wanted:
+                parts = self._score(source, [tables[split] for split in wanted])
+                for split, part in zip(wanted, parts, strict=True):
+                    scores[split][:, :, names.index(source.name)] = part
+        return {
+            split: self._with_given_reference(
+                with_column(rows, SOURCE_COLUMN, scores[split].tolist())
+                if split in tables
+                else rows.map(partial(self._read_streamed, split=split, names=names)),
+                split,
+            )
+            for split, rows in splits.items()
+        }
+
+    def to_columns(self, row: Row, names: list[str]) -> dict[str, Any]:
+        """The columns that hand a scored row over to a trainer."""
+        columns = {
+            f"{prefix}_{side}_logps": [source[kind] for source in row[SOURCE_COLUMN][index]]
+            for index, side in enumerate(self.sides)
+            for kind, prefix in enumerate(_PREFIXES)
+        }
+        return {**columns, "fuse_sources": names, "fuse_stamp": self._stamp(row)}
+
+    def _names_in(self, row: Row) -> list[str]:
+        values = row.get("fuse_mean_chosen_logps") or row.get("fuse_chosen_logps") or []
+        count = len(values) if isinstance(values, list) else 1
+        return list(row.get("fuse_sources") or (f"column_{number + 1}" for number in range(count)))
+
+    def _missing(self, rows: Rows, split: str, names: list[str]) -> list[str]:
+        in_columns = self._names_in(next(iter(rows), {}))
+        missing = [name for name in names if name not in in_columns]
+        scorable = [] if isinstance(rows, IterableDataset) else [source.name for source in self.sources]
+        if lacking := [name for name in missing if name not in scorable]:
+            remedy = "" if isinstance(rows, IterableDataset) else ", or list these models in `source_models`"
+            raise ValueError(
+                f"The {split} data does not carry the scores of {lacking}, and they cannot be computed here (a stream "
+                f"never is scored). Add them with `hf-optim score`{remedy}."
+            )
+        return missing
+
+    def _read_table(self, rows: Dataset, split: str, names: list[str], missing: list[str]) -> Tensor:
+        scores = torch.full((len(rows), len(self.sides), len(names), 2), math.nan)
+        if present := [name for name in names if name not in missing]:
+            columns = [names.index(name) for name in present]
+            scores[:, :, columns] = torch.tensor([self._read(row, split, present) for row in rows])
+        return scores
+
+    def _read_streamed(self, row: Row, split: str, names: list[str]) -> dict[str, Any]:
+        return {SOURCE_COLUMN: self._read(row, split, names)}
+
+    def _read(self, row: Row, split: str, names: list[str]) -> list[list[list[float]]]:
+        where = f"Row {row['row_index']} of the {split} data"
+        own = self._names_in(row)
+        if not set(names) <= set(own):
+            raise ValueError(f"{where} has scores of {own}, not of all of {names}. Run `hf-optim score` on it again.")
+        stamp = row.get("fuse_stamp")
+        if stamp and not stamp.startswith(f"{_STAMP_VERSION}:"):
+            raise ValueError(f"{where} was scored by a later hf_optim (`fuse_stamp` is {stamp!r}). Upgrade it.")
+        if stamp and not self._stamp_fits(row, stamp):
+            raise ValueError(
+                f"{where} carries scores of another text: the row was edited, or it was cut to another `max_length` or "
+                "by another pivot's tokenizer. Run `hf-optim score` on the unscored data with this run's settings."
+            )
+
+        def column(side: str, kind: int) -> list[float]:
+            name = f"{_PREFIXES[kind]}_{side}_logps"
+            if kind not in self.needed and row.get(name) is None:
+                return [math.nan] * len(names)
+            values = _log_probabilities(row.get(name), len(own), f"{where}, column `{name}`")
+            return [values[own.index(source)] for source in names]
+
+        return [[list(pair) for pair in zip(column(s, SUM), column(s, MEAN), strict=True)] for s in self.sides]
+
+    def _stamp(self, row: Row) -> str:
+        example = self.row_encoder.example(row)
+        texts = [
+            digest([_without_nulls(example.prompt), _without_nulls(text), index in example.unfinished])[:16]
+            for index, text in enumerate(example.completions)
+        ]
+        return f"{_STAMP_VERSION}:{'.'.join(texts)}"
+
+    def _stamp_fits(self, row: Row, stamp: str) -> bool:
+        # Rows scored with `chosen_pivot` also serve a loss that does not read it.
+        return stamp.startswith(self._stamp(row))
+
+    def _with_given_reference(self, rows: Rows, split: str) -> Rows:
+        columns = [f"ref_{side}_logps" for side in self.sides]
+        if columns[0] not in next(iter(rows), {}):
+            return rows
+        logger.warning("The %s data has the columns %s, which are taken as the initial pivot's scores.", split, columns)
+        return rows.map(_read_reference, fn_kwargs={"columns": columns, "split": split})
+
+    def _examples(self, rows: Dataset) -> Iterator[tuple[int, Example]]:
+        for row in rows.remove_columns(list(Encoded._fields)):
+            yield row["row_index"], self.row_encoder.example(row)
+
+    def _check_template(self, source: Source, rows: Dataset, split: str) -> None:
+        """Try one row of each pattern of roles, so that a template's refusal comes before any long pass."""
+        seen = set()
+        for index, example in self._examples(rows):
+            texts = [example.prompt, *example.completions]
+            pattern = str([[turn["role"] for turn in text] for text in texts if not isinstance(text, str)])
+            if pattern not in seen:
+                seen.add(pattern)
+                try:
+                    source.encoder.encode(example)
+                except ValueError as error:
+                    raise ValueError(f"Row {index} of the {split} data, source {source.name!r}: {error}") from error
+
+    def _score(self, source: Source, tables: list[Dataset]) -> Sequence[Tensor]:
+        encoded = (source.encoder.encode(example) for rows in tables for _, example in self._examples(rows))
+        sizes = [len(rows) for rows in tables]
+        score = source.scoring_pass(self.cache_dir, self.device, self.batch_size)
+        logps, lengths = score(encoded, sum(sizes), source.name)
+        return torch.stack([logps, logps / lengths], -1).view(-1, len(self.sides), 2).split(sizes)
+
+
+def _read_reference(row: Row, columns: list[str], split: str) -> dict[str, Any]:
+    where = f"Row {row['row_index']} of the {split} data, columns {columns}"
+    return {REFERENCE_COLUMN: _log_probabilities([row.get(name) for name in columns], len(columns), where)}
+
+
+def _log_probabilities(values: Any, count: int, where: str) -> list[float]:
+    is_list = isinstance(values, list) and len(values) == count
+    if not (is_list and all(isinstance(value, int | float) and -math.inf < value <= 0 for value in values)):
+        raise ValueError(
+            f"{where}: expected a list of {count} finite log-probabilities, none above 0, but found {values!r}. "
+            "`hf-optim score` writes these columns."
+        )
+    return [float(value) for value in values]
+
+
+def _without_nulls(text: Any) -> Any:
+    """Saving and loading may reorder a message's keys, or add null ones."""
+    return text if isinstance(text, str) else [(turn["role"], turn.get("content")) for turn in text]

@@ -1,0 +1,36 @@
+"""Fuse source models into a pivot with InfiFPO.
+
+    accelerate launch recipes/infifpo.py                  # a small demo, into runs/demo
+    accelerate launch recipes/infifpo.py --config recipes/configs/infifpo_phi4.yaml --dataset_name pairs.jsonl
+"""
+
+import sys
+
+from trl import get_peft_config, get_quantization_config
+
+from hf_optim import InfiFPOConfig, InfiFPOTrainer
+from hf_optim._cli.arguments import FusionArguments, parse
+from hf_optim._cli.main import plain_errors
+from hf_optim._cli.run import check_export, train_and_export
+from hf_optim._cli.splits import load_splits
+
+
+def main(argv: list[str]) -> None:
+    recipe, args, model = parse(argv, "infifpo", FusionArguments, InfiFPOConfig)
+    check_export(recipe, args, model)
+    train_dataset, eval_dataset = load_splits(recipe, args.seed)
+    trainer = InfiFPOTrainer(
+        model.model_name_or_path,
+        args=args,
+        train_dataset=train_dataset,
+        eval_dataset=eval_dataset,
+        quantization_config=get_quantization_config(model),
+        peft_config=get_peft_config(model),
+        source_models=recipe.sources(),
+    )
+    train_and_export(trainer, recipe)
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main(sys.argv[1:])
