@@ -11,7 +11,7 @@ from trl import get_peft_config, get_quantization_config
 from hf_optim import InfiFPOConfig, InfiFPOTrainer
 from hf_optim._cli.arguments import FusionArguments, parse
 from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import check_export, train_and_export
+from hf_optim._cli.run import check_export, train_and_export, use_all_cores
 from hf_optim._cli.splits import load_splits
 
 
@@ -32,5 +32,6 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    use_all_cores()
     with plain_errors():
         main(sys.argv[1:])

@@ -1,8 +1,12 @@
 """What every preference recipe does around its trainer: check, train, evaluate, save and push."""
 
+import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from peft import PeftModel
 from transformers import TrainingArguments
@@ -12,6 +16,19 @@ from trl import ModelConfig
 from hf_optim._cli.arguments import RecipeArguments
 from hf_optim.scoring._architecture import base_model
 from hf_optim.trainers._preference import PreferenceTrainer
+
+
+def use_all_cores() -> None:
+    """Undo the single thread that `accelerate launch` gives a lone CPU process when nobody asked for it."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return
+    with suppress(psutil.Error):
+        launcher = psutil.Process(os.getppid())
+        command = " ".join(launcher.cmdline())
+        was_asked = "OMP_NUM_THREADS" in launcher.environ() or "threads" in command
+        if "accelerate" in command and "launch" in command and not was_asked:
+            cores = psutil.cpu_count(logical=False) or 1
+            torch.set_num_threads(min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores)
 
 
 def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelConfig) -> None:

@@ -31,7 +31,7 @@ _EVASIONS = (
 
 
 def demo_pairs(split: str) -> Dataset:
-    """Short factual questions. A right answer is preferred to a wrong one, to an evasion, or to the question echoed.
+    """Short factual questions. The right answer in a word is preferred to a wrong one or an evasion, however fluent.
 
     No question is in both "train" and "test".
     """
@@ -51,12 +51,12 @@ def demo_pairs(split: str) -> Dataset:
         for key, value in facts.items():
             subject = key.replace("×", " times ").replace("+", " plus ")
             question = question_form.format(subject)
-            wrong = answer_form.format(subject, rng.choice([other for other in facts.values() if other != value]))
-            rejected = rng.choice([wrong, wrong, rng.choice(_EVASIONS), f"You asked: {question}"])
+            wrong = rng.choice([other for other in facts.values() if other != value])
+            rejected = rng.choice([f"{wrong}.", f"{wrong}.", answer_form.format(subject, wrong), rng.choice(_EVASIONS)])
             rows.append(
                 {
                     "prompt": [{"role": "user", "content": question}],
-                    "chosen": [{"role": "assistant", "content": answer_form.format(subject, value)}],
+                    "chosen": [{"role": "assistant", "content": f"{value}."}],
                     "rejected": [{"role": "assistant", "content": rejected}],
                 }
             )

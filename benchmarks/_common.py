@@ -1,0 +1,103 @@
+"""What the benchmarks share: data, step timing in fresh processes, and output."""
+
+import json
+import multiprocessing
+import os
+import platform
+import re
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from hf_optim import load_feedback
+from hf_optim._files import write_text
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": not torch.cuda.is_available()}
+
+
+def load_split(folder: Path, name: str, split: str) -> Dataset:
+    """`NAME_SPLIT.*` in `folder`, in any format that `load_feedback` reads."""
+    files = sorted(folder.glob(f"{name}_{split}.*"))
+    if not files:
+        sys.exit(f"error: {folder} holds no {name}_{split}.* file; docs/benchmarks.md describes the data.")
+    return load_feedback(files[0])
+
+
+class StepTimer(TrainerCallback):
+    """Seconds from the end of one step to the end of the next: loading, both passes, clipping and the update."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+
+def time_steps(trainer: Any) -> dict[str, Any]:
+    """Train, and time every step but the first, which allocates the optimizer's state."""
+    timer = StepTimer()
+    trainer.add_callback(timer)
+    trainer.train()
+    if torch.cuda.is_available():
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "seconds_per_step": (timer.ends[-1] - timer.ends[0]) / (len(timer.ends) - 1),
+        "peak_gib": peak / 2**30,
+        "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
+    }
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Peak memory is a property of a process, so each contender gets its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+class Results:
+    """A JSON file that gains an entry as each run ends, so that a killed benchmark goes on where it stopped."""
+
+    def __init__(self, file: Path, settings: dict[str, Any]) -> None:
+        self._file = file
+        self._header = json.loads(json.dumps({"settings": settings, "machine": _machine()}))
+        stored = json.loads(file.read_text()) if file.exists() else {**self._header, "runs": {}}
+        if any(stored[key] != value for key, value in self._header.items()):
+            sys.exit(f"error: {file} holds runs with other settings or from another machine. Choose another --output.")
+        self.runs: dict[str, Any] = stored["runs"]
+
+    def get(self, key: str, run: Callable[..., Any], *args: Any) -> Any:
+        if key not in self.runs:
+            print(f"Running {key}", flush=True)
+            self.runs[key] = run(*args)
+            write_text(self._file, json.dumps({**self._header, "runs": self.runs}, indent=1) + "\n")
+        return self.runs[key]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |")
+
+
+def _machine() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return {
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else cpu[1] if cpu else platform.machine(),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
+        **{name: version(name) for name in ("torch", "transformers", "trl")},
+    }

@@ -1,0 +1,123 @@
+"""The time and memory of a training step: InfiFPOTrainer beside trl.DPOTrainer.
+
+    python benchmarks/preference.py --data FOLDER
+
+Both train all weights with the length-normalised loss. InfiFPO's only source is the pivot, which makes it the same
+loss as TRL's; the step does not depend on the number of sources.
+"""
+
+import argparse
+import random
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from _common import MODEL, QUIET, Results, in_fresh_process, load_split, print_table, time_steps
+from datasets import Dataset
+from transformers import AutoTokenizer
+from trl import DPOConfig, DPOTrainer
+
+from hf_optim import InfiFPOConfig, InfiFPOTrainer
+from hf_optim.scoring._encoding import Encoder, Example
+
+BATCH = 4
+PLAIN = {"activation_checkpointing": False, "precompute_ref_log_probs": True, "precompute_ref_batch_size": 1}
+# Name: trainer, settings, and whether a batch holds rows of like length.
+CONTENDERS = {
+    "InfiFPO": ("ours", PLAIN, False),
+    "TRL, precomputed reference": ("trl", PLAIN, False),
+    "TRL, precomputed and length-grouped": ("trl", PLAIN, True),
+    "InfiFPO, defaults": ("ours", {}, False),
+    "TRL, defaults": ("trl", {}, False),
+}
+
+
+def sample(rows: Dataset, model: str, steps: int, grouped: bool) -> Dataset:
+    """A warm-up batch, then `steps` batches from evenly spaced quantiles of length, shuffled unless `grouped`.
+
+    Every contender thus trains on the same rows, and grouped batches are as tight as sorting all the data makes them.
+    """
+    encoder = Encoder(AutoTokenizer.from_pretrained(model))
+    encoded = (encoder.encode(Example(row["prompt"], [row["chosen"], row["rejected"]])) for row in rows)
+    lengths = [len(prompt) + max(map(len, completions)) for prompt, completions in encoded]
+    order = sorted(range(len(rows)), key=lengths.__getitem__)
+    starts = [int((step + 0.5) / steps * (len(rows) - BATCH)) for step in range(steps)]
+    timed = [index for start in starts for index in order[start : start + BATCH]]
+    if not grouped:
+        random.Random(0).shuffle(timed)
+    return rows.select(order[:BATCH] + timed).flatten_indices(keep_in_memory=True)
+
+
+def measure(contender: str, data: str, options: argparse.Namespace) -> dict[str, Any]:
+    kind, settings, grouped = CONTENDERS[contender]
+    rows = sample(load_split(options.data, data, "train"), options.model, options.steps, grouped)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            **QUIET,
+            **settings,
+            "output_dir": folder,
+            "loss_type": "sigmoid_norm",
+            "beta": 2.5,
+            "bf16": options.bf16,
+            "per_device_train_batch_size": BATCH,
+            "train_sampling_strategy": "sequential",
+            "num_train_epochs": 1,
+            "logging_steps": 1,
+        }
+        if kind == "trl":
+            return time_steps(DPOTrainer(options.model, args=DPOConfig(**settings), train_dataset=rows))
+        args = InfiFPOConfig(**settings)
+        trainer = InfiFPOTrainer(options.model, args=args, train_dataset=rows, source_models=[options.model])
+        return {**time_steps(trainer), "flops_per_step": useful_flops(trainer)}
+
+
+def useful_flops(trainer: InfiFPOTrainer) -> float:
+    """Six per weight and token, for the tokens that the layers and the head really get; attention is left out."""
+    head = trainer.model.get_output_embeddings().weight.numel()
+    layers = trainer.model.get_decoder().num_parameters(exclude_embeddings=True)
+    batches = [batch["tokens"] for batch in trainer.get_train_dataloader()][1:]
+    return 6 * sum(layers * batch.input_ids.numel() + head * len(batch.targets) for batch in batches) / len(batches)
+
+
+def peak_flops(bf16: bool) -> float:
+    """The best of ten large matrix products."""
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    times = []
+    for _ in range(10):
+        start = time.perf_counter()
+        (matrix.T @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="a folder with a NAME_train.* file for each set")
+    parser.add_argument("--sets", nargs="+", default=["pairwise_hh_helpful", "pairwise_ultrafeedback"])
+    parser.add_argument("--contenders", nargs="+", default=list(CONTENDERS), choices=CONTENDERS)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/preference.json"))
+    options = parser.parse_args()
+
+    results = Results(options.output, {name: getattr(options, name) for name in ("model", "steps", "bf16")})
+    peak = results.get("peak_flops", peak_flops, options.bf16)
+    table = []
+    for data in options.sets:
+        runs = {n: results.get(f"{data}: {n}", in_fresh_process, measure, n, data, options) for n in options.contenders}
+        unit = next(iter(runs.values()))["seconds_per_step"]
+        for name, run in runs.items():
+            seconds = run["seconds_per_step"]
+            share = f"{run['flops_per_step'] / seconds / peak:.0%}" if "flops_per_step" in run else ""
+            figures = f"{seconds:.2f}", f"{seconds / unit:.2f}", f"{run['peak_gib']:.1f}", share
+            table.append([data, name, *figures, f"{run['losses'][-1]:.4f}"])
+    print_table(["Data", "Trainer", "Seconds a step", "Relative", "Peak GiB", "Share of peak", "Last loss"], table)
+    print(f"\nMatrix-multiply peak: {peak / 1e9:.0f} GFLOP/s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+import logging
+import os
+
+# Set before the libraries read them. Two workers share the cores, and tiny models gain nothing from threads.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_OPTIM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def warned(caplog):
+    """A function that lists the package's warnings that contain some text."""
+    caplog.set_level(logging.WARNING)
+    return lambda text="": [
+        record.getMessage()
+        for record in caplog.records
+        if record.name.startswith("hf_optim") and text in record.getMessage()
+    ]
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Folders with a pivot and two sources, each with its own tokenizer. Tests must not change them."""
+    from tests import tiny
+
+    root = tmp_path_factory.mktemp("models")
+    return {
+        "pivot": tiny.save(root / "pivot", "llama", tiny.tokenizer()),
+        "qwen": tiny.save(root / "qwen", "qwen3", tiny.tokenizer(330, bos=False), seed=1),
+        "gpt2": tiny.save(root / "gpt2", "gpt2", tiny.tokenizer(280, template=None, bos=False), seed=2),
+    }
+
+
+@pytest.fixture
+def scored_rows(monkeypatch):
+    """Records (model name, rows) for every batch that a scoring pass runs."""
+    from hf_optim.scoring._passes import ScoringPass
+
+    calls, score = [], ScoringPass._score
+
+    def recording(self, engine, rows):
+        calls.append((os.path.basename(engine.name), len(rows)))  # noqa: PTH119
+        return score(self, engine, rows)
+
+    monkeypatch.setattr(ScoringPass, "_score", recording)
+    return calls

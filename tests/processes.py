@@ -1,0 +1,30 @@
+"""Running Python in other processes."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*arguments, env=None, cwd=ROOT, check=True):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    return result
+
+
+def launch_two_ranks(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    rendezvous = "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", port
+    return run("-m", "torch.distributed.run", *rendezvous, *arguments, env={"PYTHONPATH": str(ROOT)})

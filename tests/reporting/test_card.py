@@ -1,0 +1,49 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+from hf_optim.reporting import _card
+from hf_optim.reporting._record import RunRecord
+
+VERSION_1 = Path(__file__).parent / "record_v1"
+
+
+@pytest.fixture(autouse=True)
+def licences(monkeypatch):
+    monkeypatch.setattr(_card, "_licence", lambda model: "apache-2.0")
+
+
+def test_a_version_1_record_opens_and_fills_a_card(tmp_path):
+    record = RunRecord.load(VERSION_1)
+    _card.write_card(tmp_path, record, repo_id="someone/fused")
+    card = ModelCard.load(tmp_path / "README.md")
+    assert (card.data.base_model, card.data.datasets) == ("org/pivot", ["org/pairs"])
+    assert {result.metric_type: result.metric_value for result in card.data.eval_results}["preference_accuracy"] == 0.75
+    for expected in ("| Source | [org/source](https://huggingface.co/org/source) | apache-2.0 |", "| 0.5 | 0.75 |", "trl 1.20.0"):
+        assert expected in card.text
+
+
+def test_results_of_earlier_weights_stay_out_of_the_metadata(tmp_path):
+    _card.write_card(tmp_path, replace(RunRecord.load(VERSION_1), steps=99))
+    assert not ModelCard.load(tmp_path / "README.md").data.eval_results
+
+
+def test_users_text_stays_text(tmp_path):
+    name = "a|b <script>*x*</script> [y](z) {{ 1 }}\n# _c_"
+    record = replace(RunRecord.load(VERSION_1), details={"sources": [{"name": name, "model": None}]})
+    _card.write_card(tmp_path, record, name=name)
+    card = ModelCard.load(tmp_path / "README.md")
+    html = MarkdownIt().enable("table").render(card.text)
+    assert html.count("a|b &lt;script&gt;*x*&lt;/script&gt; [y](z) {{ 1 }} # _c_</") == 2
+    assert card.data.model_name == name
+
+
+@pytest.mark.parametrize(("content", "message"), [(json.dumps({"format_version": 2}), "later version"), ("{", "damaged")])
+def test_unreadable_records_are_named(tmp_path, content, message):
+    (tmp_path / "hf_optim_run.json").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        RunRecord.load(tmp_path)

@@ -1,0 +1,33 @@
+import pytest
+
+from hf_optim import InfiFPOConfig, InfiFPOTrainer
+from tests import tiny
+
+_ARGUMENTS = {
+    *("model", "ref_model", "train_dataset", "eval_dataset", "processing_class", "source_models", "callbacks"),
+    *("peft_config", "quantization_config", "optimizers", "optimizer_cls_and_kwargs"),
+    *("data_collator", "compute_metrics"),
+}
+
+
+def builder(trainer_class, config_class, tmp_path, **defaults):
+    """A function that takes the trainer's arguments and its config's in one list."""
+
+    def build(**options):
+        options = {**defaults, **options}
+        arguments = {name: options.pop(name) for name in _ARGUMENTS & options.keys()}
+        return trainer_class(args=config_class(**tiny.settings(tmp_path, **options)), **arguments)
+
+    return build
+
+
+@pytest.fixture
+def infifpo(saved, tmp_path):
+    defaults = {"model": saved["pivot"], "train_dataset": tiny.pairs(), "source_models": [saved["qwen"], saved["gpt2"]]}
+    return builder(InfiFPOTrainer, InfiFPOConfig, tmp_path, **defaults)
+
+
+@pytest.fixture(params=["infifpo"])
+def any_trainer(request):
+    """Every preference trainer. Each must take pairs."""
+    return request.getfixturevalue(request.param)

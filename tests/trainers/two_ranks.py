@@ -1,0 +1,77 @@
+"""Run by `test_two_ranks.py`, under torchrun and in one process: trains each case, and saves what came of it."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+
+from hf_optim import InfiFPOConfig, InfiFPOTrainer
+from hf_optim.scoring._passes import ScoringPass
+from tests import tiny
+from tests.trainers.conftest import builder
+
+TIMEOUT = 10
+
+
+def cases(folder, models, world_size):
+    common = {
+        "model": str(models / "pivot"),
+        # The last window holds 3 rows, so that one rank's batch is all filler.
+        "train_dataset": tiny.pairs(11),
+        "eval_dataset": tiny.pairs(5, seed=1),
+        "per_device_train_batch_size": 8 // world_size,
+        "per_device_eval_batch_size": 2,
+        "precompute_ref_batch_size": 2,
+        "train_sampling_strategy": "sequential",
+        "optim": "sgd",
+        "max_grad_norm": 0,
+        "num_train_epochs": 2,
+    }
+    infifpo = builder(InfiFPOTrainer, InfiFPOConfig, folder, source_models=[models / "qwen"], **common)
+    yield "full", infifpo
+    yield "lora", lambda: infifpo(peft_config=LoraConfig(target_modules=["q_proj"]), learning_rate=0.1)
+
+
+def outcome(build, resume=None):
+    trainer = build()
+    trainer.train(resume)
+    metrics = trainer.evaluate(tiny.pairs(7, seed=2))
+    return {
+        "weights": tiny.weights(trainer.model),
+        "losses": tiny.logged(trainer, "loss"),
+        "metrics": {name: value for name, value in metrics.items() if "second" not in name and "time" not in name},
+    }
+
+
+def main(folder, models):
+    rank, scored, score = int(os.environ["RANK"]), [], ScoringPass._score
+    # As on hosts without a shared file system.
+    os.environ["HF_OPTIM_CACHE"] = str(folder / f"cache_{rank}")
+
+    def counted(self, engine, rows):
+        if rank == 1 and not scored:
+            time.sleep(TIMEOUT + 2)
+        scored.append(len(rows))
+        return score(self, engine, rows)
+
+    ScoringPass._score = counted
+    InfiFPOConfig(**tiny.settings(folder))
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))
+    assert torch.distributed.get_world_size() == 2
+    results = {}
+    for name, build in cases(folder, models, 2):
+        results[name] = outcome(build)
+        results[f"scored after {name}"] = sum(scored)
+    saving = lambda: next(cases(folder, models, 2))[1](save_strategy="steps", save_steps=3)  # noqa: E731
+    outcome(saving)
+    results["resumed"] = outcome(saving, str(folder / "out" / "checkpoint-3"))
+    torch.save(results, folder / f"rank_{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
