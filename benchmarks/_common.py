@@ -4,8 +4,10 @@ import json
 import multiprocessing
 import os
 import platform
+import random
 import re
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,10 +18,12 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 
 from hf_optim import load_feedback
 from hf_optim._files import write_text
+from hf_optim.scoring import Scorer
+from hf_optim.scoring._encoding import Encoder, Example
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": not torch.cuda.is_available()}
@@ -101,3 +105,47 @@ def _machine() -> dict[str, Any]:
         "cores": os.cpu_count(),
         **{name: version(name) for name in ("torch", "transformers", "trl")},
     }
+
+
+def completions_of(row: dict[str, Any]) -> list[Any]:
+    return row.get("completions") or [row[name] for name in ("chosen", "rejected", "completion") if name in row]
+
+
+def _lengths(rows: Dataset, model: str) -> list[int]:
+    """The tokens of each row's prompt and longest completion."""
+    encoder = Encoder(AutoTokenizer.from_pretrained(model))
+    encoded = (encoder.encode(Example(row["prompt"], completions_of(row))) for row in rows)
+    return [len(prompt) + max(map(len, completions)) for prompt, completions in encoded]
+
+
+def short_rows(rows: Dataset, model: str, limit: int) -> Dataset:
+    return rows.select([index for index, length in enumerate(_lengths(rows, model)) if length <= limit])
+
+
+def timing_rows(rows: Dataset, model: str, batch: int, steps: int, grouped: bool = False) -> Dataset:
+    """A warm-up batch, then `steps` batches from evenly spaced quantiles of length, shuffled unless `grouped`.
+
+    Every contender thus trains on the same rows, and grouped batches are as tight as sorting all the data makes them.
+    """
+    order = sorted(range(len(rows)), key=_lengths(rows, model).__getitem__)
+    starts = [int((step + 0.5) / steps * (len(rows) - batch)) for step in range(steps)]
+    timed = [index for start in starts for index in order[start : start + batch]]
+    if not grouped:
+        random.Random(0).shuffle(timed)
+    return rows.select(order[:batch] + timed).flatten_indices(keep_in_memory=True)
+
+
+@torch.no_grad()
+def score_rows(model: Any, tokenizer: Any, rows: Dataset, batch_size: int = 16) -> dict[str, list[float]]:
+    """Every completion's log-probability and length. All contenders are judged through this one function."""
+    scorer = Scorer(model.eval(), tokenizer)
+    parts = [
+        scorer.score([row["prompt"] for row in batch], [completions_of(row) for row in batch])
+        for batch in (rows.select(range(i, min(i + batch_size, len(rows)))) for i in range(0, len(rows), batch_size))
+    ]
+    return {name: torch.cat([getattr(part, name) for part in parts]).tolist() for name in ("logps", "num_tokens")}
+
+
+def mean_and_error(values: Sequence[float], form: str = ".1f") -> str:
+    """The mean and its standard error."""
+    return f"{statistics.fmean(values):{form}} ± {statistics.stdev(values) / len(values) ** 0.5:{form.lstrip('+')}}"

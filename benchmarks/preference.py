@@ -7,20 +7,16 @@ loss as TRL's; the step does not depend on the number of sources.
 """
 
 import argparse
-import random
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from _common import MODEL, QUIET, Results, in_fresh_process, load_split, print_table, time_steps
-from datasets import Dataset
-from transformers import AutoTokenizer
+from _common import MODEL, QUIET, Results, in_fresh_process, load_split, print_table, time_steps, timing_rows
 from trl import DPOConfig, DPOTrainer
 
 from hf_optim import InfiFPOConfig, InfiFPOTrainer
-from hf_optim.scoring._encoding import Encoder, Example
 
 BATCH = 4
 PLAIN = {"activation_checkpointing": False, "precompute_ref_log_probs": True, "precompute_ref_batch_size": 1}
@@ -34,25 +30,9 @@ CONTENDERS = {
 }
 
 
-def sample(rows: Dataset, model: str, steps: int, grouped: bool) -> Dataset:
-    """A warm-up batch, then `steps` batches from evenly spaced quantiles of length, shuffled unless `grouped`.
-
-    Every contender thus trains on the same rows, and grouped batches are as tight as sorting all the data makes them.
-    """
-    encoder = Encoder(AutoTokenizer.from_pretrained(model))
-    encoded = (encoder.encode(Example(row["prompt"], [row["chosen"], row["rejected"]])) for row in rows)
-    lengths = [len(prompt) + max(map(len, completions)) for prompt, completions in encoded]
-    order = sorted(range(len(rows)), key=lengths.__getitem__)
-    starts = [int((step + 0.5) / steps * (len(rows) - BATCH)) for step in range(steps)]
-    timed = [index for start in starts for index in order[start : start + BATCH]]
-    if not grouped:
-        random.Random(0).shuffle(timed)
-    return rows.select(order[:BATCH] + timed).flatten_indices(keep_in_memory=True)
-
-
 def measure(contender: str, data: str, options: argparse.Namespace) -> dict[str, Any]:
     kind, settings, grouped = CONTENDERS[contender]
-    rows = sample(load_split(options.data, data, "train"), options.model, options.steps, grouped)
+    rows = timing_rows(load_split(options.data, data, "train"), options.model, BATCH, options.steps, grouped)
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             **QUIET,

@@ -1,7 +1,7 @@
 """Fuse source models into a pivot with InfiFPO.
 
-    accelerate launch recipes/infifpo.py                  # a small demo, into runs/demo
-    accelerate launch recipes/infifpo.py --config recipes/configs/infifpo_phi4.yaml --dataset_name pairs.jsonl
+accelerate launch recipes/infifpo.py                  # a small demo, into runs/demo
+accelerate launch recipes/infifpo.py --config recipes/configs/infifpo_phi4.yaml --dataset_name pairs.jsonl
 """
 
 import sys

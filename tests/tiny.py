@@ -94,6 +94,27 @@ def pairs(count=8, *, conversational=False, seed=0, sides=("chosen", "rejected")
     return Dataset.from_list(rows)
 
 
+def thumbs(labels, seed=0):
+    rows = pairs(len(labels), seed=seed, sides=("completion",))
+    return rows.add_column("label", labels)
+
+
+def ratings(*groups, seed=0):
+    """A row for each list of scores."""
+    rng = random.Random(seed)
+    completions = [[" " + sentence(rng, 1, 9) for _ in scores] for scores in groups]
+    prompts = [sentence(rng, 2, 9) for _ in groups]
+    return Dataset.from_dict({"prompt": prompts, "completions": completions, "scores": list(groups)})
+
+
+def mixture(count):
+    """Pairs, thumbs and ragged ratings from 1 to 10, in turn."""
+    groups = [[1.0, 10.0, 4.0, 7.0][: 2 + index % 3] for index in range(count)]
+    kinds = pairs(count), thumbs([index % 3 > 0 for index in range(count)], seed=1), ratings(*groups, seed=2)
+    nulls = {name: None for rows in kinds for name in rows.column_names}
+    return Dataset.from_list([{**nulls, **kinds[index % 3][index // 3]} for index in range(count)])
+
+
 def naive_logp(lm, prompt_ids, completion_ids):
     """One sequence, all its logits, a float64 softmax."""
     ids = torch.tensor([prompt_ids + completion_ids])

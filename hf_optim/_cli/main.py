@@ -11,8 +11,15 @@ from importlib import import_module
 from hf_optim import __version__
 from hf_optim._files import shipped
 
-_RECIPES = {"infifpo": "fuse source models into a pivot with InfiFPO"}
-_TOOLS = {"score": "score pairs with source models, and save the scores as columns"}
+_RECIPES = {
+    "infifpo": "fuse source models into a pivot with InfiFPO",
+    "pro": "align a model with PRO on pairs, thumbs or scores",
+}
+_TOOLS = {
+    "score": "score pairs with source models, and save the scores as columns",
+    "inspect": "show what a feedback file is understood to hold",
+    "report": "draw the training curves of one or several runs",
+}
 
 
 def main() -> None:

@@ -51,12 +51,10 @@ def train_and_export(trainer: PreferenceTrainer, recipe: RecipeArguments) -> Non
     if recipe.ignore_bias_buffers:
         masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
-    trainer.create_model_card(dataset_name=None if recipe.datasets else recipe.dataset_name)
+    trainer._dataset_name = " + ".join(part.path for part in recipe.datasets) or recipe.dataset_name
     resume = args.resume_from_checkpoint
     trainer.train(resume_from_checkpoint={"true": True, "false": None}.get(str(resume).lower(), resume))
     metrics = {} if trainer.eval_dataset is None else trainer.evaluate()
-    if args.should_save:
-        trainer.save_state()
     if recipe.merge_adapter:
         _merge_adapter(trainer)
     trainer.save_model()  # which pushes, if asked to
@@ -87,6 +85,8 @@ def _summary(metrics: dict[str, Any]) -> str:
     if not metrics:
         return "Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`."
     if "eval_preference_accuracy" not in metrics:
-        return f"Held-out loss: {metrics['eval_loss']:.4f}"
+        accuracy = metrics.get("eval_rewards/accuracies")
+        agreement = "" if accuracy is None else f"; {accuracy:.1%} of the rewards have their label's sign"
+        return f"Held-out loss: {metrics['eval_loss']:.4f}{agreement}"
     before, after = metrics["eval_reference_preference_accuracy"], metrics["eval_preference_accuracy"]
     return f"Held-out preference accuracy: {before:.1%} before, {after:.1%} after"

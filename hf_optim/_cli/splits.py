@@ -10,7 +10,7 @@ from trl import get_dataset
 
 from hf_optim._cli.arguments import RecipeArguments
 from hf_optim.data import load_feedback
-from hf_optim.data._demo import DEMO_NAME, demo_pairs
+from hf_optim.data._demo import GENERATED
 from hf_optim.data._errors import MissingSplitError
 from hf_optim.data._layouts import standardize
 
@@ -25,8 +25,8 @@ def load_splits(arguments: RecipeArguments, seed: int) -> tuple[Any, Any]:
         set_seed(seed)  # TRL splits the mixture with the global generator
         mixture = {split: standardize(rows, columns) for split, rows in get_dataset(arguments).items()}
         train, held_out = mixture["train"], mixture.get("test")
-    elif arguments.dataset_name == DEMO_NAME:
-        train, held_out = demo_pairs("train"), demo_pairs("test")
+    elif arguments.dataset_name in GENERATED:
+        train, held_out = map(GENERATED[arguments.dataset_name], ("train", "test"))
     elif arguments.dataset_name:
         split = partial(load, arguments.dataset_name, name=arguments.dataset_config)
         train = split(arguments.dataset_train_split)

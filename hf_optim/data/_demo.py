@@ -1,10 +1,9 @@
-"""A small generated preference set, for the recipes' default runs."""
+"""Small generated feedback sets, for the recipes' default runs."""
 
 import random
 
 from datasets import Dataset
 
-DEMO_NAME = "generated:questions"
 _TEST_SHARE = 0.25
 
 _CAPITALS = (
@@ -63,3 +62,24 @@ def demo_pairs(split: str) -> Dataset:
     rng.shuffle(rows)
     boundary = round(len(rows) * _TEST_SHARE)
     return Dataset.from_list(rows[:boundary] if split == "test" else rows[boundary:])
+
+
+def demo_mixture(split: str) -> Dataset:
+    """The same questions as pairs, thumbs and ratings in turn. The held-out rows are all pairs."""
+    if split == "test":
+        return demo_pairs(split)
+    unused = dict.fromkeys(("chosen", "rejected", "completion", "label", "completions", "scores"))
+    shrug = [{"role": "assistant", "content": "I don't know."}]
+    rows = []
+    for index, pair in enumerate(demo_pairs(split)):
+        is_desired = index % 2 == 0
+        feedback = (
+            pair,
+            {"completion": pair["chosen" if is_desired else "rejected"], "label": is_desired},
+            {"completions": [pair["chosen"], shrug, pair["rejected"]], "scores": [10.0, 4.0, 1.0]},
+        )
+        rows.append({"prompt": pair["prompt"], **unused, **feedback[index % 3]})
+    return Dataset.from_list(rows)
+
+
+GENERATED = {"generated:questions": demo_pairs, "generated:mixed": demo_mixture}

@@ -58,6 +58,8 @@ def load_feedback(
     if not path.exists():
         if not isinstance(path_or_hub_name, str) or _looks_like_a_path(source):
             raise FileNotFoundError(f"{source} does not exist (looked for {path.absolute()}). Check the path.")
+        if tables := _tables_on_hub(source, split, name):
+            return _from_files(tables, source, ColumnNames(columns), encoding, streaming)
         _refuse_encoding(encoding, source)
         return standardize(_from_hub(source, split, name, streaming), columns, source=source)
     if name is not None:
@@ -85,7 +87,19 @@ def _looks_like_a_path(source: str) -> bool:
 
 def _refuse_encoding(encoding: str | None, source: str) -> None:
     if encoding is not None:
-        raise ValueError(f"`encoding` applies to local JSON, CSV and TSV files, and not to {source}. Leave it out.")
+        raise ValueError(f"`encoding` applies to CSV, TSV and local JSON files, and not to {source}. Leave it out.")
+
+
+def _tables_on_hub(source: str, split: str | None, name: str | None) -> list[Path]:
+    """The split's files, downloaded, if they are CSV or TSV: `datasets` would guess types, and read "007" as 7."""
+    builder = datasets.load_dataset_builder(source, name=name)
+    if builder.name != "csv" or not builder.config.data_files:
+        return []
+    listed = {str(key): list(files) for key, files in builder.config.data_files.items()}
+    files = listed[choose_split(source, split, list(listed))]
+    if any(file_format(Path(file)) != "csv" for file in files):  # archives
+        return []
+    return [Path(file) for file in datasets.DownloadManager().download(files)]
 
 
 def _from_hub(source: str, split: str | None, name: str | None, streaming: bool) -> Dataset | IterableDataset:

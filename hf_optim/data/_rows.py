@@ -31,7 +31,7 @@ _EXPECTED = "chosen + rejected, completion + label, completion + score or rank, 
 _NOT_ALWAYS_PRESENT = CONVERTED.union(STANDARD)
 
 
-def row_kind(row: Row) -> Literal["pair", "binary", "scalar"]:
+def row_kind(row: Row) -> Literal["pairwise", "binary", "scalar"]:
     """The kind of feedback that a standard row holds."""
     pair, binary, scalar = (row.get(first) is not None and row.get(second) is not None for first, second in _FORMS[:3])
     if pair + binary + scalar != 1:
@@ -40,7 +40,7 @@ def row_kind(row: Row) -> Literal["pair", "binary", "scalar"]:
             f"A row needs exactly one of chosen + rejected, completion + label and completions + scores, but this one "
             f"has {filled}. Read the data with `load_feedback`."
         )
-    return "pair" if pair else "binary" if binary else "scalar"
+    return "pairwise" if pair else "binary" if binary else "scalar"
 
 
 def is_ranked_list(value: Any) -> bool:

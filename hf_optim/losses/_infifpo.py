@@ -73,4 +73,6 @@ def _furthest_in_probability(scores: Tensor, anchor: Tensor) -> Tensor:
         return score.maximum(anchor) + (-torch.expm1(-(score - anchor).abs())).log()
 
     highest, lowest = scores.max(-1), scores.min(-1)
-    return torch.where(log_distance(highest.values) >= log_distance(lowest.values), highest.indices, lowest.indices)
+    # Far below the anchor all distances round to the same value, so there the lowest wins outright.
+    is_highest = (highest.values > anchor) & (log_distance(highest.values) >= log_distance(lowest.values))
+    return torch.where(is_highest, highest.indices, lowest.indices)

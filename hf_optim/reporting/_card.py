@@ -10,6 +10,7 @@ from huggingface_hub import EvalResult, ModelCardData, hf_hub_download
 from huggingface_hub.repocard import metadata_load
 
 from hf_optim._files import shipped, write_text
+from hf_optim.reporting._plot import PICTURE_NAME
 from hf_optim.reporting._record import RunRecord
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
@@ -57,9 +58,23 @@ def write_card(
     environment.filters.update(link=_link, licence=_licence)
     usable_id = repo_id if repo_id and _HUB_ID.fullmatch(repo_id) else "path/to/this/model"
     body = environment.get_template(f"{record.method}.md").render(
-        name=name, run=record, results=results, repo_id=_Markdown(usable_id), files={f.name for f in folder.glob("*")}
+        name=name, run=record, results=results, repo_id=_Markdown(usable_id)
     )
     write_text(folder / "README.md", f"---\n{metadata.to_yaml()}\n---\n\n{body}")
+    if (folder / PICTURE_NAME).exists():
+        add_picture(folder / PICTURE_NAME)
+
+
+def add_picture(picture: Path) -> bool:
+    """Show a picture in the card beside it, keeping what the user wrote there. False if there is no card."""
+    card = picture.with_name("README.md")
+    if not card.exists():
+        return False
+    text, line = card.read_text(encoding="utf-8"), f"![Training curves]({picture.name})\n"
+    if line not in text:
+        before, heading, after = text.partition("\n## Settings\n")
+        write_text(card, f"{before}\n{line}{heading}{after}")
+    return True
 
 
 def _escaped(value: Any) -> str:

@@ -94,7 +94,7 @@ class PathMask(Tensor):
     attention: PathAttention
 
     @staticmethod
-    def __new__(cls: type[Self], attention: PathAttention, device: torch.device) -> Self:  # noqa: PLW0211
+    def __new__(cls: type[Self], attention: PathAttention, device: torch.device) -> Self:
         rows, width = attention.batch.input_ids.shape
         mask = Tensor._make_wrapper_subclass(cls, (rows, 1, width, width), dtype=torch.bool, device=device)
         mask.attention = attention

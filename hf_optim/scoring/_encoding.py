@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -41,6 +40,12 @@ class Encoded(NamedTuple):
         return len(self.prompt_ids) + sum(map(len, self.completion_ids))
 
 
+def common_length(first: list[int], second: list[int]) -> int:
+    """How many ids two sequences start with alike."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def template_kwargs_of(row: Mapping[str, Any]) -> dict[str, Any]:
     """What a row's `tools` and `chat_template_kwargs` columns pass to the chat template."""
     tools = row.get("tools")
@@ -74,7 +79,7 @@ class Encoder:
             if index not in example.unfinished and not self._is_closed(ids, is_plain):
                 ids.append(self.tokenizer.eos_token_id)
         # Tokens may merge across the seam, so a completion starts where the encodings part.
-        seam = min(len(commonprefix([prompt, ids[:-1]])) for ids in joint)
+        seam = min(common_length(prompt, ids[:-1]) for ids in joint)
         # The first token needs something to be predicted from.
         start = self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
         return Encoded(prompt[:seam] or [start], [ids[seam:] for ids in joint])

@@ -27,7 +27,7 @@ _ROW_LENGTH = {"eager": 512, "sdpa": 32768}
 
 
 class BatchScores(NamedTuple):
-    """Float32 sums over each completion's tokens, and the router loss of a mixture of experts."""
+    """Sums over each completion's tokens, and the router loss of a mixture of experts."""
 
     logps: Tensor
     num_tokens: Tensor
@@ -38,9 +38,15 @@ class BatchScores(NamedTuple):
 
 
 class Engine:
-    """Scores batches of token ids with one model. `packer` makes the batches that suit it."""
+    """Scores batches of token ids with one model. `packer` makes the batches that suit it.
 
-    def __init__(self, model: nn.Module, *, pad_to_multiple_of: int | None = None, aux_loss: bool = False) -> None:
+    `aux_loss` asks a mixture of experts for its router loss. `precise` works in float64 from the logits on, for which
+    those of all scored tokens are built at once.
+    """
+
+    def __init__(
+        self, model: nn.Module, *, pad_to_multiple_of: int | None = None, aux_loss: bool = False, precise: bool = False
+    ) -> None:
         self._model = model
         self._root = extract_model_from_parallel(model, keep_torch_compile=False)
         self._base = architecture.base_model(self._root)
@@ -59,7 +65,8 @@ class Engine:
             keep_last=aux_loss,
         )
         self._aux_loss = aux_loss
-        self._transform: LogitTransform | None = architecture.logit_transform(config)
+        self.dtype = torch.float64 if precise else torch.float32
+        self._transform = None if precise else architecture.logit_transform(config)
         self._transform_checked = False
         for module in self._base.modules():
             # On some CPUs a 4-bit layer repacks its weights at its first pass in eval mode, which spoils gradients.
@@ -74,7 +81,7 @@ class Engine:
         """Score `batch`. `model` is the engine's model in its current wrapper, if that has changed since."""
         self._check_vocabulary(batch)
         batch = batch.to(self.device)
-        head = _HeadTap(batch, self._transform, check=not self._transform_checked)
+        head = _HeadTap(batch, self._transform, self.dtype, check=not self._transform_checked)
         with ExitStack() as hooks:
             head.attach(self._base.get_output_embeddings(), hooks)
             # First in line, so that sharding hooks on the same module see the scores as its output.
@@ -119,9 +126,10 @@ class Engine:
 class _HeadTap:
     """Feeds the output head the scored positions alone and, where it is a plain linear map, runs it in tiles."""
 
-    def __init__(self, batch: Batch, transform: LogitTransform | None, check: bool) -> None:
+    def __init__(self, batch: Batch, transform: LogitTransform | None, dtype: torch.dtype, check: bool) -> None:
         self._batch = batch
         self._transform = transform
+        self._dtype = dtype
         self._check = check
         self._selected = False
         self._scores: TokenScores | None = None
@@ -141,7 +149,7 @@ class _HeadTap:
         scores = self._scores
         if scores is None:
             logits = output.logits[0] if self._selected else self._select(output.logits)
-            scores = scores_from_logits(logits, self._batch.targets)
+            scores = scores_from_logits(logits, self._batch.targets, self._dtype)
         elif self._check and not self._is_transformed_as_expected(output.logits):
             return {}
         return {**scores._asdict(), "aux_loss": getattr(output, "aux_loss", None)}

@@ -26,7 +26,7 @@ class LogitTransform(NamedTuple):
 
 
 class TokenScores(NamedTuple):
-    """One float32 value per token. Only `logps` carries a gradient."""
+    """One value per token. Only `logps` carries a gradient."""
 
     logps: Tensor
     entropy: Tensor
@@ -52,9 +52,9 @@ def scores_from_hidden(
         return TokenScores(*_TiledHead.apply(hidden, weight, bias, targets.to(hidden.device), transform, keep))
 
 
-def scores_from_logits(logits: Tensor, targets: Tensor) -> TokenScores:
+def scores_from_logits(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> TokenScores:
     """The same from ready logits of shape (tokens, vocabulary), for heads that are not a plain linear map."""
-    logits, targets = logits.float(), targets.to(logits.device)
+    logits, targets = logits.to(dtype), targets.to(logits.device)
     log_probs = logits.log_softmax(-1)
     logps = log_probs.gather(1, targets[:, None])[:, 0]
     with torch.no_grad():

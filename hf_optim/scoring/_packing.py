@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
-from os.path import commonprefix
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from hf_optim.scoring._encoding import Encoded
+from hf_optim.scoring._encoding import Encoded, common_length
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,7 @@ def _share_prefixes(windows: list[_Window], members: Sequence[int]) -> tuple[lis
     # In sorted order, a sequence shares its longest prefix with the one before it.
     for index in sorted(members, key=lambda index: windows[index].inputs):
         inputs = windows[index].inputs
-        shared = len(commonprefix([previous, inputs]))
+        shared = common_length(previous, inputs)
         path = [*path[:shared], *range(len(tokens), len(tokens) + len(inputs) - shared)]
         tokens += inputs[shared:]
         paths[index], previous = path, inputs

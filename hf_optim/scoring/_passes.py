@@ -72,7 +72,7 @@ class ScoringPass:
         if world_size > 1 and PartialState().is_local_main_process:
             # Hosts without a shared file system each end up with all the scores.
             ScoreCache(self.cache_dir, self.model_key).add(known)
-        return torch.tensor([known[key] for key in keys], dtype=torch.float32), torch.tensor(lengths)
+        return torch.tensor([known[key] for key in keys], dtype=torch.float64), torch.tensor(lengths)
 
     def _batches(self, indices: list[int], block: list[Encoded]) -> list[list[int]]:
         """Longest first: rows of like length pad little, and a batch that does not fit in memory fails early."""

@@ -85,18 +85,18 @@ class Source:
         return self._checkpoint.fingerprint() if self.model is None else digest_model(self.model)
 
     @contextmanager
-    def open(self, device: torch.device) -> Iterator[Engine]:
+    def open(self, device: torch.device, precise: bool = False) -> Iterator[Engine]:
         if self._current_fingerprint() != self.fingerprint:
             raise ValueError(f"The source {self.name!r} has changed since it first scored. Build a new trainer.")
         if self.model is not None:
             with frozen_on(self.model, device):
-                yield Engine(self.model)
+                yield Engine(self.model, precise=precise)
             return
         # Loading may draw random numbers, and whether it happens depends on the cache.
         with torch.random.fork_rng(devices=[]):
             model = self._checkpoint.load(device)
         try:
-            yield Engine(model)
+            yield Engine(model, precise=precise)
         finally:
             del model
             gc.collect()

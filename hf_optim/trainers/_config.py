@@ -1,8 +1,8 @@
 """What the configs of all preference trainers share."""
 
 import os
-from pathlib import Path
 from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
 from typing import Any, Self
 
 import torch

@@ -66,6 +66,13 @@ def usual_metrics(rows: ScoredRows, beta: float) -> Iterator[Metric]:
     yield "reference_preference_accuracy", _differences(rows.reference_logps / rows.num_tokens) > 0, pairs
 
 
+def with_margin(means: dict[str, float]) -> dict[str, float]:
+    """Binary rows form no pairs, so their margin is that between the labels' mean rewards, as in TRL's KTO."""
+    if "rewards/margins" in means or not {"rewards/chosen", "rewards/rejected"} <= means.keys():
+        return means
+    return {**means, "rewards/margins": means["rewards/chosen"] - means["rewards/rejected"]}
+
+
 def _differences(values: Tensor) -> Tensor:
     return values[:, :, None] - values[:, None, :]
 

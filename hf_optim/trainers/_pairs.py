@@ -19,10 +19,7 @@ def grade_pair(row: Row, sides: Sequence[str]) -> tuple[list[Text], list[float]]
 
 def standard_pairs(rows: Rows, name: str, sides: Sequence[str]) -> Rows:
     """Pairs in TRL's shape, from any layout that `load_feedback` knows."""
-    try:
-        rows = standardize(rows)
-    except ValueError as error:
-        raise ValueError(f"The {name} data: {error}") from error
+    rows = standardize(rows, source=f"The {name} data")
     columns = list(next(iter(rows)))
     if missing := [side for side in sides if side not in columns]:
         purpose = " (the 'wrpo' loss reads the pivot's own best answer from it)" if missing == ["chosen_pivot"] else ""

@@ -18,7 +18,7 @@ from hf_optim.scoring._ranks import require_same_on_all_ranks
 from hf_optim.scoring._sources import Source, SourceModel
 from hf_optim.trainers._checks import check_arguments, check_optimizer, disable_functional_dropout
 from hf_optim.trainers._config import PreferenceConfig
-from hf_optim.trainers._metrics import RunningMeans, ScoredRows, by_row, usual_metrics
+from hf_optim.trainers._metrics import RunningMeans, ScoredRows, by_row, usual_metrics, with_margin
 from hf_optim.trainers._policy import Policy
 from hf_optim.trainers._recording import RecordingTrainer
 from hf_optim.trainers._reference import GivenReference, InitialPolicy
@@ -41,6 +41,7 @@ class PreferenceTrainer(RecordingTrainer):
         args: PreferenceConfig,
         *,
         grader: Grader,
+        precise: bool = False,
         train_dataset: Any,
         eval_dataset: Any,
         data_collator: Any,
@@ -65,7 +66,7 @@ class PreferenceTrainer(RecordingTrainer):
         self.args = args
         self._cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
         policy = Policy(model, args, parent_kwargs["processing_class"], parent_kwargs["peft_config"])
-        given = None if ref_model is None else _given_reference(ref_model, policy, args)
+        given = None if ref_model is None else _given_reference(ref_model, policy, args, precise)
         self._row_encoder = policy.row_encoder(grader)
         self._tallies: dict[str, Tally] = {}
 
@@ -88,8 +89,10 @@ class PreferenceTrainer(RecordingTrainer):
         if args.disable_dropout:
             disable_functional_dropout(self.model)
 
-        self._engine = Engine(self.model, pad_to_multiple_of=args.pad_to_multiple_of, aux_loss=self.aux_loss_enabled)
-        self.data_collator = Collator(self._engine.packer, ["grades", *columns])
+        self._engine = Engine(
+            self.model, pad_to_multiple_of=args.pad_to_multiple_of, aux_loss=self.aux_loss_enabled, precise=precise
+        )
+        self.data_collator = Collator(self._engine.packer, ["grades", *columns], self._engine.dtype)
         self._reference = given or InitialPolicy(self.model, self._engine, self._cache_dir, Path(args.output_dir))
         require_same_on_all_ranks(self._reference.fingerprint, "initial weights")
         self._splits = {name: self._with_reference(rows, name) for name, rows in splits.items()}
@@ -124,7 +127,7 @@ class PreferenceTrainer(RecordingTrainer):
             return rows
         args = self.args
         with self.accelerator.autocast():
-            key = digest([self._reference.fingerprint, digest_arithmetic(args.device)])
+            key = digest([self._reference.fingerprint, digest_arithmetic(args.device), self._engine.dtype])
             score = ScoringPass(key, self._reference.open, self._cache_dir, args.device, args.precompute_ref_batch_size)
             logps, _ = score(encoded_rows(rows), len(rows), f"the reference on {name}")
         sizes = [len(grades) for grades in rows["grades"]]
@@ -138,7 +141,9 @@ class PreferenceTrainer(RecordingTrainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         prepared = self._prepared(eval_dataset, "eval")
         # With persistent workers, the parent's evaluation loader would go on serving the first data set.
-        return super().get_eval_dataloader(prepared) if prepared is eval_dataset else super().get_test_dataloader(prepared)
+        return (
+            super().get_eval_dataloader(prepared) if prepared is eval_dataset else super().get_test_dataloader(prepared)
+        )
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return super().get_test_dataloader(self._prepared(test_dataset, "test"))
@@ -187,10 +192,12 @@ class PreferenceTrainer(RecordingTrainer):
             means.add("loss", losses, counted)
         # DDP averages the ranks' gradients, hence their number.
         rows_per_rank = counted.sum() if num_items_in_batch is None else num_items_in_batch / self.args.world_size
-        loss = (losses * counted).sum() / rows_per_rank.clamp(min=1e-9)
+        loss = (losses * counted).sum().float() / rows_per_rank.clamp(min=1e-9)
         return (loss, {"logps": rows.logps.masked_fill(~rows.present, -100)}) if return_outputs else loss
 
-    def prediction_step(self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> Any:
         with torch.no_grad():
             loss, outputs = self.compute_loss(model, self._uncount_fillers(self._on_device(inputs)), True)
         return loss, None if prediction_loss_only else outputs["logps"], None
@@ -198,7 +205,7 @@ class PreferenceTrainer(RecordingTrainer):
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
         self._means["eval"] = RunningMeans()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        means = self._means["eval"].pop(self.accelerator)
+        means = with_margin(self._means["eval"].pop(self.accelerator))
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in means.items()})
         self._results[metric_key_prefix] = {"step": self.state.global_step, "rows": output.num_samples, **means}
         self._warn_of_streams(*(name for name in self._tallies if name != "train"))
@@ -213,7 +220,7 @@ class PreferenceTrainer(RecordingTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:
-            logs.update(self._means["train"].pop(self.accelerator))
+            logs.update(with_margin(self._means["train"].pop(self.accelerator)))
             earlier = (entry["num_tokens"] for entry in reversed(self.state.log_history) if "num_tokens" in entry)
             logs["num_tokens"] = next(earlier, 0) + self.accelerator.reduce(self._unlogged_tokens).item()
             self._unlogged_tokens.zero_()
@@ -225,10 +232,12 @@ class PreferenceTrainer(RecordingTrainer):
             self._tallies[name].reset()
 
 
-def _given_reference(ref_model: str | nn.Module, policy: Policy, args: PreferenceConfig) -> GivenReference:
+def _given_reference(
+    ref_model: str | nn.Module, policy: Policy, args: PreferenceConfig, precise: bool
+) -> GivenReference:
     options = {"dtype": "float32", **(args.model_init_kwargs or {})} if isinstance(ref_model, str) else None
     spec = SourceModel(ref_model, processing_class=policy.tokenizer, model_init_kwargs=options)
-    return GivenReference(Source(spec, "ref_model", args.trust_remote_code), args.device)
+    return GivenReference(Source(spec, "ref_model", args.trust_remote_code), args.device, precise)
 
 
 def _name_splits(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:

@@ -1,10 +1,13 @@
-"""What a preference trainer leaves beside the weights: a record of the run, and a model card."""
+"""What a preference trainer leaves beside the weights: a record of the run, its curves, and a model card."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hf_optim._files import atomic_path
 from hf_optim.reporting._card import write_card
+from hf_optim.reporting._plot import PICTURE_NAME, draw_runs, has_curves
 from hf_optim.reporting._record import RunRecord, last_complete_checkpoint
 from hf_optim.scoring._architecture import base_model
 from hf_optim.trainers._config import PreferenceConfig
@@ -45,6 +48,8 @@ class RecordingTrainer(BareDPOTrainer):
         folder = Path(output_dir or self.args.output_dir)
         if self.args.should_save:  # first, as the parent may push the folder
             self._record().save(folder)
+            if output_dir is None or not _internal_call:  # not a checkpoint
+                self._save_curves(folder)
         super().save_model(output_dir and os.fspath(output_dir), _internal_call)
         if self.args.should_save:  # last, as PEFT writes a card of its own
             write_card(folder, self._record(), repo_id=self.hub_model_id or self.args.hub_model_id)
@@ -59,6 +64,14 @@ class RecordingTrainer(BareDPOTrainer):
             record.save(folder)
             tags = [tags] if isinstance(tags, str) else tags
             write_card(folder, record, name=model_name, repo_id=self.hub_model_id or self.args.hub_model_id, tags=tags)
+
+    def _save_curves(self, folder: Path) -> None:
+        with atomic_path(folder / "trainer_state.json") as scratch:
+            self.state.save_to_json(str(scratch))
+        if find_spec("matplotlib") and has_curves(self.state.log_history):
+            draw_runs({folder.resolve().name: self.state.log_history}, folder / PICTURE_NAME)
+        else:
+            (folder / PICTURE_NAME).unlink(missing_ok=True)  # an earlier run's
 
     def _record(self) -> RunRecord:
         args, base = self.args, base_model(self.model)

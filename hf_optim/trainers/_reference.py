@@ -109,14 +109,15 @@ class InitialPolicy:
 class GivenReference:
     """The user's `ref_model`. It visits the device to score, and stays there only for streamed rows."""
 
-    def __init__(self, source: Source, device: torch.device) -> None:
+    def __init__(self, source: Source, device: torch.device, precise: bool) -> None:
         self._source = source
         self._device = device
+        self._precise = precise
         self._resident = ExitStack()
         self.fingerprint = source.fingerprint
 
     def open(self) -> AbstractContextManager[Engine]:
-        return self._source.open(self._device)
+        return self._source.open(self._device, self._precise)
 
     @cached_property
     def _engine(self) -> Engine:

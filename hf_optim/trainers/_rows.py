@@ -136,6 +136,7 @@ class Collator:
 
     packer: Packer
     columns: list[str]
+    dtype: torch.dtype
 
     def __call__(self, rows: list[Row]) -> dict[str, Any]:
         tokens = self.packer([Encoded(row["prompt_ids"], row["completion_ids"]) for row in rows])
@@ -150,6 +151,6 @@ class Collator:
         }
         for name in self.columns:
             if name in rows[0]:
-                values = [torch.tensor(row[name], dtype=torch.float32) for row in rows]
+                values = [torch.tensor(row[name], dtype=self.dtype) for row in rows]
                 batch[name] = pad_sequence(values, batch_first=True) if values[0].ndim else torch.stack(values)
         return batch

@@ -53,7 +53,12 @@ def test_lora_exports_merged_weights(hf_optim, config, tmp_path, quantised):
     file = config(model_name_or_path=pivot, use_peft=True, load_in_4bit=quantised)
     hf_optim("infifpo", "--config", file, "--merge_adapter")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert_close(merged(IDS).logits, AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out/adapter")(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert_close(
+        merged(IDS).logits,
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out/adapter")(IDS).logits,
+        atol=1e-4,
+        rtol=1e-4,
+    )
     assert not torch.allclose(merged(IDS).logits, AutoModelForCausalLM.from_pretrained(pivot)(IDS).logits, atol=1e-2)
     with pytest.raises(SystemExit, match="holds a full model"):
         hf_optim("infifpo", "--config", file)
@@ -79,11 +84,18 @@ def test_bad_settings_end_with_a_message(hf_optim, config, scored_rows, changes,
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_scores_from_another_machine_give_the_same_run(hf_optim, config, scored_rows, tmp_path, warned, streaming):
-    common = {"max_length": 27, "max_steps": 2, "per_device_train_batch_size": 2, "train_sampling_strategy": "sequential"}
+    common = {
+        "max_length": 27,
+        "max_steps": 2,
+        "per_device_train_batch_size": 2,
+        "train_sampling_strategy": "sequential",
+    }
     hf_optim("infifpo", "--config", config(**common))
     assert warned("first: row"), "some rows should be dropped, and some truncated"
     expected = losses(tmp_path / "out")
-    hf_optim("score", "--config", config(**common), "--output_dataset", tmp_path / "scored", "--score_reference", streaming)
+    hf_optim(
+        "score", "--config", config(**common), "--output_dataset", tmp_path / "scored", "--score_reference", streaming
+    )
     assert load_dataset(str(tmp_path / "scored"), cache_dir=tmp_path / "hf")["train"].num_rows == 8
 
     scored_rows.clear()
@@ -91,7 +103,7 @@ def test_scores_from_another_machine_give_the_same_run(hf_optim, config, scored_
     hf_optim("infifpo", "--config", config(**common, **handed_over, dataset_streaming=streaming))
     assert losses(tmp_path / "out") == pytest.approx(expected, rel=1e-4)
     assert {name for name, _ in scored_rows} == (set() if streaming else {"pivot"})
-    with pytest.raises(SystemExit, match="Row .*max_length"):
+    with pytest.raises(SystemExit, match=r"Row .*max_length"):
         hf_optim("infifpo", "--config", config(**{**common, **handed_over, "max_length": 30}))
 
 
@@ -114,7 +126,9 @@ def test_a_push_uploads_a_usable_model_and_no_token(config, saved, tmp_path):
 
     assert server.authorizations - {None} == {f"Bearer {secret}"}
     on_disk = [file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file()]
-    assert not any(secret.encode() in data for data in [*server.bodies, *(data for _, data in server.uploads), *on_disk])
+    assert not any(
+        secret.encode() in data for data in [*server.bodies, *(data for _, data in server.uploads), *on_disk]
+    )
     for path, content in server.uploads:
         (tmp_path / "hub" / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "hub" / path).write_bytes(content)

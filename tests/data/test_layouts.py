@@ -115,7 +115,7 @@ def test_implicit_prompt_ends_where_trl_ends_it():
 def test_mixed_kinds(streaming):
     flat = [{"prompt": "Sea?", "completion": text, "rank": rank} for text, rank in [("a", 2), ("b", 1)]]
     rows = load("rows.jsonl", [PAIR, BINARY | {"weight": 3}, *flat, SCALAR], streaming=streaming)
-    assert [row_kind(row) for row in rows] == ["pair", "binary", "scalar", "scalar"]
+    assert [row_kind(row) for row in rows] == ["pairwise", "binary", "scalar", "scalar"]
     assert [row["weight"] for row in rows] == [1.0, 3.0, 1.0, 1.0]
     assert [row["scores"] for row in rows] == [None, None, [0.0, 1.0], [9.0, 2.0]]
     assert [row["chosen"] for row in rows] == [PAIR["chosen"], None, None, None]

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import datasets
 import pytest
 from datasets import Dataset, DatasetDict
@@ -49,6 +51,14 @@ def test_saved_datasets():
         load_feedback("both", "validation")
 
 
+def test_text_in_a_csv_on_the_hub_stays_text(monkeypatch, tmp_path):
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo" / "train.csv").write_text("prompt,completion,label\nSpy?,007,false\n")
+    builder = datasets.load_dataset_builder(str(tmp_path / "repo"), cache_dir=str(tmp_path / "hf"))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda path, name: builder)
+    assert load_feedback("org/set")[0] == {"prompt": "Spy?", "completion": "007", "label": False}
+
+
 def test_hub(monkeypatch):
     def load_dataset(path, name, streaming):
         assert path == "org/set"
@@ -56,6 +66,7 @@ def test_hub(monkeypatch):
         return {key: part.to_iterable_dataset() for key, part in found.items()} if streaming else found
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda path, name: SimpleNamespace(name="parquet"))
     assert prompts("org/set", name="small") == ["only"]
     assert prompts("org/set", "test_prefs", streaming=True) == ["test_prefs"]
     with pytest.raises(MissingSplitError, match=r"\['test_prefs', 'train_prefs'\]"):

@@ -13,7 +13,9 @@ NOW = torch.tensor([-0.75, -1.05])
 SOURCES = torch.tensor([[-0.6, -0.9, -0.7], [-0.9, -1.4, -1.1]])
 
 score = st.floats(-30, -0.01)
-cases = st.integers(1, 4).flatmap(lambda n: st.lists(st.lists(score, min_size=n + 1, max_size=n + 1), min_size=2, max_size=2))
+cases = st.integers(1, 4).flatmap(
+    lambda n: st.lists(st.lists(score, min_size=n + 1, max_size=n + 1), min_size=2, max_size=2)
+)
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
 

@@ -23,7 +23,11 @@ def test_a_version_1_record_opens_and_fills_a_card(tmp_path):
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.base_model, card.data.datasets) == ("org/pivot", ["org/pairs"])
     assert {result.metric_type: result.metric_value for result in card.data.eval_results}["preference_accuracy"] == 0.75
-    for expected in ("| Source | [org/source](https://huggingface.co/org/source) | apache-2.0 |", "| 0.5 | 0.75 |", "trl 1.20.0"):
+    for expected in (
+        "| Source | [org/source](https://huggingface.co/org/source) | apache-2.0 |",
+        "| 0.5 | 0.75 |",
+        "trl 1.20.0",
+    ):
         assert expected in card.text
 
 
@@ -42,7 +46,9 @@ def test_users_text_stays_text(tmp_path):
     assert card.data.model_name == name
 
 
-@pytest.mark.parametrize(("content", "message"), [(json.dumps({"format_version": 2}), "later version"), ("{", "damaged")])
+@pytest.mark.parametrize(
+    ("content", "message"), [(json.dumps({"format_version": 2}), "later version"), ("{", "damaged")]
+)
 def test_unreadable_records_are_named(tmp_path, content, message):
     (tmp_path / "hf_optim_run.json").write_text(content)
     with pytest.raises(ValueError, match=message):

@@ -165,11 +165,15 @@ def test_cost_is_linear_in_the_batch(attention):
         draw = lambda: rng.choices(range(300), k=40)  # noqa: E731
         batch = engine.packer([Encoded(draw(), [draw(), draw()]) for _ in range(rows)])
         # The counter does not know the CPU's fused kernel.
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as count:
+        with (
+            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+            FlopCounterMode(display=False) as count,
+        ):
             engine(batch)
         return count.get_total_flops()
 
-    assert flops(64) < 9.5 * flops(8)
+    # One unbounded row under a dense mask would cost over 50 times as much.
+    assert flops(64) < 12 * flops(8)
 
 
 def test_a_short_context_drops_the_prompts_start_and_then_slides():

@@ -58,7 +58,9 @@ def test_a_loaded_source_is_left_as_it_was(cache_dir):
 
 
 def test_names_are_distinct(saved):
-    names = [source.name for source in resolve_sources([saved["qwen"], saved["qwen"], {"model": saved["gpt2"], "name": "x"}])]
+    names = [
+        source.name for source in resolve_sources([saved["qwen"], saved["qwen"], {"model": saved["gpt2"], "name": "x"}])
+    ]
     assert names == ["qwen", "qwen_2", "x"]
 
 

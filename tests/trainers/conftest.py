@@ -1,6 +1,6 @@
 import pytest
 
-from hf_optim import InfiFPOConfig, InfiFPOTrainer
+from hf_optim import InfiFPOConfig, InfiFPOTrainer, PROConfig, PROTrainer
 from tests import tiny
 
 _ARGUMENTS = {
@@ -27,7 +27,12 @@ def infifpo(saved, tmp_path):
     return builder(InfiFPOTrainer, InfiFPOConfig, tmp_path, **defaults)
 
 
-@pytest.fixture(params=["infifpo"])
+@pytest.fixture
+def pro(saved, tmp_path):
+    return builder(PROTrainer, PROConfig, tmp_path, model=saved["pivot"], train_dataset=tiny.pairs())
+
+
+@pytest.fixture(params=["infifpo", "pro"])
 def any_trainer(request):
     """Every preference trainer. Each must take pairs."""
     return request.getfixturevalue(request.param)

@@ -240,7 +240,10 @@ def test_bad_input_is_refused_before_any_scoring(infifpo, scored_rows, options, 
 
 def test_a_late_sources_faults_come_before_any_scoring(infifpo, saved, scored_rows):
     fussy = tiny.tokenizer(template="{{ raise_exception('no users') }}")
-    for source, message in [(saved["gpt2"] + "x", "spelling"), (SourceModel(saved["pivot"], processing_class=fussy), "no users")]:
+    for source, message in [
+        (saved["gpt2"] + "x", "spelling"),
+        (SourceModel(saved["pivot"], processing_class=fussy), "no users"),
+    ]:
         with pytest.raises(ValueError, match=message):
             infifpo(source_models=[saved["qwen"], source], train_dataset=tiny.pairs(conversational=True))
     assert not scored_rows

@@ -28,7 +28,9 @@ def policy(kind, saved):
         return {"peft_config": lora(lora_dropout=0.1) if kind == "lora" else None}
     if kind == "prompt_tuning":
         return {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)}
-    model = tiny.model(attention_dropout=0.5) if kind == "built" else AutoModelForCausalLM.from_pretrained(saved["pivot"])
+    model = (
+        tiny.model(attention_dropout=0.5) if kind == "built" else AutoModelForCausalLM.from_pretrained(saved["pivot"])
+    )
     if kind == "edited":
         model.lm_head.weight.data *= 1.5
     if kind == "trained_adapter":
@@ -68,7 +70,10 @@ def test_first_rewards_are_zero_under_autocast(any_trainer):
 def test_a_given_reference_is_used(any_trainer):
     reference, rows = tiny.model(seed=7), tiny.pairs(1)
     trainer = any_trainer(ref_model=reference)
-    expected = [tiny.naive_text_logp(reference, tiny.tokenizer(), rows[0]["prompt"], rows[0][s])[0].item() for s in ("chosen", "rejected")]
+    expected = [
+        tiny.naive_text_logp(reference, tiny.tokenizer(), rows[0]["prompt"], rows[0][s])[0].item()
+        for s in ("chosen", "rejected")
+    ]
     assert reference_logps(trainer.evaluate(rows), trainer.args.beta) == pytest.approx(expected, rel=1e-5)
 
 

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from hf_optim import InfiFPOConfig, InfiFPOTrainer
+from hf_optim import InfiFPOConfig, InfiFPOTrainer, PROConfig, PROTrainer
+from hf_optim.scoring import Scorer
 from hf_optim.scoring._passes import ScoringPass
 from tests import tiny
 from tests.trainers.conftest import builder
@@ -34,6 +37,11 @@ def cases(folder, models, world_size):
     infifpo = builder(InfiFPOTrainer, InfiFPOConfig, folder, source_models=[models / "qwen"], **common)
     yield "full", infifpo
     yield "lora", lambda: infifpo(peft_config=LoraConfig(target_modules=["q_proj"]), learning_rate=0.1)
+    pro = builder(PROTrainer, PROConfig, folder, **common)
+    yield "opposite labels", lambda: pro(train_dataset=tiny.thumbs([True] * 4 + [False] * 7))
+    yield "mixture", lambda: pro(train_dataset=tiny.mixture(11))
+    stream = tiny.mixture(16).to_iterable_dataset()
+    yield "stream", lambda: pro(train_dataset=stream, max_steps=2, score_range=[1, 10])
 
 
 def outcome(build, resume=None):
@@ -45,6 +53,23 @@ def outcome(build, resume=None):
         "losses": tiny.logged(trainer, "loss"),
         "metrics": {name: value for name, value in metrics.items() if "second" not in name and "time" not in name},
     }
+
+
+def scorer_gradients(sharded):
+    """The public scorer on a model that FSDP2 shards, the head as a unit of its own."""
+    model = tiny.model()
+    if sharded:
+        mesh = init_device_mesh("cpu", (2,))
+        for unit in (*model.model.layers, model.lm_head, model):
+            fully_shard(unit, mesh=mesh)
+    rows = tiny.pairs(4)[:] if not sharded else tiny.pairs(4)[slice(*((0, 1), (1, 4))[mesh.get_rank()])]
+    logps = (
+        Scorer(model, tiny.tokenizer())
+        .score(rows["prompt"], list(zip(rows["chosen"], rows["rejected"], strict=True)))
+        .logps
+    )
+    gradients = tiny.gradients(model, logps.sum())
+    return {name: 2 * gradient.full_tensor() for name, gradient in gradients.items()} if sharded else gradients
 
 
 def main(folder, models):
@@ -69,6 +94,7 @@ def main(folder, models):
     saving = lambda: next(cases(folder, models, 2))[1](save_strategy="steps", save_steps=3)  # noqa: E731
     outcome(saving)
     results["resumed"] = outcome(saving, str(folder / "out" / "checkpoint-3"))
+    results["sharded"] = scorer_gradients(sharded=True)
     torch.save(results, folder / f"rank_{rank}.pt")
     torch.distributed.destroy_process_group()
 

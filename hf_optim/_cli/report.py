@@ -1,0 +1,50 @@
+"""`hf-optim report`: draw runs from their logs."""
+
+import argparse
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from hf_optim.reporting._card import add_picture
+from hf_optim.reporting._plot import PICTURE_NAME, History, draw_runs, has_curves
+from hf_optim.reporting._record import last_complete_checkpoint
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("hf-optim report", description="Draw the training curves of one or several runs.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output_dir or checkpoint, ours or TRL's")
+    parser.add_argument(
+        "--output", type=Path, help=f"the picture; by default RUN/{PICTURE_NAME} for one run, else ./{PICTURE_NAME}"
+    )
+    options = parser.parse_args(argv)
+    folders = options.runs
+    names = [folder.resolve().name for folder in folders]
+    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    runs = {name: _history(folder) for name, folder in zip(names, folders, strict=True)}
+    file = options.output or (folders[0] if len(folders) == 1 else Path()) / PICTURE_NAME
+    if file.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
+        raise ValueError(f"`--output {file}` must end in .png, .svg, .pdf or .jpg.")
+    draw_runs(runs, file)
+    print(f"Drew {file}")
+    if file.name == PICTURE_NAME and any(file.parent.samefile(folder) for folder in folders) and add_picture(file):
+        print(f"It is shown in {file.parent / 'README.md'}")
+
+
+def _history(folder: Path) -> History:
+    """The newer of the run's own log and its last checkpoint's: a run that is under way has only checkpoints."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder. Give a run's `output_dir`.")
+    files = [folder / "trainer_state.json"]
+    with suppress(ValueError):
+        files.append(last_complete_checkpoint(folder) / "trainer_state.json")
+    found = [file for file in files if file.exists()]
+    if not found:
+        raise ValueError(f"{folder} holds no trainer_state.json, nor a checkpoint. Call `trainer.save_state()`.")
+    file = max(found, key=lambda file: file.stat().st_mtime)
+    try:
+        history = json.loads(file.read_text(encoding="utf-8"))["log_history"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} is not a Trainer's log ({error!r}). Give one of the run's checkpoints.") from error
+    if not has_curves(history):
+        raise ValueError(f"{file} has no logged step yet. Wait, or lower `logging_steps`.")
+    return history

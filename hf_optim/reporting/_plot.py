@@ -1,0 +1,103 @@
+"""Training curves of one or several runs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hf_optim._extras import require
+from hf_optim._files import atomic_path
+
+History = Sequence[Mapping[str, Any]]
+
+PICTURE_NAME = "report.png"
+_PANELS = {
+    "Loss": ["loss"],
+    "Log-probability": ["logps/chosen", "logps/rejected"],
+    "Reward: β × change in log-probability": ["rewards/chosen", "rewards/rejected"],
+    "Reward margin": ["rewards/margins"],
+    "Reward accuracy": ["rewards/accuracies"],
+}
+_STYLES = [("-", "o"), ("--", "X"), (":", "s"), ("-.", "^")]
+_MOST_POINTS = 100
+
+
+def has_curves(history: History) -> bool:
+    return any("loss" in entry or "eval_loss" in entry or "train_loss" in entry for entry in history)
+
+
+def draw_runs(runs: Mapping[str, History], file: Path) -> None:
+    """Lines are training logs and markers are evaluations. Colours tell runs apart, or a single run's series."""
+    matplotlib = require("matplotlib", extra="plot", purpose="Drawing a report")
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    names = {name for history in runs.values() for entry in history for name in entry}
+    shares = sorted(name for name in names if name.startswith("sources/") and name.endswith("/win_share"))
+    panels = {title: keys for title, keys in _PANELS.items() if any(_curves(h, k) for h in runs.values() for k in keys)}
+    panels |= {"Source win share": shares} if shares else {}
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(4.4 * columns, 3.2 * rows + 0.6), layout="constrained")
+        for number, (title, keys) in enumerate(panels.items(), start=1):
+            axes = figure.add_subplot(rows, columns, number, title=title, xlabel="step")
+            axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
+            axes.grid(alpha=0.25)
+            _draw_panel(axes, list(runs.values()), keys)
+        _add_legend(figure, list(runs))
+        with atomic_path(file) as scratch:
+            figure.savefig(scratch, dpi=100)
+
+
+def _draw_panel(axes: Any, histories: list[History], keys: list[str]) -> None:
+    from matplotlib.lines import Line2D
+
+    handles = []
+    for index, key in enumerate(keys):
+        line, marker = _STYLES[index % len(_STYLES)]
+        for run, history in enumerate(histories):
+            colour = f"C{run if len(histories) > 1 else index}"
+            for name, points in _curves(history, key).items():
+                steps, values = zip(*_thinned(points), strict=True)
+                if name == key:
+                    axes.plot(steps, values, line, color=colour, alpha=0.8, marker="." if len(points) == 1 else None)
+                else:
+                    axes.plot(steps, values, marker, color=colour, markeredgecolor="white", markersize=8, zorder=3)
+        handles.append(Line2D([], [], ls=line, marker=marker, color="grey" if len(histories) > 1 else f"C{index}"))
+    if "/" in keys[0] and (len(keys) > 1 or keys[0].startswith("sources/")):
+        labels = [key.split("/", 1)[1].removesuffix("/win_share") for key in keys]
+        axes.legend(handles, labels, fontsize="small", frameon=False, handlelength=3)
+
+
+def _add_legend(figure: Any, names: list[str]) -> None:
+    from matplotlib.lines import Line2D
+
+    entries = [(Line2D([], [], color=f"C{run}", lw=4), name) for run, name in enumerate(names) if len(names) > 1]
+    entries += [
+        (Line2D([], [], color="grey"), "training"),
+        (Line2D([], [], color="grey", ls="", marker="o"), "held out"),
+    ]
+    figure.legend(*zip(*entries, strict=True), loc="outside lower center", ncols=min(len(entries), 6), frameon=False)
+    if len(names) == 1:
+        figure.suptitle(names[0])
+
+
+def _curves(history: History, key: str) -> dict[str, list[tuple[int, float]]]:
+    """The points of `key` in training, and under each evaluation's prefix."""
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for entry in history:
+        # A run shorter than its logging interval has only the closing summary.
+        is_only_summary = key == "loss" and "train_loss" in entry and "loss" not in curves
+        for name, value in ({"loss": entry["train_loss"]} if is_only_summary else entry).items():
+            if name == key or (name.startswith("eval_") and name.endswith(f"_{key}") and name != "eval_aux_loss"):
+                curves.setdefault(name, []).append((entry["step"], value))
+    return curves
+
+
+def _thinned(points: list[tuple[int, float]]) -> list[tuple[float, float]]:
+    """Means of neighbours, so that a long run shows its trend and not its noise."""
+    size = math.ceil(len(points) / _MOST_POINTS)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(step for step, _ in group), fmean(value for _, value in group)) for group in groups]

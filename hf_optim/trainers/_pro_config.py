@@ -1,0 +1,90 @@
+"""PRO's config, and what TRL's DPO and KTO configs mean as one."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trl import DPOConfig, KTOConfig
+
+from hf_optim.losses._pro import ALPHA_FLOOR, DEFAULT_ALPHA
+from hf_optim.trainers._config import PreferenceConfig
+
+
+@dataclass
+class PROConfig(PreferenceConfig):
+    """`trl.DPOConfig` with PRO's options. The columns choose the loss, so `loss_type` stays as it is."""
+
+    alpha: float | str | dict[str, float] | None = field(
+        default=None,
+        metadata={
+            "help": "How firmly rewards are anchored: a number, or a mapping with any of the keys pairwise, binary "
+            "and scalar (JSON in a flag). By default 2.25, 2.5 and 2.5."
+        },
+    )
+    desirable_weight: float | None = field(
+        default=None,
+        metadata={"help": "The weight of desired binary rows. With neither weight set, the labels are balanced."},
+    )
+    undesirable_weight: float | None = field(default=None, metadata={"help": "The weight of undesired binary rows."})
+    score_range: list[float] | None = field(
+        default=None,
+        metadata={
+            "help": "The lowest and highest possible score. By default those of the train data, at least 1 apart."
+        },
+    )
+    exact_hyper_response: bool = field(
+        default=False,
+        metadata={"help": "Compute the reward of all unlabelled responses, which is 0 otherwise. For short answers."},
+    )
+    unpair: bool = field(
+        default=False, metadata={"help": "Turn each pair into two binary rows, as `trl.KTOTrainer` does."}
+    )
+
+    @property
+    def _alphas(self) -> dict[str, float]:
+        alpha: Any = self.alpha
+        try:
+            alpha = json.loads(alpha) if isinstance(alpha, str) else alpha
+            given = alpha if isinstance(alpha, Mapping) else dict.fromkeys(DEFAULT_ALPHA, alpha)
+            return {**DEFAULT_ALPHA, **{kind: float(value) for kind, value in given.items() if value is not None}}
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"`alpha` must be a number, or a mapping of numbers; got {self.alpha!r}.") from error
+
+    def _check_alpha(self, kind: str) -> None:
+        if not ALPHA_FLOOR[kind] < self._alphas[kind] < math.inf:
+            raise ValueError(
+                f"With `alpha={self._alphas[kind]}` the loss of {kind} feedback has no minimum. Use more than "
+                f"{ALPHA_FLOOR[kind]}; the default is {DEFAULT_ALPHA[kind]}."
+            )
+
+    def _check(self) -> None:
+        super()._check()
+        if self.loss_type not in ("sigmoid", ["sigmoid"]) or self.loss_weights is not None:
+            raise ValueError("`loss_type` and `loss_weights` are not supported: the columns choose it. Remove them.")
+        if unknown := sorted(self._alphas.keys() - DEFAULT_ALPHA.keys()):
+            raise ValueError(f"`alpha` has the unknown keys {unknown}. The kinds are {list(DEFAULT_ALPHA)}.")
+        for name in ("desirable_weight", "undesirable_weight"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise ValueError(f"`{name}` must be finite and at least 0, got {getattr(self, name)}.")
+        bounds = self.score_range
+        if bounds is not None and not (len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf):
+            raise ValueError(f"`score_range` takes the lowest and the highest score, such as [1, 10]; got {bounds}.")
+
+
+def as_pro_config(args: DPOConfig | KTOConfig) -> PROConfig:
+    if isinstance(args, PROConfig):
+        return args
+    if isinstance(args, DPOConfig):
+        return PROConfig._adopt(args)
+    if not isinstance(args, KTOConfig):
+        raise TypeError(f"`args` must be a `PROConfig`, `trl.DPOConfig` or `trl.KTOConfig`, not {type(args).__name__}.")
+    if args.loss_type != "kto":
+        raise ValueError(f"`loss_type={args.loss_type!r}` is not supported: PRO has its own binary loss. Remove it.")
+    changes: dict[str, Any] = {"loss_type": ["sigmoid"], "unpair": True}
+    if args.train_sampling_strategy == "sequential":  # KTO's default, which its KL estimate needs and PRO does not
+        changes["train_sampling_strategy"] = "random"
+    if args.desirable_weight == args.undesirable_weight == 1:  # KTO's defaults
+        changes.update(desirable_weight=None, undesirable_weight=None)
+    return PROConfig._adopt(args, **changes)
