@@ -26,7 +26,12 @@ from hf_optim.scoring import Scorer
 from hf_optim.scoring._encoding import Encoder, Example
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": not torch.cuda.is_available()}
+QUIET: dict[str, Any] = {
+    "report_to": "none",
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "use_cpu": not torch.cuda.is_available(),
+}
 
 
 def load_split(folder: Path, name: str, split: str) -> Dataset:

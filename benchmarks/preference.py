@@ -21,7 +21,7 @@ from hf_optim import InfiFPOConfig, InfiFPOTrainer
 BATCH = 4
 PLAIN = {"activation_checkpointing": False, "precompute_ref_log_probs": True, "precompute_ref_batch_size": 1}
 # Name: trainer, settings, and whether a batch holds rows of like length.
-CONTENDERS = {
+CONTENDERS: dict[str, tuple[str, dict[str, Any], bool]] = {
     "InfiFPO": ("ours", PLAIN, False),
     "TRL, precomputed reference": ("trl", PLAIN, False),
     "TRL, precomputed and length-grouped": ("trl", PLAIN, True),

@@ -107,7 +107,8 @@ def _encode(row: Row, index: int, encoder: Encoder) -> Encoded:
 
 
 def _lengths(rows: Dataset, encoder: Encoder, limit: int, sample: int) -> Iterator[str]:
-    prompts, completions, truncated, dropped = [], [], [], []
+    prompts, truncated, dropped = [], [], []
+    completions: list[int] = []
     indices = range(0, len(rows), -(-len(rows) // sample))
     for index in tqdm(indices, desc="Tokenising", delay=2, leave=False):
         prompt, group = _encode(rows[index], index, encoder)

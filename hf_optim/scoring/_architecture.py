@@ -70,9 +70,7 @@ def packing_obstacle(model: nn.Module) -> str | None:
         "a prompt-learning adapter": virtual_tokens(getattr(model, "active_peft_config", None)),
         "a multimodal wrapper": config.get_text_config() is not config,
         "sliding-window attention": "sliding_attention" in layer_types or (has_window and not layer_types),
-        "recurrent or hybrid layers": (
-            getattr(base, "_is_stateful", False) or mixes_neighbours or layer_types - {"full_attention"}
-        ),
+        "recurrent or hybrid layers": (mixes_neighbours or layer_types - {"full_attention"}),
         "ALiBi or implicit positions": (
             getattr(config, "alibi", False)
             or "position_ids" not in inspect.signature(base.forward).parameters

@@ -35,7 +35,8 @@ class PreferenceConfig(DPOConfig):
 
     def __post_init__(self) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        self.use_cpu = self.use_cpu or (accelerator is None and not os.environ.get("PJRT_DEVICE"))
+        self.use_cpu: bool = self.use_cpu or (accelerator is None and not os.environ.get("PJRT_DEVICE"))
+        self.bf16: bool | None
         if self.bf16 is None and not self.fp16:
             # TRL's default, bf16 everywhere, is refused by old GPUs and is ten times slower on most CPUs.
             self.bf16 = not self.use_cpu and accelerator is not None and has_fast_bfloat16(accelerator)
@@ -52,7 +53,7 @@ class PreferenceConfig(DPOConfig):
     def _adopt(cls, args: TrainingArguments, **changes: Any) -> Self:
         """`args` as this class, without running the parents' `__post_init__` on it a second time."""
         adopted = object.__new__(cls)
-        vars(adopted).update({**cls._defaults(), **vars(args), **changes})
+        adopted.__dict__ = {**cls._defaults(), **vars(args), **changes}
         return adopted
 
     @classmethod

@@ -159,7 +159,7 @@ class InfiFPOTrainer(PreferenceTrainer):
 
     def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
         args = self.args
-        losses = []
+        losses: list[Tensor] = []
         for name, weight in zip(args.loss_type, args.loss_weights or [1.0] * len(args.loss_type), strict=True):
             fusion, ratios = self._fuse(name, inputs[SOURCE_COLUMN], rows.reference_logps, rows.logps, rows.num_tokens)
             margin = ratios[:, 0] - ratios[:, 1]

@@ -80,7 +80,8 @@ class PreferenceTrainer(RecordingTrainer):
             model,
             args,
             columns=[*ENCODED_COLUMNS, *columns, args.length_column_name],
-            **_split_arguments(splits, eval_dataset),
+            train_dataset=splits["train"],
+            eval_dataset=_eval_splits(splits, eval_dataset),
             **parent_kwargs,
         )
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
@@ -96,7 +97,7 @@ class PreferenceTrainer(RecordingTrainer):
         self._reference = given or InitialPolicy(self.model, self._engine, self._cache_dir, Path(args.output_dir))
         require_same_on_all_ranks(self._reference.fingerprint, "initial weights")
         self._splits = {name: self._with_reference(rows, name) for name, rows in splits.items()}
-        vars(self).update(_split_arguments(self._splits, eval_dataset))
+        self.train_dataset, self.eval_dataset = self._splits["train"], _eval_splits(self._splits, eval_dataset)
         self._means = {"train": RunningMeans(), "eval": RunningMeans()}
         self._unlogged_tokens = torch.zeros((), dtype=torch.long, device=args.device)
 
@@ -153,7 +154,7 @@ class PreferenceTrainer(RecordingTrainer):
         batches, _ = super().get_batch_samples(map(self._uncount_fillers, epoch_iterator), num_batches, device)
         if not batches:
             return batches, None
-        return batches, self.accelerator.reduce(sum(batch["counted"].sum() for batch in batches).to(device))
+        return batches, self.accelerator.reduce(torch.cat([batch["counted"] for batch in batches]).sum().to(device))
 
     def _uncount_fillers(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Accelerate repeats early rows to give every rank a full last batch."""
@@ -246,8 +247,8 @@ def _name_splits(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
     return {"train": train_dataset} | ({} if eval_dataset is None else {"eval": eval_dataset})
 
 
-def _split_arguments(splits: dict[str, Rows], eval_dataset: Any) -> dict[str, Any]:
-    """The inverse of `_name_splits`."""
+def _eval_splits(splits: dict[str, Rows], eval_dataset: Any) -> Any:
+    """The held-out splits, in the form in which `eval_dataset` was given."""
     if isinstance(eval_dataset, Mapping):
-        return {"train_dataset": splits["train"], "eval_dataset": {n: splits[f"eval_{n}"] for n in eval_dataset}}
-    return {"train_dataset": splits["train"], "eval_dataset": splits.get("eval")}
+        return {name: splits[f"eval_{name}"] for name in eval_dataset}
+    return splits.get("eval")

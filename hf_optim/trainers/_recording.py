@@ -90,7 +90,7 @@ class RecordingTrainer(BareDPOTrainer):
             dtype=str(base.dtype).removeprefix("torch."),
             args=args.to_dict(),
             adapter=adapter and adapter.to_dict(),
-            quantization=quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
+            quantization=quantization and quantization.to_dict(),
             details=self._method_details(),
             results=self._results,
         )

@@ -1,8 +1,8 @@
 """Rows of feedback, to token ids, to batches."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from datasets import Dataset, IterableDataset
@@ -17,8 +17,8 @@ from hf_optim.scoring._truncation import WHOLE, cut, kept_characters, truncate
 
 logger = get_logger(__name__)
 
-Rows = Dataset | IterableDataset
-Row = Mapping[str, Any]
+Rows: TypeAlias = Dataset | IterableDataset
+Row = dict[str, Any]
 # A row's completions, and a grade for each: above 0 counts as chosen, below 0 as rejected, NaN as neither.
 Grader = Callable[[Row], tuple[list[Text], list[float]]]
 

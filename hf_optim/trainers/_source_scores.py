@@ -88,6 +88,11 @@ class SourceScorer:
         return {**columns, "fuse_sources": names, "fuse_stamp": self._stamp(row)}
 
     def _names_in(self, row: Row) -> list[str]:
+        if row.get("fuse_stamp", "absent") is None:
+            raise ValueError(
+                f"Row {row['row_index']} has no scores: it was too long when `hf-optim score` ran. Use the "
+                "`max_length` of that run, or score the unscored data again."
+            )
         values = row.get("fuse_mean_chosen_logps") or row.get("fuse_chosen_logps") or []
         count = len(values) if isinstance(values, list) else 1
         return list(row.get("fuse_sources") or (f"column_{number + 1}" for number in range(count)))

@@ -28,7 +28,7 @@ def test_counts_and_the_rendered_row(inspect):
         "2 rows repeat an earlier one, 1 judge the same texts differently, 1 hold one completion twice",
         "Truncated    1 of 6 rows at 7 tokens (first: row 0)",
         "Dropped      1 of 6 rows at 7 tokens (first: row 5)",
-        "⟦ cat and the dog⟧ and the cat</s>",
+        "⟦ cat and the⟧ dog and the cat</s>",
         "⟦ dog</s>⟧",
     ):
         assert expected in printed

@@ -3,7 +3,7 @@
 import inspect
 
 import pytest
-from transformers import PreTrainedModel, Trainer
+from transformers import Trainer
 from trl import DPOTrainer
 
 
@@ -18,7 +18,6 @@ from trl import DPOTrainer
         (DPOTrainer._set_signature_columns_if_needed, "if self._signature_columns is None"),
         (Trainer.training_step, "self._prepare_inputs("),
         (Trainer.save_model, "_internal_call"),
-        (PreTrainedModel, "_is_stateful"),
     ],
     ids=lambda value: value if isinstance(value, str) else value.__qualname__,
 )
