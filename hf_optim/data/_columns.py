@@ -15,12 +15,13 @@ LABEL = ("label", "kto_tag", "tag")
 # Each is read only where the standard column is absent.
 SYNONYMS = {
     "prompt": ("question", "instruction", "query"),
-    "chosen": ("preferred_output",),
-    "rejected": ("non_preferred_output",),
+    "chosen": ("preferred_output", "chosen_response"),
+    "rejected": ("non_preferred_output", "rejected_response"),
     "completion": ("output", "response", "answer"),
     "completions": ("outputs", "responses"),
     "label": LABEL[1:],
 }
+SET_ASIDE = "original_"
 CONTEXT = ("system", "system_prompt", "history")
 # Columns that exist only to be turned into standard ones.
 CONVERTED = frozenset(
@@ -38,6 +39,7 @@ class ColumnNames:
 
     def __init__(self, columns: Columns | None) -> None:
         self.columns = dict(columns or {})
+        self._displaced = {_plain(ours) for ours in self.columns}
         self._renamings: dict[tuple[str, ...], list[str]] = {}
 
     def check(self, found: Collection[str]) -> None:
@@ -50,10 +52,15 @@ class ColumnNames:
             raise RowError(f"`columns` is the other way round: it maps our name to yours. Pass columns={turned}.")
         if missing:
             raise RowError(f"`columns` names {missing}, but the columns found are {list(found)}. Use one of those.")
-        if unknown := [ours for ours in self.columns if ours not in KNOWN and not is_score_column(ours)]:
+        meant = [ours for ours, theirs in self.columns.items() if theirs is not None or _plain(ours) not in spellings]
+        if unknown := [ours for ours in meant if ours not in KNOWN and not is_score_column(ours)]:
             raise RowError(f"the keys {unknown} of `columns` mean nothing here. Choose from {sorted(KNOWN)}.")
         if len(set(wanted)) < len(wanted):
             raise RowError(f"`columns` gives one column two meanings: {self.columns}. Name each column once.")
+
+    @property
+    def prompt_is_instruction(self) -> bool:
+        return _plain(self.columns.get("prompt") or "") == "instruction"
 
     def count_known(self, found: Iterable[str]) -> int:
         """How many of these cells could be the name of a column that we read."""
@@ -77,8 +84,8 @@ class ColumnNames:
         for ours, theirs in self.columns.items():
             if theirs is not None and (name == theirs or (theirs not in found and plain == _plain(theirs))):
                 return ours
-        if plain in self.columns:
-            return f"original_{name}"
+        if plain in self._displaced:
+            return SET_ASIDE + name
         return plain if plain in KNOWN else name
 
 

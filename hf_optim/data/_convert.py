@@ -109,11 +109,11 @@ def is_standard(records: Records, plan: Plan) -> bool:
 
 def to_dataset(records: Records, plan: Plan, carried: Dataset | None = None) -> Dataset:
     """The standard dataset. `carried` holds more columns of the same rows, which are copied as Arrow."""
-    index = GroupIndex()
+    index = GroupIndex(plan.converter.doubts)
 
     def rows() -> Iterator[Row]:
         nonlocal index
-        index = GroupIndex()
+        index = GroupIndex(plan.converter.doubts)
         for place, source in records():
             row = plan.convert(place, source)
             index.add(place, row)
@@ -134,4 +134,5 @@ def to_dataset(records: Records, plan: Plan, carried: Dataset | None = None) -> 
 
 
 def stream(records: Records, plan: Plan) -> Iterator[Row]:
-    return map(plan.pad, group_consecutive((place, plan.convert(place, row)) for place, row in records()))
+    rows = ((place, plan.convert(place, row)) for place, row in records())
+    return map(plan.pad, group_consecutive(rows, plan.converter.doubts))

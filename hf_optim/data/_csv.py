@@ -1,6 +1,7 @@
 """Reads CSV and TSV files, whatever their separator."""
 
 import csv
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,10 +11,11 @@ from hf_optim.data._columns import ColumnNames
 from hf_optim.data._decoding import open_text
 from hf_optim.data._errors import Place, Row, RowError, error_at
 from hf_optim.data._limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from hf_optim.data._tables import HEADER_SEARCH_ROWS, Table, header_strength, is_blank
+from hf_optim.data._tables import HEADER_SEARCH_ROWS, Table, is_blank
 
 _SEPARATORS = ",;\t|"
 _LONGEST_HEADER = 100_000
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
 def read_csv(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[Place, Row]]:
@@ -29,22 +31,48 @@ def read_csv(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[Pl
     with open_text(path, encoding) as file:
         padded = _is_padded(file, line, separator)
     with open_text(path, encoding) as file:
-        yield from table.rows(_records(file, unit, line, separator, padded=padded))
+        unquoted = separator == "\t" and _is_unquoted(file, line, len(header))
+    with open_text(path, encoding) as file:
+        yield from table.rows(_records(file, unit, line, separator, padded=padded, unquoted=unquoted))
 
 
 def _find_header(file: TextIO, names: ColumnNames) -> tuple[int, str, list[str]] | None:
-    best, strongest = None, (0, 0)
-    for line in range(1, HEADER_SEARCH_ROWS + 1):
-        text = file.readline(_LONGEST_HEADER)
-        for separator in _SEPARATORS:
-            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-            strength = header_strength(cells, names)
-            # Without a known name, a later line of prose would win by its commas.
-            if strength > strongest and (strength[0] == 2 or best is None or best[0] == line or strongest[1] < 2):
-                best, strongest = (line, separator, cells), strength
-        if strongest[0] == 2 or len(text) == _LONGEST_HEADER:
+    lines: list[str] = []
+    rows: list[tuple[int, str, list[str]]] = []
+    while len(lines) < HEADER_SEARCH_ROWS and (text := file.readline(_LONGEST_HEADER)):
+        lines.append(text)
+        readings = [(len(lines), separator, _first_row([text], separator)) for separator in _SEPARATORS]
+        for reading in readings:
+            if names.count_known(reading[2]) >= 2:
+                return reading
+        rows.append(max(readings, key=lambda reading: _filled(reading[2])))
+        if len(text) == _LONGEST_HEADER:
             break
-    return best
+    for line, separator, cells in rows:
+        # A title may hold separators too, but seldom as many as the line right below it.
+        if names.count_known(cells) or 1 < _filled(cells) <= len(_first_row(lines[line:], separator)) == len(cells):
+            return line, separator, cells
+    return max((row for row in rows if _filled(row[2])), key=lambda row: _filled(row[2]) > 1, default=None)
+
+
+def _first_row(lines: list[str], separator: str) -> list[str]:
+    return next(csv.reader(lines, delimiter=separator, skipinitialspace=True), [])
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _is_unquoted(file: TextIO, header_line: int, width: int) -> bool:
+    """Whether quotes in a TSV are text: every line is a full row, and some cell opens a quote without being quoted."""
+    has_loose_quote = False
+    for text in islice(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), header_line, None):
+        cells = text.rstrip("\r\n").split("\t")
+        if len(cells) != width and text.strip():
+            return False
+        if '"' in text and not has_loose_quote:
+            has_loose_quote = any(cell.startswith('"') and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
+    return has_loose_quote
 
 
 def _is_padded(file: TextIO, header_line: int, separator: str) -> bool:
@@ -55,7 +83,7 @@ def _is_padded(file: TextIO, header_line: int, separator: str) -> bool:
 
 
 def _records(
-    file: TextIO, unit: str, header_line: int, separator: str, *, padded: bool
+    file: TextIO, unit: str, header_line: int, separator: str, *, padded: bool, unquoted: bool
 ) -> Iterator[tuple[Place, list[str]]]:
     header = [file.readline(_LONGEST_HEADER) for _ in range(header_line)][-1]
     line_end = header[len(header.rstrip("\r\n")) :]
@@ -70,7 +98,13 @@ def _records(
             # Whatever changed the file's line ends also changed those inside its cells.
             yield text.removesuffix(line_end) + "\n" if line_end and text.endswith(line_end) else text
 
-    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=padded, strict=True)
+    reader = csv.reader(
+        lines(),
+        delimiter=separator,
+        skipinitialspace=padded,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     start = header_line + 1
     try:
         for cells in reader:

@@ -104,6 +104,10 @@ def _windows_code_page(path: Path, chunk: bytes, *, has_utf8: bool) -> str:
     # Latin code pages differ in too few letters for statistics to tell them apart.
     if len(convincing) == 1 and convincing[0].encoding not in ("cp1250", "cp1254"):
         return convincing[0].encoding
+    # In text that is nearly all ASCII, a rare spelling is a foreign name and not a sign of another code page.
+    western = chunk.decode("cp1252", "replace")
+    if not has_utf8 and "\ufffd" not in western and len(western.encode("ascii", "ignore")) > 0.99 * len(western):
+        return "cp1252"
     candidates = ", ".join([*(match.encoding for match in matches[:3]), "cp1252"])
     raise _undecodable(
         path, "utf-8", f"Its encoding is ambiguous: save it as UTF-8, or pass `encoding` (perhaps {candidates})."

@@ -1,12 +1,16 @@
-"""The errors of this package, and the way they point at a row."""
+"""The errors and warnings of this package, and the way they point at a row."""
 
+import logging
 import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+logger = logging.getLogger(__name__)
+
 Row = dict[str, Any]
 Place = tuple[str, int]  # ("pairs.csv, line", 7)
 Records = Callable[[], Iterable[tuple[Place, Row]]]  # starts a new pass over the rows
+Warn = Callable[[str], None]
 
 
 class MissingSplitError(ValueError):
@@ -22,6 +26,18 @@ class MissingSplitError(ValueError):
 
 class RowError(ValueError):
     """A fault found by code that does not know where the row came from; the caller adds the place."""
+
+
+class Doubts:
+    """Warns of each doubt about a data set once, at the first row that raises it."""
+
+    def __init__(self) -> None:
+        self._raised: set[str] = set()
+
+    def warn(self, place: Place, doubt: str) -> None:
+        if doubt not in self._raised:
+            self._raised.add(doubt)
+            logger.warning("%s %s: %s", *place, doubt)
 
 
 def error_at(place: Place, cause: object) -> ValueError:

@@ -12,7 +12,7 @@ import xxhash
 from datasets import Dataset, Features, List
 
 from hf_optim.data._columns import STANDARD, TEMPLATE
-from hf_optim.data._errors import Place, Row, error_at
+from hf_optim.data._errors import Doubts, Place, Row, error_at
 from hf_optim.data._rows import FLAT
 from hf_optim.data._store import BATCH_ROWS, write_tables
 from hf_optim.data._values import scores_from_ranks
@@ -35,14 +35,37 @@ def _check_weight(place: Place, row: Row, expected: float) -> None:
         )
 
 
-def group_consecutive(rows: Iterable[tuple[Place, Row]]) -> Iterator[Row]:
+class _RankOrder:
+    """Notices a group whose ranks start again, as they do when a prompt was ranked twice."""
+
+    def __init__(self, doubts: Doubts) -> None:
+        self._doubts = doubts
+        self._best_and_last: dict[int, tuple[float, float]] = {}
+
+    def check(self, place: Place, row: Row, group: int) -> None:
+        if row.get(FLAT) != "rank":
+            return
+        rank = row["scores"][0]
+        best, last = self._best_and_last.get(group, (rank, rank))
+        self._best_and_last[group] = min(best, rank), rank
+        if rank == best <= 1 and last > rank:
+            self._doubts.warn(
+                place,
+                "the first rank recurs after a worse one, and all rows of a prompt are joined into one ranking. If "
+                "these are separate rankings, write each as one row with the lists `completions` and `ranks`.",
+            )
+
+
+def group_consecutive(rows: Iterable[tuple[Place, Row]], doubts: Doubts) -> Iterator[Row]:
     """For streams: join each run of flat rows that share a prompt."""
     for key, run in groupby(rows, lambda item: _key(item[1]) if FLAT in item[1] else None):
         if key is None:
             yield from (row for _, row in run)
             continue
         members: list[Row] = []
+        order = _RankOrder(doubts)
         for place, row in run:
+            order.check(place, row, key)
             members.append(row)
             _check_weight(place, row, members[0].get("weight", 1.0))
         group = dict(members[0])
@@ -58,7 +81,8 @@ def group_consecutive(rows: Iterable[tuple[Place, Row]]) -> Iterator[Row]:
 class GroupIndex:
     """Numbers the groups in order of first appearance. It holds a hash per prompt, and no text."""
 
-    def __init__(self) -> None:
+    def __init__(self, doubts: Doubts) -> None:
+        self._rank_order = _RankOrder(doubts)
         self._group_of_key: dict[int, int] = {}
         self._group_of_row = array("q")
         self._weights = array("d")
@@ -70,6 +94,7 @@ class GroupIndex:
             self._weights.append(row.get("weight", 1.0))
         else:
             _check_weight(place, row, self._weights[group])
+        self._rank_order.check(place, row, group)
         self._group_of_row.append(group)
 
     def write(self, flat: Dataset, path: Path) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
-from datasets import ClassLabel, Dataset, IterableDataset
+from datasets import ClassLabel, Dataset, IterableDataset, List, Value
 
-from hf_optim.data._columns import KNOWN, ColumnNames, Columns
+from hf_optim.data._columns import KNOWN, SYNONYMS, ColumnNames, Columns
 from hf_optim.data._convert import SAMPLE_ROWS, Plan, is_standard, make_plan, stream, to_dataset
 from hf_optim.data._errors import Place, Records, Row, RowError, error_at
+from hf_optim.data._messages import is_message
 from hf_optim.data._rows import FLAT, row_kind
 from hf_optim.data._values import LABEL_WORDS
 
@@ -61,9 +63,17 @@ def _split_columns(dataset: Dataset, names: ColumnNames, source: str) -> tuple[D
     except RowError as error:
         raise ValueError(f"{source}: {error}") from None
     others = [name for name, ours in zip(dataset.column_names, resolved, strict=True) if name == ours not in KNOWN]
+    if {"prompt", *SYNONYMS["prompt"]}.isdisjoint(resolved):  # one of the others may be the prompt
+        others = [name for name in others if not _holds_text(dataset.features[name])]
     if len(others) in (0, len(resolved)):
         return dataset, None
     return dataset.remove_columns(others), dataset.select_columns(others)
+
+
+def _holds_text(feature: Any) -> bool:
+    if isinstance(feature, List):
+        return is_message(feature.feature)
+    return isinstance(feature, Value) and "string" in feature.dtype
 
 
 def _plan(dataset: Dataset, records: Records, names: ColumnNames, source: str) -> Plan:

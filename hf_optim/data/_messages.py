@@ -9,7 +9,7 @@ from hf_optim.data._values import parse_literal, to_list
 Messages = list[dict[str, Any]]
 Text = str | Messages
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function_call")} | {
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
@@ -23,6 +23,10 @@ _TURN_ON_NEXT_LINE = re.compile(r"(?:\A\s*(System|Human)|\r?\n(Human|Assistant))
 
 def is_message(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or ("from" in value and "value" in value))
+
+
+def is_role(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() in _ROLES
 
 
 def to_text(value: Any, column: str) -> Text:
@@ -47,10 +51,16 @@ def _to_message(message: dict[str, Any], column: str) -> dict[str, Any]:
     has_content = isinstance(content, str | list) or (content is None and message.get("tool_calls"))
     if not isinstance(role, str) or not has_content:
         raise RowError(f"`{column}` holds the message {brief(message)}. Give it a `role` and a `content`, as strings.")
+    if isinstance(content, list) and content and all(map(_is_text_part, content)):
+        message = {**message, "content": "".join(part["text"] for part in content)}
     if role == "function_call" and isinstance(content, str) and (parsed := parse_literal(content)):
         calls = [{"type": "function", "function": call} for call in (parsed if isinstance(parsed, list) else [parsed])]
         return {**message, "role": "assistant", "content": "", "tool_calls": calls}
     return {**message, "role": _ROLES.get(role.lower(), role)}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def as_messages(text: Text, role: str) -> Messages:
@@ -88,6 +98,26 @@ def _said(message: dict[str, Any]) -> dict[str, Any]:
 
 def starts_with(messages: Messages, start: Messages) -> bool:
     return len(messages) >= len(start) and all(_said(a) == _said(b) for a, b in zip(messages, start, strict=False))
+
+
+def same_turns(first: Messages, second: Messages) -> bool:
+    """Whether the same is said, apart from white space around it and notes beside it."""
+    return list(map(_gist, first)) == list(map(_gist, second))
+
+
+def _gist(message: dict[str, Any]) -> tuple[Any, ...]:
+    content = message.get("content") or ""
+    return message["role"], content.strip() if isinstance(content, str) else content, message.get("tool_calls") or None
+
+
+def says(message: dict[str, Any], text: str) -> bool:
+    return isinstance(content := message.get("content"), str) and text.strip() in content
+
+
+def is_whole(completion: Text) -> bool:
+    """Whether a completion is a conversation of its own, and not only the answer."""
+    opening = ("system", "developer", "user")
+    return isinstance(completion, list) and len(completion) > 1 and completion[0]["role"] in opening
 
 
 def split_conversations(conversations: list[Messages]) -> tuple[Messages, list[Messages]]:

@@ -1,18 +1,20 @@
 """Converts one row of any layout to a standard row."""
 
+from functools import partial
 from typing import Any, Literal
 
 from hf_optim.data._columns import CONVERSATION, CONVERTED, KNOWN, LABEL, PAIR, STANDARD, SYNONYMS, ColumnNames
-from hf_optim.data._errors import Place, Row, RowError, error_at
+from hf_optim.data._errors import Doubts, Place, Row, RowError, Warn, error_at
 from hf_optim.data._messages import Text, as_messages, is_message, to_text
 from hf_optim.data._prompts import (
     add_context,
+    check_unused_text,
     only_one,
     read_conversation,
-    remove_repeated,
     split_implicit,
     take_prompt,
 )
+from hf_optim.data._repeats import remove_repeated
 from hf_optim.data._values import LabelReader, scores_from_ranks, to_list, to_number
 
 # Marks a flat row until it joins its group: "score" or "rank", whichever its one-item `scores` holds.
@@ -28,6 +30,7 @@ _FORMS = (
 )
 _SIGNALS = ("label", "score", "rank")
 _EXPECTED = "chosen + rejected, completion + label, completion + score or rank, or completions + scores or ranks"
+_MEANINGS = {synonym: name for name, synonyms in SYNONYMS.items() for synonym in synonyms}
 _NOT_ALWAYS_PRESENT = CONVERTED.union(STANDARD)
 
 
@@ -54,16 +57,17 @@ class RowConverter:
         self.names = names
         self.conversational = conversational
         self.rankings_are_pairs = rankings_are_pairs
+        self.doubts = Doubts()
         self._read_label = LabelReader()
 
     def __call__(self, place: Place, source: Row) -> Row:
         """The standard row, without the columns of the other kinds."""
         try:
-            return self._convert(source)
+            return self._convert(source, partial(self.doubts.warn, place))
         except RowError as error:
             raise error_at(place, error) from None
 
-    def _convert(self, source: Row) -> Row:
+    def _convert(self, source: Row, warn: Warn) -> Row:
         renamed = self.names.rename(source)
         # pandas writes NaN for null. A weight of NaN is more likely a failed division.
         row = {
@@ -73,14 +77,22 @@ class RowConverter:
         }
         if not row.keys().isdisjoint(CONVERTED):
             self._adopt_synonyms(row)
-        form = _form(row, source)
+            if "rejected" in row and "chosen" not in row and "chosen" not in renamed:
+                _adopt_chosen(row)
+        form = _form(row, source, self.names)
         texts, feedback = self._take_feedback(row, form)
 
-        prompt = take_prompt(row, list(texts.values()))
+        prompt = take_prompt(row, list(texts.values()), warn, is_instruction=self.names.prompt_is_instruction)
         if prompt is not None:
             prompt, completions = remove_repeated(prompt, list(texts.values()))
         elif split := split_implicit(list(texts.values()), plain_pair="chosen" in texts and "prompt" not in renamed):
             prompt, completions = split
+            if isinstance(prompt, str):
+                check_unused_text(row, prompt, warn)
+            else:  # what a second reading would refuse is refused now
+                prompt, completions = remove_repeated(prompt, completions)
+        elif column := _empty_cells(source, self.names).get("prompt"):
+            raise _empty_cell_error(column)
         else:
             raise RowError(
                 f"the row has no prompt, and its texts do not start with one. The columns found are {list(source)}. "
@@ -97,7 +109,8 @@ class RowConverter:
         return {"prompt": prompt, **answers, **feedback, **row}
 
     def _adopt_synonyms(self, row: Row) -> None:
-        for name in ("chosen", "rejected"):
+        is_rated = "completion" in row and not row.keys().isdisjoint(_SIGNALS)
+        for name in () if is_rated or "completions" in row else ("chosen", "rejected"):
             if name not in row and (synonym := only_one(row, SYNONYMS[name], name)):
                 row[name] = row.pop(synonym)
         if any("completion" not in form and row.keys() >= set(form) for form in _FORMS):
@@ -146,6 +159,16 @@ class RowConverter:
         return texts, {"scores": numbers if signal == "scores" else scores_from_ranks(numbers)}
 
 
+def _adopt_chosen(row: Row) -> None:
+    """ms-swift names only the rejected answer: the chosen one is the response, or ends the conversation."""
+    if synonym := only_one(row, SYNONYMS["completion"], "chosen"):
+        row["chosen"] = row.pop(synonym)
+    elif column := only_one(row, CONVERSATION, "messages"):
+        last = read_conversation(row[column], column)[-1]
+        if last["role"] == "assistant":
+            row["chosen"] = [last]
+
+
 def _adopt_conversation(row: Row, column: str) -> None:
     """A conversation whose last turn is the completion, and may carry the verdict."""
     *earlier, last = read_conversation(row.pop(column), column)
@@ -163,7 +186,23 @@ def _adopt_conversation(row: Row, column: str) -> None:
     ]
 
 
-def _form(row: Row, source: Row) -> tuple[str, str]:
+def _empty_cells(source: Row, names: ColumnNames) -> dict[str, str]:
+    """Our name and the data's for each column without a value."""
+    return {
+        _MEANINGS.get(ours, ours): theirs
+        for ours, (theirs, value) in zip(names.resolve(source), source.items(), strict=True)
+        if value is None or (isinstance(value, float) and value != value)
+    }
+
+
+def _empty_cell_error(column: str) -> RowError:
+    return RowError(
+        f"the `{column}` cell is empty. Fill it in, or remove the row. (In a workbook, a formula is empty until a "
+        "spreadsheet program has saved its value.)"
+    )
+
+
+def _form(row: Row, source: Row, names: ColumnNames) -> tuple[str, str]:
     forms = [form for form in _FORMS if form[0] in row and form[1] in row]
     if len(forms) > 1:
         raise RowError(
@@ -171,7 +210,12 @@ def _form(row: Row, source: Row) -> tuple[str, str]:
             f"a column aside with columns={{{forms[-1][1]!r}: None}}."
         )
     if not forms:
-        filled = [name for name in row if name in KNOWN]
+        empty = _empty_cells(source, names)
+        gaps = [[name for name in form if name not in row] for form in _FORMS]
+        if fillable := [gap for gap in gaps if empty.keys() >= set(gap)]:
+            raise _empty_cell_error(empty[min(fillable, key=len)[0]])
+        known = [theirs for theirs, ours in zip(source, names.resolve(source), strict=True) if ours in KNOWN]
+        filled = [name for name in known if source[name] is not None]
         raise RowError(
             f"the row holds no complete feedback: it needs {_EXPECTED}, and has {filled or 'none of them'}. The "
             f"columns found are {list(source)}. Fill in what is missing, or map your names, as in "

@@ -68,11 +68,15 @@ def split_files(folder: Path, split: str | None) -> list[Path]:
         splits.setdefault(_split_of(path) or (_series(path) if has_names else "train"), []).append(path)
     if split is not None and split not in splits and _SPLITS.get(split) in splits:
         split = _SPLITS[split]
+    if split and split not in splits:  # a name of the data's own, such as train_prefs
+        named = [path for paths in splits.values() for path in paths if split.lower() in (_series(path), *path.parts)]
+        splits |= {split: named} if named else {}
     chosen = splits[choose_split(str(folder), split, splits)]
     if len({(path.parent, _series(path), _unpacked(path).suffix) for path in chosen}) > 1:
         raise ValueError(
             f"{folder} holds several data sets for one split: {[path.as_posix() for path in chosen[:10]]}. Pass one "
-            "file, or name them as numbered parts, such as train-1.jsonl and train-2.jsonl."
+            "file, or its name without the ending as `split`, or name them "
+            "as numbered parts, such as train-1.jsonl and train-2.jsonl."
         )
     return [folder / path for path in chosen]
 

@@ -1,15 +1,20 @@
 """Turns the cells under a header into rows. Cells are text unless their column says otherwise."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from hf_optim.data._columns import CONVERTED, STANDARD, ColumnNames, is_score_column
+from hf_optim.data._columns import CONVERTED, LABEL, STANDARD, ColumnNames, is_score_column
 from hf_optim.data._errors import Place, Row, RowError, brief, error_at
-from hf_optim.data._messages import is_message
+from hf_optim.data._messages import is_message, is_role
 from hf_optim.data._values import parse_literal, to_number
 
 HEADER_SEARCH_ROWS = 100
 _MAY_HOLD_MESSAGES = CONVERTED.union(STANDARD)
+_MESSAGES_START = re.compile(
+    r"""(?:\{\s*['"]messages['"]\s*:\s*)?(?:\[\s*\{\s*['"]content['"]\s*:\s*['"]"""
+    r"""|\[?\s*\{\s*['"](?:role|from)['"]\s*:\s*['"](?:system|developer|user|assistant|human|gpt)['"])"""
+)
 
 
 def is_numeric(name: str) -> bool:
@@ -37,6 +42,11 @@ class Table:
             self.meanings = names.resolve(self._header)
         except RowError as error:
             raise error_at(place, error) from None
+        self._named_width = max((index + 1 for index, cell in enumerate(header) if cell.strip()), default=0)
+        # Beside a verdict, an `output` such as "['a', 'b']" is the text of one answer.
+        self._outputs_are_ranked = {*LABEL, "score", "rank", "chosen", "rejected", "rejected_response"}.isdisjoint(
+            self.meanings
+        )
         self._numeric = [is_numeric(name) for name in self.meanings]
 
     def rows(self, records: Iterable[tuple[Place, list[Any]]]) -> Iterator[tuple[Place, Row]]:
@@ -58,13 +68,19 @@ class Table:
                 f"the row has {len(cells)} cells, but the header has {width}: {self._header}. Give every row all its "
                 "cells, and put quotes around text that holds the separator or a line break."
             )
+        if not is_blank(stray := cells[self._named_width :]):
+            raise RowError(
+                f"the row has {brief(stray)} beyond the last named column, so its cells may have shifted. Put quotes "
+                "around text that holds the separator, or name the column."
+            )
         row: Row = {}
         for name, meaning, numeric, cell in zip(self._header, self.meanings, self._numeric, cells, strict=False):
             if cell is None or cell == "" or ((numeric or meaning == "label") and is_blank([cell])):
                 if name not in self._unnamed:
                     row[name] = None
             elif isinstance(cell, str) and cell[0] in "[{":
-                row[name] = _structure(cell, meaning)
+                is_ranking = meaning == "output" and self._outputs_are_ranked
+                row[name] = (is_ranking and _ranked_texts(cell)) or _structure(cell, name, meaning)
             else:
                 row[name] = self._number(cell, name) if numeric else cell
         return row
@@ -81,13 +97,33 @@ class Table:
         return number
 
 
-def _structure(cell: str, meaning: str) -> Any:
+def _ranked_texts(cell: str) -> list[str] | None:
+    value = parse_literal(cell)
+    return value if isinstance(value, list) and all(isinstance(item, str) for item in value) else None
+
+
+def _structure(cell: str, column: str, meaning: str) -> Any:
     """What a cell in brackets holds. In a column of text, anything but messages stays text."""
     if meaning in ("tools", "chat_template_kwargs", "fuse_sources") or is_numeric(meaning):
         value = parse_literal(cell)
         return cell if value is None else value
-    if meaning in _MAY_HOLD_MESSAGES and cell[0] == "[" and ("role" in cell or "from" in cell):
-        value = parse_literal(cell)
-        if value and all(is_message(item) and not item.keys().isdisjoint(("content", "value")) for item in value):
-            return value
-    return cell
+    if meaning not in _MAY_HOLD_MESSAGES or not any(key in cell for key in ("role", "from", "content")):
+        return cell
+    value = parse_literal(cell)
+    if value is None and _MESSAGES_START.match(cell):
+        raise RowError(
+            f"`{column}` starts as messages, but cannot be read: {brief(cell)}. Check that the cell is complete, or "
+            "save the data as JSON Lines."
+        )
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = list(map(parse_literal, value))  # `datasets` stores messages of irregular structure as JSON
+    is_request = meaning == "input" and isinstance(value, dict) and "messages" in value
+    return value if _are_messages(value["messages"] if is_request else value) else cell
+
+
+def _are_messages(value: Any) -> bool:
+    """Stricter than for JSON files, since an answer may be an object such as {"from": "USD", "value": "5"}."""
+    items = value if isinstance(value, list) else [value]
+    return all(
+        is_message(item) and not item.keys().isdisjoint(("content", "value", "tool_calls")) for item in items
+    ) and any(is_role(item.get("role") or item.get("from")) for item in items)

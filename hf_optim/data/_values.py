@@ -20,6 +20,7 @@ _PLAIN_FORMS = str.maketrans("\u2212\uff0d\uff0e\uff0c\u00a0\u202f", "--.,  ")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _CLEARLY_THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|( \d{3})+([.,]\d+)?)")
 _COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_TOKEN = re.compile(r"""(\s*+)('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|,\s*+dtype=[^)]*|[\w.+-]+|\S)""")
 
 
 def to_number(value: Any, column: str, *, decimal_comma: bool = False) -> float:
@@ -75,7 +76,7 @@ class LabelReader:
 
 
 def parse_literal(text: str) -> Any:
-    """A list or object written into a cell as JSON, or as pandas writes it. None if the text is neither."""
+    """A list or object written into a cell as JSON, or as Python or NumPy prints it. None for other text."""
     text = text.strip()
     if not text.startswith(("[", "{")):
         return None
@@ -84,16 +85,27 @@ def parse_literal(text: str) -> Any:
     except RecursionError:
         raise RowError(ROW_TOO_DEEP) from None
     except ValueError:
-        # Python would join NumPy's ['a' 'b'] into one string.
-        if re.search(r"""[^\\\s,:\[{]['"]\s+['"][^,:\]}]""", text):
-            return None
         try:
             with warnings.catch_warnings(action="ignore"):
-                value = json.loads(json.dumps(ast.literal_eval(text)))
+                value = json.loads(json.dumps(ast.literal_eval(_as_python(text))))
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return None
     check_nesting(value)
     return value
+
+
+def _as_python(text: str) -> str:
+    """NumPy prints no commas between items, and a nested list as array([...], dtype=object)."""
+    tokens: list[str] = []
+    for space, token in _TOKEN.findall(text):
+        if token.startswith(",") and token != ",":
+            continue
+        if tokens and tokens[-1] not in ("", *"[{(,:") and token not in "]}),:":
+            if not space:
+                raise SyntaxError("two values touch")
+            tokens.append(",")
+        tokens.append("" if token == "array" else token)
+    return "".join(tokens)
 
 
 def to_list(value: Any, column: str) -> list[Any]:

@@ -55,3 +55,10 @@ def test_weights_of_a_group_must_agree(streaming):
     assert load("rows.jsonl", rows, streaming=streaming)[0]["weight"] == 2.0
     with pytest.raises(ValueError, match=r"line 3: `weight` is 1\.0, but an earlier row"):
         load("rows.jsonl", [*rows, flat("p", "c", 3)], streaming=streaming)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(("ranks", "warnings"), [([1, 2, 1, 2, 3, 1], 1), ([2, 1, 1, 3], 0)])
+def test_ranks_that_start_again_warn_once(ranks, warnings, streaming, caplog):
+    load("rows.jsonl", [{"prompt": "p", "completion": "a", "rank": rank} for rank in ranks], streaming=streaming)
+    assert caplog.text.count("the first rank recurs") == warnings

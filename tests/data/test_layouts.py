@@ -152,7 +152,7 @@ def test_bad_row_is_refused_with_its_line(row, message):
 def test_bad_dataset_is_refused():
     with pytest.raises(ValueError, match=r"row 0: .*\['prompt', 'good', 'bad'\].*columns="):
         standardize(Dataset.from_list([{"prompt": "p", "good": "a", "bad": "b"}]))
-    with pytest.raises(ValueError, match=r"row 1500: .*no complete feedback"):
+    with pytest.raises(ValueError, match=r"row 1500: the `chosen` cell is empty"):
         standardize(Dataset.from_list([PAIR] * 1500 + [PAIR | {"chosen": None}]))
     with pytest.raises(ValueError, match="has no rows"):
         standardize(Dataset.from_dict({"prompt": []}))

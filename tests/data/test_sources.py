@@ -84,3 +84,11 @@ def test_missing_path_is_not_sent_to_the_hub(path, monkeypatch):
 def test_option_that_cannot_apply_is_refused(option, message):
     with pytest.raises(ValueError, match=message):
         load_feedback(write("rows.jsonl", rows("p")), **{option: "other"})
+
+
+def test_split_may_be_the_name_of_a_file():
+    for name in ("train_prefs", "train_sft"):
+        write(f"set/{name}.jsonl", rows(name))
+    assert prompts("set", "train_prefs") == ["train_prefs"]
+    with pytest.raises(ValueError, match=r"several data sets.*as `split`"):
+        load_feedback("set")
