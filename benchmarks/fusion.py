@@ -29,7 +29,7 @@ METHODS: dict[str, dict[str, Any]] = {
 SEEDS = (0, 1, 2)
 FLIPPED = (0.0, 0.3)
 # Learning rates, and multiples of each method's usual beta.
-GRID = list(itertools.product((3e-4, 1e-3, 3e-3), (1, 4)))
+GRID = list(itertools.product((1e-3, 3e-3, 1e-2), (0.25, 1)))
 REAL_SOURCES = ["HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"]
 
 Scores = dict[str, list[float]]
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a folder with SET_train.*, in conversational form")
     parser.add_argument("--set", default="pairwise_hh_helpful")
     parser.add_argument("--max_tokens", type=int, default=150)
-    parser.add_argument("--rows", type=int, default=192)
+    parser.add_argument("--rows", type=int, default=128)
     parser.add_argument("--learning_rate", type=float, default=1e-5)
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()

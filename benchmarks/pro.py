@@ -208,7 +208,7 @@ def main() -> None:
     parser.add_argument("--max_tokens", type=int, default=128)
     parser.add_argument("--rows", type=int, default=160, help="the most rows to train on, and to hold out")
     parser.add_argument("--learning_rate", type=float, default=2e-5)
-    parser.add_argument("--steps", type=int, default=4, help="timed steps")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
     {"quality": quality, "speed": speed}[options.part](

@@ -34,7 +34,7 @@ class RecipeArguments(ScriptArguments, DatasetMixtureConfig):
 class FusionArguments(RecipeArguments):
     source_models: list[str] = field(
         default_factory=list,
-        metadata={"help": "Hub ids or folders; in YAML also mappings of `SourceModel`'s arguments.", "nargs": "*"},
+        metadata={"help": "Hub ids or folders; in YAML also mappings of `SourceModel`'s arguments."},
     )
     source_bits: int | None = field(
         default=None, metadata={"help": "Load every source in 4 or 8 bits.", "choices": [4, 8]}
@@ -70,6 +70,9 @@ def parse(argv: list[str], recipe: str, recipe_class: type, config_class: type, 
         _check_keys(Path(config), [f.name for cls in classes for f in fields(cls)])
         rest += ["--config", str(config)]
     parser = TrlParser(classes, prog=prog or f"hf-optim {recipe}", usage="%(prog)s [--config FILE.yaml] [--flag ...]")
+    for action in parser._actions:
+        if action.dest == "source_models":
+            action.nargs = "*"  # so that a bare flag empties the YAML's list
     recipe_args, training_args, model_args = parser.parse_args_and_config(rest)
     if model_args.model_name_or_path is None:
         raise ValueError("No model is named. Set `model_name_or_path`.")

@@ -30,11 +30,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("file", help="anything that load_feedback reads")
     parser.add_argument("--split")
     parser.add_argument("--dataset_config", help="the configuration of a data set on the Hub")
-    parser.add_argument("--dataset_columns", "--columns", nargs="+", metavar="OURS=YOURS", help="other column names")
-    parser.add_argument("--dataset_encoding", "--encoding")
+    parser.add_argument("--dataset_columns", nargs="+", metavar="OURS=YOURS", help="other column names")
+    parser.add_argument("--dataset_encoding")
     parser.add_argument(
         "--model_name_or_path",
-        "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="whose tokenizer and chat template to use; no weights are loaded (default: %(default)s)",
     )

@@ -20,6 +20,11 @@ _TOOLS = {
     "inspect": "show what a feedback file is understood to hold",
     "report": "draw the training curves of one or several runs",
 }
+# The data layer's errors name `load_feedback`'s arguments.
+_AS_FLAGS = {
+    "`columns": "As a flag, `columns={'ours': 'yours'}` is `--dataset_columns ours=yours`.",
+    "`encoding": "As a flag, `encoding` is `--dataset_encoding`.",
+}
 
 
 def main() -> None:
@@ -48,4 +53,5 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("HF_OPTIM_DEBUG"):
             raise
-        sys.exit(f"error: {error}")
+        hints = [hint for argument, hint in _AS_FLAGS.items() if argument in str(error)]
+        sys.exit("\n".join([f"error: {error}", *hints]))

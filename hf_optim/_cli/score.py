@@ -42,14 +42,16 @@ def main(argv: list[str]) -> None:
         raise ValueError(f"{folder} holds {sorted(others)}, which would be read with the result. Choose another.")
     folder.mkdir(parents=True, exist_ok=True)
 
-    encode = Policy(model.model_name_or_path, args).row_encoder(partial(grade_pair, sides=args._sides))
+    encode = Policy(model.model_name_or_path, args, will_load=recipe.score_reference).row_encoder(
+        partial(grade_pair, sides=args._sides)
+    )
     where = cache_root(args.cache_dir), args.device, args.precompute_ref_batch_size
     scorer = SourceScorer(sources, encode, args._sides, {SUM, MEAN}, *where)
     encoded = {name: encode(rows, name, args.dataset_num_proc)[0] for name, rows in splits.items()}
-    names = scorer.names(encoded["train"])
+    roster = scorer.roster(encoded["train"])
     pivot = SourceModel(model.model_name_or_path, model_init_kwargs=args.model_init_kwargs)
-    for name, rows in scorer(encoded, names).items():
-        columns = {row["row_index"]: scorer.to_columns(row, names) for row in rows}
+    for name, rows in scorer(encoded, roster).items():
+        columns = {row["row_index"]: scorer.to_columns(row, roster) for row in rows}
         if recipe.score_reference:
             score = Source(pivot, "pivot", args.trust_remote_code).scoring_pass(*where)
             logps, _ = score(encoded_rows(rows), len(rows), f"the pivot on {name}")
@@ -58,7 +60,7 @@ def main(argv: list[str]) -> None:
         if args.should_save:
             _save(splits[name], columns, folder / f"{name}.parquet")
     if args.should_save:
-        print(f"Saved the scores of {', '.join(names)} to {folder}. Train on them with `--dataset_name {folder}`.")
+        print(f"Saved the scores of {', '.join(roster)} to {folder}. Train on them with `--dataset_name {folder}`.")
     args.distributed_state.destroy_process_group()
 
 

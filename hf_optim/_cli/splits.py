@@ -1,18 +1,25 @@
 """The training and held-out rows that a recipe's arguments name."""
 
+import random
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
 from datasets import Dataset
-from transformers import set_seed
-from trl import get_dataset
+from trl import DatasetMixtureConfig, get_dataset
 
 from hf_optim._cli.arguments import RecipeArguments
+from hf_optim._logging import get_logger
 from hf_optim.data import load_feedback
 from hf_optim.data._demo import GENERATED
 from hf_optim.data._errors import MissingSplitError
 from hf_optim.data._layouts import standardize
+from hf_optim.scoring._fingerprint import digest
+
+logger = get_logger(__name__)
 
 
 def load_splits(arguments: RecipeArguments, seed: int) -> tuple[Any, Any]:
@@ -20,21 +27,19 @@ def load_splits(arguments: RecipeArguments, seed: int) -> tuple[Any, Any]:
     columns = column_mapping(arguments.dataset_columns)
     streaming = arguments.dataset_streaming or arguments.streaming
     load = partial(load_feedback, columns=columns, streaming=streaming, encoding=arguments.dataset_encoding)
+    if _is_scored_folder(arguments.dataset_name):
+        return _scored_splits(Path(arguments.dataset_name), streaming)
     held_out = None
+    if arguments.datasets and arguments.dataset_name:
+        raise ValueError("Both `datasets` and `dataset_name` are set. Remove one of them.")
     if arguments.datasets:
-        set_seed(seed)  # TRL splits the mixture with the global generator
-        mixture = {split: standardize(rows, columns) for split, rows in get_dataset(arguments).items()}
-        train, held_out = mixture["train"], mixture.get("test")
+        train = standardize(get_dataset(DatasetMixtureConfig(arguments.datasets, streaming))["train"], columns)
     elif arguments.dataset_name in GENERATED:
         train, held_out = map(GENERATED[arguments.dataset_name], ("train", "test"))
     elif arguments.dataset_name:
         split = partial(load, arguments.dataset_name, name=arguments.dataset_config)
         train = split(arguments.dataset_train_split)
-        if arguments.test_split_size:
-            if not isinstance(train, Dataset):
-                raise ValueError("`test_split_size` cannot split a stream. Give `eval_dataset_name` in its place.")
-            train, held_out = train.train_test_split(test_size=arguments.test_split_size, seed=seed).values()
-        elif not arguments.eval_dataset_name:
+        if not arguments.test_split_size and not arguments.eval_dataset_name:
             try:
                 held_out = split(arguments.dataset_test_split)
             except MissingSplitError:
@@ -42,6 +47,10 @@ def load_splits(arguments: RecipeArguments, seed: int) -> tuple[Any, Any]:
                     raise
     else:
         raise ValueError("No data is named. Set `dataset_name` to a file, a folder or a data set on the Hub.")
+    if arguments.test_split_size:
+        if arguments.eval_dataset_name or not isinstance(train, Dataset):
+            raise ValueError("`test_split_size` works neither on a stream nor beside `eval_dataset_name`. Remove it.")
+        return split_by_prompt(train, arguments.test_split_size, seed)
     if arguments.eval_dataset_name:
         try:
             held_out = load(arguments.eval_dataset_name, arguments.dataset_test_split)
@@ -52,9 +61,44 @@ def load_splits(arguments: RecipeArguments, seed: int) -> tuple[Any, Any]:
     return train, held_out
 
 
-def column_mapping(columns: list[str] | Mapping[str, str] | None) -> dict[str, str] | None:
+def _is_scored_folder(name: str | None) -> bool:
+    """Whether `hf-optim score` wrote it."""
+    try:
+        return name is not None and "fuse_stamp" in pq.read_schema(Path(name, "train.parquet")).names
+    except (OSError, ValueError):
+        return False
+
+
+def _scored_splits(folder: Path, streaming: bool) -> tuple[Any, Any]:
+    """One YAML file serves scoring and training, and its data settings must not be applied a second time."""
+    logger.warning("%s holds rows as `hf-optim score` mapped and split them, so they are used as they are.", folder)
+    train, test = (folder / f"{split}.parquet" for split in ("train", "test"))
+    return load_feedback(train, streaming=streaming), load_feedback(
+        test, streaming=streaming
+    ) if test.exists() else None
+
+
+def split_by_prompt(rows: Dataset, size: float, seed: int) -> tuple[Dataset, Dataset]:
+    """Hold out about `size` rows, a share if below 1. Rows with one prompt stay together, or the test would leak."""
+    prompts = [digest(prompt) for prompt in rows["prompt"]]
+    counts = Counter(prompts)
+    wanted = size * len(rows) if size < 1 else size
+    reserved = set()
+    for prompt in random.Random(seed).sample(list(counts), len(counts)):
+        if wanted > 0:
+            reserved.add(prompt)
+            wanted -= counts[prompt]
+    if not 0 < len(reserved) < len(counts):
+        raise ValueError(f"`test_split_size={size}` leaves one side empty: the data has {len(counts)} prompts.")
+    train, held_out = ([i for i, p in enumerate(prompts) if (p in reserved) == side] for side in (False, True))
+    return rows.select(train), rows.select(held_out)
+
+
+def column_mapping(columns: list[str] | Mapping[str, str | None] | None) -> dict[str, str | None] | None:
+    """`load_feedback`'s `columns` from YAML, or from flags such as `prompt=question` and `rank=None`."""
     if columns is None or isinstance(columns, Mapping):
         return dict(columns) if columns else None
     if not all("=" in entry for entry in columns):
         raise ValueError(f"`dataset_columns` takes entries such as `prompt=question`, got {columns}.")
-    return dict(entry.split("=", 1) for entry in columns)
+    entries = (entry.split("=", 1) for entry in columns)
+    return {ours: None if theirs in ("", "None") else theirs for ours, theirs in entries}

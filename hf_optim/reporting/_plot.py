@@ -37,6 +37,7 @@ def draw_runs(runs: Mapping[str, History], file: Path) -> None:
     shares = sorted(name for name in names if name.startswith("sources/") and name.endswith("/win_share"))
     panels = {title: keys for title, keys in _PANELS.items() if any(_curves(h, k) for h in runs.values() for k in keys)}
     panels |= {"Source win share": shares} if shares else {}
+    last_step = max(1, *(entry["step"] for history in runs.values() for entry in history))
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
@@ -46,6 +47,7 @@ def draw_runs(runs: Mapping[str, History], file: Path) -> None:
             axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
             axes.grid(alpha=0.25)
             _draw_panel(axes, list(runs.values()), keys)
+            axes.set_xlim(0, 1.05 * last_step)
         _add_legend(figure, list(runs))
         with atomic_path(file) as scratch:
             figure.savefig(scratch, dpi=100)
@@ -65,6 +67,8 @@ def _draw_panel(axes: Any, histories: list[History], keys: list[str]) -> None:
                     axes.plot(steps, values, line, color=colour, alpha=0.8, marker="." if len(points) == 1 else None)
                 else:
                     axes.plot(steps, values, marker, color=colour, markeredgecolor="white", markersize=8, zorder=3)
+                    if split := name.removeprefix("eval_").removesuffix(key).rstrip("_"):
+                        axes.annotate(split, (steps[-1], values[-1]), (6, 0), textcoords="offset points", va="center")
         handles.append(Line2D([], [], ls=line, marker=marker, color="grey" if len(histories) > 1 else f"C{index}"))
     if "/" in keys[0] and (len(keys) > 1 or keys[0].startswith("sources/")):
         labels = [key.split("/", 1)[1].removesuffix("/win_share") for key in keys]

@@ -23,7 +23,7 @@ def _versions() -> dict[str, str]:
 class RunRecord:
     method: str
     model: str
-    reference: str  # a digest of the reference's weights
+    reference: str  # a digest of the reference's weights, and the sources'
     dataset: str | None
     train_rows: int | None
     steps: int

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftConfig
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import (
@@ -26,7 +28,23 @@ from hf_optim.scoring._architecture import require_causal
 from hf_optim.scoring._fingerprint import digest, digest_config, digest_files
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
-_PLACEMENT_OPTIONS = ("token", "cache_dir", "local_files_only", "device_map", "max_memory", "offload_folder")
+_PLACEMENT_OPTIONS = (
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "device_map",
+    "max_memory",
+    "offload_folder",
+    "trust_remote_code",
+)
+_LOAD_OPTIONS = (
+    "dtype",
+    "attn_implementation",
+    "quantization_config",
+    "load_in_4bit",
+    "load_in_8bit",
+    "use_safetensors",
+)
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
@@ -55,8 +73,29 @@ class Checkpoint:
                 self.config = AutoConfig.from_pretrained(name, trust_remote_code=self._remote_code, **self._hub_kwargs)
                 self.folder = Path(cached_file(name, "config.json", **self._hub_kwargs)).parent
             require_causal(self.config, self.config.architectures or [self._auto_class_name()], name)
-        if self.is_local and not self.weight_files():
-            raise ValueError(f"The {role} {name!r} holds no weights. Give a folder written by `save_pretrained`.")
+
+    def check_loadable(self, allow_pickles: bool = False) -> None:
+        """Find what would make loading fail, as far as that is possible without downloading the weights."""
+        known = (*_HUB_OPTIONS, *_PLACEMENT_OPTIONS, *_LOAD_OPTIONS)
+        for key in self._init_kwargs:
+            if key not in known and not hasattr(self.config, key) and (meant := get_close_matches(key, known, 1, 0.85)):
+                raise ValueError(f"The {self._role} {self.name!r} has the option {key!r}. Did you mean {meant[0]!r}?")
+        if not self.is_local:
+            return
+        files = self.weight_files()
+        if not files:
+            raise ValueError(f"The {self._role} {self.name!r} holds no weights. Save it with `save_pretrained`.")
+        safe = [file for file in files if file.suffix == ".safetensors"]
+        if not safe and not allow_pickles and self._init_kwargs.get("use_safetensors", True):
+            raise ValueError(
+                f"The {self._role} {self.name!r} has only pickled weights. If you trust them, set `use_safetensors` "
+                "to false in its `model_init_kwargs`."
+            )
+        for file in safe:
+            try:
+                safe_open(file, "pt")
+            except SafetensorError as error:
+                raise ValueError(f"{file} of the {self._role} is damaged ({error}). Copy or save it again.") from error
 
     @property
     def is_local(self) -> bool:
@@ -85,7 +124,7 @@ class Checkpoint:
             weights = digest_files([*self.weight_files(), *self.folder.glob("adapter_config.json")])
         else:
             weights = digest(self.folder.parts[self.folder.parts.index("snapshots") + 1 :])
-        options = sorted((k, v) for k, v in self._init_kwargs.items() if k not in _PLACEMENT_OPTIONS and v)
+        options = sorted((k, v) for k, v in self._init_kwargs.items() if k not in _PLACEMENT_OPTIONS)
         return digest([weights, digest_config(self.config), options, self.base and self.base.fingerprint()])
 
     def load(self, device: torch.device) -> PreTrainedModel:
@@ -119,7 +158,7 @@ class Checkpoint:
     def _explained(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError, SafetensorError) as error:
             raise ValueError(
                 f"Cannot {action} the {self._role} {self.name!r}. Check the spelling: it must be a model on the Hub "
                 f"(log in for a private or gated one) or a folder written by `save_pretrained`. Cause: {error}"

@@ -12,8 +12,12 @@ Text = str | list[dict[str, Any]]
 
 # For tokenizers without a chat template: "User: Hi\n\nAssistant: Hello".
 _PLAIN_TEMPLATE = (
+    "{% if tools %}Tools: {{ tools | tojson }}{{ '\n\n' }}{% endif %}"
     "{% for message in messages %}"
-    "{{ '\n\n' if not loop.first }}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ '\n\n' if not loop.first }}{{ message.role | capitalize }}: "
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content or [] %}{{ part.text }}{% endfor %}{% endif %}"
+    "{{ message.tool_calls | tojson if message.tool_calls }}"
     "{% endfor %}"
     "{{ '\n\nAssistant:' if add_generation_prompt }}"
 )
@@ -76,7 +80,7 @@ class Encoder:
         is_plain = isinstance(example.prompt, str)
         prompt, *joint = ([*self._opening(ids, is_plain), *ids] for ids in self._tokenize(texts)["input_ids"])
         for index, ids in enumerate(joint):
-            if index not in example.unfinished and not self._is_closed(ids, is_plain):
+            if index not in example.unfinished and not self._is_closed(ids[common_length(prompt, ids) :], is_plain):
                 ids.append(self.tokenizer.eos_token_id)
         # Tokens may merge across the seam, so a completion starts where the encodings part.
         seam = min(common_length(prompt, ids[:-1]) for ids in joint)
@@ -104,12 +108,17 @@ class Encoder:
                 continue_final_message=index in example.unfinished,
                 **{**example.template_kwargs, **self._template_kwargs},
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise ValueError(
-                f"The chat template of {self.tokenizer.name_or_path!r} refuses the roles "
+                f"The chat template of {self.tokenizer.name_or_path!r} refuses the messages with the roles "
                 f"{[message.get('role') for message in messages]}: {error}. Change the row, or pass a tokenizer "
                 "with another template as `processing_class`."
             ) from error
+
+    def chat_template(self) -> str:
+        """The template in use, as one that a tokenizer can carry."""
+        template = self._template_kwargs.get("chat_template", self.tokenizer.chat_template)
+        return self.tokenizer.decode(self._opening_ids) + template if template == _PLAIN_TEMPLATE else template
 
     def characters_dropped(self, example: Example, index: int, max_length: int) -> int:
         """How many characters of `render(example, index)` lie beyond the first `max_length` tokens."""
@@ -138,11 +147,10 @@ class Encoder:
         return [] if template_opens or ids[: len(self._opening_ids)] == self._opening_ids else self._opening_ids
 
     def _is_closed(self, ids: list[int], is_plain: bool) -> bool:
-        if is_plain:
-            return ids[-1:] == [self.tokenizer.eos_token_id]
         # A template may end a turn with a token of its own, and a line break after it.
+        closing_ids = {self.tokenizer.eos_token_id} if is_plain else self._closing_ids
         for token in reversed(ids):
-            if token in self._closing_ids:
+            if token in closing_ids:
                 return token != self.tokenizer.unk_token_id or token == self.tokenizer.eos_token_id
             if self.tokenizer.decode([token]).strip():
                 break

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from hf_optim.scoring._encoding import Encoder, Example, Text
+from hf_optim.scoring._encoding import Encoded, Encoder, Example, Text
 from hf_optim.scoring._engine import Engine
 
 
@@ -61,6 +62,15 @@ class Scorer:
         for index, group in enumerate(completions):
             if isinstance(group, str) or not group or isinstance(group[0], Mapping):
                 raise ValueError(f"`completions[{index}]` must be a list of completions; write one as `[completion]`.")
-        encoded = [self._encoder.encode(Example(*pair)) for pair in zip(prompts, completions, strict=True)]
+        # Each completion finds its own seam, so that its score does not depend on the others.
+        singles = (
+            self._encoder.encode(Example(prompt, [completion]))
+            for prompt, group in zip(prompts, completions, strict=True)
+            for completion in group
+        )
+        encoded = [
+            Encoded(prompt_ids, [single.completion_ids[0] for single in group])
+            for prompt_ids, group in groupby(singles, key=lambda single: single.prompt_ids)
+        ]
         scores = self._engine(self._engine.packer(encoded))
         return Scores(scores.logps, scores.num_tokens)

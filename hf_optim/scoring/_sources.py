@@ -58,6 +58,7 @@ class Source:
         tokenizer = spec.processing_class
         if self.model is None:
             self._checkpoint = Checkpoint(self.origin, options, "source model")
+            self._checkpoint.check_loadable()
             tokenizer = tokenizer or self._checkpoint.tokenizer()
         else:
             if spec.model_init_kwargs:
@@ -70,7 +71,13 @@ class Source:
                 )
             tokenizer = tokenizer or Checkpoint(self.origin, options, "source model").tokenizer()
         if isinstance(tokenizer, str):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code)
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code)
+            except (OSError, ValueError) as error:
+                raise ValueError(
+                    f"Cannot load {tokenizer!r}, the `processing_class` of the source {name!r}. Check the spelling. "
+                    f"Cause: {error}"
+                ) from error
         self.encoder = Encoder(getattr(tokenizer, "tokenizer", tokenizer), spec.chat_template_kwargs)
 
     def scoring_pass(self, cache_dir: Path, device: torch.device, batch_size: int | None) -> ScoringPass:
@@ -141,7 +148,7 @@ def as_source_model(source: SourceLike) -> SourceModel:
         return source
     known = [field.name for field in fields(SourceModel)]
     if not isinstance(source, Mapping):
-        raise TypeError(f"A source is a name, a model, a `SourceModel` or a mapping, not {type(source).__name__}.")
+        raise ValueError(f"A source is a name, a model, a `SourceModel` or a mapping, not {type(source).__name__}.")
     for key in source:
         if key not in known:
             hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(key, known, n=1))

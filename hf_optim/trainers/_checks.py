@@ -1,8 +1,10 @@
 """What the trainers refuse or set right before step 1."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import create_repo
 from peft import PeftConfig, PeftModel
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -42,8 +44,9 @@ def check_arguments(
         "`model` already has an adapter. Leave `peft_config` out to train it, or merge it first.": (
             peft_config is not None and isinstance(model, PeftModel)
         ),
-        "`quantization_config` and `model_init_kwargs` apply only to a model given by name. Pass its name, or "
-        "remove them.": is_loaded and (quantization_config or args.model_init_kwargs),
+        "`quantization_config` applies only to a model given by name. Pass its name, or quantise it yourself.": (
+            is_loaded and quantization_config
+        ),
         "Quantised weights cannot be trained. Pass a `peft_config` as well (`--use_peft` in a recipe).": (
             quantization_config is not None and peft_config is None
         ),
@@ -54,6 +57,13 @@ def check_arguments(
     for message, applies in problems.items():
         if applies:
             raise ValueError(message)
+
+
+def check_hub_access(args: PreferenceConfig) -> None:
+    """Create the repository now, as the parent would after all the scoring."""
+    if args.push_to_hub and args.process_index == 0:
+        name = args.hub_model_id or Path(args.output_dir).absolute().name
+        create_repo(name, token=args.hub_token, private=args.hub_private_repo, exist_ok=True)
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:

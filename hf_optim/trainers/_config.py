@@ -53,7 +53,8 @@ class PreferenceConfig(DPOConfig):
     def _adopt(cls, args: TrainingArguments, **changes: Any) -> Self:
         """`args` as this class, without running the parents' `__post_init__` on it a second time."""
         adopted = object.__new__(cls)
-        adopted.__dict__ = {**cls._defaults(), **vars(args), **changes}
+        # Unless something must differ the two share their state, so that later edits of `args` count, as in TRL.
+        adopted.__dict__ = {**cls._defaults(), **vars(args), **changes} if changes else vars(args)
         return adopted
 
     @classmethod
@@ -74,6 +75,8 @@ class PreferenceConfig(DPOConfig):
                 "`fsdp` and `deepspeed` are not supported. Use plain data parallelism, with LoRA or QLoRA if the "
                 "model does not fit on one device."
             )
+        if self.precompute_ref_batch_size is not None and self.precompute_ref_batch_size < 1:
+            raise ValueError(f"`precompute_ref_batch_size` must be at least 1, got {self.precompute_ref_batch_size}.")
         if not self.beta > 0:
             raise ValueError(f"`beta` must be positive, got {self.beta}.")
         if self.max_length is not None and self.max_length < 2:

@@ -37,9 +37,13 @@ def describe_feedback(row: Row) -> dict[str, Any]:
     ids = row["completion_ids"]
     return {
         "kind_index": KINDS.index(row_kind(row)),
-        "row_weight": 1.0 if row.get("weight") is None else float(row["weight"]),
+        "row_weight": _weight(row),
         "is_distinct": [ids.index(completion) == index for index, completion in enumerate(ids)],
     }
+
+
+def _weight(row: Row) -> float:
+    return 1.0 if row.get("weight") is None else float(row["weight"])
 
 
 def unpair(rows: Rows) -> Rows:
@@ -73,7 +77,13 @@ class Census:
     labels: Counter[bool] = field(default_factory=Counter)
     lowest: float = float("inf")
     highest: float = float("-inf")
-    flat_groups: int = 0  # groups that prefer nothing: one response, or equal scores
+    weight: float = 0.0
+    spreads: list[float] = field(default_factory=list)  # each group's highest score less its lowest
+
+    @property
+    def flat_groups(self) -> int:
+        """How many groups prefer nothing, having one response or equal scores."""
+        return self.spreads.count(0)
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Census":
@@ -85,12 +95,13 @@ class Census:
     def add(self, row: Row) -> None:
         kind = row_kind(row)
         self.kinds[kind] += 1
+        self.weight += _weight(row)
         if kind == "binary":
             self.labels[row["label"]] += 1
         elif kind == "scalar":
             low, high = min(row["scores"]), max(row["scores"])
             self.lowest, self.highest = min(self.lowest, low), max(self.highest, high)
-            self.flat_groups += low == high
+            self.spreads.append(high - low)
 
     def class_weights(self) -> tuple[float, float]:
         """For desired and undesired rows: the minority's weight makes it count as much as the majority."""

@@ -17,13 +17,14 @@ from trl import DPOConfig
 
 from hf_optim._logging import get_logger
 from hf_optim.losses._infifpo import FUSION_RULES, Fusion, fuse, ipo_loss, sigmoid_loss, wrpo_margin
+from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._sources import SourceLike, resolve_sources
 from hf_optim.trainers._config import PreferenceConfig, default_output_dir
 from hf_optim.trainers._metrics import RunningMeans, ScoredRows
 from hf_optim.trainers._pairs import grade_pair, standard_pairs
 from hf_optim.trainers._preference import REFERENCE_COLUMN, PreferenceTrainer
 from hf_optim.trainers._rows import Rows
-from hf_optim.trainers._source_scores import MEAN, SOURCE_COLUMN, SUM, SourceScorer
+from hf_optim.trainers._source_scores import MEAN, SOURCE_COLUMN, SUM, Roster, SourceScorer
 
 logger = get_logger(__name__)
 
@@ -112,7 +113,7 @@ class InfiFPOTrainer(PreferenceTrainer):
     ) -> None:
         args = _as_infifpo_config(InfiFPOConfig(default_output_dir(model, "InfiFPO")) if args is None else args)
         self._sources = resolve_sources(source_models, args.trust_remote_code)
-        self._source_names: list[str] = []
+        self._roster: Roster = {}
         self._pivot_is_a_source = any(source.model is model for source in self._sources)
         super().__init__(
             model,
@@ -147,15 +148,15 @@ class InfiFPOTrainer(PreferenceTrainer):
             args.device,
             args.precompute_ref_batch_size,
         )
-        is_later_call = bool(self._source_names)
-        self._source_names = self._source_names or scorer.names(splits["train"])
-        if not self._source_names:
+        is_later_call = bool(self._roster)
+        self._roster = self._roster or scorer.roster(splits["train"])
+        if not self._roster:
             raise ValueError(
                 "There is nothing to fuse. Pass `source_models=[...]`, or data that carries scores from "
                 "`hf-optim score`."
             )
         with self._reference.open() if is_later_call and self._pivot_is_a_source else nullcontext():
-            return scorer(splits, self._source_names)
+            return scorer(splits, self._roster)
 
     def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
         args = self.args
@@ -188,7 +189,7 @@ class InfiFPOTrainer(PreferenceTrainer):
     def _log_fusion(self, fusion: Fusion, margin: Tensor, counted: Tensor, means: RunningMeans) -> None:
         means.add("fusion/margins", self.args.beta * margin, counted[:, 0])
         means.add("fusion/accuracies", margin > 0, counted[:, 0])
-        for index, name in enumerate(self._source_names):
+        for index, name in enumerate(self._roster):
             means.add(f"sources/{name}/win_share", fusion.wins[..., index], counted)
             means.add(f"sources/{name}/clip_rate", fusion.clipped[..., index], counted)
 
@@ -203,10 +204,10 @@ class InfiFPOTrainer(PreferenceTrainer):
         sources, initial = (torch.tensor([row[name] for row in rows]) for name in (SOURCE_COLUMN, REFERENCE_COLUMN))
         lengths = torch.tensor([[len(ids) for ids in row["completion_ids"]] for row in rows])
         wins = self._fuse(self.args.loss_type[0], sources, initial, initial, lengths)[0].wins.mean(0)
-        for name, shares in zip(self._source_names, wins.T.tolist(), strict=True):
+        for name, shares in zip(self._roster, wins.T.tolist(), strict=True):
             if not any(shares):
                 logger.warning("The source %r never contributes: it sets no score of %d rows.", name, len(rows))
-            elif len(self._source_names) > 1 and max(shares) > _DOMINANT_SHARE:
+            elif len(self._roster) > 1 and max(shares) > _DOMINANT_SHARE:
                 logger.warning(
                     "The source %r sets nearly every %s score (%.0f%%), so the others count for little there. Its "
                     "tokenizer or its overall quality may be the cause; `fusion='average'` gives each source a say.",
@@ -215,7 +216,11 @@ class InfiFPOTrainer(PreferenceTrainer):
 
     def _method_details(self) -> dict[str, Any]:
         origins = {source.name: source.origin for source in self._sources}
-        return {"sources": [{"name": name, "model": origins.get(name)} for name in self._source_names]}
+        return {"sources": [{"name": n, "model": origins.get(n, entry["model"])} for n, entry in self._roster.items()]}
+
+    def _reference_digest(self) -> str:
+        sources = sorted(entry["digest"] or name for name, entry in self._roster.items())
+        return digest([super()._reference_digest(), sources])
 
 
 def _as_infifpo_config(args: DPOConfig) -> InfiFPOConfig:

@@ -16,7 +16,12 @@ class Policy:
     """Its tokenizer, and the length limit: `max_length`, or its context if that is shorter."""
 
     def __init__(
-        self, model: str | nn.Module, args: PreferenceConfig, processing_class: Any = None, peft_config: Any = None
+        self,
+        model: str | nn.Module,
+        args: PreferenceConfig,
+        processing_class: Any = None,
+        peft_config: Any = None,
+        will_load: bool = True,
     ) -> None:
         options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
         if isinstance(model, str):
@@ -26,6 +31,8 @@ class Policy:
                     f"{model!r} is an adapter. Load it with `AutoPeftModelForCausalLM.from_pretrained(..., "
                     "is_trainable=True)` and pass the model, or merge it first."
                 )
+            if will_load:
+                checkpoint.check_loadable(allow_pickles=True)
             config = checkpoint.config
         else:
             require_causal_model(model)

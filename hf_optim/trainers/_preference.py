@@ -1,5 +1,6 @@
 """The base of the preference trainers: rows, the reference, the loss's scaling, and metrics."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,18 +12,22 @@ from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_optim._files import cache_root
+from hf_optim._logging import get_logger
+from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._engine import Engine
 from hf_optim.scoring._fingerprint import digest, digest_arithmetic
 from hf_optim.scoring._passes import ScoringPass
 from hf_optim.scoring._ranks import require_same_on_all_ranks
 from hf_optim.scoring._sources import Source, SourceModel
-from hf_optim.trainers._checks import check_arguments, check_optimizer, disable_functional_dropout
+from hf_optim.trainers._checks import check_arguments, check_hub_access, check_optimizer, disable_functional_dropout
 from hf_optim.trainers._config import PreferenceConfig
 from hf_optim.trainers._metrics import RunningMeans, ScoredRows, by_row, usual_metrics, with_margin
 from hf_optim.trainers._policy import Policy
 from hf_optim.trainers._recording import RecordingTrainer
 from hf_optim.trainers._reference import GivenReference, InitialPolicy
-from hf_optim.trainers._rows import ENCODED_COLUMNS, Collator, Grader, Rows, Tally, encoded_rows, with_column
+from hf_optim.trainers._rows import ENCODED_COLUMNS, Collator, Grader, Row, Rows, Tally, encoded_rows, with_column
+
+logger = get_logger(__name__)
 
 REFERENCE_COLUMN = "reference_logps"
 
@@ -74,6 +79,7 @@ class PreferenceTrainer(RecordingTrainer):
         splits = {name: self._encode(rows, name) for name, rows in _name_splits(train_dataset, eval_dataset).items()}
         if isinstance(splits["train"], IterableDataset) and args.max_steps <= 0:
             raise ValueError("The train data is a stream of unknown length, so set `max_steps`.")
+        check_hub_access(args)
         splits = self._annotate(splits)
         columns = [REFERENCE_COLUMN, *self._method_columns]
         super().__init__(
@@ -87,6 +93,9 @@ class PreferenceTrainer(RecordingTrainer):
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         if self.optimizer is not None:
             check_optimizer(self.optimizer, self.model)
+        if self.processing_class.chat_template is None and not isinstance(next(iter(splits["train"]))["prompt"], str):
+            # The export must render conversations as training did.
+            self.processing_class.chat_template = self._row_encoder.encoder.chat_template()
         if args.disable_dropout:
             disable_functional_dropout(self.model)
 
@@ -99,6 +108,7 @@ class PreferenceTrainer(RecordingTrainer):
         self._splits = {name: self._with_reference(rows, name) for name, rows in splits.items()}
         self.train_dataset, self.eval_dataset = self._splits["train"], _eval_splits(self._splits, eval_dataset)
         self._means = {"train": RunningMeans(), "eval": RunningMeans()}
+        self._latest_result: dict[str, float] | None = None
         self._unlogged_tokens = torch.zeros((), dtype=torch.long, device=args.device)
 
     def _standardize(self, rows: Rows, name: str) -> Rows:
@@ -124,15 +134,30 @@ class PreferenceTrainer(RecordingTrainer):
         return rows
 
     def _with_reference(self, rows: Rows, name: str) -> Rows:
-        if isinstance(rows, IterableDataset) or REFERENCE_COLUMN in rows.column_names:
+        args, first = self.args, next(iter(rows))
+        if REFERENCE_COLUMN in first:
+            self._spot_check_reference(first, name)
+        if REFERENCE_COLUMN in first or isinstance(rows, IterableDataset):
             return rows
-        args = self.args
         with self.accelerator.autocast():
             key = digest([self._reference.fingerprint, digest_arithmetic(args.device), self._engine.dtype])
             score = ScoringPass(key, self._reference.open, self._cache_dir, args.device, args.precompute_ref_batch_size)
             logps, _ = score(encoded_rows(rows), len(rows), f"the reference on {name}")
         sizes = [len(grades) for grades in rows["grades"]]
         return with_column(rows, REFERENCE_COLUMN, [part.tolist() for part in logps.split(sizes)])
+
+    def _spot_check_reference(self, row: Row, name: str) -> None:
+        """Scores that came with the data may stem from another model. Precision alone explains a few percent."""
+        with torch.no_grad(), self.accelerator.autocast(), self._reference.open() as engine:
+            own = engine(engine.packer([Encoded(row["prompt_ids"], row["completion_ids"])])).logps.tolist()
+        if not all(
+            math.isclose(*pair, rel_tol=0.03, abs_tol=0.5) for pair in zip(own, row[REFERENCE_COLUMN], strict=True)
+        ):
+            logger.warning(
+                "Row %d of the %s data carries the reference scores %s, but the reference gives %s. If they are "
+                "another model's, remove the `ref_*` columns.",
+                *(row["row_index"], name, row[REFERENCE_COLUMN], own),
+            )
 
     def _prepared(self, rows: Any, name: str) -> Any:
         if rows is None or isinstance(rows, str) or any(rows is split for split in self._splits.values()):
@@ -147,7 +172,20 @@ class PreferenceTrainer(RecordingTrainer):
         )
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return super().get_test_dataloader(self._prepared(test_dataset, "test"))
+        rows = self._prepared(test_dataset, "test")
+        if isinstance(rows, Dataset) and len(rows) < len(test_dataset):
+            raise ValueError("Some rows are too long to score, so predictions would not line up. Raise `max_length`.")
+        return super().get_test_dataloader(rows)
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        # Other rows must not pass for the held-out ones in the card, unless they come under a name of their own.
+        is_held_out = eval_dataset is None or eval_dataset is self.eval_dataset or metric_key_prefix != "eval"
+        stands_in = self.eval_dataset is None and eval_dataset is not self.train_dataset
+        if self._latest_result is not None and (is_held_out or stands_in):
+            self._keep_result(metric_key_prefix, self._latest_result)
+        self._latest_result = None
+        return metrics
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """The micro-batches of a step, and their rows over all ranks, so that every row weighs the same."""
@@ -205,18 +243,18 @@ class PreferenceTrainer(RecordingTrainer):
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
         self._means["eval"] = RunningMeans()
+        self._reset_tallies(training=False)
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         means = with_margin(self._means["eval"].pop(self.accelerator))
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in means.items()})
-        self._results[metric_key_prefix] = {"step": self.state.global_step, "rows": output.num_samples, **means}
-        self._warn_of_streams(*(name for name in self._tallies if name != "train"))
+        self._latest_result = {"rows": output.num_samples, **means}
+        self._warn_of_streams(training=False)
         return output
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        for tally in self._tallies.values():
-            tally.reset()
+        self._reset_tallies(training=True)
         output = super().train(resume_from_checkpoint, *args, **kwargs)
-        self._warn_of_streams("train")
+        self._warn_of_streams(training=True)
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -227,10 +265,15 @@ class PreferenceTrainer(RecordingTrainer):
             self._unlogged_tokens.zero_()
         super().log(logs, start_time)
 
-    def _warn_of_streams(self, *names: str) -> None:
-        for name in self._tallies.keys() & names:
-            self._tallies[name].warn()
-            self._tallies[name].reset()
+    def _reset_tallies(self, training: bool) -> None:
+        for name, tally in self._tallies.items():
+            if (name == "train") == training:
+                tally.reset()
+
+    def _warn_of_streams(self, training: bool) -> None:
+        for name, tally in self._tallies.items():
+            if (name == "train") == training:
+                tally.warn()
 
 
 def _given_reference(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
+from statistics import median
 from typing import Any, ClassVar
 
 import torch
@@ -92,6 +93,14 @@ class PROTrainer(PreferenceTrainer):
     def _annotate(self, splits: dict[str, Rows]) -> dict[str, Rows]:
         if self._census is None:
             self._calibrate(splits["train"])
+        if not (self._census and self._census.kinds["scalar"]) and self.args.score_range is None:
+            for name, rows in splits.items():
+                has_scores = isinstance(rows, Dataset) and "scores" in rows.column_names
+                if has_scores and (census := Census.of(rows)).highest - census.lowest > 1:
+                    raise ValueError(
+                        f"The {name} data has scores from {census.lowest:g} to {census.highest:g}, and the train data "
+                        "has none to take their scale from. Set `score_range`."
+                    )
         return {name: rows.map(describe_feedback) for name, rows in splits.items()}
 
     def _calibrate(self, rows: Rows) -> None:
@@ -99,6 +108,8 @@ class PROTrainer(PreferenceTrainer):
         args, is_stream = self.args, isinstance(rows, IterableDataset)
         seen = list(islice(rows, _PEEKED_ROWS)) if is_stream else rows.remove_columns(list(Encoded._fields))
         self._census = census = Census.of(seen)
+        if not census.weight and not is_stream:
+            raise ValueError("Every row of the train data has a `weight` of 0. Correct the column, or remove it.")
         for kind in census.kinds:
             args._check_alpha(kind)
         self._class_weights = _class_weights(args, census, is_stream)
@@ -148,7 +159,14 @@ def _class_weights(args: PROConfig, census: Census, is_stream: bool) -> tuple[fl
     if desirable is not None or undesirable is not None:
         return 1.0 if desirable is None else float(desirable), 1.0 if undesirable is None else float(undesirable)
     if not is_stream:
-        return census.class_weights()
+        weights = census.class_weights()
+        if max(weights) > 1.5:
+            logger.warning(
+                "Balancing the labels: desired rows weigh %.3g and undesired ones %.3g. Set `desirable_weight` and "
+                "`undesirable_weight` in a `PROConfig` to choose others.",
+                *weights,
+            )
+        return weights
     if census.labels:
         logger.warning("A stream's labels cannot be counted, so they weigh the same. Set `desirable_weight` to differ.")
     return 1.0, 1.0
@@ -165,11 +183,19 @@ def _check_groups(args: PROConfig, census: Census, rows: Sequence[Row], span: fl
         raise ValueError(
             "No prompt has responses with different scores, so there is nothing to prefer. Give several responses "
             "to each prompt, or turn the scores into a binary `label`."
+            + (" In a stream, the rows of one prompt must follow each other." if is_stream else "")
         )
     if census.flat_groups:
         logger.warning(
             "%d of %d scored prompts have one response or equal scores. They only hold the model near the reference.",
             *(census.flat_groups, census.kinds["scalar"]),
+        )
+    typical = median(spread for spread in census.spreads if spread) if any(census.spreads) else span
+    if typical < span / 50:
+        logger.warning(
+            "The scores of a prompt typically differ by %g but are divided by %g, so they teach little. Look for "
+            "outliers (they run from %g to %g), or set a narrower `score_range`.",
+            *(typical, span, census.lowest, census.highest),
         )
     groups = ([grade / span for grade in row["grades"]] for row in rows if row_kind(row) == "scalar")
     if unbounded := sum(not has_minimum(scores, args._alphas["scalar"]) for scores in groups):

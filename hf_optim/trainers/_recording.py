@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hf_optim._files import atomic_path
+from hf_optim._logging import get_logger
 from hf_optim.reporting._card import write_card
 from hf_optim.reporting._plot import PICTURE_NAME, draw_runs, has_curves
 from hf_optim.reporting._record import RunRecord, last_complete_checkpoint
@@ -13,13 +14,18 @@ from hf_optim.scoring._architecture import base_model
 from hf_optim.trainers._config import PreferenceConfig
 from hf_optim.trainers._upstream import BareDPOTrainer
 
+logger = get_logger(__name__)
+
+_LOSS_OPTIONS = ("beta", "loss_type", "loss_weights", "max_length", "fusion", "clip_probabilities", "alpha")
+
 
 class RecordingTrainer(BareDPOTrainer):
     # The name of the method's card template, and its Hub tag.
     _method: ClassVar[str]
 
     def __init__(self, model: Any, args: PreferenceConfig, **kwargs: Any) -> None:
-        self._results: dict[str, dict[str, float]] = {}
+        self._results: list[tuple[str, dict[str, float]]] = []
+        self._best_step: int | None = None
         self._dataset_name: str | None = None
         super().__init__(model, args, tags=["hf_optim", "trl", self._method], **kwargs)
         # Noted now, as a recipe may replace the model with its merged form.
@@ -30,19 +36,43 @@ class RecordingTrainer(BareDPOTrainer):
         """What the record and the card say beyond the config."""
         return {}
 
+    def _reference_digest(self) -> str:
+        """A digest of every model that the loss compares the policy with."""
+        return self._reference.fingerprint
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_complete_checkpoint(Path(self.args.output_dir))
         if resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
-            earlier = RunRecord.load(Path(resume_from_checkpoint))
-            if earlier is not None and earlier.reference != self._reference.fingerprint:
-                raise ValueError(
-                    f"{resume_from_checkpoint} was trained against another reference than this trainer's. Build the "
-                    f"trainer with the initial model ({earlier.model or 'built in memory'}) loaded as it was then, "
-                    "not with the checkpoint: resuming loads the trained weights."
-                )
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+            self._check_resumable(Path(resume_from_checkpoint))
+        self._best_step = None
+        output = super().train(resume_from_checkpoint, *args, **kwargs)
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
+            self._best_step = self.state.best_global_step
+        return output
+
+    def _check_resumable(self, checkpoint: Path) -> None:
+        earlier = RunRecord.load(checkpoint)
+        if earlier is None:
+            return
+        if earlier.reference != self._reference_digest():
+            raise ValueError(
+                f"{checkpoint} was trained against another reference than this trainer's. Build the trainer with the "
+                f"same sources, if any, and the initial model ({earlier.model or 'built in memory'}) loaded as it was "
+                "then, not with the checkpoint: resuming loads the trained weights."
+            )
+        now = self.args.to_dict()
+        if changed := {key: earlier.args.get(key) for key in _LOSS_OPTIONS if earlier.args.get(key) != now.get(key)}:
+            logger.warning("Resuming with another loss than that of %s, which had %s.", checkpoint, changed)
+
+    @property
+    def _weights_step(self) -> int:
+        """The step whose weights the model holds."""
+        return self.state.global_step if self._best_step is None else self._best_step
+
+    def _keep_result(self, prefix: str, result: dict[str, float]) -> None:
+        self._results.append((prefix, {"step": self._weights_step, **result}))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
@@ -80,10 +110,10 @@ class RecordingTrainer(BareDPOTrainer):
         return RunRecord(
             method=self._method,
             model=base.config.name_or_path,
-            reference=self._reference.fingerprint,
+            reference=self._reference_digest(),
             dataset=self._dataset_name,
             train_rows=getattr(self.train_dataset, "num_rows", None),
-            steps=self.state.global_step,
+            steps=self._weights_step,
             seed=args.seed,
             global_batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
             optimizer=None if optimizer is None else type(optimizer).__name__,
@@ -92,5 +122,5 @@ class RecordingTrainer(BareDPOTrainer):
             adapter=adapter and adapter.to_dict(),
             quantization=quantization and quantization.to_dict(),
             details=self._method_details(),
-            results=self._results,
+            results={prefix: result for prefix, result in self._results if result["step"] <= self._weights_step},
         )

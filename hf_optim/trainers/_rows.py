@@ -1,5 +1,6 @@
 """Rows of feedback, to token ids, to batches."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -40,15 +41,17 @@ class RowEncoder:
         # `datasets` caches by the function's name, not its code, so the version is part of the arguments.
         options = {"with_indices": True, "fn_kwargs": {"name": name, "version": __version__}}
         if isinstance(rows, IterableDataset):
-            return rows.with_format(None).map(self._encode, **options).filter(tally.admit), tally
+            rows = rows.with_format(None).map(self._encode, **options).filter(tally.admit)
+            if next(iter(rows), None) is None:
+                raise self._nothing_left(name)
+            return rows, tally
+        if rows.format["type"] == "custom":  # apply the user's transform once, and for good
+            rows = rows.map(dict, load_from_cache_file=False)
         rows = rows.with_format(None).map(self._encode, num_proc=num_proc, desc=f"Tokenising {name}", **options)
         summaries = rows.select_columns(["row_index", "is_dropped", "kept_characters"])
         kept = [index for index, summary in enumerate(summaries) if tally.admit(summary)]
         if not kept:
-            raise ValueError(
-                f"The prompt of each of the {len(rows)} rows of the {name} data fills all {self.max_length} tokens, "
-                "so no completion is left. Raise `max_length`."
-            )
+            raise self._nothing_left(name)
         tally.warn()
         return (rows if len(kept) == len(rows) else rows.select(kept).flatten_indices()), tally
 
@@ -57,8 +60,15 @@ class RowEncoder:
         example = self._whole_example(row)
         eos = self.encoder.tokenizer.eos_token
         # Another tokenizer would read the policy's EOS as ordinary characters; it adds its own.
-        completions = [text.removesuffix(eos) if isinstance(text, str) else text for text in example.completions]
+        closing = re.compile(re.escape(eos) + r"\s*\Z")
+        completions = [closing.sub("", text) if isinstance(text, str) else text for text in example.completions]
         return cut(Example(example.prompt, completions, example.template_kwargs), row["kept_characters"])
+
+    def _nothing_left(self, name: str) -> ValueError:
+        return ValueError(
+            f"Every prompt of the {name} data fills all {self.max_length} tokens, so no completion is left. "
+            "Raise `max_length`."
+        )
 
     def _whole_example(self, row: Row) -> Example:
         return Example(row["prompt"], self.grader(row)[0], template_kwargs_of(row))

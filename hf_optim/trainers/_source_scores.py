@@ -2,11 +2,11 @@
 
 The columns are those of InfiFPO's authors. For each completion column, such as `chosen`, `fuse_chosen_logps` and
 `fuse_mean_chosen_logps` hold one unclipped value per source, and `ref_chosen_logps` the initial pivot's sum. We add
-`fuse_sources`, the sources' names, and `fuse_stamp`: the format's version and a digest of the text that was scored.
+`fuse_sources`, which says who they are, and `fuse_stamp`: the format's version and a digest of the scored text.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,9 @@ SUM, MEAN = 0, 1
 _PREFIXES = ("fuse", "fuse_mean")
 _STAMP_VERSION = 1
 
+# Each source's name, with its Hub id (`model`) and a `digest` of its weights where they are known.
+Roster = dict[str, dict[str, str | None]]
+
 
 @dataclass
 class SourceScorer:
@@ -49,17 +52,28 @@ class SourceScorer:
     device: torch.device
     batch_size: int | None = None
 
-    def names(self, rows: Rows) -> list[str]:
+    def roster(self, rows: Rows) -> Roster:
         """The sources in the columns of `rows`, then the given models that are not among them."""
-        in_columns = self._names_in(next(iter(rows), {}))
-        return in_columns + [source.name for source in self.sources if source.name not in in_columns]
+        carried = _carried_by(next(iter(rows)))
+        for source in self.sources:
+            origin = None if Path(source.origin).exists() else source.origin
+            entry = carried.setdefault(source.name, {"model": origin, "digest": source.fingerprint})
+            if entry["digest"] not in (None, source.fingerprint):
+                raise ValueError(
+                    f"The data carries scores of a source named {source.name!r}, but {source.origin!r} has other "
+                    "weights or options. Leave it out of `source_models`, or give it another `name` to add it."
+                )
+        return carried
 
-    def __call__(self, splits: dict[str, Rows], names: list[str]) -> dict[str, Rows]:
+    def __call__(self, splits: dict[str, Rows], roster: Roster) -> dict[str, Rows]:
         """Check all splits, then score them one source at a time, so that each source is loaded once."""
+        names = list(roster)
         to_score = {split: self._missing(rows, split, names) for split, rows in splits.items()}
         tables = {split: rows for split, rows in splits.items() if isinstance(rows, Dataset)}
         scores = {split: self._read_table(rows, split, names, to_score[split]) for split, rows in tables.items()}
         work = [(s, [split for split in tables if s.name in to_score[split]]) for s in self.sources]
+        if any(to_score.values()):
+            self._warn_if_templated(next(iter(tables.values()))[0])
         for source, wanted in work:
             for split in wanted:
                 self._check_template(source, tables[split], split)
@@ -78,27 +92,18 @@ class SourceScorer:
             for split, rows in splits.items()
         }
 
-    def to_columns(self, row: Row, names: list[str]) -> dict[str, Any]:
+    def to_columns(self, row: Row, roster: Roster) -> dict[str, Any]:
         """The columns that hand a scored row over to a trainer."""
         columns = {
             f"{prefix}_{side}_logps": [source[kind] for source in row[SOURCE_COLUMN][index]]
             for index, side in enumerate(self.sides)
             for kind, prefix in enumerate(_PREFIXES)
         }
-        return {**columns, "fuse_sources": names, "fuse_stamp": self._stamp(row)}
-
-    def _names_in(self, row: Row) -> list[str]:
-        if row.get("fuse_stamp", "absent") is None:
-            raise ValueError(
-                f"Row {row['row_index']} has no scores: it was too long when `hf-optim score` ran. Use the "
-                "`max_length` of that run, or score the unscored data again."
-            )
-        values = row.get("fuse_mean_chosen_logps") or row.get("fuse_chosen_logps") or []
-        count = len(values) if isinstance(values, list) else 1
-        return list(row.get("fuse_sources") or (f"column_{number + 1}" for number in range(count)))
+        sources = [{"name": name, **entry} for name, entry in roster.items()]
+        return {**columns, "fuse_sources": sources, "fuse_stamp": self._stamp(row)}
 
     def _missing(self, rows: Rows, split: str, names: list[str]) -> list[str]:
-        in_columns = self._names_in(next(iter(rows), {}))
+        in_columns = _carried_by(next(iter(rows)))
         missing = [name for name in names if name not in in_columns]
         scorable = [] if isinstance(rows, IterableDataset) else [source.name for source in self.sources]
         if lacking := [name for name in missing if name not in scorable]:
@@ -121,13 +126,14 @@ class SourceScorer:
 
     def _read(self, row: Row, split: str, names: list[str]) -> list[list[list[float]]]:
         where = f"Row {row['row_index']} of the {split} data"
-        own = self._names_in(row)
+        own = list(_carried_by(row))
         if not set(names) <= set(own):
             raise ValueError(f"{where} has scores of {own}, not of all of {names}. Run `hf-optim score` on it again.")
         stamp = row.get("fuse_stamp")
         if stamp and not stamp.startswith(f"{_STAMP_VERSION}:"):
             raise ValueError(f"{where} was scored by a later hf_optim (`fuse_stamp` is {stamp!r}). Upgrade it.")
-        if stamp and not self._stamp_fits(row, stamp):
+        # Rows scored with `chosen_pivot` also serve a loss that does not read it, hence the prefix.
+        if stamp and not stamp.startswith(self._stamp(row)):
             raise ValueError(
                 f"{where} carries scores of another text: the row was edited, or it was cut to another `max_length` or "
                 "by another pivot's tokenizer. Run `hf-optim score` on the unscored data with this run's settings."
@@ -145,14 +151,10 @@ class SourceScorer:
     def _stamp(self, row: Row) -> str:
         example = self.row_encoder.example(row)
         texts = [
-            digest([_without_nulls(example.prompt), _without_nulls(text), index in example.unfinished])[:16]
+            digest(_canonical([example.prompt, text, example.template_kwargs, index in example.unfinished]))[:16]
             for index, text in enumerate(example.completions)
         ]
         return f"{_STAMP_VERSION}:{'.'.join(texts)}"
-
-    def _stamp_fits(self, row: Row, stamp: str) -> bool:
-        # Rows scored with `chosen_pivot` also serve a loss that does not read it.
-        return stamp.startswith(self._stamp(row))
 
     def _with_given_reference(self, rows: Rows, split: str) -> Rows:
         columns = [f"ref_{side}_logps" for side in self.sides]
@@ -164,6 +166,14 @@ class SourceScorer:
     def _examples(self, rows: Dataset) -> Iterator[tuple[int, Example]]:
         for row in rows.remove_columns(list(Encoded._fields)):
             yield row["row_index"], self.row_encoder.example(row)
+
+    def _warn_if_templated(self, row: Row) -> None:
+        markers = self.row_encoder.encoder.tokenizer.get_added_vocab()
+        if isinstance(row["prompt"], str) and any(marker.strip() and marker in row["prompt"] for marker in markers):
+            logger.warning(
+                "The prompts already hold the pivot's special tokens, which other tokenizers read as ordinary text. "
+                "Pass lists of messages, so that each source applies its own chat template."
+            )
 
     def _check_template(self, source: Source, rows: Dataset, split: str) -> None:
         """Try one row of each pattern of roles, so that a template's refusal comes before any long pass."""
@@ -186,6 +196,19 @@ class SourceScorer:
         return torch.stack([logps, logps / lengths], -1).view(-1, len(self.sides), 2).split(sizes)
 
 
+def _carried_by(row: Row) -> Roster:
+    if row.get("fuse_stamp", "absent") is None:
+        raise ValueError(
+            f"Row {row['row_index']} has no scores: it was too long when `hf-optim score` ran. Use the `max_length` of "
+            "that run, or score the unscored data again."
+        )
+    values = row.get("fuse_mean_chosen_logps") or row.get("fuse_chosen_logps") or []
+    count = len(values) if isinstance(values, list) else 1
+    sources = row.get("fuse_sources") or [f"column_{number + 1}" for number in range(count)]
+    entries = ({"name": source} if isinstance(source, str) else source for source in sources)
+    return {entry["name"]: {"model": entry.get("model"), "digest": entry.get("digest")} for entry in entries}
+
+
 def _read_reference(row: Row, columns: list[str], split: str) -> dict[str, Any]:
     where = f"Row {row['row_index']} of the {split} data, columns {columns}"
     return {REFERENCE_COLUMN: _log_probabilities([row.get(name) for name in columns], len(columns), where)}
@@ -201,6 +224,8 @@ def _log_probabilities(values: Any, count: int, where: str) -> list[float]:
     return [float(value) for value in values]
 
 
-def _without_nulls(text: Any) -> Any:
-    """Saving and loading may reorder a message's keys, or add null ones."""
-    return text if isinstance(text, str) else [(turn["role"], turn.get("content")) for turn in text]
+def _canonical(value: Any) -> Any:
+    """Saving and loading may reorder an object's keys, or add null ones."""
+    if isinstance(value, Mapping):
+        return sorted((key, _canonical(item)) for key, item in value.items() if item is not None)
+    return [_canonical(item) for item in value] if isinstance(value, list) else value

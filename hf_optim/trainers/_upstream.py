@@ -39,6 +39,9 @@ class BareDPOTrainer(DPOTrainer):
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return dataset
 
+    def _get_eval_sampler(self, eval_dataset: Any) -> None:
+        """In order, also under `group_by_length`, so that predictions line up with their rows."""
+
     def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return self._prepare_inputs(inputs)
 

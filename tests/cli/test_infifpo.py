@@ -107,6 +107,22 @@ def test_scores_from_another_machine_give_the_same_run(hf_optim, config, scored_
         hf_optim("infifpo", "--config", config(**{**common, **handed_over, "max_length": 30}))
 
 
+def test_one_yaml_serves_scoring_and_training(hf_optim, config, saved, scored_rows, tmp_path):
+    tiny.pairs(12).rename_column("prompt", "ask").to_json(tmp_path / "all.jsonl")
+    file = config(dataset_name=str(tmp_path / "all.jsonl"), dataset_columns={"prompt": "ask"}, test_split_size=0.25)
+    hf_optim("score", "--config", file, "--output_dataset", tmp_path / "scored")
+    hf_optim("infifpo", "--config", file)
+    expected = losses(tmp_path / "out")
+    scored_rows.clear()
+    flags = "--config", file, "--dataset_name", tmp_path / "scored", "--cache_dir", tmp_path / "new", "--source_models"
+    for listed in ([], [saved["qwen"]]):
+        hf_optim("infifpo", *flags, *listed)
+        assert losses(tmp_path / "out") == pytest.approx(expected, rel=1e-4)
+    assert {name for name, _ in scored_rows} == {"pivot"}
+    with pytest.raises(SystemExit, match="other weights"):
+        hf_optim("infifpo", *flags, tiny.save(tmp_path / "qwen", "llama", tiny.tokenizer()))
+
+
 def test_a_push_uploads_a_usable_model_and_no_token(config, saved, tmp_path):
     secret = "hf_" + "s3cr3t" * 6
     pivot = tiny.save(tmp_path / "pivot", "llama", tiny.tokenizer())

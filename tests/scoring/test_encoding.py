@@ -43,6 +43,8 @@ def test_a_template_that_renders_a_lone_prompt_differently():
     [
         ("the cat", " sees", None),
         ("<s>the cat", " sees</s>", None),
+        ("the cat</s>", " sees</s>\n", None),
+        ("the cat</s>", "", None),
         (chat("user", "the cat"), chat("assistant", "sees"), None),
         (chat("user", "the cat"), chat("assistant", "sees"), tiny.TEMPLATE),
         (chat("user", "the cat"), chat("assistant", "sees"), tiny.TEMPLATE.replace(" + eos_token", "")),
@@ -68,6 +70,20 @@ def test_the_rendering_for_a_model_without_a_template():
     prompt_ids, (completion_ids,) = Encoder(tokenizer).encode(example)
     assert tokenizer.decode(prompt_ids) == "System: small\n\nUser: a cat\n\nAssistant:"
     assert tokenizer.decode(completion_ids) == " the dog</s>"
+
+
+def test_tool_calls_and_text_parts_are_rendered_without_a_template():
+    call = [{"role": "assistant", "content": None, "tool_calls": [{"name": "clock"}]}]
+    example = Example(chat("user", [{"type": "text", "text": "time?"}]), [call], {"tools": [{"name": "clock"}]})
+    rendered = Encoder(tiny.tokenizer(template=None)).render(example, 0)
+    assert rendered == 'Tools: [{"name": "clock"}]\n\nUser: time?\n\nAssistant: [{"name": "clock"}]'
+
+
+def test_a_score_does_not_depend_on_a_sibling_that_merges_with_the_prompt():
+    scorer = Scorer(tiny.model(), TOKENIZER)
+    assert len(TOKENIZER.encode("a dog")) <= len(TOKENIZER.encode("a do"))
+    alone, beside = (scorer.score(["a do"], [group]) for group in ([" the"], [" the", "g"]))
+    assert_close((alone.logps[0], alone.num_tokens[0]), (beside.logps[0], beside.num_tokens[0]))
 
 
 def test_tools_and_template_options_reach_the_template():

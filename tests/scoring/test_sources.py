@@ -96,6 +96,24 @@ def test_incomplete_folders_are_refused(saved, tmp_path, lost, message):
         resolve_sources([tmp_path / "m"])
 
 
+def test_damaged_weights_and_misspelt_options_are_found_without_loading(saved, tmp_path):
+    with pytest.raises(ValueError, match="Did you mean 'load_in_4bit'"):
+        resolve_sources([{"model": saved["gpt2"], "model_init_kwargs": {"load_in_4bits": True}}])
+    file = Path(shutil.copytree(saved["gpt2"], tmp_path / "m"), "model.safetensors")
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(ValueError, match="damaged"):
+        resolve_sources([tmp_path / "m"])
+    file.rename(file.with_name("pytorch_model.bin"))
+    with pytest.raises(ValueError, match="use_safetensors"):
+        resolve_sources([tmp_path / "m"])
+
+
+def test_an_option_that_switches_something_off_is_part_of_the_key(tmp_path, cache_dir):
+    folder = tiny.save(tmp_path / "m", "granite", tiny.tokenizer(), tie_word_embeddings=True, mlp_bias=False)
+    plain, changed = folder, {"model": folder, "model_init_kwargs": {"residual_multiplier": 0.0}}
+    assert score(plain, cache_dir) != score(changed, cache_dir)
+
+
 def test_a_missing_head_is_refused_not_made_up(saved, tmp_path, cache_dir):
     file = Path(shutil.copytree(saved["pivot"], tmp_path / "m"), "model.safetensors")
     save_file({name: value.clone() for name, value in load_file(file).items() if "lm_head" not in name}, file)

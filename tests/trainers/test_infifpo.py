@@ -215,6 +215,19 @@ def test_a_stream_that_carries_its_scores_trains_like_a_table(infifpo, warned):
     assert len(warned("were truncated")) == 2
 
 
+def test_resuming_refuses_other_sources_and_warns_of_another_loss(infifpo, saved, warned):
+    infifpo(save_strategy="steps", save_steps=1).train()
+    with pytest.raises(ValueError, match="same sources"):
+        infifpo(source_models=[saved["qwen"]]).train(resume_from_checkpoint=True)
+    infifpo(beta=5.0).train(resume_from_checkpoint=True)
+    assert warned("which had {'beta': 2.5}")
+
+
+def test_reference_columns_of_another_model_are_noticed(infifpo, warned):
+    infifpo(train_dataset=tiny.pairs().map(lambda row: {"ref_chosen_logps": -1.0, "ref_rejected_logps": -2.0}))
+    assert warned("carries the reference scores [-1.0, -2.0]")
+
+
 class NeverTrains(TrainerCallback):
     def on_init_end(self, *args, **kwargs):
         pytest.fail("the pivot was loaded")

@@ -205,6 +205,11 @@ def test_a_live_reference_gives_the_cached_ones_run(pro, scored_rows, kind):
     assert live == pytest.approx(run(tiny.mixture(12)), rel=1e-3, abs=1e-5)
 
 
+def test_an_outlier_that_drowns_the_other_scores_is_named(pro, warned):
+    pro(train_dataset=tiny.ratings([1.0, 9.0], [2.0, 5.0], [3.0, -999.0]))
+    assert warned("outliers (they run from -999 to 9)")
+
+
 def test_groups_that_cannot_be_learnt_are_counted(pro, warned):
     pro(train_dataset=tiny.ratings([1.0, 1.0], [0.5], [0.0, 1.0]), alpha=0.5)
     assert warned("2 of 3 scored prompts") and warned("The loss of 1 scored prompts has no minimum")
@@ -217,6 +222,8 @@ def test_groups_that_cannot_be_learnt_are_counted(pro, warned):
         ({"alpha": {"binary": 1}, "train_dataset": tiny.thumbs([True])}, "binary feedback has no minimum"),
         ({"alpha": {"pairs": 3}}, "unknown keys"),
         ({"alpha": "high"}, "must be a number"),
+        ({"train_dataset": tiny.pairs(2).add_column("weight", [0.0, 0.0])}, "`weight` of 0"),
+        ({"eval_dataset": tiny.ratings([1.0, 9.0])}, "eval data has scores from 1 to 9"),
         ({"loss_type": "ipo"}, "loss_type"),
         ({"score_range": [10, 1]}, "score_range"),
         ({"score_range": [0, 5], "train_dataset": tiny.ratings([1.0, 2.0], [1.0, 7.0])}, "Row 1 .*score_range"),

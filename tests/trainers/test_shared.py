@@ -178,6 +178,32 @@ def test_a_tokenizer_without_bos_or_template_trains(any_trainer, saved):
     trainer = any_trainer(model=saved["gpt2"], train_dataset=tiny.pairs(4, conversational=True), max_steps=5)
     trainer.train()
     assert tiny.logged(trainer, "loss")[-1] < tiny.logged(trainer, "loss")[0]
+    trainer.save_model()
+    row, tokenizer = trainer.train_dataset[0], AutoTokenizer.from_pretrained(trainer.args.output_dir)
+    assert tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] == row["prompt_ids"]
+
+
+def test_a_transform_is_applied_once(any_trainer):
+    rows = tiny.pairs().with_transform(lambda batch: {**batch, "prompt": [f"today {p}" for p in batch["prompt"]]})
+    prompt_ids = any_trainer(train_dataset=rows).train_dataset[0]["prompt_ids"]
+    assert tiny.tokenizer().decode(prompt_ids) == f"<s>today {tiny.pairs()[0]['prompt']}"
+
+
+def test_the_record_holds_the_saved_weights_result_on_the_held_out_rows(any_trainer, tmp_path):
+    options = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
+    options |= {"metric_for_best_model": "rewards/margins", "greater_is_better": False, "max_steps": 3}
+    trainer = any_trainer(eval_dataset=tiny.pairs(), **options)
+    trainer.train()
+    trainer.evaluate(tiny.pairs(seed=1))
+    trainer.save_model()
+    record = json.loads((tmp_path / "out" / "hf_optim_run.json").read_text())
+    assert record["steps"] == record["results"]["eval"]["step"] == 1
+    assert record["results"]["eval"]["loss"] == trainer.evaluate()["eval_loss"]
+
+
+def test_predictions_keep_their_order_under_length_grouping(any_trainer):
+    trainers = any_trainer(), any_trainer(train_sampling_strategy="group_by_length")
+    assert_close(*(trainer.predict(tiny.pairs(20)).predictions for trainer in trainers))
 
 
 def test_evaluation_keeps_no_logits_and_names_its_metrics(any_trainer):
