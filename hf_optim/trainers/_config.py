@@ -69,6 +69,8 @@ class PreferenceConfig(DPOConfig):
                 raise ValueError(f"`{name}={getattr(self, name)!r}` is not supported: {reason}. Remove it.")
         if self.train_sampling_strategy == "batch_rebalance":
             raise ValueError("`train_sampling_strategy='batch_rebalance'` is not supported. Use 'group_by_length'.")
+        if self.accelerator_config.dispatch_batches:
+            raise ValueError("`dispatch_batches` is not supported: packed batches cannot be split. Remove it.")
         launched_sharded = "true" in (os.environ.get(f"ACCELERATE_USE_{name}") for name in ("FSDP", "DEEPSPEED"))
         if self.fsdp or self.deepspeed or launched_sharded:
             raise ValueError(

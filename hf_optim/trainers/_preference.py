@@ -69,6 +69,7 @@ class PreferenceTrainer(RecordingTrainer):
             quantization_config=parent_kwargs["quantization_config"],
         )
         self.args = args
+        args.accelerator_config.dispatch_batches = False  # a stream's default, and packed batches cannot be split
         self._cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
         policy = Policy(model, args, parent_kwargs["processing_class"], parent_kwargs["peft_config"])
         given = None if ref_model is None else _given_reference(ref_model, policy, args, precise)

@@ -205,6 +205,21 @@ def test_a_live_reference_gives_the_cached_ones_run(pro, scored_rows, kind):
     assert live == pytest.approx(run(tiny.mixture(12)), rel=1e-3, abs=1e-5)
 
 
+def test_a_stream_resumes_exactly_against_the_initial_weights(pro, tmp_path):
+    options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "score_range": [1, 10]}
+    unbroken, resumed = (pro(train_dataset=tiny.mixture(12).to_iterable_dataset(), **options) for _ in range(2))
+    unbroken.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "out" / "checkpoint-1"))
+    assert_close(tiny.weights(resumed.model), tiny.weights(unbroken.model), rtol=0, atol=0)
+
+
+def test_a_stream_can_be_evaluated_beside_a_table_and_through_workers(pro):
+    trainer, rows = pro(dataloader_num_workers=1), tiny.pairs(5, seed=1)
+    trainer.train()
+    table, stream = (trainer.evaluate(data)["eval_loss"] for data in (rows, rows.to_iterable_dataset()))
+    assert stream == pytest.approx(table, rel=1e-5)
+
+
 def test_an_outlier_that_drowns_the_other_scores_is_named(pro, warned):
     pro(train_dataset=tiny.ratings([1.0, 9.0], [2.0, 5.0], [3.0, -999.0]))
     assert warned("outliers (they run from -999 to 9)")
