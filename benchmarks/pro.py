@@ -45,11 +45,13 @@ TASKS = {
 COMMON = {**QUIET, "bf16": False, "activation_checkpointing": False, "num_train_epochs": 1, "beta": 0.1}
 
 
-def build(method: str, rows: Dataset, folder: str, **settings: Any) -> Any:
+def build(method: str, rows: Dataset, folder: str, alpha: float | None = None, **settings: Any) -> Any:
     """Every method gets the config that a TRL script would pass."""
     config = (KTOConfig if "label" in rows.column_names else DPOConfig)(folder, **{**COMMON, **settings})
     trainer_class = {"PRO": PROTrainer, "InfiFPO": InfiFPOTrainer, "DPO": DPOTrainer, "KTO": KTOTrainer}[method]
     sources = {"source_models": [MODEL]} if method == "InfiFPO" else {}
+    if method == "PRO":
+        config.alpha = alpha
     trainer = trainer_class(MODEL, args=config, train_dataset=rows, **sources)
     trainer.remove_callback(PrinterCallback)
     return trainer
@@ -84,6 +86,7 @@ def implied_pairs(groups: Dataset, count: int) -> Dataset:
 def train_and_score(task: str, method: str, seed: int, options: argparse.Namespace) -> dict[str, Any]:
     rows, held_out = task_rows(task, options)
     settings: dict[str, Any] = {"learning_rate": options.learning_rate, "per_device_train_batch_size": 8, "seed": seed}
+    settings.update(warmup_steps=0.1, alpha=options.alpha)
     if task == "scores":
         # The same steps over about the same number of responses, in groups or in pairs.
         settings["per_device_train_batch_size"] = 4 if method == "PRO" else 8
@@ -91,7 +94,7 @@ def train_and_score(task: str, method: str, seed: int, options: argparse.Namespa
     if method == "KTO":  # the weights that PRO finds by itself
         settings["desirable_weight"], settings["undesirable_weight"] = Census.of(rows).class_weights()
     with tempfile.TemporaryDirectory() as folder:
-        trainer = build(method, rows, folder, warmup_steps=0.1, **settings)
+        trainer = build("InfiFPO" if method == "DPO" and options.fast_dpo else method, rows, folder, **settings)
         trainer.train()
     return {**score_rows(trainer.model, trainer.processing_class, held_out), "train_rows": len(rows)}
 
@@ -123,13 +126,15 @@ def outcomes(rows: Dataset, changes: Iterator[float]) -> dict[str, list[float]]:
 
 
 def quality(options: argparse.Namespace, output: Path) -> None:
-    results = Results(output, {name: getattr(options, name) for name in ("max_tokens", "rows", "learning_rate")})
+    results = Results(
+        output, {name: getattr(options, name) for name in ("max_tokens", "rows", "learning_rate", "alpha", "fast_dpo")}
+    )
     table, found = [], {}
     for task in options.tasks:
         data, baseline = TASKS[task]
         held_out = task_rows(task, options)[1]
         reference = torch.tensor(results.get(f"{data}: reference", score_reference, held_out)["logps"])
-        for method in (baseline, "PRO"):
+        for method in (name for name in (baseline, "PRO") if name in options.methods):
             runs = [
                 results.get(f"{task}: {method}, seed {s}", train_and_score, task, method, s, options)
                 for s in options.seeds
@@ -207,7 +212,10 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--max_tokens", type=int, default=128)
     parser.add_argument("--rows", type=int, default=160, help="the most rows to train on, and to hold out")
-    parser.add_argument("--learning_rate", type=float, default=2e-5)
+    parser.add_argument("--learning_rate", type=float, default=1e-4)
+    parser.add_argument("--alpha", type=float, help="PRO's alpha, in place of its default")
+    parser.add_argument("--methods", nargs="+", default=["DPO", "KTO", "PRO"], choices=["DPO", "KTO", "PRO"])
+    parser.add_argument("--fast_dpo", action="store_true", help="run DPO as InfiFPO with the pivot as only source")
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
