@@ -5,14 +5,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hf_optim.data import load_feedback
+    from hf_optim.optim import ALTO, MSAM, SADL, SARA, ExplorationAdaptor
     from hf_optim.scoring import SourceModel
     from hf_optim.trainers import InfiFPOConfig, InfiFPOTrainer, PROConfig, PROTrainer
 
 __version__ = "0.1.0"
-__all__ = ["InfiFPOConfig", "InfiFPOTrainer", "PROConfig", "PROTrainer", "SourceModel", "load_feedback"]
+__all__ = [
+    "ALTO",
+    "MSAM",
+    "SADL",
+    "SARA",
+    "ExplorationAdaptor",
+    "InfiFPOConfig",
+    "InfiFPOTrainer",
+    "PROConfig",
+    "PROTrainer",
+    "SourceModel",
+    "load_feedback",
+]
 
 # Importing torch and TRL takes seconds, so each name is loaded on first use.
 _HOME = {
+    **dict.fromkeys(("ALTO", "MSAM", "SADL", "SARA", "ExplorationAdaptor"), "optim"),
     "InfiFPOConfig": "trainers",
     "InfiFPOTrainer": "trainers",
     "PROConfig": "trainers",

@@ -15,7 +15,7 @@ from hf_optim.scoring._sources import as_source_model
 
 
 @dataclass
-class RecipeArguments(ScriptArguments, DatasetMixtureConfig):
+class DataArguments(ScriptArguments, DatasetMixtureConfig):
     eval_dataset_name: str | None = field(
         default=None, metadata={"help": "Held-out data, where it is not a split of `dataset_name`."}
     )
@@ -25,6 +25,10 @@ class RecipeArguments(ScriptArguments, DatasetMixtureConfig):
     dataset_encoding: str | None = field(
         default=None, metadata={"help": "The encoding of the data files, where it cannot be detected."}
     )
+
+
+@dataclass
+class RecipeArguments(DataArguments):
     merge_adapter: bool = field(
         default=False, metadata={"help": "Save and push the model with its LoRA adapter merged in."}
     )
@@ -50,19 +54,20 @@ class FusionArguments(RecipeArguments):
         return [{**vars(spec), "model_init_kwargs": {**shared, **(spec.model_init_kwargs or {})}} for spec in specs]
 
 
-def parse(argv: list[str], recipe: str, recipe_class: type, config_class: type, prog: str | None = None) -> Any:
-    """Recipe, training and model arguments. Flags override the YAML file.
+def parse_classes(
+    argv: list[str], recipe: str, classes: tuple[type, ...], replace_demo: list[str], prog: str | None = None
+) -> Any:
+    """An instance of each class. Flags override the YAML file.
 
-    The recipe's demo file stands in for `--config` unless both a model and a data set are named.
+    The recipe's demo file stands in for `--config` unless all the flags in `replace_demo` are given.
     """
-    classes = (recipe_class, config_class, ModelConfig)
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("config", "model_name_or_path", "dataset_name"):
+    for name in ("config", *replace_demo):
         early.add_argument(f"--{name}", f"--{name.replace('_', '-')}")
     given, rest = early.parse_known_args(argv)
     named = {name: value for name, value in vars(given).items() if value is not None}
     config = named.pop("config", None)
-    if config is None and len(named) < 2 and not {"-h", "--help"} & set(rest):
+    if config is None and len(named) < len(replace_demo) and not {"-h", "--help"} & set(rest):
         config = shipped("recipes") / "configs" / f"{recipe}_demo.yaml"
         print(f"Settings that no flag gives come from {config}", file=sys.stderr)
     rest += [f"--{name}={value}" for name, value in named.items()]
@@ -73,7 +78,13 @@ def parse(argv: list[str], recipe: str, recipe_class: type, config_class: type, 
     for action in parser._actions:
         if action.dest == "source_models":
             action.nargs = "*"  # so that a bare flag empties the YAML's list
-    recipe_args, training_args, model_args = parser.parse_args_and_config(rest)
+    return parser.parse_args_and_config(rest)
+
+
+def parse(argv: list[str], recipe: str, recipe_class: type, config_class: type, prog: str | None = None) -> Any:
+    """Recipe, training and model arguments, for a recipe that starts from a given model."""
+    classes, replace_demo = (recipe_class, config_class, ModelConfig), ["model_name_or_path", "dataset_name"]
+    recipe_args, training_args, model_args = parse_classes(argv, recipe, classes, replace_demo, prog)
     if model_args.model_name_or_path is None:
         raise ValueError("No model is named. Set `model_name_or_path`.")
     model_options = {

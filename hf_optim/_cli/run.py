@@ -1,4 +1,4 @@
-"""What every preference recipe does around its trainer: check, train, evaluate, save and push."""
+"""What every recipe does around its trainer: check, train, evaluate, save and push."""
 
 import os
 import sys
@@ -13,9 +13,9 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig
 
-from hf_optim._cli.arguments import RecipeArguments
+from hf_optim._cli.arguments import DataArguments, RecipeArguments
 from hf_optim.scoring._architecture import base_model
-from hf_optim.trainers._preference import PreferenceTrainer
+from hf_optim.trainers._recording import Recording
 
 
 def use_all_cores() -> None:
@@ -46,7 +46,7 @@ def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelC
         )
 
 
-def train_and_export(trainer: PreferenceTrainer, recipe: RecipeArguments) -> None:
+def train_and_export(trainer: Recording, recipe: DataArguments) -> None:
     args, say = trainer.args, trainer.accelerator.print
     if recipe.ignore_bias_buffers:
         masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
@@ -55,7 +55,7 @@ def train_and_export(trainer: PreferenceTrainer, recipe: RecipeArguments) -> Non
     resume = args.resume_from_checkpoint
     trainer.train(resume_from_checkpoint={"true": True, "false": None}.get(str(resume).lower(), resume))
     metrics = {} if trainer.eval_dataset is None else trainer.evaluate()
-    if recipe.merge_adapter:
+    if isinstance(recipe, RecipeArguments) and recipe.merge_adapter:
         _merge_adapter(trainer)
     trainer.save_model()  # which pushes, if asked to
 
@@ -66,7 +66,7 @@ def train_and_export(trainer: PreferenceTrainer, recipe: RecipeArguments) -> Non
     trainer.accelerator.end_training()
 
 
-def _merge_adapter(trainer: PreferenceTrainer) -> None:
+def _merge_adapter(trainer: Recording) -> None:
     """Keep the adapter in `adapter/`, and give the trainer the merged model to save."""
     if not trainer.args.should_save:
         return

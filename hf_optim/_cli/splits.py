@@ -11,29 +11,32 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 from trl import DatasetMixtureConfig, get_dataset
 
-from hf_optim._cli.arguments import RecipeArguments
+from hf_optim._cli.arguments import DataArguments
 from hf_optim._logging import get_logger
 from hf_optim.data import load_feedback
 from hf_optim.data._demo import GENERATED
 from hf_optim.data._errors import MissingSplitError
 from hf_optim.data._layouts import standardize
+from hf_optim.data._plain import load_rows, renamed
 from hf_optim.scoring._fingerprint import digest
 
 logger = get_logger(__name__)
 
 
-def load_splits(arguments: RecipeArguments, seed: int) -> tuple[Any, Any]:
-    """The training rows, and the held-out rows or None."""
+def load_splits(arguments: DataArguments, seed: int, feedback: bool = True) -> tuple[Any, Any]:
+    """The training rows, and the held-out rows or None. Unless they are `feedback`, they keep their layout."""
     columns = column_mapping(arguments.dataset_columns)
     streaming = arguments.dataset_streaming or arguments.streaming
-    load = partial(load_feedback, columns=columns, streaming=streaming, encoding=arguments.dataset_encoding)
+    loader = load_feedback if feedback else load_rows
+    load = partial(loader, columns=columns, streaming=streaming, encoding=arguments.dataset_encoding)
     if _is_scored_folder(arguments.dataset_name):
         return _scored_splits(Path(arguments.dataset_name), streaming)
     held_out = None
     if arguments.datasets and arguments.dataset_name:
         raise ValueError("Both `datasets` and `dataset_name` are set. Remove one of them.")
     if arguments.datasets:
-        train = standardize(get_dataset(DatasetMixtureConfig(arguments.datasets, streaming))["train"], columns)
+        mixture = get_dataset(DatasetMixtureConfig(arguments.datasets, streaming))["train"]
+        train = standardize(mixture, columns) if feedback else renamed(mixture, columns, "the mixture")
     elif arguments.dataset_name in GENERATED:
         train, held_out = map(GENERATED[arguments.dataset_name], ("train", "test"))
     elif arguments.dataset_name:
@@ -73,14 +76,13 @@ def _scored_splits(folder: Path, streaming: bool) -> tuple[Any, Any]:
     """One YAML file serves scoring and training, and its data settings must not be applied a second time."""
     logger.warning("%s holds rows as `hf-optim score` mapped and split them, so they are used as they are.", folder)
     train, test = (folder / f"{split}.parquet" for split in ("train", "test"))
-    return load_feedback(train, streaming=streaming), load_feedback(
-        test, streaming=streaming
-    ) if test.exists() else None
+    load = partial(load_feedback, streaming=streaming)
+    return load(train), load(test) if test.exists() else None
 
 
 def split_by_prompt(rows: Dataset, size: float, seed: int) -> tuple[Dataset, Dataset]:
     """Hold out about `size` rows, a share if below 1. Rows with one prompt stay together, or the test would leak."""
-    prompts = [digest(prompt) for prompt in rows["prompt"]]
+    prompts = [digest(prompt) for prompt in (rows["prompt"] if "prompt" in rows.column_names else rows)]
     counts = Counter(prompts)
     wanted = size * len(rows) if size < 1 else size
     reserved = set()

@@ -1,4 +1,4 @@
-"""Small generated feedback sets, for the recipes' default runs."""
+"""Small generated data sets, for the recipes' default runs."""
 
 import random
 
@@ -26,6 +26,18 @@ _EVASIONS = (
     "That is a great question, and there are many ways to think about it.",
     "I'm sorry for the confusion, but I can't help with that.",
     "It depends on the context. Could you please provide more details?",
+)
+_ANIMALS = ("fox", "owl", "goat", "crab", "mole", "heron", "otter", "hare", "toad", "lynx")
+_MOODS = ("curious", "sleepy", "proud", "shy", "hungry", "cheerful")
+_COLOURS = ("red", "green", "silver", "blue", "yellow", "brown")
+_THINGS = ("key", "kite", "drum", "basket", "lantern", "map", "boat", "bell")
+_PLACES = ("river", "mill", "orchard", "harbour", "meadow", "bridge")
+_PLOT = (
+    ("A {mood} {hero} lived by the {place}.", "Near the {place} there was a {mood} {hero}."),
+    ("One day the {hero} found a {colour} {thing}.", "At dawn the {hero} saw a {colour} {thing} in the grass."),
+    ("A {friend} came and asked for the {thing}.", "The {thing} belonged to a {friend}, who was looking for it."),
+    ("The {hero} gave the {colour} {thing} to the {friend}.", "So the {friend} and the {hero} shared the {thing}."),
+    ("Then they walked back to the {place}.", "That night the {mood} {hero} slept well."),
 )
 
 
@@ -82,4 +94,27 @@ def demo_mixture(split: str) -> Dataset:
     return Dataset.from_list(rows)
 
 
-GENERATED = {"generated:questions": demo_pairs, "generated:mixed": demo_mixture}
+def demo_answers(split: str) -> Dataset:
+    """The same questions with their right answers alone."""
+    return demo_pairs(split).remove_columns("rejected").rename_column("chosen", "completion")
+
+
+def demo_stories(split: str) -> Dataset:
+    """Stories from a small grammar. Each keeps to its hero, thing and place, so that attention pays."""
+    rng = random.Random(split)
+
+    def story() -> str:
+        hero, friend = rng.sample(_ANIMALS, 2)
+        mood, colour, thing, place = map(rng.choice, (_MOODS, _COLOURS, _THINGS, _PLACES))
+        plot = (rng.choice(options) for options in _PLOT)
+        return " ".join(plot).format(hero=hero, friend=friend, mood=mood, colour=colour, thing=thing, place=place)
+
+    return Dataset.from_dict({"text": [story() for _ in range(200 if split == "test" else 3000)]})
+
+
+GENERATED = {
+    "generated:questions": demo_pairs,
+    "generated:mixed": demo_mixture,
+    "generated:answers": demo_answers,
+    "generated:stories": demo_stories,
+}

@@ -2,7 +2,7 @@
 
 import codecs
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -52,37 +52,49 @@ def load_feedback(
         ValueError: The split does not exist, or the data is malformed or ambiguous. The message gives the place.
     """
     source = os.fspath(path_or_hub_name)
+    found = locate(path_or_hub_name, split, name, streaming, encoding)
+    if isinstance(found, list):
+        return _from_files(found, source, ColumnNames(columns), encoding, streaming)
+    rows = found.to_iterable_dataset() if streaming and isinstance(found, Dataset) else found
+    return standardize(rows, columns, source=source)
+
+
+def locate(
+    path_or_hub_name: str | os.PathLike[str],
+    split: str | None,
+    name: str | None,
+    streaming: bool,
+    encoding: str | None,
+    formats: Mapping[str, str] = FORMATS,
+) -> list[Path] | Dataset | IterableDataset:
+    """The split's files, where we read them ourselves, and otherwise its rows."""
+    source = os.fspath(path_or_hub_name)
     path = Path(source).expanduser()
     if not source:
         raise ValueError("`path_or_hub_name` is empty. Pass a file, a folder or the name of a dataset on the Hub.")
     if not path.exists():
-        if not isinstance(path_or_hub_name, str) or _looks_like_a_path(source):
+        if not isinstance(path_or_hub_name, str) or _looks_like_a_path(source, formats):
             raise FileNotFoundError(f"{source} does not exist (looked for {path.absolute()}). Check the path.")
         if tables := _tables_on_hub(source, split, name):
-            return _from_files(tables, source, ColumnNames(columns), encoding, streaming)
+            return tables
         _refuse_encoding(encoding, source)
-        return standardize(_from_hub(source, split, name, streaming), columns, source=source)
+        return _from_hub(source, split, name, streaming)
     if name is not None:
         raise ValueError(f"`name` selects a configuration on the Hub, but {source} is local. Pass its subfolder.")
 
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         _refuse_encoding(encoding, source)
-        dataset = _from_disk(path, split)
-    else:
-        files = split_files(path, split) if path.is_dir() else _single_file(path, split)
-        if file_format(files[0]) != "parquet":
-            return _from_files(files, source, ColumnNames(columns), encoding, streaming)
-        _refuse_encoding(encoding, source)
-        dataset = _from_parquet(files)
-    return standardize(dataset.to_iterable_dataset() if streaming else dataset, columns, source=source)
+        return _from_disk(path, split)
+    files = split_files(path, split, formats) if path.is_dir() else _single_file(path, split, formats)
+    if file_format(files[0]) != "parquet":
+        return files
+    _refuse_encoding(encoding, source)
+    return _from_parquet(files)
 
 
-def _looks_like_a_path(source: str) -> bool:
-    if "://" in source:
-        return False
-    return (
-        bool(file_format(Path(source))) or source.startswith((".", "/", "~")) or "\\" in source or source.count("/") > 1
-    )
+def _looks_like_a_path(source: str, formats: Mapping[str, str]) -> bool:
+    has_path_marks = source.startswith((".", "/", "~")) or "\\" in source or source.count("/") > 1
+    return "://" not in source and (has_path_marks or file_format(Path(source), formats) is not None)
 
 
 def _refuse_encoding(encoding: str | None, source: str) -> None:
@@ -113,9 +125,9 @@ def _from_disk(folder: Path, split: str | None) -> Dataset:
     return splits[choose_split(str(folder), split, list(splits))]
 
 
-def _single_file(path: Path, split: str | None) -> list[Path]:
-    if file_format(path) is None:
-        raise ValueError(f"{path} has no known ending. Save it as one of {', '.join(FORMATS)}; .gz may follow.")
+def _single_file(path: Path, split: str | None, formats: Mapping[str, str]) -> list[Path]:
+    if file_format(path, formats) is None:
+        raise ValueError(f"{path} has no known ending. Save it as one of {', '.join(formats)}; .gz may follow.")
     choose_split(str(path), split, ["train"])
     return [path]
 
@@ -144,22 +156,25 @@ def _from_parquet(files: list[Path]) -> Dataset:
 def _from_files(
     files: list[Path], source: str, names: ColumnNames, encoding: str | None, streaming: bool
 ) -> Dataset | IterableDataset:
-    if file_format(files[0]) == "xlsx":
-        _refuse_encoding(encoding, source)
-        encodings = dict.fromkeys(files, "")
-    else:
-        try:
-            encodings = {path: codecs.lookup(encoding or detect_encoding(path)).name for path in files}
-        except LookupError:
-            raise ValueError(f"{encoding!r} is not an encoding. Pass a name such as 'cp1252' or 'utf-16'.") from None
+    encodings = encodings_of(files, source, encoding)
     if streaming:  # the stream may be read after the working directory has changed
         encodings = {path.absolute(): found for path, found in encodings.items()}
-    records = partial(_records, encodings, names)
+    records = partial(records_of, encodings, names)
     plan = make_plan(records, names, source, streaming=streaming)
     return as_stream(records, plan) if streaming else remember(to_dataset(records, plan))
 
 
-def _records(encodings: dict[Path, str], names: ColumnNames) -> Iterator[tuple[Place, Row]]:
+def encodings_of(files: list[Path], source: str, encoding: str | None) -> dict[Path, str]:
+    if file_format(files[0]) == "xlsx":
+        _refuse_encoding(encoding, source)
+        return dict.fromkeys(files, "")
+    try:
+        return {path: codecs.lookup(encoding or detect_encoding(path)).name for path in files}
+    except LookupError:
+        raise ValueError(f"{encoding!r} is not an encoding. Pass a name such as 'cp1252' or 'utf-16'.") from None
+
+
+def records_of(encodings: dict[Path, str], names: ColumnNames) -> Iterator[tuple[Place, Row]]:
     for path, encoding in encodings.items():
         match file_format(path):
             case "xlsx":

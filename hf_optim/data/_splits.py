@@ -1,7 +1,7 @@
 """Finds the data files of a folder, and the split that each belongs to."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from hf_optim.data._errors import MissingSplitError
@@ -28,8 +28,8 @@ def _unpacked(path: Path) -> Path:
     return Path(path.name.lower().removesuffix(".gz"))
 
 
-def file_format(path: Path) -> str | None:
-    return FORMATS.get(_unpacked(path).suffix)
+def file_format(path: Path, formats: Mapping[str, str] = FORMATS) -> str | None:
+    return formats.get(_unpacked(path).suffix)
 
 
 def choose_split(source: str, split: str | None, available: Collection[str]) -> str:
@@ -53,15 +53,15 @@ def _in_number_order(path: Path) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.as_posix())]
 
 
-def split_files(folder: Path, split: str | None) -> list[Path]:
+def split_files(folder: Path, split: str | None, formats: Mapping[str, str] = FORMATS) -> list[Path]:
     files = [
         path.relative_to(folder)
         for path in folder.rglob("*")
-        if file_format(path) and path.is_file() and path.name not in _METADATA
+        if file_format(path, formats) and path.is_file() and path.name not in _METADATA
     ]
     files = [path for path in files if not any(part.startswith((".", "~$", "__")) for part in path.parts)]
     if not files:
-        raise FileNotFoundError(f"{folder} holds no saved dataset and no data file. Add one of {', '.join(FORMATS)}.")
+        raise FileNotFoundError(f"{folder} holds no saved dataset and no data file. Add one of {', '.join(formats)}.")
     has_names = any(map(_split_of, files))
     splits: dict[str, list[Path]] = {}
     for path in sorted(files, key=_in_number_order):

@@ -14,7 +14,7 @@ from hf_optim.reporting._plot import PICTURE_NAME
 from hf_optim.reporting._record import RunRecord
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
-_HEADLINE_METRICS = ("preference_accuracy", "rewards/accuracies", "loss")
+_HEADLINE_METRICS = ("preference_accuracy", "rewards/accuracies", "accuracy", "loss")
 
 
 class _Markdown(str):
@@ -55,7 +55,7 @@ def write_card(
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(link=_link, licence=_licence)
+    environment.filters.update(link=_link, licence=_licence, verbatim=lambda text: _Markdown(text.strip()))
     usable_id = repo_id if repo_id and _HUB_ID.fullmatch(repo_id) else "path/to/this/model"
     body = environment.get_template(f"{record.method}.md").render(
         name=name, run=record, results=results, repo_id=_Markdown(usable_id)

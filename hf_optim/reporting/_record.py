@@ -23,7 +23,7 @@ def _versions() -> dict[str, str]:
 class RunRecord:
     method: str
     model: str
-    reference: str  # a digest of the reference's weights, and the sources'
+    reference: str  # a digest of the reference's weights, and the sources'; empty if the method has none
     dataset: str | None
     train_rows: int | None
     steps: int
@@ -36,6 +36,7 @@ class RunRecord:
     quantization: dict[str, Any] | None
     details: dict[str, Any]
     results: dict[str, dict[str, float]]  # the latest evaluation under each metric prefix
+    optimizer_options: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=_versions)
 
     def save(self, folder: Path) -> None:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import create_repo
 from peft import PeftConfig, PeftModel
 from torch import nn
@@ -22,8 +21,6 @@ def check_arguments(
     eval_dataset: Any,
     data_collator: Any,
     compute_metrics: Any,
-    optimizer: Any,
-    optimizer_cls_and_kwargs: Any,
     peft_config: Any,
     quantization_config: Any,
 ) -> None:
@@ -34,7 +31,6 @@ def check_arguments(
         "`compute_metrics` is not supported, because no logits are built for it. Use the logged metrics, or "
         "`predict`, which returns each completion's log-probability.": compute_metrics,
         "`model` and `ref_model` are the same object. Leave `ref_model` out.": is_loaded and ref_model is model,
-        "Pass `optimizers` or `optimizer_cls_and_kwargs`, not both.": optimizer and optimizer_cls_and_kwargs,
         "`eval_strategy` is set but there is no `eval_dataset`. Pass one, or set `eval_strategy='no'`.": (
             args.eval_strategy != "no" and eval_dataset is None
         ),
@@ -64,17 +60,6 @@ def check_hub_access(args: PreferenceConfig) -> None:
     if args.push_to_hub and args.process_index == 0:
         name = args.hub_model_id or Path(args.output_dir).absolute().name
         create_repo(name, token=args.hub_token, private=args.hub_private_repo, exist_ok=True)
-
-
-def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    missing = [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in held]
-    if missing:
-        raise ValueError(
-            f"The optimizer lacks {len(missing)} trainable parameters, such as {missing[0]!r}, so they would never "
-            "change. It was probably built before `peft_config` added the adapters: pass `optimizer_cls_and_kwargs` "
-            "in place of `optimizers`, or call `get_peft_model` first."
-        )
 
 
 def disable_functional_dropout(model: nn.Module) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,20 +20,22 @@ from hf_optim.scoring._fingerprint import digest, digest_arithmetic
 from hf_optim.scoring._passes import ScoringPass
 from hf_optim.scoring._ranks import require_same_on_all_ranks
 from hf_optim.scoring._sources import Source, SourceModel
-from hf_optim.trainers._checks import check_arguments, check_hub_access, check_optimizer, disable_functional_dropout
+from hf_optim.trainers._checks import check_arguments, check_hub_access, disable_functional_dropout
 from hf_optim.trainers._config import PreferenceConfig
 from hf_optim.trainers._metrics import RunningMeans, ScoredRows, by_row, usual_metrics, with_margin
+from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer
 from hf_optim.trainers._policy import Policy
-from hf_optim.trainers._recording import RecordingTrainer
+from hf_optim.trainers._recording import Recording
 from hf_optim.trainers._reference import GivenReference, InitialPolicy
 from hf_optim.trainers._rows import ENCODED_COLUMNS, Collator, Grader, Row, Rows, Tally, encoded_rows, with_column
+from hf_optim.trainers._upstream import BareDPOTrainer
 
 logger = get_logger(__name__)
 
 REFERENCE_COLUMN = "reference_logps"
 
 
-class PreferenceTrainer(RecordingTrainer):
+class PreferenceTrainer(Recording, BareDPOTrainer):
     """A method supplies `_standardize`, `_row_losses` and a grader, and may add columns in `_annotate`."""
 
     loss_is_scaled_for_ga = True
@@ -63,11 +66,10 @@ class PreferenceTrainer(RecordingTrainer):
             eval_dataset=eval_dataset,
             data_collator=data_collator,
             compute_metrics=compute_metrics,
-            optimizer=parent_kwargs["optimizers"][0],
-            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
             peft_config=parent_kwargs["peft_config"],
             quantization_config=parent_kwargs["quantization_config"],
         )
+        optimizer_cls_and_kwargs = choose_optimizer(args, parent_kwargs["optimizers"][0], optimizer_cls_and_kwargs)
         self.args = args
         args.accelerator_config.dispatch_batches = False  # a stream's default, and packed batches cannot be split
         self._cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
@@ -86,6 +88,7 @@ class PreferenceTrainer(RecordingTrainer):
         super().__init__(
             model,
             args,
+            tags=["hf_optim", "trl", self._method],
             columns=[*ENCODED_COLUMNS, *columns, args.length_column_name],
             train_dataset=splits["train"],
             eval_dataset=_eval_splits(splits, eval_dataset),
@@ -109,7 +112,6 @@ class PreferenceTrainer(RecordingTrainer):
         self._splits = {name: self._with_reference(rows, name) for name, rows in splits.items()}
         self.train_dataset, self.eval_dataset = self._splits["train"], _eval_splits(self._splits, eval_dataset)
         self._means = {"train": RunningMeans(), "eval": RunningMeans()}
-        self._latest_result: dict[str, float] | None = None
         self._unlogged_tokens = torch.zeros((), dtype=torch.long, device=args.device)
 
     def _standardize(self, rows: Rows, name: str) -> Rows:
@@ -123,6 +125,9 @@ class PreferenceTrainer(RecordingTrainer):
     def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
         """One loss per row. Metrics of the method's own go to `means`."""
         raise NotImplementedError
+
+    def _reference_digest(self) -> str:
+        return self._reference.fingerprint
 
     def _encode(self, rows: Any, name: str) -> Rows:
         if not isinstance(rows, Dataset | IterableDataset):
@@ -177,16 +182,6 @@ class PreferenceTrainer(RecordingTrainer):
         if isinstance(rows, Dataset) and len(rows) < len(test_dataset):
             raise ValueError("Some rows are too long to score, so predictions would not line up. Raise `max_length`.")
         return super().get_test_dataloader(rows)
-
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
-        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-        # Other rows must not pass for the held-out ones in the card, unless they come under a name of their own.
-        is_held_out = eval_dataset is None or eval_dataset is self.eval_dataset or metric_key_prefix != "eval"
-        stands_in = self.eval_dataset is None and eval_dataset is not self.train_dataset
-        if self._latest_result is not None and (is_held_out or stands_in):
-            self._keep_result(metric_key_prefix, self._latest_result)
-        self._latest_result = None
-        return metrics
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """The micro-batches of a step, and their rows over all ranks, so that every row weighs the same."""
@@ -244,19 +239,16 @@ class PreferenceTrainer(RecordingTrainer):
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
         self._means["eval"] = RunningMeans()
-        self._reset_tallies(training=False)
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        with self._tallied(training=False):
+            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         means = with_margin(self._means["eval"].pop(self.accelerator))
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in means.items()})
         self._latest_result = {"rows": output.num_samples, **means}
-        self._warn_of_streams(training=False)
         return output
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._reset_tallies(training=True)
-        output = super().train(resume_from_checkpoint, *args, **kwargs)
-        self._warn_of_streams(training=True)
-        return output
+        with self._tallied(training=True):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:
@@ -266,15 +258,15 @@ class PreferenceTrainer(RecordingTrainer):
             self._unlogged_tokens.zero_()
         super().log(logs, start_time)
 
-    def _reset_tallies(self, training: bool) -> None:
-        for name, tally in self._tallies.items():
-            if (name == "train") == training:
-                tally.reset()
-
-    def _warn_of_streams(self, training: bool) -> None:
-        for name, tally in self._tallies.items():
-            if (name == "train") == training:
-                tally.warn()
+    @contextmanager
+    def _tallied(self, training: bool) -> Iterator[None]:
+        """Warn at the end of what the streams dropped or cut meanwhile."""
+        tallies = [tally for name, tally in self._tallies.items() if (name == "train") == training]
+        for tally in tallies:
+            tally.reset()
+        yield
+        for tally in tallies:
+            tally.warn()
 
 
 def _given_reference(

@@ -1,9 +1,9 @@
-"""What a preference trainer leaves beside the weights: a record of the run, its curves, and a model card."""
+"""What our trainers leave beside the weights: a record of the run, its curves, and a model card."""
 
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from hf_optim._files import atomic_path
 from hf_optim._logging import get_logger
@@ -11,23 +11,31 @@ from hf_optim.reporting._card import write_card
 from hf_optim.reporting._plot import PICTURE_NAME, draw_runs, has_curves
 from hf_optim.reporting._record import RunRecord, last_complete_checkpoint
 from hf_optim.scoring._architecture import base_model
-from hf_optim.trainers._config import PreferenceConfig
-from hf_optim.trainers._upstream import BareDPOTrainer
+from hf_optim.trainers._optimizers import FlushAtLastStep, optimizer_metrics, optimizer_name, optimizer_options
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Parent
+else:
+    _Parent = object
 
 logger = get_logger(__name__)
 
 _LOSS_OPTIONS = ("beta", "loss_type", "loss_weights", "max_length", "fusion", "clip_probabilities", "alpha")
 
 
-class RecordingTrainer(BareDPOTrainer):
+class Recording(_Parent):
+    """A mixin that goes before a trainer."""
+
     # The name of the method's card template, and its Hub tag.
     _method: ClassVar[str]
 
-    def __init__(self, model: Any, args: PreferenceConfig, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._latest_result: dict[str, float] | None = None
         self._results: list[tuple[str, dict[str, float]]] = []
         self._best_step: int | None = None
         self._dataset_name: str | None = None
-        super().__init__(model, args, tags=["hf_optim", "trl", self._method], **kwargs)
+        super().__init__(*args, **kwargs)
+        self.add_callback(FlushAtLastStep)
         # Noted now, as a recipe may replace the model with its merged form.
         self._adapter = getattr(self.model, "active_peft_config", None)
         self._quantization = getattr(base_model(self.model).config, "quantization_config", None)
@@ -38,7 +46,7 @@ class RecordingTrainer(BareDPOTrainer):
 
     def _reference_digest(self) -> str:
         """A digest of every model that the loss compares the policy with."""
-        return self._reference.fingerprint
+        return ""
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -71,8 +79,26 @@ class RecordingTrainer(BareDPOTrainer):
         """The step whose weights the model holds."""
         return self.state.global_step if self._best_step is None else self._best_step
 
-    def _keep_result(self, prefix: str, result: dict[str, float]) -> None:
-        self._results.append((prefix, {"step": self._weights_step, **result}))
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        metrics = {name.removeprefix(f"{metric_key_prefix}_"): value for name, value in output.metrics.items()}
+        self._latest_result = {"rows": output.num_samples, **metrics}
+        return output
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
+        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        # Other rows must not pass for the held-out ones in the card, unless they come under a name of their own.
+        is_held_out = eval_dataset is None or eval_dataset is self.eval_dataset or metric_key_prefix != "eval"
+        stands_in = self.eval_dataset is None and eval_dataset is not self.train_dataset
+        if self._latest_result is not None and (is_held_out or stands_in):
+            self._results.append((metric_key_prefix, {"step": self._weights_step, **self._latest_result}))
+        self._latest_result = None
+        return metrics
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(optimizer_metrics(self.optimizer))
+        super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
@@ -106,7 +132,6 @@ class RecordingTrainer(BareDPOTrainer):
     def _record(self) -> RunRecord:
         args, base = self.args, base_model(self.model)
         adapter, quantization = self._adapter, self._quantization
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
         return RunRecord(
             method=self._method,
             model=base.config.name_or_path,
@@ -116,7 +141,8 @@ class RecordingTrainer(BareDPOTrainer):
             steps=self._weights_step,
             seed=args.seed,
             global_batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-            optimizer=None if optimizer is None else type(optimizer).__name__,
+            optimizer=optimizer_name(self.optimizer),
+            optimizer_options=optimizer_options(self.optimizer),
             dtype=str(base.dtype).removeprefix("torch."),
             args=args.to_dict(),
             adapter=adapter and adapter.to_dict(),

@@ -1,0 +1,98 @@
+"""What the pretrain and sft recipes need before their trainer: checked rows, a tokenizer and a fresh model."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
+
+from hf_optim.data._errors import brief
+from hf_optim.optim._options import COUNT
+
+_END = "<|endoftext|>"
+_TOKENIZER_ROWS = 200_000
+_STREAM_ROWS_CHECKED = 100
+
+
+@dataclass
+class ArchitectureArguments:
+    """The Llama to pretrain. The defaults are those of GaLore's 60M model."""
+
+    hidden_size: int = 512
+    intermediate_size: int | None = field(default=None, metadata={"help": "By default 8/3 of `hidden_size`."})
+    num_hidden_layers: int = 8
+    num_attention_heads: int = 8
+    num_key_value_heads: int | None = None
+    tie_word_embeddings: bool = False
+    tokenizer_name: str | None = field(
+        default=None, metadata={"help": "A tokenizer to use. By default a byte-level BPE is learnt from the data."}
+    )
+    vocab_size: int = field(default=32000, metadata={"help": "The most tokens that a learnt tokenizer gets."})
+    dtype: str = field(default="float32", metadata={"choices": ["float32", "bfloat16"]})
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name.startswith("num_") or name.endswith("_size"):
+                COUNT.check(name, 1 if value is None else value)
+        heads = self.num_attention_heads
+        if self.hidden_size % (2 * heads) or heads % (self.num_key_value_heads or heads):
+            raise ValueError(
+                "`hidden_size` must be a multiple of twice `num_attention_heads`, and that of `num_key_value_heads`; "
+                f"got {self.hidden_size}, {heads} and {self.num_key_value_heads}."
+            )
+        if self.vocab_size < 257:
+            raise ValueError(f"`vocab_size` must be at least 257, for the bytes and an end; got {self.vocab_size}.")
+        if self.dtype not in ("float32", "bfloat16"):
+            raise ValueError(f"`dtype` must be float32 or bfloat16, got {self.dtype!r}.")
+
+
+def with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:
+    """Refuse rows that have none of these sets of columns, or an empty cell in the set that they have."""
+    if rows is None:
+        return None
+    columns = rows.column_names or list(next(iter(rows)))
+    layout = next((layout for layout in layouts if set(layout) <= set(columns)), None)
+    if layout is None:
+        raise ValueError(
+            f"The {name} data has the columns {columns}, but needs {' or '.join(map(' + '.join, layouts))}. Map yours "
+            f"with `--dataset_columns {layouts[0][0]}=NAME`."
+        )
+    checked = rows.select_columns(list(layout))
+    for index, row in enumerate(islice(checked, None if isinstance(rows, Dataset) else _STREAM_ROWS_CHECKED)):
+        kinds = {type(value) for value in row.values()}
+        if kinds not in ({str}, {list}) or (kinds == {list} and len(layouts) == 1):
+            raise ValueError(f"Row {index} of the {name} data is {brief(row)}. Fill it with text, or remove it.")
+    # TRL would take a prompt or a `label` beside the text for another layout.
+    return checked if len(layouts) == 1 else rows
+
+
+def make_tokenizer(architecture: ArchitectureArguments, rows: Any, column: str, trust_remote_code: bool) -> Any:
+    if architecture.tokenizer_name is not None:
+        return AutoTokenizer.from_pretrained(architecture.tokenizer_name, trust_remote_code=trust_remote_code)
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=architecture.vocab_size, special_tokens=[_END], initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
+    )
+    tokenizer.train_from_iterator((row[column] for row in islice(rows, _TOKENIZER_ROWS)), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_END)
+
+
+def make_llama(architecture: ArchitectureArguments, tokenizer: Any, context: int, seed: int) -> LlamaForCausalLM:
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=architecture.hidden_size,
+        intermediate_size=architecture.intermediate_size or -(-architecture.hidden_size // 6) * 16,
+        num_hidden_layers=architecture.num_hidden_layers,
+        num_attention_heads=architecture.num_attention_heads,
+        num_key_value_heads=architecture.num_key_value_heads,
+        tie_word_embeddings=architecture.tie_word_embeddings,
+        max_position_embeddings=context,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    set_seed(seed)
+    return LlamaForCausalLM(config).to(getattr(torch, architecture.dtype))

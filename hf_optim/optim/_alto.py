@@ -1,0 +1,113 @@
+"""ALTO (Zhao, Li, Zhou, Tan and Jia, NeurIPS 2025): Lamb on the exploration adaptor's gradient."""
+
+import torch
+from torch import Tensor
+
+from hf_optim.optim._adam import AdamTensors, adam_moments, adamw_update
+from hf_optim.optim._base import GradientOptimizer, gradient
+from hf_optim.optim._exploration import check_exploration, explore
+from hf_optim.optim._groups import Group, Parameters, usual_groups
+from hf_optim.optim._options import ADAM_RULES, DECAY_RATE, NOT_NEGATIVE, NUMBER, SWITCH
+from hf_optim.optim._precision import norm, widened, working_dtype, zeros_for
+from hf_optim.optim._state import Slot
+
+_RATIO_EPS = 1e-6
+_NORM_EPS = 1e-10
+
+
+def trust_ratio(weight_norm: Tensor, update_norm: Tensor) -> Tensor:
+    """φ / (‖r‖ + ε₂φ) with φ = ‖θ‖ + ε₃; 1 where either norm is zero."""
+    size = weight_norm + _NORM_EPS
+    return torch.where((weight_norm > 0) & (update_norm > 0), size / (update_norm + _RATIO_EPS * size), 1.0)
+
+
+class ALTO(GradientOptimizer):
+    """Layer-wise adaptive steps for large batches, which keep moving along the valleys of the loss.
+
+    For each tensor θ, with Adam's bias-corrected moments m and v of the adapted gradient (see `ExplorationAdaptor`):
+
+        r = m / (√v + eps) + weight_decay · θ
+        θ ← θ − lr · r · ‖θ‖ / ‖r‖
+
+    Vectors, and tensors that are all zero at their first step, such as LoRA's B, would hardly move under that rule.
+    They take the step `lr · absolute_lr_scale · r`.
+
+    Args:
+        params: A model, named parameters, parameters or groups. With the first two, vectors are not decayed.
+        lr: The share of its norm by which a tensor moves: typically 10 to 20 times AdamW's rate.
+        alpha: The adaptor's. At 0 this is Lamb. For small batches the paper takes 0.5, with `beta=0.01`.
+        beta: The adaptor's decay rate, the paper's β₁.
+        betas: Adam's, the paper's β₂ and β₃.
+        eps: Adam's.
+        weight_decay: As above.
+        trust_ratio: False gives every tensor of a group the absolute step.
+        absolute_lr_scale: The factor on `lr` for tensors that take the absolute step.
+        seed: For the rounding of half-precision weights. It must be the same on all ranks.
+    """
+
+    _name = "alto"
+    _rules = ADAM_RULES | {
+        "alpha": NUMBER,
+        "beta": DECAY_RATE,
+        "trust_ratio": SWITCH,
+        "absolute_lr_scale": NOT_NEGATIVE,
+    }
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        alpha: float = -5.0,
+        beta: float = 0.99,
+        *,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-6,
+        weight_decay: float = 1e-4,
+        trust_ratio: bool = True,
+        absolute_lr_scale: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "alpha": alpha,
+            "beta": beta,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "trust_ratio": trust_ratio,
+            "absolute_lr_scale": absolute_lr_scale,
+            "seed": seed,
+        }
+        super().__init__(usual_groups(params), defaults, params)
+
+    def _check_options(self, options: Group) -> None:
+        super()._check_options(options)
+        check_exploration(options["alpha"], options["beta"])
+
+    def _update(self, slots: list[Slot]) -> None:
+        # Two buffers serve all tensors: on a CPU, fresh memory for each would cost more than the arithmetic.
+        largest = max(slot.weight.numel() for slot in slots)
+        buffers: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        for slot in slots:
+            weight = slot.weight
+            kind = weight.device, working_dtype(weight)
+            if kind not in buffers:
+                buffers[kind] = torch.empty(2, largest, device=kind[0], dtype=kind[1])
+            self._update_one(slot, *(row[: weight.numel()].view(weight.shape) for row in buffers[kind]))
+
+    def _update_one(self, slot: Slot, adapted: Tensor, descent: Tensor) -> None:
+        group, state = slot.group, self.state[slot.weight]
+        if not state:
+            is_relative = slot.weight.ndim > 1 and bool(slot.weight.any())
+            state.update(step=0, is_relative=is_relative, gradient_average=zeros_for(slot.weight))
+        state["step"] += 1
+        explore(gradient(slot), state["gradient_average"], group["alpha"], group["beta"], out=adapted)
+        with widened(slot.weight, self._seed(slot)) as weight:
+            # A unit Adam step from −weight_decay · θ ends at −r.
+            torch.mul(weight, -group["weight_decay"], out=descent)
+            tensors = AdamTensors(descent, adapted, adam_moments(state, weight), state["step"])
+            adamw_update([tensors], lr=1.0, betas=group["betas"], eps=group["eps"])
+            if state["is_relative"] and group["trust_ratio"]:
+                weight.addcmul_(descent, trust_ratio(norm(weight), norm(descent)), value=float(group["lr"]))
+            else:
+                weight.add_(descent, alpha=float(group["lr"]) * group["absolute_lr_scale"])

@@ -1,0 +1,179 @@
+"""The exploration adaptor E (Zhao, Li, Zhou, Tan and Jia, NeurIPS 2025), around any torch optimizer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hf_optim.optim._base import GradientOptimizer, gradient
+from hf_optim.optim._groups import Group, Parameters, usual_groups
+from hf_optim.optim._options import DECAY_RATE, NUMBER, WHOLE
+from hf_optim.optim._precision import HALF, widened, zeros_for
+from hf_optim.optim._state import BaseOptimizer, Slot, copied_to
+
+
+def explore(grad: Tensor, average: Tensor, alpha: float, beta: float, out: Tensor | None = None) -> Tensor:
+    """g + c · (g − ḡ) with c = alpha · (1 − beta). Then ḡ, the moving `average`, takes in g.
+
+    This equals the paper's g + alpha · a, where a averages the differences of successive gradients, with one buffer
+    in place of two.
+    """
+    grad = grad.to(average.dtype)
+    adapted = torch.lerp(grad, average, -alpha * (1 - beta), out=out)
+    average.lerp_(grad, 1 - beta)
+    return adapted
+
+
+def check_exploration(alpha: float, beta: float) -> None:
+    NUMBER.check("alpha", alpha)
+    DECAY_RATE.check("beta", beta)
+    if abs(alpha) * (1 - beta) >= 1:
+        raise ValueError(
+            f"`alpha={alpha}` with `beta={beta}` is unstable: |alpha| must be below 1 / (1 − beta) = "
+            f"{1 / (1 - beta):.4g}. The paper uses −5 with 0.99 for large batches, and 0.5 with 0.01 for small ones."
+        )
+
+
+class ExplorationAdaptor(GradientOptimizer):
+    """Steps `optimizer` on g + alpha · a, where a is the moving average of g_k − g_(k−1) at rate `beta`.
+
+    It shares its groups with `optimizer`. Schedule, step and save the adaptor; its state includes the other's.
+
+    Args:
+        optimizer: Any torch optimizer that steps without a closure.
+        alpha: Below 0, the search keeps moving along valleys; above 0, it converges sooner. |alpha| · (1 − beta) < 1.
+        beta: The decay rate of the average.
+        seed: For the rounding of half-precision weights. It must be the same on all ranks.
+    """
+
+    _name = "exploration_adaptor"
+    _rules = {}  # noqa: RUF012
+    _shared_options = ()
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, alpha: float = -5.0, beta: float = 0.99, *, seed: int = 0
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+            raise TypeError(
+                "ExplorationAdaptor wraps an optimizer that steps without a closure, such as "
+                f"`torch.optim.AdamW(model.parameters())`, not {optimizer!r:.60}."
+            )
+        check_exploration(alpha, beta)
+        WHOLE.check("seed", seed)
+        super().__init__([{"params": group["params"]} for group in optimizer.param_groups], {}, None)
+        self.base_optimizer = optimizer
+        self.param_groups, self.defaults = optimizer.param_groups, optimizer.defaults
+        # Not in the groups, where RMSprop has an alpha of its own.
+        self._progress.update(alpha=float(alpha), beta=float(beta), seed=int(seed))
+        self._stand_ins: dict[Tensor, Tensor] = {}
+
+    @classmethod
+    def factory(cls) -> Callable[..., Self]:
+        """For `optimizer_cls_and_kwargs`. `base` is a class, or a name in `torch.optim`, and gets the other options."""
+        return cls._around_new
+
+    @classmethod
+    def _around_new(
+        cls,
+        params: Parameters,
+        base: Any = "AdamW",
+        alpha: float = -5.0,
+        beta: float = 0.99,
+        seed: int = 0,
+        **options: Any,
+    ) -> Self:
+        kind = getattr(torch.optim, base, None) if isinstance(base, str) else base
+        if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+            raise ValueError(f"`base` must be an optimizer class or its name in torch.optim, like 'SGD'; got {base!r}.")
+        groups: Any = params if issubclass(kind, BaseOptimizer) else usual_groups(params)
+        return cls(kind(groups, **options), alpha, beta, seed=seed)
+
+    @property
+    def _shared(self) -> Group:
+        return self._progress
+
+    def _options(self) -> dict[str, Any]:
+        return {"lr": self.defaults.get("lr"), **{name: self._progress[name] for name in ("alpha", "beta", "seed")}}
+
+    def add_param_group(self, param_group: Group) -> None:
+        if hasattr(self, "base_optimizer"):
+            self.base_optimizer.add_param_group(param_group)
+        else:
+            super().add_param_group(param_group)
+
+    def train(self) -> None:
+        getattr(self.base_optimizer, "train", lambda: None)()
+
+    def eval(self) -> None:
+        getattr(self.base_optimizer, "eval", lambda: None)()
+
+    def _before_step(self) -> None:
+        """The base optimizer decides for itself where the weights are at its step."""
+
+    def _update(self, slots: list[Slot]) -> None:
+        with self._in_float32() as stand_ins, ExitStack() as after_step:
+            for slot in slots:
+                state = self.state[slot.weight]
+                if not state:
+                    state["gradient_average"] = zeros_for(slot.weight)
+                grad, target = gradient(slot), stand_ins.get(slot.weight, slot.weight)
+                adapted = explore(grad, state["gradient_average"], self._progress["alpha"], self._progress["beta"])
+                if target is not slot.weight:
+                    target.data = after_step.enter_context(widened(slot.weight, self._seed(slot)))
+                after_step.callback(setattr, target, "grad", target.grad)
+                target.grad = adapted.to(target.dtype)
+            self.base_optimizer.step()
+
+    @contextmanager
+    def _in_float32(self) -> Iterator[dict[Tensor, Tensor]]:
+        """Show the base optimizer a float32 stand-in for each half-precision weight, which is empty between steps.
+
+        It then keeps float32 state, and its small updates reach the weights through stochastic rounding.
+        """
+        if isinstance(self.base_optimizer, BaseOptimizer):  # does so itself
+            yield {}
+            return
+        base, originals = self.base_optimizer, [group["params"] for group in self.param_groups]
+        for weight in (slot.weight for slot in self._slots() if slot.weight.dtype in HALF):
+            if weight not in self._stand_ins:
+                self._stand_ins[weight] = weight.new_empty(0, dtype=torch.float32)
+                if earlier := base.state.pop(weight, None):
+                    base.state[self._stand_ins[weight]] = {name: _wide(value) for name, value in earlier.items()}
+        for group in self.param_groups:
+            group["params"] = [self._stand_ins.get(weight, weight) for weight in group["params"]]
+        try:
+            yield self._stand_ins
+        finally:
+            self.param_groups = base.param_groups  # a new list, if the base has loaded a state
+            for group, weights in zip(self.param_groups, originals, strict=True):
+                group["params"] = weights
+            for weight, stand_in in self._stand_ins.items():
+                stand_in.data = weight.new_empty(0, dtype=torch.float32)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The base optimizer's, with the adaptor's own under one more key."""
+        with self._in_float32():
+            inner = self.base_optimizer.state_dict()
+        own = super().state_dict()
+        return {**inner, "exploration_adaptor": {"state": own["state"], "hf_optim": own["hf_optim"]}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        inner = dict(state_dict)
+        own = inner.pop("exploration_adaptor", inner)
+        progress = self._checked_progress(own)
+        with self._in_float32():
+            self.base_optimizer.load_state_dict(inner)
+        self.param_groups, self._progress = self.base_optimizer.param_groups, progress
+        self.state.clear()
+        for slot in self._slots():
+            if slot.position in own["state"]:
+                self.state[slot.weight] = copied_to(own["state"][slot.position], slot.weight.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "base_optimizer": self.base_optimizer, "_stand_ins": self._stand_ins}
+
+
+def _wide(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF else value

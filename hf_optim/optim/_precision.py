@@ -1,0 +1,85 @@
+"""Updates of half-precision weights that are right on average, with no master copy."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import xxhash
+from torch import Tensor
+
+HALF = (torch.bfloat16, torch.float16)
+_PIECE = 1 << 22
+# Any odd stride keeps each element's dither uniform. This one, 2^16 over the golden ratio, also spreads neighbours.
+_STRIDE = 40503
+
+
+def derive_seed(*parts: int | str) -> int:
+    """63 bits that depend on every part, and are the same in every process."""
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def working_dtype(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def zeros_for(weight: Tensor) -> Tensor:
+    """A buffer of the weight's shape, in at least float32."""
+    return torch.zeros(weight.shape, dtype=working_dtype(weight), device=weight.device)
+
+
+def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Matching slices of equally shaped tensors, small enough that a float32 copy of one costs little."""
+    rows = max(1, _PIECE // max(1, math.prod(tensors[0].shape[1:])))
+    return zip(*(torch.atleast_1d(tensor).split(rows) for tensor in tensors), strict=True)
+
+
+def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Move float32 `values`, in place, to one of their two neighbours in `dtype`, so that the mean is kept.
+
+    Each element's dither is uniform over seeds, which is all that needs; it takes no random number per element.
+    """
+    count = values.numel()
+    period = (torch.arange(min(count, 1 << 16), device=values.device) * _STRIDE + seed % (1 << 16)) & 0xFFFF
+    dither = period.int().repeat(-(-count // (1 << 16)))[:count].view(values.shape)
+    if dtype == torch.bfloat16:  # the upper half of a float32
+        values.view(torch.int32).add_(dither).bitwise_and_(-(1 << 16))
+        return values
+    half = torch.finfo(dtype)
+    binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+    spacing = binade.clamp_(min=half.tiny).mul_(half.eps)
+    # 13 bits, as more would themselves be rounded in the sum.
+    return values.div_(spacing).add_(dither >> 3, alpha=2**-13).floor_().mul_(spacing)
+
+
+@contextmanager
+def widened(weight: Tensor, seed: int) -> Iterator[Tensor]:
+    """The weight, to be changed in place. In half precision it is a float32 copy, which is then rounded back."""
+    if weight.dtype not in HALF:
+        yield weight
+        return
+    wide = weight.float()
+    yield wide
+    for index, (target, values) in enumerate(pieces(weight, wide)):
+        target.copy_(round_stochastically(values, weight.dtype, derive_seed(seed, index)))
+
+
+def add_scaled(weight: Tensor, direction: Tensor, scale: float, seed: int, shrink: float = 1.0) -> None:
+    """weight ← shrink · weight + scale · direction."""
+    for index, (part, its_direction) in enumerate(pieces(weight, direction)):
+        with widened(part, derive_seed(seed, index)) as wide:
+            if shrink != 1:
+                wide.mul_(shrink)
+            wide.add_(its_direction, alpha=scale)
+
+
+def norm(tensor: Tensor) -> Tensor:
+    """The L2 norm, in at least float32."""
+    if tensor.is_cpu and tensor.dtype not in HALF and tensor.is_contiguous():
+        return torch.dot(tensor.view(-1), tensor.view(-1)).sqrt()  # several times faster there
+    return torch.linalg.vector_norm(tensor, dtype=working_dtype(tensor))
+
+
+def norms(tensors: list[Tensor]) -> list[float]:
+    """Each tensor's L2 norm, with a single wait for the device."""
+    return torch.stack([norm(tensor).to(tensors[0].device) for tensor in tensors]).tolist() if tensors else []

@@ -1,0 +1,251 @@
+"""SARA (Zhang, Yin, Wang and others, NeurIPS 2025): low-rank Adam in sampled subspaces."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hf_optim.optim._adam import adamw_update
+from hf_optim.optim._base import GradientOptimizer, first_non_finite, gradient
+from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_groups
+from hf_optim.optim._hooks import Hooks, Replicas
+from hf_optim.optim._inner import INNER, bitsandbytes, corrected_eps, fira_residual, transport_momentum
+from hf_optim.optim._options import ADAM_RULES, COUNT, POSITIVE, SWITCH, one_of, optional
+from hf_optim.optim._precision import widened, working_dtype
+from hf_optim.optim._state import Slot
+from hf_optim.optim._subspace import choose_basis, is_flipped, overlap, upright
+from hf_optim.optim._targets import is_matrix, projected_names
+
+_GALORE_KEYS = {"update_proj_gap": "Call it `update_interval`.", "proj_type": "The shorter side is always projected."}
+
+
+class SARA(GradientOptimizer):
+    """Keeps each matrix's moments in a subspace of rank r, sampled anew from the gradient every so often.
+
+    The basis P holds r singular vectors of the gradient G, drawn in proportion to their singular values. Each step is
+
+        W ← W − lr · scale · P · inner(Pᵀ G),    then W ← (1 − lr · weight_decay) · W
+
+    Embeddings, output heads and vectors take Adam steps at the unscaled `lr`. As in GaLore, `eps` is added before
+    the bias correction, and the decay follows the step.
+
+    Args:
+        params: A model, named parameters, parameters or groups. Without names, every matrix is projected, unless
+            its group has `rank=None`.
+        lr: The learning rate.
+        rank: r. It is capped at the matrix's shorter side.
+        update_interval: Optimizer steps between two refreshes of the subspace.
+        scale: The factor on the step of projected matrices.
+        subspace: `"sampled"` (SARA), `"top"` (GaLore) or `"random"` (GoLore).
+        inner: `"adam"`, `"adafactor"`, `"adam_mini"` or `"adam_8bit"`. Adafactor takes its momentum from `betas[0]`.
+        residual: Also step along the part of G outside the subspace, as Fira does.
+        moments: At a refresh, `"keep"` them as they are, or `"transport"` the first into the new basis.
+        decomposition: `"gram"` or the slower `"svd"`. By default `"svd"` for the top subspace, which then follows
+            `galore-torch` step for step, and otherwise `"gram"`.
+        target_modules: Regular expressions, searched in parameter names, that choose the matrices to project.
+        per_layer: Update each parameter during the backward pass and free its gradient at once. This rules out
+            gradient accumulation, clipping, fp16 scaling and several processes.
+        betas: Adam's.
+        eps: Adam's.
+        weight_decay: As above.
+        seed: For the sampling, and the rounding of half-precision weights. It must be the same on all ranks.
+    """
+
+    _name = "sara"
+    _rules = ADAM_RULES | {
+        "rank": optional(COUNT),
+        "update_interval": COUNT,
+        "scale": POSITIVE,
+        "subspace": one_of("sampled", "top", "random"),
+        "inner": one_of(*INNER),
+        "residual": SWITCH,
+        "moments": one_of("keep", "transport"),
+        "decomposition": one_of(None, "gram", "svd"),
+    }
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        rank: int | None = 128,
+        update_interval: int = 200,
+        scale: float = 0.25,
+        *,
+        subspace: Literal["sampled", "top", "random"] = "sampled",
+        inner: Literal["adam", "adafactor", "adam_mini", "adam_8bit"] = "adam",
+        residual: bool = False,
+        moments: Literal["keep", "transport"] = "keep",
+        decomposition: Literal["gram", "svd"] | None = None,
+        target_modules: Sequence[str] | str | None = None,
+        per_layer: bool = False,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "rank": rank,
+            "update_interval": update_interval,
+            "scale": scale,
+            "subspace": subspace,
+            "inner": inner,
+            "residual": residual,
+            "moments": moments,
+            "decomposition": decomposition,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "seed": seed,
+        }
+        SWITCH.check("per_layer", per_layer)
+        self._per_layer = per_layer
+        super().__init__(_groups(params, target_modules), defaults, params)
+        self._attach()
+
+    def _attach(self) -> None:
+        self._replicas, self._hooks = Replicas(self), Hooks()
+        self._hooked: dict[Tensor, Slot] = {}
+        # Per-layer mode: the parameters that this step has dealt with, and whether their gradient was finite.
+        self._seen: dict[Tensor, bool] = {}
+        self._hook_parameters()
+
+    def _check_options(self, options: Group) -> None:
+        super()._check_options(options)
+        for key in _GALORE_KEYS.keys() & options.keys():
+            raise ValueError(f"`{key}` is galore-torch's option, not SARA's. {_GALORE_KEYS[key]}")
+        if options["inner"] == "adam_8bit":
+            bitsandbytes()
+
+    def _options(self) -> dict[str, Any]:
+        return {**super()._options(), "per_layer": self._per_layer}
+
+    def subspaces(self) -> dict[str, Tensor]:
+        """Each projected parameter's current basis, by name. A later refresh leaves these tensors as they are."""
+        states = {slot.name: self.state.get(slot.weight, {}) for slot in self._slots()}
+        return {name: state["basis"] for name, state in states.items() if "basis" in state}
+
+    def subspace_overlap(self, anchor: Mapping[str, Tensor] | None = None) -> float | None:
+        """The mean of ‖PᵀQ‖² / r over the projected matrices, from 0 to 1; None until there is a Q.
+
+        Q is the basis before the latest refresh, or the one in `anchor`, an earlier result of `subspaces()`.
+        """
+        if anchor is None:
+            values = [state["overlap"] for state in self.state.values() if "overlap" in state]
+        else:
+            values = [overlap(basis, anchor[name]) for name, basis in self.subspaces().items() if name in anchor]
+        return statistics.fmean(map(float, values)) if values else None
+
+    def train(self) -> None:
+        if dist.is_available() and dist.is_initialized():
+            self._replicas.search()
+
+    def _step(self, slots: list[Slot]) -> None:
+        self._replicas.stop_searching()
+        if not self._per_layer:
+            super()._step(slots)
+            return
+        self._hook_parameters()
+        for slot in slots:  # unfrozen or added since the last step
+            self._update_during_backward(slot.weight)
+        seen, self._seen = self._seen, {}
+        self._check_coverage(bool(seen))
+        culprit = next((self._hooked[weight] for weight, is_finite in seen.items() if not is_finite), None)
+        self._count_step(culprit and f"the gradient of {culprit.name}")
+
+    def _hook_parameters(self) -> None:
+        for slot in self._slots():
+            if self._per_layer and slot.weight.requires_grad:
+                if slot.weight not in self._hooked:
+                    self._hooks.add(slot.weight.register_post_accumulate_grad_hook, self._update_during_backward)
+                self._hooked[slot.weight] = slot  # anew each time, as loading a state replaces the groups
+
+    @torch.no_grad()
+    def _update_during_backward(self, weight: Tensor) -> None:
+        if self._replicas.wrapper is not None:
+            raise ValueError("`per_layer=True` would update each rank with its own gradient. Remove it to use DDP.")
+        if weight in self._seen:
+            raise ValueError(
+                "`per_layer=True` cannot accumulate gradients, but a second backward pass came before `step`. Remove "
+                "it, or set `gradient_accumulation_steps=1`."
+            )
+        slot = self._hooked[weight]
+        self._seen[weight] = first_non_finite([slot]) is None
+        if self._seen[weight]:
+            self._update([slot])
+        weight.grad = None
+
+    def _update(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            if slot.group["rank"] is not None and is_matrix(slot.weight):
+                self._update_projected(slot)
+            else:
+                self._update_whole(slot)
+
+    def _update_whole(self, slot: Slot) -> None:
+        group, tensors = slot.group, self._adam_tensors(slot)
+        # AdamW decays before its step. With these two values that comes to the same as decaying after it.
+        shrink = 1 - group["lr"] * group["weight_decay"]
+        lr, decay = group["lr"] * shrink, group["weight_decay"] / shrink
+        adamw_update([tensors], lr=lr, betas=group["betas"], eps=corrected_eps(group, tensors.step), weight_decay=decay)
+
+    def _update_projected(self, slot: Slot) -> None:
+        group, state = slot.group, self.state[slot.weight]
+        grad = gradient(slot).to(working_dtype(slot.weight))
+        if state.setdefault("step", 0) % group["update_interval"] == 0:
+            self._refresh(slot, grad)
+        state["step"] += 1
+        basis, scale = state["basis"], group["scale"]
+        projected = basis.mT @ upright(grad)
+        direction, correction = INNER[group["inner"]](projected, state, group)
+        shrink = 1 - float(group["lr"]) * group["weight_decay"]
+        size = -float(group["lr"]) * correction * shrink
+        with widened(slot.weight, self._seed(slot)) as weight:
+            _add_product(weight, basis, direction, size * scale, shrink)
+            if group["residual"]:
+                residual = _add_product(grad.clone(), basis, projected, -scale)
+                upright(weight).add_(fira_residual(upright(residual), projected, direction, state), alpha=size)
+
+    def _refresh(self, slot: Slot, grad: Tensor) -> None:
+        group, state = slot.group, self.state[slot.weight]
+        decomposition = group["decomposition"] or ("svd" if group["subspace"] == "top" else "gram")
+        generator = torch.Generator().manual_seed(self._seed(slot, "subspace"))
+        basis = choose_basis(grad, group["rank"], group["subspace"], decomposition, generator)
+        if (wrapper := self._replicas.wrapper) is not None:  # unlike hardware may order close values differently
+            dist.broadcast(basis, group=wrapper.process_group, group_src=0)
+        if "basis" in state:
+            state["overlap"] = overlap(basis, state["basis"])
+            if group["moments"] == "transport":
+                transport_momentum(state, basis.mT @ state["basis"])
+        state["basis"] = basis
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._hook_parameters()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_per_layer": self._per_layer}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_hooks"):  # a copy
+            self._attach()
+
+
+def _groups(params: Parameters, target_modules: Sequence[str] | str | None) -> list[Any]:
+    entries = as_list(params)
+    if not is_named(entries):
+        if target_modules is not None:
+            raise ValueError("`target_modules` needs names. Pass the model, or `model.named_parameters()`.")
+        return entries
+    chosen = projected_names(entries, params if isinstance(params, nn.Module) else None, target_modules)
+    return usual_groups(entries, lambda name, weight: {} if name in chosen else {"rank": None})
+
+
+def _add_product(matrix: Tensor, basis: Tensor, coordinates: Tensor, scale: float, shrink: float = 1.0) -> Tensor:
+    """upright(matrix) ← shrink · upright(matrix) + scale · basis @ coordinates, with no temporary of its size."""
+    factors = (coordinates.mT, basis.mT) if is_flipped(matrix) else (basis, coordinates)
+    return (matrix.addmm_ if matrix.ndim == 2 else matrix.baddbmm_)(*factors, beta=shrink, alpha=scale)

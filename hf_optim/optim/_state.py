@@ -1,0 +1,133 @@
+"""What all our optimizers share: checked groups, and a versioned state that keeps its dtypes."""
+
+import copy
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from hf_optim.optim._groups import Group
+from hf_optim.optim._options import Rule
+from hf_optim.optim._precision import derive_seed
+
+FORMAT_VERSION = 1
+
+
+class Slot(NamedTuple):
+    """One parameter and its place in the optimizer."""
+
+    weight: Tensor
+    group: Group
+    name: str
+    position: int
+
+
+class BaseOptimizer(torch.optim.Optimizer):
+    # The name under which the state is stored, and configs ask for the optimizer.
+    _name: ClassVar[str]
+    _rules: ClassVar[dict[str, Rule]]
+    # Options that belong to the optimizer as a whole, so that groups may not differ in them.
+    _shared_options: ClassVar[tuple[str, ...]] = ("seed",)
+    _model: weakref.ref[nn.Module] | None = None
+
+    def __init__(self, groups: list[Any], defaults: dict[str, Any], source: Any) -> None:
+        """`source` is what the user passed, and may be a model."""
+        self._check_options(defaults)
+        # Stored beside the parameters' state: plain numbers only.
+        self._progress: dict[str, Any] = {"step": 0}
+        self._model = weakref.ref(source) if isinstance(source, nn.Module) else None
+        super().__init__(groups, defaults)
+
+    def _check_options(self, options: Group) -> None:
+        for name, rule in self._rules.items():
+            rule.check(name, options[name])
+            options[name] = _plain(options[name])
+
+    def add_param_group(self, param_group: Group) -> None:
+        options = {**self.defaults, **param_group}
+        self._check_options(options)
+        for name in self._shared_options:
+            if options[name] != self.defaults[name]:
+                raise ValueError(f"`{name}` applies to all of {type(self).__name__}. Pass it there, not in a group.")
+        super().add_param_group(param_group)
+        param_group.update({name: options[name] for name in self._rules})
+        weights = param_group["params"]
+        if any(isinstance(weight, DTensor) or weight.is_complex() for weight in weights):
+            raise ValueError(
+                f"{type(self).__name__} takes neither sharded (DTensor) nor complex parameters. Load the model whole, "
+                "and use data parallelism."
+            )
+        if len(set(weights)) < len(weights):  # tied weights, listed under each of their names
+            first = sorted({weight: index for index, weight in reversed(list(enumerate(weights)))}.values())
+            for key in {"params", "param_names"} & param_group.keys():
+                param_group[key] = [param_group[key][index] for index in first]
+
+    @property
+    def _shared(self) -> Group:
+        """Where `_shared_options` are read. Loading a state restores the groups, but not the defaults."""
+        return self.param_groups[0]
+
+    def _options(self) -> dict[str, Any]:
+        """What it was built with, for a run's record."""
+        return {name: self.defaults[name] for name in self._rules}
+
+    def _slots(self) -> Iterator[Slot]:
+        position = 0
+        for group in self.param_groups:
+            for index, weight in enumerate(group["params"]):
+                name = group["param_names"][index] if "param_names" in group else f"parameter {position}"
+                yield Slot(weight, group, name, position)
+                position += 1
+
+    def _seed(self, slot: Slot, purpose: str = "rounding") -> int:
+        """Fresh at each step, and the same on every rank and after a resume."""
+        return derive_seed(self._shared["seed"], purpose, slot.position, self._progress["step"])
+
+    def state_dict(self) -> dict[str, Any]:
+        header = {"optimizer": self._name, "format_version": FORMAT_VERSION, **self._progress}
+        shapes = [list(slot.weight.shape) for slot in self._slots()]
+        return {**super().state_dict(), "hf_optim": {**header, "shapes": shapes}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        progress = self._checked_progress(state_dict)
+        # torch would cast the state to each parameter's dtype, which rounds float32 moments and 8-bit codes.
+        super().load_state_dict({**state_dict, "state": {}})
+        keys = (key for group in state_dict["param_groups"] for key in group["params"])
+        for key, slot in zip(keys, self._slots(), strict=True):
+            if key in state_dict["state"]:
+                self.state[slot.weight] = copied_to(state_dict["state"][key], slot.weight.device)
+        self._progress = progress
+
+    def _checked_progress(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        progress = copy.deepcopy(state_dict.get("hf_optim", {}))
+        if (writer := progress.pop("optimizer", "another optimizer")) != self._name:
+            raise ValueError(
+                f"This state was saved by {writer}, not by {self._name}. Resume with that optimizer, or load only the "
+                "model's weights."
+            )
+        if progress.pop("format_version") > FORMAT_VERSION:
+            raise ValueError("This optimizer state was written by a later version of hf_optim. Upgrade to read it.")
+        if progress.pop("shapes") != [list(slot.weight.shape) for slot in self._slots()]:
+            raise ValueError(
+                "This optimizer state belongs to other parameters. Build the model, its adapters and the optimizer as "
+                "in the run that saved it."
+            )
+        return progress
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_progress": self._progress}
+
+
+def copied_to(state: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    return {name: value.to(device, copy=True) if isinstance(value, Tensor) else value for name, value in state.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Sweeps yield NumPy scalars, which `weights_only` loading refuses."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,142 @@
+"""What all our configs add to `TrainingArguments`, as mixins that go before the parent config."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+from transformers import TrainingArguments
+
+from hf_optim._secrets import guarded, redacted
+from hf_optim.optim._names import check_options, optimizer_class
+from hf_optim.scoring._checkpoints import has_fast_bfloat16
+
+# A real base would put its defaults before those of the parent config.
+if TYPE_CHECKING:
+    from transformers import TrainingArguments as _Parent
+else:
+    _Parent = object
+
+
+class CheckedArguments(_Parent):
+    """Sound defaults for device and precision, no token in any file, and no option that is silently ignored."""
+
+    # Options that must keep their default, and why.
+    _unsupported: ClassVar[dict[str, str]] = {"parallelism_config": "only data parallelism is supported"}
+
+    def __post_init__(self) -> None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        self.use_cpu: bool = self.use_cpu or (accelerator is None and not os.environ.get("PJRT_DEVICE"))
+        self.bf16: bool | None
+        if self.bf16 is None and not self.fp16:
+            # TRL's default, bf16 everywhere, is refused by old GPUs and is ten times slower on most CPUs.
+            self.bf16 = not self.use_cpu and accelerator is not None and has_fast_bfloat16(accelerator)
+        super().__post_init__()
+        self._check()
+
+    def to_dict(self) -> dict[str, Any]:
+        return redacted(super().to_dict())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return guarded(vars(self))
+
+    @classmethod
+    def _adopt(cls, args: TrainingArguments, **changes: Any) -> Self:
+        """`args` as this class, without running the parents' `__post_init__` on it a second time."""
+        adopted = object.__new__(cls)
+        # Unless something must differ the two share their state, so that later edits of `args` count, as in TRL.
+        adopted.__dict__ = {**cls._defaults(), **vars(args), **changes} if changes else vars(args)
+        return adopted
+
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(cls)}
+
+    def _is_set(self, name: str) -> bool:
+        defaults = self._defaults()
+        return name in defaults and getattr(self, name) != defaults[name]
+
+    def _check(self) -> None:
+        """Refuse what the trainer would not honour. Trainers call this again, as fields may be set later."""
+        for name, reason in self._unsupported.items():
+            if self._is_set(name):
+                raise ValueError(f"`{name}={getattr(self, name)!r}` is not supported: {reason}. Remove it.")
+        launched_sharded = "true" in (os.environ.get(f"ACCELERATE_USE_{name}") for name in ("FSDP", "DEEPSPEED"))
+        if self.fsdp or self.deepspeed or launched_sharded:
+            raise ValueError(
+                "`fsdp` and `deepspeed` are not supported. Use plain data parallelism, with LoRA or QLoRA if the "
+                "model does not fit on one device."
+            )
+
+
+@dataclass
+class OptimizerArguments(CheckedArguments):
+    optimizer: str | None = field(
+        default=None,
+        metadata={"help": "sara, sadl, msam, alto or exploration_adaptor. By default adamw, or what `optim` names."},
+    )
+    optimizer_kwargs: dict[str, Any] | str | None = field(
+        default=None,
+        metadata={
+            "help": "Its options, as JSON in a flag. `learning_rate`, `weight_decay` and `seed` apply to it too."
+        },
+    )
+
+    def _check(self) -> None:
+        super()._check()
+        if self.optimizer is not None and (self._is_set("optim") or self.optim_args or self.optim_target_modules):
+            raise ValueError("Both `optimizer` and `optim`, or an option of `optim`, are set. Remove one of them.")
+        if self._named_optimizer is None:
+            if self.optimizer_kwargs:
+                raise ValueError("`optimizer_kwargs` needs one of our optimizers. Set `optimizer`, or remove it.")
+            return
+        options = self._optimizer_options()
+        check_options(self._named_optimizer, options)
+        if options.get("per_layer"):
+            self._check_per_layer()
+
+    @property
+    def _named_optimizer(self) -> str | None:
+        name = None if self.optimizer is None else str(self.optimizer).lower()
+        return None if name == "adamw" else name
+
+    def _optimizer_cls_and_kwargs(self) -> tuple[Any, dict[str, Any]] | None:
+        """What Trainer takes under that name; None leaves the choice to `optim`."""
+        name = self._named_optimizer
+        return None if name is None else (optimizer_class(name).factory, self._optimizer_options())
+
+    def _optimizer_options(self) -> dict[str, Any]:
+        given = as_mapping("optimizer_kwargs", self.optimizer_kwargs)
+        general = {"lr": self.learning_rate, "weight_decay": self.weight_decay, "seed": self.seed}
+        if self._is_set("adam_beta1") or self._is_set("adam_beta2"):
+            general["betas"] = (self.adam_beta1, self.adam_beta2)
+        if self._is_set("adam_epsilon"):
+            general["eps"] = self.adam_epsilon
+        if "lr" in given and self._is_set("learning_rate") and given["lr"] != self.learning_rate:
+            raise ValueError("Both `learning_rate` and `lr` in `optimizer_kwargs` are set. Keep `learning_rate`.")
+        return {**general, **given}
+
+    def _check_per_layer(self) -> None:
+        remedies = {
+            "set `gradient_accumulation_steps=1`": self.gradient_accumulation_steps > 1,
+            "run one process": self.world_size > 1,
+            "use bf16 in place of fp16": self.fp16,
+            "set `max_grad_norm=0`": self.max_grad_norm > 0,
+        }
+        if needed := [remedy for remedy, applies in remedies.items() if applies]:
+            raise ValueError(
+                f"With `per_layer`, the whole gradient never exists. Remove it, or {' and '.join(needed)}."
+            )
+
+
+def as_mapping(name: str, value: Any) -> dict[str, Any]:
+    """An option that is a mapping in Python and YAML, and JSON in a flag."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else {} if value is None else value
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, Mapping):
+        raise ValueError(f"""`{name}` must be a mapping; in a flag, JSON such as '{{"rank": 64}}'. Got {value!r}.""")
+    return dict(parsed)

@@ -1,0 +1,62 @@
+"""What our trainers do for an optimizer beyond what the stock ones do."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainerCallback
+
+from hf_optim.optim import SADL, SARA
+from hf_optim.trainers._arguments import OptimizerArguments
+
+
+def layers_of(optimizer: Any) -> Iterator[Any]:
+    """The optimizer without Accelerate's wrapper, then the one that it wraps itself, if any."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    while optimizer is not None:
+        yield optimizer
+        optimizer = getattr(optimizer, "base_optimizer", None)
+
+
+def optimizer_name(optimizer: Any) -> str | None:
+    return " around ".join(type(layer).__name__ for layer in layers_of(optimizer)) or None
+
+
+def optimizer_options(optimizer: Any) -> dict[str, Any]:
+    """Those of an optimizer of ours. Transformers' own are described by the config."""
+    layers = list(layers_of(optimizer))
+    return layers[0]._options() if layers and hasattr(layers[0], "_options") else {}
+
+
+def optimizer_metrics(optimizer: Any) -> dict[str, float]:
+    overlap = next((layer.subspace_overlap() for layer in layers_of(optimizer) if isinstance(layer, SARA)), None)
+    return {} if overlap is None else {"subspace_overlap": overlap}
+
+
+def choose_optimizer(args: OptimizerArguments, built: Any, cls_and_kwargs: Any) -> Any:
+    """The `optimizer_cls_and_kwargs` to use, if any."""
+    ways = {"`optimizers`": built, "`optimizer_cls_and_kwargs`": cls_and_kwargs, "`optimizer`": args.optimizer}
+    if len(given := [name for name, value in ways.items() if value is not None]) > 1:
+        raise ValueError(f"Pass {given[0]} or {given[1]}, not both.")
+    return cls_and_kwargs or args._optimizer_cls_and_kwargs()
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    missing = [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in held]
+    if missing:
+        raise ValueError(
+            f"The optimizer lacks {len(missing)} trainable parameters, such as {missing[0]!r}, so they would never "
+            "change. It was probably built before `peft_config` added the adapters: pass `optimizer_cls_and_kwargs` "
+            "in place of `optimizers`, or call `get_peft_model` first."
+        )
+
+
+class FlushAtLastStep(TrainerCallback):
+    """Before the last evaluation and checkpoint. At the end of training the best model may have been loaded."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        for layer in layers_of(optimizer):
+            if isinstance(layer, SADL) and state.global_step >= state.max_steps:
+                layer.flush()

@@ -1,0 +1,45 @@
+"""TRL's `SFTTrainer` with an optimizer by name, a run record and a card, for the pretrain and sft recipes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from trl import SFTConfig, SFTTrainer
+
+from hf_optim.trainers._arguments import OptimizerArguments
+from hf_optim.trainers._recording import Recording
+
+
+@dataclass
+class NamedOptimizerSFTConfig(OptimizerArguments, SFTConfig):
+    """`trl.SFTConfig` with `optimizer` and `optimizer_kwargs`."""
+
+
+@dataclass
+class PretrainingConfig(NamedOptimizerSFTConfig):
+    """The same, with the text cut into full rows."""
+
+    packing: bool = field(default=True, metadata={"help": "Join the texts, and cut them into rows of `max_length`."})
+    packing_strategy: str = field(default="wrapped", metadata={"help": "As in TRL."})
+    learning_rate: float = field(default=1e-3, metadata={"help": "The peak learning rate."})
+
+    def _check(self) -> None:
+        super()._check()
+        if self.max_length is None or self.max_length < 2:
+            raise ValueError(f"`max_length` is the model's context, and must be at least 2; got {self.max_length}.")
+
+
+class RecordedSFTTrainer(Recording, SFTTrainer):
+    _method = "sft"
+
+    def __init__(self, model: str | nn.Module, args: NamedOptimizerSFTConfig, **kwargs: Any) -> None:
+        args._check()
+        super().__init__(model, args=args, optimizer_cls_and_kwargs=args._optimizer_cls_and_kwargs(), **kwargs)
+
+
+class PretrainingTrainer(RecordedSFTTrainer):
+    _method = "pretrain"
+
+    def _method_details(self) -> dict[str, Any]:
+        names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
+        return {"parameters": self.model.num_parameters(), **{name: getattr(self.model.config, name) for name in names}}
