@@ -54,18 +54,21 @@ class StepTimer(TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
+def peak_gib() -> float:
+    """On a GPU, of its tensors; on a CPU, of the whole process."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
+
+
 def time_steps(trainer: Any) -> dict[str, Any]:
     """Train, and time every step but the first, which allocates the optimizer's state."""
     timer = StepTimer()
     trainer.add_callback(timer)
     trainer.train()
-    if torch.cuda.is_available():
-        peak = torch.cuda.max_memory_allocated()
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         "seconds_per_step": (timer.ends[-1] - timer.ends[0]) / (len(timer.ends) - 1),
-        "peak_gib": peak / 2**30,
+        "peak_gib": peak_gib(),
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
     }
 

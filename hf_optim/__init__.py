@@ -5,9 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hf_optim.data import load_feedback
-    from hf_optim.optim import ALTO, MSAM, SADL, SARA, ExplorationAdaptor
+    from hf_optim.optim import ALTO, MSAM, SADL, SARA, ExplorationAdaptor, PaZO
     from hf_optim.scoring import SourceModel
-    from hf_optim.trainers import InfiFPOConfig, InfiFPOTrainer, PROConfig, PROTrainer
+    from hf_optim.trainers import (
+        InfiFPOConfig,
+        InfiFPOTrainer,
+        PaZOConfig,
+        PaZOMixin,
+        PaZOTrainer,
+        PROConfig,
+        PROTrainer,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,17 +28,19 @@ __all__ = [
     "InfiFPOTrainer",
     "PROConfig",
     "PROTrainer",
+    "PaZO",
+    "PaZOConfig",
+    "PaZOMixin",
+    "PaZOTrainer",
     "SourceModel",
     "load_feedback",
 ]
 
 # Importing torch and TRL takes seconds, so each name is loaded on first use.
 _HOME = {
-    **dict.fromkeys(("ALTO", "MSAM", "SADL", "SARA", "ExplorationAdaptor"), "optim"),
-    "InfiFPOConfig": "trainers",
-    "InfiFPOTrainer": "trainers",
-    "PROConfig": "trainers",
-    "PROTrainer": "trainers",
+    **dict.fromkeys(("ALTO", "MSAM", "SADL", "SARA", "ExplorationAdaptor", "PaZO"), "optim"),
+    **dict.fromkeys(("InfiFPOConfig", "InfiFPOTrainer", "PROConfig", "PROTrainer"), "trainers"),
+    **dict.fromkeys(("PaZOConfig", "PaZOMixin", "PaZOTrainer"), "trainers"),
     "SourceModel": "scoring",
     "load_feedback": "data",
 }

@@ -14,6 +14,7 @@ from hf_optim._files import shipped
 _RECIPES = {
     "infifpo": "fuse source models into a pivot with InfiFPO",
     "pro": "align a model with PRO on pairs, thumbs or scores",
+    "pazo": "fine-tune with forward passes only",
     "pretrain": "pretrain a Llama from scratch, with any of our optimizers",
     "sft": "fine-tune a model on text or conversations, with any of our optimizers",
 }

@@ -59,7 +59,7 @@ def train_and_export(trainer: Recording, recipe: DataArguments) -> None:
         _merge_adapter(trainer)
     trainer.save_model()  # which pushes, if asked to
 
-    say(_summary(metrics))
+    say(_summary(metrics, trainer.state.log_history))
     say(f"Saved the model to {args.output_dir}")
     if args.push_to_hub:
         say(f"Pushed it to {trainer.hub_model_id}")
@@ -81,9 +81,13 @@ def _merge_adapter(trainer: Recording) -> None:
     trainer.model = model.merge_and_unload()
 
 
-def _summary(metrics: dict[str, Any]) -> str:
+def _summary(metrics: dict[str, Any], history: list[dict[str, Any]]) -> str:
     if not metrics:
         return "Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`."
+    if "eval_accuracy" in metrics:
+        at_start = (entry["eval_accuracy"] for entry in history if entry["step"] == 0 and "eval_accuracy" in entry)
+        before = "".join(f"{accuracy:.1%} before, " for accuracy in at_start)
+        return f"Held-out accuracy: {before}{metrics['eval_accuracy']:.1%} after"
     if "eval_preference_accuracy" not in metrics:
         accuracy = metrics.get("eval_rewards/accuracies")
         agreement = "" if accuracy is None else f"; {accuracy:.1%} of the rewards have their label's sign"

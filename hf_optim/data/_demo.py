@@ -32,6 +32,11 @@ _MOODS = ("curious", "sleepy", "proud", "shy", "hungry", "cheerful")
 _COLOURS = ("red", "green", "silver", "blue", "yellow", "brown")
 _THINGS = ("key", "kite", "drum", "basket", "lantern", "map", "boat", "bell")
 _PLACES = ("river", "mill", "orchard", "harbour", "meadow", "bridge")
+_SUBJECTS = ("film", "story", "acting", "music", "ending", "script", "sequel", "dialogue")
+_VERDICTS = (
+    ("dull", "clumsy", "slow", "shallow", "tiresome", "flat", "predictable", "lifeless"),
+    ("moving", "clever", "funny", "gripping", "warm", "fresh", "graceful", "lively"),
+)
 _PLOT = (
     ("A {mood} {hero} lived by the {place}.", "Near the {place} there was a {mood} {hero}."),
     ("One day the {hero} found a {colour} {thing}.", "At dawn the {hero} saw a {colour} {thing} in the grass."),
@@ -112,7 +117,20 @@ def demo_stories(split: str) -> Dataset:
     return Dataset.from_dict({"text": [story() for _ in range(200 if split == "test" else 3000)]})
 
 
+def demo_reviews(split: str) -> Dataset:
+    """Short reviews in SST-2's columns. Half of them are told through a negation or a change of mind."""
+    rng = random.Random(split)
+
+    def review(label: int) -> dict[str, object]:
+        subject, (same, other) = rng.choice(_SUBJECTS), (rng.choice(_VERDICTS[side]) for side in (label, 1 - label))
+        forms = (f"{same} .", f"{same} throughout .", f"never {other} .", f"{other} at first , then {same} .")
+        return {"sentence": f"the {subject} is {rng.choice(forms)}", "label": label}
+
+    return Dataset.from_list([review(index % 2) for index in range(128 if split == "test" else 1024)])
+
+
 GENERATED = {
+    "generated:reviews": demo_reviews,
     "generated:questions": demo_pairs,
     "generated:mixed": demo_mixture,
     "generated:answers": demo_answers,

@@ -1,10 +1,9 @@
 """The step that all our gradient-based optimizers share: what is checked before any weight moves."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -13,8 +12,6 @@ from hf_optim.optim._groups import Group
 from hf_optim.optim._precision import norms
 from hf_optim.optim._state import BaseOptimizer, Slot
 
-MAX_SKIPPED_STEPS = 10
-
 
 class GradientOptimizer(BaseOptimizer):
     """A method supplies `_update`."""
@@ -22,12 +19,6 @@ class GradientOptimizer(BaseOptimizer):
     # A gradient scaler then calls `step` on overflow too. If it skipped the call, displaced weights would stay so,
     # and one rank could miss a collective.
     _step_supports_amp_scaling = True
-    _skipped_in_a_row = 0
-
-    @classmethod
-    def factory(cls) -> Callable[..., Self]:
-        """For `optimizer_cls_and_kwargs=(cls.factory, {...})`: Trainer then builds it from the final model."""
-        return cls
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights. A step with a non-finite gradient is skipped, with a warning."""
@@ -81,24 +72,6 @@ class GradientOptimizer(BaseOptimizer):
                 f"first, or let the trainer build it: `optimizer_cls_and_kwargs=({name}.factory, {{...}})`, which on "
                 "DPOTrainer is an attribute to set." + ("" if missed else " Otherwise, call `backward` before `step`.")
             )
-
-    def _count_step(self, non_finite: str | None) -> None:
-        """`non_finite` names what kept the step from being taken, if anything did."""
-        if non_finite is None:
-            self._progress["step"] += 1
-            self._skipped_in_a_row = 0
-            return
-        self._progress["skipped"] = self._progress.get("skipped", 0) + 1
-        if hasattr(self, "found_inf"):  # a gradient scaler finds its scale by overflowing
-            return
-        self._skipped_in_a_row += 1
-        report = f"{non_finite} is not finite at step {self._progress['step'] + self._progress['skipped']}"
-        if self._skipped_in_a_row >= MAX_SKIPPED_STEPS:
-            raise FloatingPointError(
-                f"{type(self).__name__}: {report}, for {self._skipped_in_a_row} steps in a row. Lower the learning "
-                "rate, or check the data."
-            )
-        warnings.warn(f"{type(self).__name__} skipped an update: {report}.", RuntimeWarning, stacklevel=2)
 
     def _adam_tensors(self, slot: Slot, amsgrad: bool = False) -> AdamTensors:
         """Count a step of the parameter, and gather what AdamW needs for it."""

@@ -20,6 +20,8 @@ OPTIMIZERS: dict[str, type[GradientOptimizer]] = {
 
 
 def optimizer_class(name: str) -> type[GradientOptimizer]:
+    if str(name).lower() == "pazo":
+        raise ValueError("PaZO needs its own training step. Use `PaZOTrainer`, `PaZOMixin` or the pazo recipe.")
     if str(name).lower() not in OPTIMIZERS:
         raise ValueError(
             f"`optimizer={name!r}` is unknown. Choose from {', '.join(OPTIMIZERS)} or adamw. Transformers' own "

@@ -1,7 +1,7 @@
 """Updates of half-precision weights that are right on average, with no master copy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 HALF = (torch.bfloat16, torch.float16)
 _PIECE = 1 << 22
 # Any odd stride keeps each element's dither uniform. This one, 2^16 over the golden ratio, also spreads neighbours.
-_STRIDE = 40503
+DITHER_STRIDE = 40503
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -40,8 +40,13 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int) -> Tenso
     Each element's dither is uniform over seeds, which is all that needs; it takes no random number per element.
     """
     count = values.numel()
-    period = (torch.arange(min(count, 1 << 16), device=values.device) * _STRIDE + seed % (1 << 16)) & 0xFFFF
+    period = (torch.arange(min(count, 1 << 16), device=values.device) * DITHER_STRIDE + seed % (1 << 16)) & 0xFFFF
     dither = period.int().repeat(-(-count // (1 << 16)))[:count].view(values.shape)
+    return round_with_dither(values, dtype, dither)
+
+
+def round_with_dither(values: Tensor, dtype: torch.dtype, dither: Tensor) -> Tensor:
+    """The same, given 16 bits of `dither` for each element."""
     if dtype == torch.bfloat16:  # the upper half of a float32
         values.view(torch.int32).add_(dither).bitwise_and_(-(1 << 16))
         return values
@@ -62,6 +67,16 @@ def widened(weight: Tensor, seed: int) -> Iterator[Tensor]:
     yield wide
     for index, (target, values) in enumerate(pieces(weight, wide)):
         target.copy_(round_stochastically(values, weight.dtype, derive_seed(seed, index)))
+
+
+@contextmanager
+def flattened(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """The weights as vectors, to be changed in place."""
+    flat = [weight.reshape(-1) if weight.is_contiguous() else weight.contiguous().view(-1) for weight in weights]
+    yield flat
+    for weight, vector in zip(weights, flat, strict=True):
+        if not weight.is_contiguous():
+            weight.copy_(vector.view(weight.shape))
 
 
 def add_scaled(weight: Tensor, direction: Tensor, scale: float, seed: int, shrink: float = 1.0) -> None:

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -16,7 +15,7 @@ from hf_optim.optim._displacing import DisplacingOptimizer
 from hf_optim.optim._groups import Group, Parameters, usual_groups
 from hf_optim.optim._hooks import Replicas
 from hf_optim.optim._options import ADAM_RULES, COUNT, POSITIVE, SWITCH, Rule, one_of, optional
-from hf_optim.optim._precision import add_scaled, derive_seed, zeros_for
+from hf_optim.optim._precision import add_scaled, derive_seed, flattened, zeros_for
 from hf_optim.optim._sketch import Sketch, turns_to_cover
 from hf_optim.optim._state import Slot
 
@@ -241,7 +240,7 @@ class SADL(DisplacingOptimizer):
             state["step"] = state.get("step", 0) + 1
             moments.append([moment.view(-1) for moment in adam_moments(state, slot.weight, slot.group["amsgrad"])])
         squares = _floored_squares(sketches[1], means[1]) if len(sketches) > 1 else None
-        with _flattened([slot.weight for slot in slots]) as weights:
+        with flattened([slot.weight for slot in slots]) as weights:
             for pieces, values in sketches[0].expand(means[0]):
                 square = None if squares is None else next(squares)
                 for index, span, place in pieces:
@@ -268,7 +267,7 @@ class SADL(DisplacingOptimizer):
             return not poisoned
         cycle, turn = divmod(self._progress["round"], turns_to_cover(self._shared["compression"]))
         sketch = self._sketch(slots, self._shared["compression"], cycle, turn=turn)
-        with _flattened([slot.weight for slot in slots]) as weights:
+        with flattened([slot.weight for slot in slots]) as weights:
             own = sketch.compress(weights)
             gap = self._mean(own + (math.nan if poisoned else 0)) - own
             if not gap.isfinite().all():
@@ -321,13 +320,3 @@ def _floored_squares(sketch: Sketch, mean: Tensor) -> Iterator[Tensor]:
     """Without the floor, the first steps divide by the root of one random number's square, and some explode."""
     for (_, values), variances in zip(sketch.expand(mean), sketch.variances(mean), strict=True):
         yield torch.maximum(values.square(), variances)
-
-
-@contextmanager
-def _flattened(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """The weights as vectors, to be changed in place."""
-    flat = [weight.reshape(-1) if weight.is_contiguous() else weight.contiguous().view(-1) for weight in weights]
-    yield flat
-    for weight, vector in zip(weights, flat, strict=True):
-        if not weight.is_contiguous():
-            weight.copy_(vector.view(weight.shape))

@@ -1,9 +1,10 @@
 """What all our optimizers share: checked groups, and a versioned state that keeps its dtypes."""
 
 import copy
+import warnings
 import weakref
-from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from hf_optim.optim._options import Rule
 from hf_optim.optim._precision import derive_seed
 
 FORMAT_VERSION = 1
+MAX_SKIPPED_STEPS = 10
 
 
 class Slot(NamedTuple):
@@ -33,6 +35,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     # Options that belong to the optimizer as a whole, so that groups may not differ in them.
     _shared_options: ClassVar[tuple[str, ...]] = ("seed",)
     _model: weakref.ref[nn.Module] | None = None
+    _skipped_in_a_row = 0
 
     def __init__(self, groups: list[Any], defaults: dict[str, Any], source: Any) -> None:
         """`source` is what the user passed, and may be a model."""
@@ -41,6 +44,11 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._progress: dict[str, Any] = {"step": 0}
         self._model = weakref.ref(source) if isinstance(source, nn.Module) else None
         super().__init__(groups, defaults)
+
+    @classmethod
+    def factory(cls) -> Callable[..., Self]:
+        """For `optimizer_cls_and_kwargs=(cls.factory, {...})`: Trainer then builds it from the final model."""
+        return cls
 
     def _check_options(self, options: Group) -> None:
         for name, rule in self._rules.items():
@@ -87,8 +95,26 @@ class BaseOptimizer(torch.optim.Optimizer):
         """Fresh at each step, and the same on every rank and after a resume."""
         return derive_seed(self._shared["seed"], purpose, slot.position, self._progress["step"])
 
+    def _count_step(self, non_finite: str | None) -> None:
+        """`non_finite` names what kept the step from being taken, if anything did."""
+        if non_finite is None:
+            self._progress["step"] += 1
+            self._skipped_in_a_row = 0
+            return
+        self._progress["skipped"] = self._progress.get("skipped", 0) + 1
+        if hasattr(self, "found_inf"):  # a gradient scaler finds its scale by overflowing
+            return
+        self._skipped_in_a_row += 1
+        report = f"{non_finite} is not finite at step {self._progress['step'] + self._progress['skipped']}"
+        if self._skipped_in_a_row >= MAX_SKIPPED_STEPS:
+            raise FloatingPointError(
+                f"{type(self).__name__}: {report}, for {self._skipped_in_a_row} steps in a row. Lower the learning "
+                "rate, or check the data."
+            )
+        warnings.warn(f"{type(self).__name__} skipped an update: {report}.", RuntimeWarning, stacklevel=2)
+
     def state_dict(self) -> dict[str, Any]:
-        header = {"optimizer": self._name, "format_version": FORMAT_VERSION, **self._progress}
+        header = {"optimizer": self._name, "format_version": FORMAT_VERSION, **copy.deepcopy(self._progress)}
         shapes = [list(slot.weight.shape) for slot in self._slots()]
         return {**super().state_dict(), "hf_optim": {**header, "shapes": shapes}}
 

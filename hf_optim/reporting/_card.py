@@ -33,8 +33,9 @@ def write_card(
     name = name or (repo_id or folder.resolve().name).split("/")[-1]
     results = {prefix: result for prefix, result in record.results.items() if result["step"] == record.steps}
     base_model, dataset = _hub_id(record.model), _hub_id(record.dataset)
+    pipeline = record.details.get("pipeline", "text-generation") or None
     measured = [
-        EvalResult("text-generation", dataset or "custom", f"{_label(record.dataset)} ({prefix})", metric, value)
+        EvalResult(pipeline or "other", dataset or "custom", f"{_label(record.dataset)} ({prefix})", metric, value)
         for prefix, result in results.items()
         for metric, value in result.items()
         if metric in _HEADLINE_METRICS
@@ -43,8 +44,10 @@ def write_card(
         base_model=base_model,
         datasets=dataset and [dataset],
         library_name="peft" if (folder / "adapter_config.json").exists() else "transformers",
-        pipeline_tag="text-generation",
-        tags=sorted({"generated_from_trainer", "hf_optim", "trl", record.method, *(tags or ())}),
+        pipeline_tag=pipeline,
+        tags=sorted(
+            {"generated_from_trainer", "hf_optim", *["trl"] * (record.method != "pazo"), record.method, *(tags or ())}
+        ),
         model_name=name,
         eval_results=measured or None,
     )
@@ -58,7 +61,7 @@ def write_card(
     environment.filters.update(link=_link, licence=_licence, verbatim=lambda text: _Markdown(text.strip()))
     usable_id = repo_id if repo_id and _HUB_ID.fullmatch(repo_id) else "path/to/this/model"
     body = environment.get_template(f"{record.method}.md").render(
-        name=name, run=record, results=results, repo_id=_Markdown(usable_id)
+        name=name, run=record, results=results, pipeline=pipeline, repo_id=_Markdown(usable_id)
     )
     write_text(folder / "README.md", f"---\n{metadata.to_yaml()}\n---\n\n{body}")
     if (folder / PICTURE_NAME).exists():

@@ -24,6 +24,15 @@ def base_model(model: nn.Module) -> PreTrainedModel:
     raise TypeError(f"Expected a Transformers causal language model, got {type(model).__name__}.")
 
 
+def is_transformers_model(model: nn.Module) -> bool:
+    return any(isinstance(module, PreTrainedModel) for module in model.modules())
+
+
+def name_of(model: nn.Module) -> str:
+    """Where it was loaded from; empty if it was built in memory."""
+    return base_model(model).config.name_or_path if is_transformers_model(model) else ""
+
+
 def require_causal(config: PreTrainedConfig, classes: list[str], name: str) -> None:
     """Refuse a model that does not predict each token from the earlier ones alone."""
     causal = {

@@ -49,9 +49,11 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
 class Checkpoint:
-    """A causal LM, or an adapter on one, that is known to exist. Its weights are not read until `load`."""
+    """A model, or an adapter on one, known to exist and by default to be causal. `load` reads its weights."""
 
-    def __init__(self, name: str, init_kwargs: Mapping[str, Any] | None = None, role: str = "model") -> None:
+    def __init__(
+        self, name: str, init_kwargs: Mapping[str, Any] | None = None, role: str = "model", causal: bool = True
+    ) -> None:
         self.name = name
         self._role = role
         self._init_kwargs = dict(init_kwargs or {})
@@ -66,13 +68,14 @@ class Checkpoint:
             self.folder = Path(adapter).parent
             base_kwargs = {k: v for k, v in self._init_kwargs.items() if k not in ("revision", "subfolder")}
             base_name = PeftConfig.from_pretrained(str(self.folder)).base_model_name_or_path
-            self.base = Checkpoint(base_name, base_kwargs, f"base of the {role}")
+            self.base = Checkpoint(base_name, base_kwargs, f"base of the {role}", causal)
             self.config: PreTrainedConfig = self.base.config
         else:
             with self._explained("load"):
                 self.config = AutoConfig.from_pretrained(name, trust_remote_code=self._remote_code, **self._hub_kwargs)
                 self.folder = Path(cached_file(name, "config.json", **self._hub_kwargs)).parent
-            require_causal(self.config, self.config.architectures or [self._auto_class_name()], name)
+            if causal:
+                require_causal(self.config, self.config.architectures or [self._auto_class_name()], name)
 
     def check_loadable(self, allow_pickles: bool = False) -> None:
         """Find what would make loading fail, as far as that is possible without downloading the weights."""

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from hf_optim._logging import get_logger
 from hf_optim.scoring import _architecture as architecture
 from hf_optim.scoring._attention import packed_mask
-from hf_optim.scoring._head import LogitTransform, TokenScores, scores_from_hidden, scores_from_logits
+from hf_optim.scoring._head import LogitTransform, TokenScores, scores_from_hidden, scores_from_logits, target_logits
 from hf_optim.scoring._packing import Batch, Packer
 
 logger = get_logger(__name__)
@@ -77,11 +77,15 @@ class Engine:
     def device(self) -> torch.device:
         return self._base.device
 
-    def __call__(self, batch: Batch, model: nn.Module | None = None) -> BatchScores:
-        """Score `batch`. `model` is the engine's model in its current wrapper, if that has changed since."""
+    def __call__(self, batch: Batch, model: nn.Module | None = None, normalize: bool = True) -> BatchScores:
+        """Score `batch`. `model` is the engine's model in its current wrapper, if that has changed since.
+
+        Without `normalize`, `logps` are right only up to a constant for each position, and the statistics are void.
+        The head then reads just the targets' rows.
+        """
         self._check_vocabulary(batch)
         batch = batch.to(self.device)
-        head = _HeadTap(batch, self._transform, self.dtype, check=not self._transform_checked)
+        head = _HeadTap(batch, self._transform, self.dtype, not self._transform_checked, normalize)
         with ExitStack() as hooks:
             head.attach(self._base.get_output_embeddings(), hooks)
             # First in line, so that sharding hooks on the same module see the scores as its output.
@@ -90,7 +94,7 @@ class Engine:
         self._transform_checked = True
         if not output:
             self._transform = None
-            return self(batch, model)
+            return self(batch, model, normalize)
         logps, entropy, mean_logit, is_top = (batch.sum_by_completion(output[name]) for name in TokenScores._fields)
         num_tokens = batch.is_scored.sum(1).to(logps.device)
         return BatchScores(logps, num_tokens, entropy, mean_logit, is_top, output["aux_loss"])
@@ -126,7 +130,10 @@ class Engine:
 class _HeadTap:
     """Feeds the output head the scored positions alone and, where it is a plain linear map, runs it in tiles."""
 
-    def __init__(self, batch: Batch, transform: LogitTransform | None, dtype: torch.dtype, check: bool) -> None:
+    def __init__(
+        self, batch: Batch, transform: LogitTransform | None, dtype: torch.dtype, check: bool, normalize: bool
+    ) -> None:
+        self._score = scores_from_hidden if normalize else target_logits
         self._batch = batch
         self._transform = transform
         self._dtype = dtype
@@ -165,7 +172,7 @@ class _HeadTap:
         return self._select(args[0])[None], *args[1:]
 
     def _run_tiled(self, linear: Any, transform: LogitTransform, hidden: Tensor) -> tuple[Tensor, ...]:
-        return tuple(scores_from_hidden(hidden[0], linear.weight, linear.bias, self._batch.targets, transform))
+        return tuple(self._score(hidden[0], linear.weight, linear.bias, self._batch.targets, transform))
 
     def _swap_for_decoy(self, linear: Any, args: Any, output: tuple[Tensor, ...]) -> Tensor:
         """The rest of the model's `forward` expects logits. What it does to these shows its transform."""

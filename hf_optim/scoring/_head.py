@@ -52,6 +52,15 @@ def scores_from_hidden(
         return TokenScores(*_TiledHead.apply(hidden, weight, bias, targets.to(hidden.device), transform, keep))
 
 
+def target_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> TokenScores:
+    """The targets' logits in place of their log-probabilities, and no statistics."""
+    targets = targets.to(hidden.device)
+    logits = (hidden.float() * weight[targets].float()).sum(1) + (0 if bias is None else bias[targets])
+    return TokenScores(transform.apply_(logits), *torch.zeros(3, len(logits), device=logits.device))
+
+
 def scores_from_logits(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> TokenScores:
     """The same from ready logits of shape (tokens, vocabulary), for heads that are not a plain linear map."""
     logits, targets = logits.to(dtype), targets.to(logits.device)

@@ -1,7 +1,10 @@
 """One config and one thin trainer per method."""
 
 from hf_optim.trainers._infifpo import InfiFPOConfig, InfiFPOTrainer
+from hf_optim.trainers._pazo import PaZOTrainer
+from hf_optim.trainers._pazo_config import PaZOConfig
+from hf_optim.trainers._pazo_mixin import PaZOMixin
 from hf_optim.trainers._pro import PROTrainer
 from hf_optim.trainers._pro_config import PROConfig
 
-__all__ = ["InfiFPOConfig", "InfiFPOTrainer", "PROConfig", "PROTrainer"]
+__all__ = ["InfiFPOConfig", "InfiFPOTrainer", "PROConfig", "PROTrainer", "PaZOConfig", "PaZOMixin", "PaZOTrainer"]

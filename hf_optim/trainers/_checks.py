@@ -34,6 +34,17 @@ def check_arguments(
         "`eval_strategy` is set but there is no `eval_dataset`. Pass one, or set `eval_strategy='no'`.": (
             args.eval_strategy != "no" and eval_dataset is None
         ),
+        "Sharded (DTensor) weights are not supported. Load the model whole, and use data parallelism.": (
+            is_loaded and any(isinstance(parameter, DTensor) for parameter in model.parameters())
+        ),
+    }
+    _refuse(problems)
+    check_adapter(model, peft_config, quantization_config)
+
+
+def check_adapter(model: Any, peft_config: Any, quantization_config: Any) -> None:
+    is_loaded = isinstance(model, nn.Module)
+    problems = {
         "`peft_config` must be a `peft.PeftConfig`, such as `LoraConfig(...)`.": (
             peft_config is not None and not isinstance(peft_config, PeftConfig)
         ),
@@ -46,10 +57,11 @@ def check_arguments(
         "Quantised weights cannot be trained. Pass a `peft_config` as well (`--use_peft` in a recipe).": (
             quantization_config is not None and peft_config is None
         ),
-        "Sharded (DTensor) weights are not supported. Load the model whole, and use data parallelism.": (
-            is_loaded and any(isinstance(parameter, DTensor) for parameter in model.parameters())
-        ),
     }
+    _refuse(problems)
+
+
+def _refuse(problems: dict[str, Any]) -> None:
     for message, applies in problems.items():
         if applies:
             raise ValueError(message)

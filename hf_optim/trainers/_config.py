@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from trl import DPOConfig
 
-from hf_optim.scoring._architecture import base_model
+from hf_optim.scoring._architecture import name_of
 from hf_optim.trainers._arguments import OptimizerArguments
 
 _FIXED_REFERENCE = "the reference is fixed, and scored once"
@@ -46,5 +46,5 @@ class PreferenceConfig(OptimizerArguments, DPOConfig):
 
 
 def default_output_dir(model: str | os.PathLike[str] | torch.nn.Module, method: str) -> str:
-    name = base_model(model).config.name_or_path if isinstance(model, torch.nn.Module) else model
+    name = name_of(model) if isinstance(model, torch.nn.Module) else model
     return f"{Path(name).name or 'model'}-{method}"

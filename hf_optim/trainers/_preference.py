@@ -28,7 +28,7 @@ from hf_optim.trainers._policy import Policy
 from hf_optim.trainers._recording import Recording
 from hf_optim.trainers._reference import GivenReference, InitialPolicy
 from hf_optim.trainers._rows import ENCODED_COLUMNS, Collator, Grader, Row, Rows, Tally, encoded_rows, with_column
-from hf_optim.trainers._upstream import BareDPOTrainer
+from hf_optim.trainers._upstream import BareDPOTrainer, prepared_inputs
 
 logger = get_logger(__name__)
 
@@ -198,14 +198,21 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
             inputs["counted"][max(real, 0) :] = 0
         return inputs
 
+    def _with_constants(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The batch with all that does not depend on the trained weights: a stream's reference scores."""
+        if inputs.get(REFERENCE_COLUMN) is not None:
+            return inputs
+        with torch.no_grad(), self.accelerator.autocast():
+            return {
+                **inputs,
+                REFERENCE_COLUMN: by_row(self._reference.live_scores(inputs["tokens"]), inputs["present"]),
+            }
+
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """The mean loss over rows; with `return_outputs`, also the completions' log-probabilities."""
-        reference = inputs.get(REFERENCE_COLUMN)
-        if reference is None:
-            with torch.no_grad(), self.accelerator.autocast():
-                reference = by_row(self._reference.live_scores(inputs["tokens"]), inputs["present"])
+        reference = self._with_constants(inputs)[REFERENCE_COLUMN]
         with self.accelerator.autocast():
             scores = self._engine(inputs["tokens"], model)
         rows = ScoredRows.of(scores, reference, inputs)
@@ -234,7 +241,7 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> Any:
         with torch.no_grad():
-            loss, outputs = self.compute_loss(model, self._uncount_fillers(self._on_device(inputs)), True)
+            loss, outputs = self.compute_loss(model, self._uncount_fillers(prepared_inputs(self, inputs)), True)
         return loss, None if prediction_loss_only else outputs["logps"], None
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:

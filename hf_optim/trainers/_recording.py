@@ -1,6 +1,7 @@
 """What our trainers leave beside the weights: a record of the run, its curves, and a model card."""
 
 import os
+from collections.abc import Sized
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,7 +11,7 @@ from hf_optim._logging import get_logger
 from hf_optim.reporting._card import write_card
 from hf_optim.reporting._plot import PICTURE_NAME, draw_runs, has_curves
 from hf_optim.reporting._record import RunRecord, last_complete_checkpoint
-from hf_optim.scoring._architecture import base_model
+from hf_optim.scoring._architecture import base_model, is_transformers_model, name_of
 from hf_optim.trainers._optimizers import FlushAtLastStep, optimizer_metrics, optimizer_name, optimizer_options
 
 if TYPE_CHECKING:
@@ -38,7 +39,8 @@ class Recording(_Parent):
         self.add_callback(FlushAtLastStep)
         # Noted now, as a recipe may replace the model with its merged form.
         self._adapter = getattr(self.model, "active_peft_config", None)
-        self._quantization = getattr(base_model(self.model).config, "quantization_config", None)
+        config = base_model(self.model).config if is_transformers_model(self.model) else None
+        self._quantization = getattr(config, "quantization_config", None)
 
     def _method_details(self) -> dict[str, Any]:
         """What the record and the card say beyond the config."""
@@ -130,20 +132,20 @@ class Recording(_Parent):
             (folder / PICTURE_NAME).unlink(missing_ok=True)  # an earlier run's
 
     def _record(self) -> RunRecord:
-        args, base = self.args, base_model(self.model)
+        args, weights = self.args, (weight for weight in self.model.parameters() if weight.is_floating_point())
         adapter, quantization = self._adapter, self._quantization
         return RunRecord(
             method=self._method,
-            model=base.config.name_or_path,
+            model=name_of(self.model),
             reference=self._reference_digest(),
             dataset=self._dataset_name,
-            train_rows=getattr(self.train_dataset, "num_rows", None),
+            train_rows=len(self.train_dataset) if isinstance(self.train_dataset, Sized) else None,
             steps=self._weights_step,
             seed=args.seed,
             global_batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
             optimizer=optimizer_name(self.optimizer),
             optimizer_options=optimizer_options(self.optimizer),
-            dtype=str(base.dtype).removeprefix("torch."),
+            dtype=str(next(weights).dtype).removeprefix("torch."),
             args=args.to_dict(),
             adapter=adapter and adapter.to_dict(),
             quantization=quantization and quantization.to_dict(),

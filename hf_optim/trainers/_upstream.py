@@ -1,10 +1,12 @@
 """Every use of a private name of TRL's or Transformers' trainers. `tests/trainers/test_upstream.py` watches them."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from transformers import Trainer
 from trl import DPOConfig, DPOTrainer
 
 from hf_optim.scoring._architecture import base_model
@@ -19,7 +21,7 @@ class BareDPOTrainer(DPOTrainer):
         # Given a reference, the parent neither loads one nor copies an adapter; `ref_model` then discards it.
         with _switched_off(args, "precompute_ref_log_probs", "padding_free"):
             super().__init__(model, nn.Identity(), args, **kwargs)
-        self._signature_columns = columns
+        keep_columns(self, columns)
         # A deep copy of a patched model would run the original's weights.
         base = base_model(self.model)
         if own_forward is not None:
@@ -42,8 +44,25 @@ class BareDPOTrainer(DPOTrainer):
     def _get_eval_sampler(self, eval_dataset: Any) -> None:
         """In order, also under `group_by_length`, so that predictions line up with their rows."""
 
-    def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return self._prepare_inputs(inputs)
+
+def prepared_inputs(trainer: Trainer, inputs: Any) -> Any:
+    return trainer._prepare_inputs(inputs)
+
+
+def keep_columns(trainer: Trainer, columns: list[str]) -> None:
+    """The columns that `remove_unused_columns` leaves."""
+    trainer._signature_columns = columns
+
+
+@contextmanager
+def uncounted_tokens(trainer: Trainer) -> Iterator[None]:
+    """Keep a repeated pass over a batch out of the logged `num_tokens`, in TRL's trainers and in ours."""
+    names = [name for name in ("_total_train_tokens", "_unlogged_tokens") if hasattr(trainer, name)]
+    before = {name: copy.deepcopy(getattr(trainer, name)) for name in names}
+    yield
+    vars(trainer).update(before)
+    if "_total_train_tokens" in before and "num_tokens" in trainer._metrics["train"]:
+        trainer._metrics["train"]["num_tokens"] = [before["_total_train_tokens"]]
 
 
 @contextmanager

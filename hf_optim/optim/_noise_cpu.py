@@ -1,0 +1,99 @@
+"""The noise of `_noise.py` as Numba kernels: hashed, scaled and added in one vectorised sweep."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import float32, int32, prange, uint32
+from torch import Tensor
+
+from hf_optim.optim._noise_constants import CUBIC, LINEAR, MIXERS, STEP
+from hf_optim.optim._precision import DITHER_STRIDE
+
+
+def _kernel(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(parallel=True, cache=True)(function)
+    except RuntimeError:  # there is no folder to cache it in
+        return numba.njit(parallel=True)(function)
+
+
+# Numba widens integers to 64 bits at every operation. The casts keep eight of them in a vector register.
+@numba.njit(inline="always")
+def _normal(index: Any, keys: Any) -> Any:
+    bits = uint32(index * uint32(STEP) + keys[0])
+    bits = uint32(uint32(uint32(bits ^ (bits >> uint32(16))) * uint32(MIXERS[0])) ^ keys[1])
+    bits = uint32(uint32(bits ^ (bits >> uint32(15))) * uint32(MIXERS[1]))
+    bits = uint32(bits ^ (bits >> uint32(15)))
+    pairs = uint32((bits & uint32(0x00FF00FF)) + ((bits >> uint32(8)) & uint32(0x00FF00FF)))
+    total = float32(int32(int32(uint32(pairs & uint32(0xFFFF)) + uint32(pairs >> uint32(16))) - int32(510)))
+    return total * (float32(LINEAR) + float32(CUBIC) * (total * total))
+
+
+@_kernel
+def _shift_float32(source: Any, target: Any, starts: Any, length: int, keys: Any, scale: Any, shrink: Any) -> None:
+    in_place = source.ctypes.data == target.ctypes.data
+    for run in prange(len(starts)):
+        start, out = starts[run], target[run * length : (run + 1) * length]
+        values = source[start : start + len(out)]
+        if in_place:  # the same loop, but with two names for one array the compiler would not vectorise it
+            for i in range(len(out)):
+                out[i] = out[i] * shrink + scale * _normal(uint32(start + i), keys)
+        else:
+            for i in range(len(out)):
+                out[i] = values[i] * shrink + scale * _normal(uint32(start + i), keys)
+
+
+@numba.njit(inline="always")
+def _shifted_bfloat16(bits: Any, index: Any, keys: Any, scale: Any, shrink: Any) -> Any:
+    value = np.float32(np.uint32(uint32(bits) << uint32(16)).view(np.float32) * shrink + scale * _normal(index, keys))
+    dither = uint32(uint32(index * uint32(DITHER_STRIDE) + keys[2]) & uint32(0xFFFF))
+    return uint32(value.view(np.uint32) + dither) >> uint32(16)
+
+
+@_kernel
+def _shift_bfloat16(source: Any, target: Any, starts: Any, length: int, keys: Any, scale: Any, shrink: Any) -> None:
+    in_place = source.ctypes.data == target.ctypes.data
+    for run in prange(len(starts)):
+        start, out = starts[run], target[run * length : (run + 1) * length]
+        values = source[start : start + len(out)]
+        if in_place:
+            for i in range(len(out)):
+                out[i] = _shifted_bfloat16(out[i], uint32(start + i), keys, scale, shrink)
+        else:
+            for i in range(len(out)):
+                out[i] = _shifted_bfloat16(values[i], uint32(start + i), keys, scale, shrink)
+
+
+@_kernel
+def _fill(target: Any, starts: Any, length: int, keys: Any) -> None:
+    for run in prange(len(starts)):
+        start, out = starts[run], target[run * length : (run + 1) * length]
+        for i in range(len(out)):
+            out[i] = _normal(uint32(start + i), keys)
+
+
+def _launch(kernel: Any, *arguments: Any) -> None:
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    kernel(*arguments)
+    if torch.get_num_threads() != threads:  # the two share OpenMP, and Numba sets its count on first use
+        torch.set_num_threads(threads)
+
+
+def shift(
+    source: Tensor, target: Tensor, starts: Tensor, length: int, keys: tuple[int, ...], scale: float, shrink: float
+) -> None:
+    """For flat float32 or bfloat16 tensors: the runs of `source` at `starts`, shifted, end to end in `target`."""
+    is_half = source.dtype == torch.bfloat16
+    arrays = ((tensor.view(torch.uint16) if is_half else tensor).numpy() for tensor in (source, target))
+    numbers = tuple(map(np.uint32, keys)), np.float32(scale), np.float32(shrink)
+    _launch(_shift_bfloat16 if is_half else _shift_float32, *arrays, starts.numpy(), length, *numbers)
+
+
+def normal(count: int, starts: Tensor, length: int, keys: tuple[int, ...]) -> Tensor:
+    noise = torch.empty(count, dtype=torch.float32, device="cpu")
+    _launch(_fill, noise.numpy(), starts.numpy(), length, tuple(map(np.uint32, keys)))
+    return noise

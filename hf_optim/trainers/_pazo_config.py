@@ -1,0 +1,105 @@
+"""PaZO's config, and the optimizer options that any trainer's config amounts to."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from hf_optim.optim import PaZO
+from hf_optim.optim._options import COUNT, one_of, optional
+from hf_optim.trainers._arguments import CheckedArguments, as_mapping
+
+RELATIVE_LR = 3e-3
+_OWN_OPTIONS = ("probe_size", "preconditioner", "relative_lr", "directions", "adaptation_rate")
+_NO_GRADIENT = "there is no gradient"
+_OWN_OPTIMIZER = "the optimizer is PaZO"
+_UNSUPPORTED = {
+    **dict.fromkeys(("optim", "optim_args", "optim_target_modules", "optimizer", "optimizer_kwargs"), _OWN_OPTIMIZER),
+    **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), _OWN_OPTIMIZER),
+    "torch_compile": "a compiled model would not see the probes",
+    "use_liger_kernel": "its kernels would not see the probes",
+    "neftune_noise_alpha": "probes run without training noise",
+    "fp16": "its scaler needs a backward pass. Load the model in float16 or bfloat16, or set `bf16=True`",
+}
+
+
+@dataclass
+class PaZOConfig(CheckedArguments, TrainingArguments):
+    """`transformers.TrainingArguments` with PaZO's options, and defaults that suit them."""
+
+    learning_rate: float | None = field(
+        default=None,
+        metadata={"help": f"As in MeZO, unless `relative_lr`. By default a relative rate of {RELATIVE_LR}."},
+    )
+    lr_scheduler_type: str = field(default="constant_with_warmup", metadata={"help": "As in Transformers."})
+    per_device_train_batch_size: int = field(default=16, metadata={"help": "As in Transformers."})
+    relative_lr: bool | None = field(
+        default=None,
+        metadata={
+            "help": "Read `learning_rate` as the amount by which a step lowers its own batch's loss. By default true "
+            "only if `learning_rate` is not set."
+        },
+    )
+    probe_size: float | None = field(
+        default=None,
+        metadata={"help": "How far a probe goes. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."},
+    )
+    preconditioner: str = field(default="block", metadata={"help": "block, tensor, element, hizoo or mezo."})
+    adaptation_rate: float | None = field(default=None, metadata={"help": "How fast the preconditioner moves."})
+    directions: int = field(default=1, metadata={"help": "Directions to average in a step, at two passes each."})
+    objective: str = field(
+        default="loss", metadata={"help": "For rows with choices: the cross-entropy `loss`, or `accuracy` itself."}
+    )
+    max_length: int | None = field(
+        default=None, metadata={"help": "Text rows are cut to this many tokens. By default the model's context."}
+    )
+    model_init_kwargs: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "For `from_pretrained`, if the model is given by name."}
+    )
+    trust_remote_code: bool = field(default=False, metadata={"help": "Run code from the model's repository."})
+
+    def _check(self) -> None:
+        super()._check()
+        if self.model_init_kwargs is not None:
+            self.model_init_kwargs = as_mapping("model_init_kwargs", self.model_init_kwargs)
+        one_of("loss", "accuracy").check("objective", self.objective)
+        optional(COUNT).check("max_length", self.max_length)
+        check_forward_only(self)
+        PaZO([torch.zeros(1)], **pazo_options(self, None, {}))
+
+
+def _is_changed(args: TrainingArguments, name: str) -> bool:
+    defaults = {item.name: item.default for item in fields(args)}
+    return name in defaults and getattr(args, name) != defaults[name]
+
+
+def check_forward_only(args: TrainingArguments) -> None:
+    for name, reason in _UNSUPPORTED.items():
+        if _is_changed(args, name):
+            raise ValueError(f"Remove `{name}={getattr(args, name)!r}`: {reason}.")
+    if args.max_grad_norm and _is_changed(args, "max_grad_norm"):
+        raise ValueError(f"Remove `max_grad_norm={args.max_grad_norm!r}`: {_NO_GRADIENT} to clip.")
+    if args.n_gpu > 1:
+        raise ValueError("PaZO needs a process for each GPU. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES.")
+
+
+def pazo_options(args: TrainingArguments, adapter: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """PaZO's arguments. A config's own default learning rate is for backpropagation, and is passed over."""
+    options = {name: getattr(args, name, None) for name in _OWN_OPTIONS}
+    options["lr"] = args.learning_rate if _is_changed(args, "learning_rate") else None
+    options = {name: value for name, value in (options | given).items() if value is not None}
+    is_relative = options.get("relative_lr", "lr" not in options)
+    # MeZO's sizes. Accuracy changes in jumps, which a small probe would seldom reach.
+    size = 1e-3 if adapter is None else 0.1 if adapter.is_prompt_learning else 1e-2
+    size *= 3 if getattr(args, "objective", None) == "accuracy" else 1
+    general = {"weight_decay": args.weight_decay, "seed": args.seed, "probe_size": size, "relative_lr": is_relative}
+    return general | ({"lr": RELATIVE_LR} if is_relative else {}) | options
+
+
+def as_pazo_config(args: TrainingArguments) -> PaZOConfig:
+    if isinstance(args, PaZOConfig):
+        return args
+    if not isinstance(args, TrainingArguments):
+        raise TypeError(f"`args` must be a `PaZOConfig` or `TrainingArguments`, not {type(args).__name__}.")
+    return PaZOConfig._adopt(args, **({} if _is_changed(args, "learning_rate") else {"learning_rate": None}))

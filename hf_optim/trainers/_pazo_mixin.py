@@ -1,0 +1,114 @@
+"""Forward-only training for any trainer whose loss comes from `compute_loss`."""
+
+import copy
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from hf_optim.optim import PaZO
+from hf_optim.trainers._optimizers import check_optimizer, layers_of
+from hf_optim.trainers._pazo_config import check_forward_only, pazo_options
+from hf_optim.trainers._upstream import prepared_inputs, uncounted_tokens
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Parent
+else:
+    _Parent = object
+
+
+class PaZOMixin(_Parent):
+    """Makes a trainer learn through `PaZO`, with no backward pass. It goes first among the bases:
+
+        class ForwardOnlySFTTrainer(PaZOMixin, trl.SFTTrainer): ...
+
+    The constructor gains the keyword `pazo_kwargs`, for `PaZO`'s options. If neither they nor the config set a
+    learning rate, a relative one is used. Dropout is off during probes.
+    """
+
+    def __init__(self, *args: Any, pazo_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        self._pazo_kwargs = dict(pazo_kwargs or {})
+        # Before the parent's constructor, which may score for hours.
+        for config in (value for value in (*args, *kwargs.values()) if hasattr(value, "max_grad_norm")):
+            check_forward_only(config)
+            if "hessian" not in self._pazo_kwargs:
+                PaZO([torch.zeros(1)], **pazo_options(config, None, self._pazo_kwargs))
+        super().__init__(*args, **kwargs)
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ValueError("PaZO does not support FSDP or DeepSpeed. It needs only the memory of inference.")
+        if self.accelerator.scaler is not None:
+            raise ValueError(
+                "PaZO does not support fp16 mixed precision. Launch with `--mixed_precision bf16` or `no`."
+            )
+        if self.optimizer is not None:
+            if self._pazo_kwargs:
+                raise ValueError("Pass `optimizers` or `pazo_kwargs`, not both.")
+            self._pazo()
+            check_optimizer(self.optimizer, self.model)
+        self.add_callback(_StartAlike)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        # No DDP wrapper: it would hold a bucket for every gradient, and the ranks only exchange losses.
+        self.accelerator.prepare_model = partial(self.accelerator.prepare_model, evaluation_mode=True)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        self.optimizer: Any
+        if self.optimizer is None:
+            model = self.model if model is None else model
+            _, given = self.optimizer_cls_and_kwargs or (PaZO, {})
+            if self.optimizer_cls_and_kwargs and self.optimizer_cls_and_kwargs[0] not in (PaZO, PaZO.factory):
+                raise ValueError("`optimizer_cls_and_kwargs` must name `PaZO`, as there are no gradients. Remove it.")
+            adapter = getattr(model, "active_peft_config", None)
+            self.optimizer = PaZO(model, **pazo_options(self.args, adapter, {**given, **self._pazo_kwargs}))
+        return self.optimizer
+
+    def _pazo(self) -> PaZO:
+        optimizer = next(layers_of(self.optimizer))
+        if not isinstance(optimizer, PaZO):
+            raise ValueError(f"{type(optimizer).__name__} needs gradients. Pass a `PaZO` in `optimizers`, or nothing.")
+        return optimizer
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        inputs, passes = prepared_inputs(self, inputs), 0
+        if hasattr(self, "_with_constants"):  # once, and outside the probes
+            inputs = self._with_constants(inputs)
+        share = 1 if self._scales_own_loss(num_items_in_batch) else self.current_gradient_accumulation_steps
+
+        def loss() -> Tensor:
+            nonlocal passes
+            passes += 1
+            with uncounted_tokens(self) if passes > 1 else nullcontext(), self.compute_loss_context_manager():
+                # A copy, since `compute_loss` may take the labels out.
+                return self.compute_loss(model, copy.copy(inputs), num_items_in_batch=num_items_in_batch)
+
+        # No dropout in any layer, but the flag by which trainers tell their training metrics from the others.
+        model.eval().training = True
+        try:
+            return self._pazo().probe(loss if share == 1 else lambda: loss() / share).float().to(self.args.device)
+        finally:
+            model.train()
+
+    def _scales_own_loss(self, num_items_in_batch: Any) -> bool:
+        """Whether a micro-batch's loss is already its share of the step's, by Trainer's own rule."""
+        if (declared := getattr(self, "loss_is_scaled_for_ga", None)) is not None:
+            return declared
+        return (self.model_accepts_loss_kwargs and num_items_in_batch is not None) or self.compute_loss_func is not None
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if logs.pop("grad_norm", None) is not None:  # which would read 0
+            logs["slope_rms"] = self._pazo()._progress.get("mean_square_slope", 0.0) ** 0.5
+        super().log(logs, start_time)
+
+
+class _StartAlike(TrainerCallback):
+    """What DDP would have done: a fresh adapter or head may differ between the ranks."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        for weight in model.parameters() if args.world_size > 1 else ():
+            if weight.requires_grad:
+                dist.broadcast(weight.detach(), 0)

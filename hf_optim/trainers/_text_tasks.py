@@ -1,0 +1,235 @@
+"""The text rows that PaZOTrainer reads itself: completions to learn, and choices to rank."""
+
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from tqdm.auto import tqdm
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from hf_optim._logging import get_logger
+from hf_optim.data._errors import brief
+from hf_optim.scoring._architecture import base_model, context_length, virtual_tokens
+from hf_optim.scoring._encoding import Encoded, Encoder, Example, template_kwargs_of
+from hf_optim.scoring._engine import Engine
+
+logger = get_logger(__name__)
+
+Row = Mapping[str, Any]
+Inputs = dict[str, Any]
+MASK = "<mask>"
+
+
+class Outcome(NamedTuple):
+    """The summed loss of a batch and, for choices, each row's log-probabilities."""
+
+    loss: Tensor
+    log_probs: Tensor | None = None
+
+
+class _Row(NamedTuple):
+    tokens: Encoded
+    label: int
+    was_cut: bool
+
+
+class TextTask:
+    """Collates rows, and gives their loss. A batch's `counts` are what each row adds to the loss's divisor."""
+
+    columns: ClassVar[tuple[str, ...]]
+
+    def __init__(self, model: nn.Module, tokenizer: Any, max_length: int | None) -> None:
+        self._tokenizer = tokenizer
+        context = context_length(base_model(model).config)
+        reserved = virtual_tokens(getattr(model, "active_peft_config", None))
+        limits = (max_length, context and min(context, tokenizer.model_max_length) - reserved)
+        self._limit = min((limit for limit in limits if limit), default=1 << 30)
+
+    def check(self, rows: Iterable[Row], name: str) -> None:
+        """Find a bad row now, and not hours into training."""
+        cut = 0
+        for index, row in enumerate(tqdm(rows, f"Checking the {name} rows", delay=2)):
+            try:
+                cut += self._encode(row).was_cut
+            except ValueError as error:
+                raise ValueError(f"Row {index} of the {name} data: {error}") from None
+        if cut:
+            logger.warning("%d %s rows are cut to %d tokens. Raise `max_length` to keep them.", cut, name, self._limit)
+
+    def __call__(self, rows: list[Row]) -> Inputs:
+        raise NotImplementedError
+
+    def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
+        raise NotImplementedError
+
+    def _encode(self, row: Row) -> _Row:
+        raise NotImplementedError
+
+    def _cells(self, row: Row) -> list[Any]:
+        if empty := [name for name in self.columns if row.get(name) is None]:
+            raise ValueError(f"`{empty[0]}` is missing. Each row needs {', '.join(self.columns)}.")
+        if not isinstance(row["prompt"], str | list):
+            raise ValueError(f"`prompt` is {brief(row['prompt'])}, but must be text or a list of messages.")
+        return [row[name] for name in self.columns]
+
+
+class _CausalTask(TextTask):
+    def __init__(self, model: nn.Module, tokenizer: Any, max_length: int | None) -> None:
+        super().__init__(model, tokenizer, max_length)
+        self._encoder, self._engine = Encoder(tokenizer), Engine(model)
+        self._packer = self._engine.packer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A data loader's worker needs no model."""
+        return {**vars(self), "_engine": None}
+
+    def _fitted(self, example: Example, label: int = 0) -> _Row:
+        """The prompt gives way first, from its start, down to half the limit; then completions lose their end."""
+        prompt, completions = self._encoder.encode(example)
+        longest = max(map(len, completions))
+        kept = prompt[-max(self._limit - longest, self._limit // 2, 1) :]
+        tokens = Encoded(kept, [ids[: max(self._limit - len(kept), 1)] for ids in completions])
+        return _Row(tokens, label, len(prompt) + longest > self._limit)
+
+
+class Completions(_CausalTask):
+    """The mean cross-entropy of the completions' tokens."""
+
+    columns = ("prompt", "completion")
+
+    def _encode(self, row: Row) -> _Row:
+        prompt, completion = self._cells(row)
+        return self._fitted(Example(prompt, [completion], template_kwargs_of(row)))
+
+    def __call__(self, rows: list[Row]) -> Inputs:
+        tokens = self._packer([self._encode(row).tokens for row in rows])
+        return {"counts": tokens.is_scored.sum(1), "tokens": tokens}
+
+    def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
+        return Outcome(-self._engine(inputs["tokens"], model).logps.sum())
+
+
+class CausalChoices(_CausalTask):
+    """A choice's score is the mean log-probability of its tokens, as in MeZO."""
+
+    columns = ("prompt", "choices", "label")
+
+    def _encode(self, row: Row) -> _Row:
+        prompt, choices, label = self._cells(row)
+        label = _label_index(choices, label)
+        texts = choices if isinstance(prompt, str) else [[{"role": "assistant", "content": text}] for text in choices]
+        return _distinct(
+            self._fitted(Example(prompt, texts, template_kwargs_of(row), frozenset(range(len(texts)))), label)
+        )
+
+    def __call__(self, rows: list[Row]) -> Inputs:
+        encoded = [self._encode(row) for row in rows]
+        return {**_choice_inputs(encoded), "tokens": self._packer([row.tokens for row in encoded])}
+
+    def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
+        tokens = inputs["tokens"]
+        # Choices of one token are read at one position, where the vocabulary's normaliser cancels.
+        scores = self._engine(tokens, model, normalize=tokens.is_scored.shape[1] > 1)
+        return _choose(scores.logps / scores.num_tokens, inputs)
+
+
+class MaskedChoices(TextTask):
+    """A choice's score is its logit at the prompt's mask."""
+
+    columns = ("prompt", "choices", "label")
+
+    def _encode(self, row: Row) -> _Row:
+        prompt, choices, label = self._cells(row)
+        label, tokenizer = _label_index(choices, label), self._tokenizer
+        text = prompt.replace(MASK, tokenizer.mask_token) if isinstance(prompt, str) else ""
+        ids = tokenizer(text, verbose=False).input_ids
+        if ids.count(tokenizer.mask_token_id) != 1:
+            raise ValueError(f"a masked language model needs a `prompt` with one {MASK}, got {brief(prompt)}.")
+        words = tokenizer(choices, add_special_tokens=False).input_ids
+        if long := [text for text, word in zip(choices, words, strict=True) if len(word) != 1]:
+            raise ValueError(f"the choice {long[0]!r} must be one token. Choose another word, or add a leading space.")
+        excess, mask_at = max(len(ids) - self._limit, 0), ids.index(tokenizer.mask_token_id)
+        # The longer side gives way first, far from the mask, and the tokens that open and close the text stay.
+        before, after = max(mask_at - 1, 0), max(len(ids) - mask_at - 2, 0)
+        left = min(max((excess + before - after + 1) // 2, 0), excess, before)
+        right = min(excess - left, after)
+        kept = [*ids[:1], *ids[1 + left : len(ids) - 1 - right], *ids[1:][-1:]]
+        return _distinct(_Row(Encoded(kept, words), label, excess > 0))
+
+    def __call__(self, rows: list[Row]) -> Inputs:
+        encoded = [self._encode(row) for row in rows]
+        prompts = [torch.tensor(row.tokens.prompt_ids) for row in encoded]
+        return {
+            **_choice_inputs(encoded),
+            "input_ids": pad_sequence(prompts, batch_first=True, padding_value=self._tokenizer.pad_token_id),
+            "attention_mask": pad_sequence([torch.ones_like(ids) for ids in prompts], batch_first=True),
+            "words": torch.tensor([word for row in encoded for (word,) in row.tokens.completion_ids]),
+        }
+
+    def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
+        is_mask = inputs["input_ids"] == self._tokenizer.mask_token_id
+
+        def at_masks(grid: Tensor) -> Tensor:
+            return grid[:, -is_mask.shape[1] :][
+                is_mask.to(grid.device)
+            ]  # a prompt-learning adapter's tokens come first
+
+        def keep_masks(module: nn.Module, args: Any, output: Any) -> None:
+            output.last_hidden_state = at_masks(output.last_hidden_state)[:, None]
+
+        # The head then runs on the masks alone.
+        with base_model(model).base_model.register_forward_hook(keep_masks):
+            logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+        rows = inputs["offered"].nonzero()[:, 0].to(logits.device)
+        return _choose(logits[rows, 0, inputs["words"].to(logits.device)], inputs)
+
+
+def _label_index(choices: Any, label: Any) -> int:
+    if not (isinstance(choices, list) and len(choices) > 1 and all(isinstance(text, str) and text for text in choices)):
+        raise ValueError(f"`choices` must be a list of at least two texts, got {brief(choices)}.")
+    if isinstance(label, Integral) and 0 <= int(label) < len(choices):
+        return int(label)
+    matches = [index for index, text in enumerate(choices) if isinstance(label, str) and text.strip() == label.strip()]
+    if len(matches) != 1:
+        raise ValueError(f"`label` must be one of the choices {choices}, or its index from 0; got {brief(label)}.")
+    return matches[0]
+
+
+def _distinct(row: _Row) -> _Row:
+    if len(set(map(tuple, row.tokens.completion_ids))) < len(row.tokens.completion_ids):
+        raise ValueError("two of its `choices` have the same tokens. Change one, or raise `max_length`.")
+    return row
+
+
+def _choice_inputs(rows: list[_Row]) -> Inputs:
+    sizes = torch.tensor([len(row.tokens.completion_ids) for row in rows])
+    return {
+        "counts": torch.ones_like(sizes),
+        "answers": torch.tensor([row.label for row in rows]),
+        "offered": torch.arange(int(sizes.max())) < sizes[:, None],
+    }
+
+
+def _choose(scores: Tensor, inputs: Inputs) -> Outcome:
+    offered, answers = inputs["offered"].to(scores.device), inputs["answers"].to(scores.device)
+    grid = torch.full(offered.shape, -torch.inf, device=scores.device).masked_scatter(offered, scores.float())
+    log_probs = grid.log_softmax(1)
+    return Outcome(-log_probs.gather(1, answers[:, None]).sum(), log_probs)
+
+
+def task_for(row: Any, model: nn.Module) -> Callable[[nn.Module, Any, int | None], TextTask] | None:
+    """How to read rows like this one; None if they are for the model itself, as in Trainer."""
+    if not isinstance(row, Mapping) or "prompt" not in row or "input_ids" in row:
+        return None
+    if "choices" in row:
+        is_masked = type(base_model(model)).__name__ in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()
+        return MaskedChoices if is_masked else CausalChoices
+    if "completion" in row and "label" not in row:
+        return Completions
+    raise ValueError(
+        f"The rows have the columns {list(row)}. PaZOTrainer reads prompt + completion, or prompt + choices + label. "
+        "For preference feedback, put `PaZOMixin` on `PROTrainer`."
+    )

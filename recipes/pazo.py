@@ -1,0 +1,36 @@
+"""Fine-tune with forward passes only, on a classification task or on prompts and completions.
+
+accelerate launch recipes/pazo.py    # a small demo, into runs/pazo
+accelerate launch recipes/pazo.py --config recipes/configs/pazo_sst2.yaml
+"""
+
+import sys
+
+from trl import get_peft_config, get_quantization_config
+
+from hf_optim import PaZOConfig, PaZOTrainer
+from hf_optim._cli.arguments import parse
+from hf_optim._cli.classification import ClassificationArguments, prompted_splits
+from hf_optim._cli.main import plain_errors
+from hf_optim._cli.run import check_export, train_and_export, use_all_cores
+
+
+def main(argv: list[str]) -> None:
+    recipe, args, model = parse(argv, "pazo", ClassificationArguments, PaZOConfig)
+    check_export(recipe, args, model)
+    train_dataset, eval_dataset = prompted_splits(recipe, args, model)
+    trainer = PaZOTrainer(
+        model.model_name_or_path,
+        args=args,
+        train_dataset=train_dataset,
+        eval_dataset=eval_dataset,
+        quantization_config=get_quantization_config(model),
+        peft_config=get_peft_config(model),
+    )
+    train_and_export(trainer, recipe)
+
+
+if __name__ == "__main__":
+    use_all_cores()
+    with plain_errors():
+        main(sys.argv[1:])
