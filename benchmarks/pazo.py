@@ -34,8 +34,8 @@ BATCH = 16
 HELD_OUT = 128  # phrases from the train data, for curves and tuning
 # Each with its forward passes a step.
 PRECONDITIONERS = {"block": 2, "mezo": 2, "tensor": 3, "hizoo": 3}
-COMPARED_PASSES = 480
-COMPARED_RATES = (3e-3, 1e-2)
+COMPARED_PASSES, COMPARED_BATCH = 288, 8
+COMPARED_RATES = (1e-2, 3e-2)
 DEFAULT_RUNS: dict[str, dict[str, Any]] = {
     "SmolLM2-135M, all weights": {"model": MODEL, "steps": 1000},
     "SmolLM2-135M, LoRA": {"model": MODEL, "steps": 200, "lora": True},
@@ -153,14 +153,17 @@ _METRICS = ("loss", "accuracy")
 def learn(data: Path, preconditioner: str, rate: float) -> list[dict[str, float]]:
     rows, steps = sst2(data, "train"), COMPARED_PASSES // PRECONDITIONERS[preconditioner]
     settings = {"max_steps": steps, "preconditioner": preconditioner, "learning_rate": rate, "relative_lr": True}
+    settings["per_device_train_batch_size"] = COMPARED_BATCH
     with trainer_for(MODEL, rows.select(range(HELD_OUT, len(rows))), **settings) as trainer:
-        trainer.add_callback(curve := Curve(trainer, rows.select(range(HELD_OUT)), points=4))
+        trainer.add_callback(curve := Curve(trainer, rows.select(range(HELD_OUT)), points=3))
         trainer.train()
     return curve.points
 
 
 def compare(args: argparse.Namespace) -> None:
-    results = Results(args.output / "pazo_compare.json", {"model": MODEL, "passes": COMPARED_PASSES})
+    results = Results(
+        args.output / "pazo_compare.json", {"model": MODEL, "passes": COMPARED_PASSES, "batch": COMPARED_BATCH}
+    )
     rows, best = [], {}
     for name in PRECONDITIONERS:
         runs = [results.get(f"{name}|{rate}", learn, args.data, name, rate) for rate in COMPARED_RATES]

@@ -37,9 +37,9 @@ CONTENDERS: dict[str, dict[str, Any] | None] = {
     "AdamW": None,
 }
 TASKS = {
-    "long": Task(Size(layers=2, width=64, batch=16, steps=1200), 16, 100, tuple(CONTENDERS)),
+    "long": Task(Size(layers=2, width=64, batch=16, steps=1200), 16, 100, ("SARA", "GaLore")),
     # A larger model on a quarter of the tokens, which ends before the top subspace has been exhausted.
-    "short": Task(Size(layers=3, width=128, batch=8, steps=600), 32, 50, ("SARA", "GaLore")),
+    "short": Task(Size(layers=3, width=128, batch=8, steps=600), 32, 50, tuple(CONTENDERS)),
 }
 MEMORY_CONTENDERS: dict[str, dict[str, Any] | None] = {
     "AdamW": None,

@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
     )
     splits = zip(load_splits(recipe, args.seed, feedback=False), ("train", "eval"), strict=True)
     train_dataset, eval_dataset = (with_layout(rows, name, [(args.dataset_text_field,)]) for rows, name in splits)
-    tokenizer = make_tokenizer(architecture, train_dataset, args.dataset_text_field, args.trust_remote_code)
+    tokenizer = make_tokenizer(architecture, train_dataset, args)
     trainer = PretrainingTrainer(
         make_llama(architecture, tokenizer, args.max_length, args.seed),
         args=args,

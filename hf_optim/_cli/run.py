@@ -1,5 +1,6 @@
 """What every recipe does around its trainer: check, train, evaluate, save and push."""
 
+import math
 import os
 import sys
 from contextlib import suppress
@@ -14,6 +15,7 @@ from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig
 
 from hf_optim._cli.arguments import DataArguments, RecipeArguments
+from hf_optim.reporting._record import last_complete_checkpoint
 from hf_optim.scoring._architecture import base_model
 from hf_optim.trainers._recording import Recording
 
@@ -46,15 +48,24 @@ def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelC
         )
 
 
+def checkpoint_to_resume(args: TrainingArguments) -> str | None:
+    resume = args.resume_from_checkpoint
+    if str(resume).lower() == "true":
+        return str(last_complete_checkpoint(Path(args.output_dir)))
+    return None if str(resume).lower() == "false" else resume
+
+
 def train_and_export(trainer: Recording, recipe: DataArguments) -> None:
     args, say = trainer.args, trainer.accelerator.print
     if recipe.ignore_bias_buffers:
         masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
     trainer._dataset_name = " + ".join(part.path for part in recipe.datasets) or recipe.dataset_name
-    resume = args.resume_from_checkpoint
-    trainer.train(resume_from_checkpoint={"true": True, "false": None}.get(str(resume).lower(), resume))
+    result = trainer.train(resume_from_checkpoint=checkpoint_to_resume(args))
     metrics = {} if trainer.eval_dataset is None else trainer.evaluate()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry] or [result.training_loss]
+    if not math.isfinite(losses[-1]) and not math.isfinite(metrics.get("eval_loss", math.nan)):
+        raise FloatingPointError("Training ended with a loss that is not finite, so nothing is saved. Lower the rate.")
     if isinstance(recipe, RecipeArguments) and recipe.merge_adapter:
         _merge_adapter(trainer)
     trainer.save_model()  # which pushes, if asked to

@@ -91,7 +91,8 @@ def split_by_prompt(rows: Dataset, size: float, seed: int) -> tuple[Dataset, Dat
             reserved.add(prompt)
             wanted -= counts[prompt]
     if not 0 < len(reserved) < len(counts):
-        raise ValueError(f"`test_split_size={size}` leaves one side empty: the data has {len(counts)} prompts.")
+        unit = "prompts" if "prompt" in rows.column_names else "distinct rows. In a .txt file, a blank line ends a row"
+        raise ValueError(f"`test_split_size={size}` leaves one side empty: the data has {len(counts)} {unit}.")
     train, held_out = ([i for i, p in enumerate(prompts) if (p in reserved) == side] for side in (False, True))
     return rows.select(train), rows.select(held_out)
 

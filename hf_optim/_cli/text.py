@@ -9,6 +9,7 @@ from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
+from hf_optim._cli.run import checkpoint_to_resume
 from hf_optim.data._errors import brief
 from hf_optim.optim._options import COUNT
 
@@ -50,7 +51,7 @@ class ArchitectureArguments:
 
 
 def with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:
-    """Refuse rows that have none of these sets of columns, or an empty cell in the set that they have."""
+    """Refuse rows that have none of these sets of columns, or no text in the set that they have."""
     if rows is None:
         return None
     columns = rows.column_names or list(next(iter(rows)))
@@ -60,24 +61,33 @@ def with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:
             f"The {name} data has the columns {columns}, but needs {' or '.join(map(' + '.join, layouts))}. Map yours "
             f"with `--dataset_columns {layouts[0][0]}=NAME`."
         )
-    checked = rows.select_columns(list(layout))
+    checked, is_empty = rows.select_columns(list(layout)), True
     for index, row in enumerate(islice(checked, None if isinstance(rows, Dataset) else _STREAM_ROWS_CHECKED)):
         kinds = {type(value) for value in row.values()}
         if kinds not in ({str}, {list}) or (kinds == {list} and len(layouts) == 1):
             raise ValueError(f"Row {index} of the {name} data is {brief(row)}. Fill it with text, or remove it.")
-    # TRL would take a prompt or a `label` beside the text for another layout.
-    return checked if len(layouts) == 1 else rows
+        if not all(isinstance(turn, dict) and "role" in turn for turn in row.get("messages", ())):
+            raise ValueError(
+                f"Row {index} of the {name} data has messages without a `role`. If they have `from` and `value`, pass "
+                "`--dataset_columns conversations=messages`."
+            )
+        is_empty = is_empty and not any(row.values())
+    if is_empty:
+        raise ValueError(f"The {name} data has only empty rows. Check `--dataset_columns`.")
+    # TRL would take a lone prompt for another layout.
+    return rows.remove_columns(["prompt"] if "prompt" in columns and "prompt" not in layout else [])
 
 
-def make_tokenizer(architecture: ArchitectureArguments, rows: Any, column: str, trust_remote_code: bool) -> Any:
-    if architecture.tokenizer_name is not None:
-        return AutoTokenizer.from_pretrained(architecture.tokenizer_name, trust_remote_code=trust_remote_code)
+def make_tokenizer(architecture: ArchitectureArguments, rows: Any, args: Any) -> Any:
+    # One learnt anew could number its tokens differently from the checkpoint's embeddings.
+    if name := checkpoint_to_resume(args) or architecture.tokenizer_name:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=args.trust_remote_code)
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=architecture.vocab_size, special_tokens=[_END], initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
     )
-    tokenizer.train_from_iterator((row[column] for row in islice(rows, _TOKENIZER_ROWS)), trainer)
+    tokenizer.train_from_iterator((row[args.dataset_text_field] for row in islice(rows, _TOKENIZER_ROWS)), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, pad_token=_END)
 
 

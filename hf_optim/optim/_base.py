@@ -1,6 +1,7 @@
 """The step that all our gradient-based optimizers share: what is checked before any weight moves."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from hf_optim.optim._adam import AdamTensors, adam_moments
 from hf_optim.optim._groups import Group
-from hf_optim.optim._precision import norms
+from hf_optim.optim._precision import norms, without_autocast
 from hf_optim.optim._state import BaseOptimizer, Slot
 
 
@@ -27,7 +28,7 @@ class GradientOptimizer(BaseOptimizer):
             self.train()
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with torch.no_grad(), without_autocast(next(self._slots()).weight):
             self._step([slot for slot in self._slots() if slot.weight.grad is not None])
         return loss
 
@@ -38,15 +39,11 @@ class GradientOptimizer(BaseOptimizer):
         """Make sure that the model holds the weights to evaluate or save, as it does after every step."""
 
     def _step(self, slots: list[Slot]) -> None:
-        self._before_step()
         self._prepare_gradients(slots)
         culprit = first_non_finite(slots)
         if culprit is None:
             self._update(slots)
         self._count_step(culprit and f"the gradient of {culprit.name}")
-
-    def _before_step(self) -> None:
-        self.eval()
 
     def _update(self, slots: list[Slot]) -> None:
         """Step these parameters, whose gradients are finite."""
@@ -65,12 +62,24 @@ class GradientOptimizer(BaseOptimizer):
         held = {id(slot.weight) for slot in self._slots()}
         named = model.named_parameters() if model is not None else ()
         missed = [key for key, weight in named if weight.grad is not None and id(weight) not in held]
+        if model is None and has_gradients and self._progress["step"] == 0:
+            self._warn_if_mostly_frozen()
         if missed or not has_gradients:
             cause = f"does not hold {missed[0]!r}, which is being trained" if missed else "got no gradient at all"
             raise ValueError(
                 f"{name} {cause}. If it was built before `peft_config` added the adapters, call `get_peft_model` "
                 f"first, or let the trainer build it: `optimizer_cls_and_kwargs=({name}.factory, {{...}})`, which on "
                 "DPOTrainer is an attribute to set." + ("" if missed else " Otherwise, call `backward` before `step`.")
+            )
+
+    def _warn_if_mostly_frozen(self) -> None:
+        """Without the model, this is the only sign of adapters that were added too late."""
+        if 2 * self._trainable_count() < self._trainable_at_start:
+            warnings.warn(
+                f"Most of {type(self).__name__}'s parameters have been frozen since it was built. If `peft_config` did "
+                f"that, the adapters are not being trained: use `{type(self).__name__}.factory`.",
+                RuntimeWarning,
+                stacklevel=2,
             )
 
     def _adam_tensors(self, slot: Slot, amsgrad: bool = False) -> AdamTensors:

@@ -1,11 +1,12 @@
 """The exploration adaptor E (Zhao, Li, Zhou, Tan and Jia, NeurIPS 2025), around any torch optimizer."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_optim.optim._base import GradientOptimizer, gradient
 from hf_optim.optim._groups import Group, Parameters, usual_groups
@@ -60,10 +61,15 @@ class ExplorationAdaptor(GradientOptimizer):
                 "ExplorationAdaptor wraps an optimizer that steps without a closure, such as "
                 f"`torch.optim.AdamW(model.parameters())`, not {optimizer!r:.60}."
             )
+        if getattr(optimizer, "_name", None) in ("sadl", "pazo") or getattr(optimizer, "_per_layer", False):
+            raise ValueError(
+                "ExplorationAdaptor needs the whole, averaged gradient before its step, which SADL, PaZO and "
+                "`per_layer` never form. Wrap another optimizer."
+            )
         check_exploration(alpha, beta)
         WHOLE.check("seed", seed)
         super().__init__([{"params": group["params"]} for group in optimizer.param_groups], {}, None)
-        self.base_optimizer = optimizer
+        self.base_optimizer, self._model = optimizer, getattr(optimizer, "_model", None)
         self.param_groups, self.defaults = optimizer.param_groups, optimizer.defaults
         # Not in the groups, where RMSprop has an alpha of its own.
         self._progress.update(alpha=float(alpha), beta=float(beta), seed=int(seed))
@@ -88,14 +94,17 @@ class ExplorationAdaptor(GradientOptimizer):
         if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
             raise ValueError(f"`base` must be an optimizer class or its name in torch.optim, like 'SGD'; got {base!r}.")
         groups: Any = params if issubclass(kind, BaseOptimizer) else usual_groups(params)
-        return cls(kind(groups, **options), alpha, beta, seed=seed)
+        adaptor = cls(kind(groups, **options), alpha, beta, seed=seed)
+        adaptor._model = weakref.ref(params) if isinstance(params, nn.Module) else None
+        return adaptor
 
     @property
     def _shared(self) -> Group:
         return self._progress
 
     def _options(self) -> dict[str, Any]:
-        return {"lr": self.defaults.get("lr"), **{name: self._progress[name] for name in ("alpha", "beta", "seed")}}
+        base = {name if name == "lr" else f"base {name}": value for name, value in self.defaults.items() if value}
+        return base | {name: self._progress[name] for name in ("alpha", "beta", "seed")}
 
     def add_param_group(self, param_group: Group) -> None:
         if hasattr(self, "base_optimizer"):
@@ -109,8 +118,12 @@ class ExplorationAdaptor(GradientOptimizer):
     def eval(self) -> None:
         getattr(self.base_optimizer, "eval", lambda: None)()
 
-    def _before_step(self) -> None:
-        """The base optimizer decides for itself where the weights are at its step."""
+    def _step(self, slots: list[Slot]) -> None:
+        try:
+            super()._step(slots)
+        finally:
+            if isinstance(self.base_optimizer, BaseOptimizer):  # a skipped step never reaches it
+                self.eval()
 
     def _update(self, slots: list[Slot]) -> None:
         with self._in_float32() as stand_ins, ExitStack() as after_step:

@@ -1,13 +1,16 @@
 """How an optimizer learns of the model's passes, which Trainer does not tell it about."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 
@@ -31,8 +34,31 @@ class Hooks:
     def before_any_forward(self, method: Callable[[nn.Module], None]) -> None:
         self.add(register_module_forward_pre_hook, method)
 
+    def before_any_step(self, method: Callable[[torch.optim.Optimizer], None]) -> None:
+        self.add(_watch_steps, method)
+
     def clear(self) -> None:
         _remove(self._handles)
+
+
+# torch walks its global step hooks in place, so one that removed itself would break the walk. These are copied first.
+_step_hooks: OrderedDict[int, Callable[[Any], None]] = OrderedDict()
+
+
+@cache
+def _dispatch_steps() -> RemovableHandle:
+    def dispatch(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for hook in list(_step_hooks.values()):
+            hook(optimizer)
+
+    return register_optimizer_step_pre_hook(dispatch)
+
+
+def _watch_steps(hook: Callable[[Any], None]) -> RemovableHandle:
+    _dispatch_steps()
+    handle = RemovableHandle(_step_hooks)
+    _step_hooks[handle.id] = hook
+    return handle
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

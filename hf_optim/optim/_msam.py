@@ -88,8 +88,8 @@ class MSAM(DisplacingOptimizer):
         if (steps := self._shared["rho_warmup_steps"]) is not None:
             return self._progress["step"] < steps
         previous, lr = self._progress.get("warmup_lr", -math.inf), self._total("lr")
-        if previous is None:
-            return False
+        if previous is None:  # over, unless a new schedule has started from zero
+            return lr == 0
         if "initial_lr" not in self._shared:  # no scheduler, but the rate may be set by hand
             return lr > previous
         return previous <= lr < self._total("max_lr" if "max_lr" in self._shared else "initial_lr")
@@ -122,11 +122,9 @@ class MSAM(DisplacingOptimizer):
             else:
                 weight.add_(self.state[weight]["exp_avg"], alpha=factor)
 
-    def _step(self, slots: list[Slot]) -> None:
-        self._warn_if_never_displaced()
-        super()._step(slots)
+    def _step_at_rest(self, slots: list[Slot]) -> None:
+        super()._step_at_rest(slots)
         self._factors = {}
-        self._await_pass()
 
     def _update(self, slots: list[Slot]) -> None:
         self._progress["warmup_lr"] = self._total("lr") if self._is_warming_up() else None

@@ -20,10 +20,15 @@ def _kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(parallel=True)(function)
 
 
+@numba.njit(inline="always")
+def _counter(index: Any, stride: int, key: Any) -> Any:
+    """The loops advance this by adding `stride`: a product with their 64-bit index would halve their speed."""
+    return uint32(uint32(index) * uint32(stride) + key)
+
+
 # Numba widens integers to 64 bits at every operation. The casts keep eight of them in a vector register.
 @numba.njit(inline="always")
-def _normal(index: Any, keys: Any) -> Any:
-    bits = uint32(index * uint32(STEP) + keys[0])
+def _normal(bits: Any, keys: Any) -> Any:
     bits = uint32(uint32(uint32(bits ^ (bits >> uint32(16))) * uint32(MIXERS[0])) ^ keys[1])
     bits = uint32(uint32(bits ^ (bits >> uint32(15))) * uint32(MIXERS[1]))
     bits = uint32(bits ^ (bits >> uint32(15)))
@@ -37,20 +42,21 @@ def _shift_float32(source: Any, target: Any, starts: Any, length: int, keys: Any
     in_place = source.ctypes.data == target.ctypes.data
     for run in prange(len(starts)):
         start, out = starts[run], target[run * length : (run + 1) * length]
-        values = source[start : start + len(out)]
+        values, counter = source[start : start + len(out)], _counter(start, STEP, keys[0])
         if in_place:  # the same loop, but with two names for one array the compiler would not vectorise it
             for i in range(len(out)):
-                out[i] = out[i] * shrink + scale * _normal(uint32(start + i), keys)
+                out[i] = out[i] * shrink + scale * _normal(counter, keys)
+                counter = uint32(counter + uint32(STEP))
         else:
             for i in range(len(out)):
-                out[i] = values[i] * shrink + scale * _normal(uint32(start + i), keys)
+                out[i] = values[i] * shrink + scale * _normal(counter, keys)
+                counter = uint32(counter + uint32(STEP))
 
 
 @numba.njit(inline="always")
-def _shifted_bfloat16(bits: Any, index: Any, keys: Any, scale: Any, shrink: Any) -> Any:
-    value = np.float32(np.uint32(uint32(bits) << uint32(16)).view(np.float32) * shrink + scale * _normal(index, keys))
-    dither = uint32(uint32(index * uint32(DITHER_STRIDE) + keys[2]) & uint32(0xFFFF))
-    return uint32(value.view(np.uint32) + dither) >> uint32(16)
+def _shifted_bfloat16(bits: Any, counter: Any, dither: Any, keys: Any, scale: Any, shrink: Any) -> Any:
+    value = np.float32(np.uint32(uint32(bits) << uint32(16)).view(np.float32) * shrink + scale * _normal(counter, keys))
+    return uint32(value.view(np.uint32) + uint32(dither & uint32(0xFFFF))) >> uint32(16)
 
 
 @_kernel
@@ -58,21 +64,26 @@ def _shift_bfloat16(source: Any, target: Any, starts: Any, length: int, keys: An
     in_place = source.ctypes.data == target.ctypes.data
     for run in prange(len(starts)):
         start, out = starts[run], target[run * length : (run + 1) * length]
-        values = source[start : start + len(out)]
+        values, counter = source[start : start + len(out)], _counter(start, STEP, keys[0])
+        dither = _counter(start, DITHER_STRIDE, keys[2])
         if in_place:
             for i in range(len(out)):
-                out[i] = _shifted_bfloat16(out[i], uint32(start + i), keys, scale, shrink)
+                out[i] = _shifted_bfloat16(out[i], counter, dither, keys, scale, shrink)
+                counter, dither = uint32(counter + uint32(STEP)), uint32(dither + uint32(DITHER_STRIDE))
         else:
             for i in range(len(out)):
-                out[i] = _shifted_bfloat16(values[i], uint32(start + i), keys, scale, shrink)
+                out[i] = _shifted_bfloat16(values[i], counter, dither, keys, scale, shrink)
+                counter, dither = uint32(counter + uint32(STEP)), uint32(dither + uint32(DITHER_STRIDE))
 
 
 @_kernel
 def _fill(target: Any, starts: Any, length: int, keys: Any) -> None:
     for run in prange(len(starts)):
         start, out = starts[run], target[run * length : (run + 1) * length]
+        counter = _counter(start, STEP, keys[0])
         for i in range(len(out)):
-            out[i] = _normal(uint32(start + i), keys)
+            out[i] = _normal(counter, keys)
+            counter = uint32(counter + uint32(STEP))
 
 
 def _launch(kernel: Any, *arguments: Any) -> None:

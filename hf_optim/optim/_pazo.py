@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_groups
 from hf_optim.optim._noise import Direction, shift_range
 from hf_optim.optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SWITCH, WHOLE, Rule, one_of, optional
-from hf_optim.optim._precision import HALF, flattened
+from hf_optim.optim._precision import HALF, flattened, without_autocast
 from hf_optim.optim._preconditioners import (
     PRECONDITIONERS,
     Directions,
@@ -197,7 +197,8 @@ class PaZO(BaseOptimizer):
             preconditioner.operator = self._operator
         first = self._progress["step"] * options["directions"]
         draws = range(first, first + options["directions"])
-        return _Step(preconditioner, {draw: preconditioner.directions(draw) for draw in draws})
+        with without_autocast(slots[0].weight):
+            return _Step(preconditioner, {draw: preconditioner.directions(draw) for draw in draws})
 
     def _as_loss(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor | float | int) or (isinstance(value, Tensor) and value.numel() != 1):

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import xxhash
@@ -21,6 +22,12 @@ def derive_seed(*parts: int | str) -> int:
 
 def working_dtype(weight: Tensor) -> torch.dtype:
     return torch.promote_types(weight.dtype, torch.float32)
+
+
+def without_autocast(weight: Tensor) -> AbstractContextManager[Any]:
+    """A step may be called inside a loop's autocast block, where its matrix products would lose their precision."""
+    kind = weight.device.type
+    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
 
 
 def zeros_for(weight: Tensor) -> Tensor:

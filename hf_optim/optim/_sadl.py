@@ -127,7 +127,6 @@ class SADL(DisplacingOptimizer):
             self._set_rates(self._progress["rates"])
             self._end_round(poisoned=False)
             self._set_rates(upcoming)
-            self._await_pass()
 
     def _set_rates(self, rates: list[float]) -> None:
         for group, rate in zip(self.param_groups, rates, strict=False):
@@ -141,10 +140,8 @@ class SADL(DisplacingOptimizer):
         moment = self._progress["round"], self._progress["local_step"]
         return derive_seed(self._shared["seed"], purpose, slot.position, *moment)
 
-    def _step(self, slots: list[Slot]) -> None:
-        self._warn_if_never_displaced()
+    def _step_at_rest(self, slots: list[Slot]) -> None:
         self._replicas.stop_searching()
-        self.eval()
         self._prepare_gradients(slots)
         options = self._shared
         is_direct = options["exchange"] == "updates" and options["local_steps"] == 1
@@ -159,7 +156,6 @@ class SADL(DisplacingOptimizer):
             self._update(slots)
         culprit = culprit if is_sound else first_non_finite(slots)
         self._count_step(f"the gradient of {culprit.name}" if culprit else None if is_sound else "the mean sketch")
-        self._await_pass()
 
     def _end_round(self, poisoned: bool) -> bool:
         """False if a rank's contribution is not finite; then no weight changes on any rank."""

@@ -14,7 +14,7 @@ from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_g
 from hf_optim.optim._hooks import Hooks, Replicas
 from hf_optim.optim._inner import INNER, bitsandbytes, corrected_eps, fira_residual, transport_momentum
 from hf_optim.optim._options import ADAM_RULES, COUNT, POSITIVE, SWITCH, one_of, optional
-from hf_optim.optim._precision import widened, working_dtype
+from hf_optim.optim._precision import widened, without_autocast, working_dtype
 from hf_optim.optim._state import Slot
 from hf_optim.optim._subspace import choose_basis, is_flipped, overlap, upright
 from hf_optim.optim._targets import is_matrix, projected_names
@@ -55,6 +55,8 @@ class SARA(GradientOptimizer):
     """
 
     _name = "sara"
+    _target_modules: Sequence[str] | str | None = None
+    _expects_pass, _is_announced = True, False
     _rules = ADAM_RULES | {
         "rank": optional(COUNT),
         "update_interval": COUNT,
@@ -102,7 +104,7 @@ class SARA(GradientOptimizer):
             "seed": seed,
         }
         SWITCH.check("per_layer", per_layer)
-        self._per_layer = per_layer
+        self._per_layer, self._target_modules = per_layer, target_modules
         super().__init__(_groups(params, target_modules), defaults, params)
         self._attach()
 
@@ -121,7 +123,7 @@ class SARA(GradientOptimizer):
             bitsandbytes()
 
     def _options(self) -> dict[str, Any]:
-        return {**super()._options(), "per_layer": self._per_layer}
+        return {**super()._options(), "per_layer": self._per_layer, "target_modules": self._target_modules}
 
     def subspaces(self) -> dict[str, Tensor]:
         """Each projected parameter's current basis, by name. A later refresh leaves these tensors as they are."""
@@ -140,6 +142,7 @@ class SARA(GradientOptimizer):
         return statistics.fmean(map(float, values)) if values else None
 
     def train(self) -> None:
+        self._is_announced = self._expects_pass = True
         if dist.is_available() and dist.is_initialized():
             self._replicas.search()
 
@@ -149,8 +152,11 @@ class SARA(GradientOptimizer):
             super()._step(slots)
             return
         self._hook_parameters()
+        self._expects_pass = True
         for slot in slots:  # unfrozen or added since the last step
             self._update_during_backward(slot.weight)
+        # Whoever announced this pass will announce the next, and any other belongs to another optimizer.
+        self._expects_pass, self._is_announced = not self._is_announced, False
         seen, self._seen = self._seen, {}
         self._check_coverage(bool(seen))
         culprit = next((self._hooked[weight] for weight, is_finite in seen.items() if not is_finite), None)
@@ -165,6 +171,8 @@ class SARA(GradientOptimizer):
 
     @torch.no_grad()
     def _update_during_backward(self, weight: Tensor) -> None:
+        if not self._expects_pass:
+            return
         if self._replicas.wrapper is not None:
             raise ValueError("`per_layer=True` would update each rank with its own gradient. Remove it to use DDP.")
         if weight in self._seen:
@@ -175,7 +183,8 @@ class SARA(GradientOptimizer):
         slot = self._hooked[weight]
         self._seen[weight] = first_non_finite([slot]) is None
         if self._seen[weight]:
-            self._update([slot])
+            with without_autocast(weight):
+                self._update([slot])
         weight.grad = None
 
     def _update(self, slots: list[Slot]) -> None:

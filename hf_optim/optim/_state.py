@@ -36,6 +36,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     _shared_options: ClassVar[tuple[str, ...]] = ("seed",)
     _model: weakref.ref[nn.Module] | None = None
     _skipped_in_a_row = 0
+    _trainable_at_start = 0
 
     def __init__(self, groups: list[Any], defaults: dict[str, Any], source: Any) -> None:
         """`source` is what the user passed, and may be a model."""
@@ -44,6 +45,10 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._progress: dict[str, Any] = {"step": 0}
         self._model = weakref.ref(source) if isinstance(source, nn.Module) else None
         super().__init__(groups, defaults)
+        self._trainable_at_start = self._trainable_count()
+
+    def _trainable_count(self) -> int:
+        return sum(slot.weight.numel() for slot in self._slots() if slot.weight.requires_grad)
 
     @classmethod
     def factory(cls) -> Callable[..., Self]:
@@ -76,11 +81,11 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     @property
     def _shared(self) -> Group:
-        """Where `_shared_options` are read. Loading a state restores the groups, but not the defaults."""
+        """Where `_shared_options` are read."""
         return self.param_groups[0]
 
     def _options(self) -> dict[str, Any]:
-        """What it was built with, for a run's record."""
+        """What it runs with, for a run's record."""
         return {name: self.defaults[name] for name in self._rules}
 
     def _slots(self) -> Iterator[Slot]:
@@ -115,8 +120,9 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         header = {"optimizer": self._name, "format_version": FORMAT_VERSION, **copy.deepcopy(self._progress)}
+        options = {name: self.defaults[name] for name in self._rules}
         shapes = [list(slot.weight.shape) for slot in self._slots()]
-        return {**super().state_dict(), "hf_optim": {**header, "shapes": shapes}}
+        return {**super().state_dict(), "hf_optim": {**header, "shapes": shapes, "options": options}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         progress = self._checked_progress(state_dict)
@@ -142,6 +148,10 @@ class BaseOptimizer(torch.optim.Optimizer):
                 "This optimizer state belongs to other parameters. Build the model, its adapters and the optimizer as "
                 "in the run that saved it."
             )
+        options = progress.pop("options")
+        if changed := {name: value for name, value in options.items() if value != self.defaults[name]}:
+            warnings.warn(f"{type(self).__name__} goes on with the loaded state's options: {changed}.", stacklevel=3)
+            self.defaults.update(changed)
         return progress
 
     def __getstate__(self) -> dict[str, Any]:

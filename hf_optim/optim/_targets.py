@@ -20,18 +20,19 @@ def projected_names(
     matrices = {name: weight for name, weight in named if is_matrix(weight)}
     if target_modules is not None:
         patterns = [target_modules] if isinstance(target_modules, str) else target_modules
-        return {name for pattern in patterns for name in _matches(pattern, list(matrices))}
+        return {name for pattern in patterns for name in _matches(pattern, matrices)}
     excluded = set() if model is None else _embeddings_and_convolutions(model)
     return {name for name, weight in matrices.items() if id(weight) not in excluded and not _UNPROJECTED.search(name)}
 
 
-def _matches(pattern: str, names: list[str]) -> list[str]:
+def _matches(pattern: str, matrices: dict[str, Tensor]) -> list[str]:
+    names = [name for name, weight in matrices.items() if weight.requires_grad]
     try:
-        found = [name for name in names if re.search(pattern, name)]
+        found = [name for name in matrices if re.search(pattern, name)]
     except (re.error, TypeError) as error:
         raise ValueError(f"{pattern!r} in `target_modules` is not a regular expression: {error}.") from error
-    if not found:
-        raise ValueError(f"{pattern!r} in `target_modules` matches no matrix. Their names look like {names[1:4]}.")
+    if set(found).isdisjoint(names):
+        raise ValueError(f"{pattern!r} in `target_modules` matches no matrix among the trained, such as {names[1:4]}.")
     return found
 
 

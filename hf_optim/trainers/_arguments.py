@@ -83,6 +83,7 @@ class OptimizerArguments(CheckedArguments):
             "help": "Its options, as JSON in a flag. `learning_rate`, `weight_decay` and `seed` apply to it too."
         },
     )
+    logging_nan_inf_filter: bool = field(default=False, metadata={"help": "True would log a diverged loss as 0."})
 
     def _check(self) -> None:
         super()._check()
@@ -94,6 +95,7 @@ class OptimizerArguments(CheckedArguments):
             return
         options = self._optimizer_options()
         check_options(self._named_optimizer, options)
+        self.learning_rate: float = options["lr"]  # for the card
         if options.get("per_layer"):
             self._check_per_layer()
 

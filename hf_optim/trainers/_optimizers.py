@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
+from hf_optim import optim
 from hf_optim.optim import SADL, SARA
 from hf_optim.trainers._arguments import OptimizerArguments
 
@@ -53,10 +54,32 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
         )
 
 
+def method_of(name: str | None) -> str | None:
+    """The outermost of our optimizers in a name, or None for any other."""
+    first = (name or "").partition(" ")[0]
+    return first if first in optim.__all__ else None
+
+
+def coming_method(trainer: Any) -> str | None:
+    """The same for the optimizer that a trainer has, or will build."""
+    if trainer.optimizer is not None:
+        return method_of(optimizer_name(trainer.optimizer))
+    builder = trainer.optimizer_cls_and_kwargs[0] if trainer.optimizer_cls_and_kwargs else None
+    return method_of(getattr(getattr(builder, "__self__", builder), "__name__", None))
+
+
 class FlushAtLastStep(TrainerCallback):
-    """Before the last evaluation and checkpoint. At the end of training the best model may have been loaded."""
+    """SADL's unsent progress goes in before the last evaluation and checkpoint, or after an early stop."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        for layer in layers_of(optimizer):
-            if isinstance(layer, SADL) and state.global_step >= state.max_steps:
-                layer.flush()
+        if state.global_step >= state.max_steps:
+            self._flush(optimizer)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        holds_best = args.load_best_model_at_end and state.best_model_checkpoint is not None
+        if state.global_step < state.max_steps and not holds_best:
+            self._flush(optimizer)
+
+    def _flush(self, optimizer: Any) -> None:
+        if isinstance(inner := next(layers_of(optimizer), None), SADL):
+            inner.flush()

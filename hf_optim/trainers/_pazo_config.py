@@ -34,6 +34,7 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
     )
     lr_scheduler_type: str = field(default="constant_with_warmup", metadata={"help": "As in Transformers."})
     per_device_train_batch_size: int = field(default=16, metadata={"help": "As in Transformers."})
+    logging_nan_inf_filter: bool = field(default=False, metadata={"help": "True would log a diverged loss as 0."})
     relative_lr: bool | None = field(
         default=None,
         metadata={

@@ -6,13 +6,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from transformers.trainer import OPTIMIZER_NAME
+
 from hf_optim._files import atomic_path
 from hf_optim._logging import get_logger
 from hf_optim.reporting._card import write_card
 from hf_optim.reporting._plot import PICTURE_NAME, draw_runs, has_curves
 from hf_optim.reporting._record import RunRecord, last_complete_checkpoint
 from hf_optim.scoring._architecture import base_model, is_transformers_model, name_of
-from hf_optim.trainers._optimizers import FlushAtLastStep, optimizer_metrics, optimizer_name, optimizer_options
+from hf_optim.trainers._optimizers import (
+    FlushAtLastStep,
+    coming_method,
+    method_of,
+    optimizer_metrics,
+    optimizer_name,
+    optimizer_options,
+)
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -66,6 +75,12 @@ class Recording(_Parent):
         earlier = RunRecord.load(checkpoint)
         if earlier is None:
             return
+        coming = "PaZO" if hasattr(self, "_pazo") else coming_method(self)
+        if method_of(earlier.optimizer) != coming and (checkpoint / OPTIMIZER_NAME).exists():
+            raise ValueError(
+                f"{checkpoint} was trained with {earlier.optimizer}, but this run has {coming or 'a stock optimizer'}. "
+                "Choose that optimizer again, or start a new run from the checkpoint's weights."
+            )
         if earlier.reference != self._reference_digest():
             raise ValueError(
                 f"{checkpoint} was trained against another reference than this trainer's. Build the trainer with the "

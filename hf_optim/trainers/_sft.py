@@ -1,5 +1,6 @@
 """TRL's `SFTTrainer` with an optimizer by name, a run record and a card, for the pretrain and sft recipes."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,8 @@ class RecordedSFTTrainer(Recording, SFTTrainer):
     def __init__(self, model: str | nn.Module, args: NamedOptimizerSFTConfig, **kwargs: Any) -> None:
         args._check()
         super().__init__(model, args=args, optimizer_cls_and_kwargs=args._optimizer_cls_and_kwargs(), **kwargs)
+        if isinstance(self.train_dataset, Sized) and len(self.train_dataset) == 0:
+            raise ValueError(f"No row has a token to learn within `max_length={args.max_length}`. Raise it.")
 
 
 class PretrainingTrainer(RecordedSFTTrainer):

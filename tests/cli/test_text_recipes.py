@@ -58,6 +58,23 @@ def test_pretraining_on_a_text_file_resumes_exactly(hf_optim, tmp_path):
     assert json.loads((tmp_path / "out" / "hf_optim_run.json").read_text())["optimizer_options"]["rank"] == 4
 
 
+def test_a_resume_keeps_the_tokenizer_and_refuses_another_optimizer(hf_optim, tmp_path):
+    flags = "pretrain", *SMALL, "--max_steps", 4, "--save_strategy", "steps", "--save_steps", 2
+    flags += "--output_dir", tmp_path / "out"
+    hf_optim(*flags, "--optimizer", "alto")
+    vocabulary, resume = AutoTokenizer.from_pretrained(tmp_path / "out").vocab, ("--resume_from_checkpoint", "true")
+    with pytest.raises(SystemExit, match="was trained with ALTO, but this run has a stock optimizer"):
+        hf_optim(*flags, *resume)
+    hf_optim(*flags, *resume, "--optimizer", "alto", "--test_split_size", 0.9, "--max_steps", 6)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").vocab == vocabulary
+
+
+def test_a_diverged_run_is_not_saved(hf_optim, tmp_path):
+    with pytest.raises(SystemExit, match="not finite"):
+        hf_optim("pretrain", *SMALL, "--max_steps", 4, "--learning_rate", 1e30, "--output_dir", tmp_path / "out")
+    assert not (tmp_path / "out" / "model.safetensors").exists()
+
+
 def test_the_published_settings_parse():
     flags = ["--config", str(ROOT / "recipes" / "configs" / "pretrain_60m.yaml")]
     _, args, _ = parse_classes(flags, "pretrain", (DataArguments, PretrainingConfig, ArchitectureArguments), [])
@@ -78,6 +95,8 @@ def test_the_sft_demo_learns_with_a_named_optimizer(hf_optim, saved, extra, tmp_
     [
         ("pretrain", [{"body": "a"}], "--dataset_columns text=NAME"),
         ("pretrain", [{"text": "a"}, {"text": None}], "Row 1 of the train data"),
+        ("pretrain", [{"text": ""}], "only empty rows"),
+        ("sft", [{"messages": [{"from": "human", "value": "a"}]}], "conversations=messages"),
         ("sft", [{"prompt": "a", "completion": "b"}, {"prompt": "a"}], "Row 1 of the train data"),
     ],
 )

@@ -158,6 +158,21 @@ def test_a_gradient_scaler_changes_nothing_even_when_it_overflows(case, unscale_
     torch.testing.assert_close(tiny.weights(model), expected)
 
 
+@over(MAIN)
+def test_a_step_inside_autocast_keeps_its_precision(case):
+    plain, model = Bowl(torch.float32), Bowl(torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = run(model, case.build(model), range(3))
+    assert_equal(inside, run(plain, case.build(plain), range(3)))
+
+
+def test_a_loaded_states_options_win_with_a_warning():
+    optimizer = MAIN["sara"].build(Bowl(), rank=5)
+    with pytest.warns(UserWarning, match="{'rank': 3}"):
+        optimizer.load_state_dict(MAIN["sara"].build(Bowl()).state_dict())
+    assert optimizer._options()["rank"] == optimizer.param_groups[0]["rank"] == 3
+
+
 def losses_of(model, optimizer, steps=8):
     def closure():
         optimizer.zero_grad()
@@ -251,6 +266,7 @@ def test_a_copy_goes_on_like_the_original_and_no_hook_outlives_either(case):
         ("alto", {"beta": 0.1}, "unstable"),
         ("alto", {"betas": (0.9, 1.0)}, "`betas` must be"),
         ("adaptor", {"alpha": 100}, "unstable"),
+        ("adaptor", {"base": MAIN["sadl"].kind}, "Wrap another optimizer"),
         ("adaptor", {"base": "Adamm"}, "`base` must be"),
     ],
 )

@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hf_optim import MSAM, SADL, PROConfig, PROTrainer
 from tests import tiny
-from tests.optim.cases import CASES, MAIN, assert_equal, over
+from tests.optim.cases import CASES, MAIN, Case, assert_equal, over
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 IDS = torch.randint(300, (24, 10), generator=torch.Generator().manual_seed(0))
@@ -90,6 +90,23 @@ def test_it_raises_even_when_it_holds_some_trained_biases(tmp_path):
         trainer.train()
 
 
+def test_without_the_model_it_can_only_warn(tmp_path):
+    model, adapter = tiny.model("qwen2"), LoraConfig(bias="all")
+    trainer = stock(SFTTrainer, model, tmp_path, optimizers=(MSAM(model.parameters()), None), peft_config=adapter)
+    with pytest.warns(RuntimeWarning, match="the adapters are not being trained"):
+        trainer.train()
+
+
+@over({**DISPLACING, "per_layer": Case("sara", {"per_layer": True})})
+def test_after_training_a_stray_pass_changes_nothing(case, tmp_path):
+    model = tiny.model()
+    optimizer = case.build(model)
+    stock(Trainer, model, tmp_path, {"max_steps": 3}, optimizers=(optimizer, None)).train()
+    before = tiny.weights(model)
+    model(IDS, labels=IDS).loss.backward()
+    assert_equal(tiny.weights(model), before)
+
+
 class Witness(TrainerCallback):
     """The weights after each step, and those that each pass of the model saw."""
 
@@ -148,10 +165,17 @@ def test_our_trainers_take_it_by_name_and_the_card_says_so(case, saved, tmp_path
     assert len(tiny.logged(trainer, "subspace_overlap")) == (2 if case.name == "sara" else 0)
 
 
-def test_our_trainers_finish_sadls_last_round(saved, tmp_path):
+class StopEarly(TrainerCallback):
+    def on_log(self, args, state, control, **kwargs):
+        control.should_training_stop = state.global_step == 3
+
+
+@pytest.mark.parametrize("callback", [TrainerCallback, StopEarly])
+def test_our_trainers_finish_sadls_last_round(callback, saved, tmp_path):
     trainer = ours(saved["pivot"], tmp_path, optimizer="sadl", optimizer_kwargs={"local_steps": 8})
     before = tiny.weights(trainer.model)
-    trainer.train()  # 5 steps
+    trainer.add_callback(callback)
+    trainer.train()  # at most 5 steps
     assert isinstance(trainer.optimizer.optimizer, SADL)
     assert not trainer.model.lm_head.weight.equal(before["lm_head.weight"])
 

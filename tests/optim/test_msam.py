@@ -69,7 +69,7 @@ def test_the_offset_has_length_rho_and_points_against_the_momentum():
         (lambda o: get_cosine_schedule_with_warmup(o, 4, 20), {"rho_warmup_steps": 2}, 2),
         (lambda o: lr_scheduler.ConstantLR(o, 0.1, 3), {}, 3),
         (lambda o: lr_scheduler.OneCycleLR(o, 0.01, 10, pct_start=0.5, cycle_momentum=False), {}, 4),
-        (lambda o: lr_scheduler.CosineAnnealingLR(o, 3), {}, 1),  # its later rise is no warm-up
+        (lambda o: lr_scheduler.CosineAnnealingLR(o, 3, 1e-5), {}, 1),  # its later rise is no warm-up
     ],
 )
 def test_rho_is_zero_during_the_warm_up(schedule, options, still):
@@ -84,6 +84,20 @@ def test_a_warm_up_by_hand_counts_too():
     optimizer = MSAM(model.parameters(), lr=0.01, rho=0.5)
     lengths = offsets(model, optimizer, 5, lambda step: optimizer.param_groups[0].update(lr=0.01 * min(step + 2, 3)))
     assert lengths == [0, 0, 0, 0.5, 0.5]
+
+
+def test_a_second_schedule_has_its_own_warm_up():
+    model = Bowl()
+    optimizer = MSAM(model, rho=0.5)
+    for _ in range(2):
+        scheduler = get_cosine_schedule_with_warmup(optimizer, 2, 20)
+        assert offsets(model, optimizer, 4, lambda step, s=scheduler: s.step()) == [0, 0, 0.5, 0.5]
+
+
+def test_it_gives_way_to_the_next_optimizer():
+    model, _optimizer = trained()
+    assert offsets(model, torch.optim.SGD(model.parameters(), 0.0), 3) == [0.3, 0, 0]
+    torch.testing.assert_close(vector(model), vector(trained()[0]))
 
 
 def test_a_model_that_trains_in_evaluation_mode_is_displaced():
