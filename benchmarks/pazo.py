@@ -35,11 +35,11 @@ HELD_OUT = 128  # phrases from the train data, for curves and tuning
 # Each with its forward passes a step.
 PRECONDITIONERS = {"block": 2, "mezo": 2, "tensor": 3, "hizoo": 3}
 COMPARED_PASSES, COMPARED_BATCH = 288, 8
-COMPARED_RATES = (1e-2, 3e-2)
+COMPARED_RATES = (1e-2, 4e-3)
 DEFAULT_RUNS: dict[str, dict[str, Any]] = {
-    "SmolLM2-135M, all weights": {"model": MODEL, "steps": 1000},
-    "SmolLM2-135M, LoRA": {"model": MODEL, "steps": 200, "lora": True},
-    "roberta-base, 16 sentences a class": {"model": MASKED_MODEL, "steps": 150, "shots": 16},
+    "SmolLM2-135M, all weights": {"model": MODEL, "steps": 500},
+    "SmolLM2-135M, LoRA": {"model": MODEL, "steps": 120, "lora": True},
+    "roberta-base, 16 sentences a class": {"model": MASKED_MODEL, "steps": 100, "shots": 16},
 }
 
 
@@ -189,7 +189,7 @@ def with_defaults(data: Path, model: str, steps: int, lora: bool = False, shots:
     adapter = LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM") if lora else None
     with trainer_for(model, rows, adapter, max_steps=steps) as trainer:
         before = None if lora else trainer.evaluate(validation)["eval_accuracy"]  # a fresh adapter changes nothing
-        trainer.add_callback(curve := Curve(trainer, held_out, points=5 if steps > 500 else 2))
+        trainer.add_callback(curve := Curve(trainer, held_out, points=4 if steps > 200 else 1))
         trainer.train()
         after = trainer.evaluate(validation)["eval_accuracy"]
     return {"before": before, "after": after, "curve": curve.points, "threads": torch.get_num_threads()}

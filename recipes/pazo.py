@@ -10,7 +10,7 @@ from trl import get_peft_config, get_quantization_config
 
 from hf_optim import PaZOConfig, PaZOTrainer
 from hf_optim._cli.arguments import parse
-from hf_optim._cli.classification import ClassificationArguments, prompted_splits
+from hf_optim._cli.classification import ClassificationArguments, prompted_splits, template_for
 from hf_optim._cli.main import plain_errors
 from hf_optim._cli.run import check_export, train_and_export, use_all_cores
 
@@ -18,7 +18,8 @@ from hf_optim._cli.run import check_export, train_and_export, use_all_cores
 def main(argv: list[str]) -> None:
     recipe, args, model = parse(argv, "pazo", ClassificationArguments, PaZOConfig)
     check_export(recipe, args, model)
-    train_dataset, eval_dataset = prompted_splits(recipe, args, model)
+    template = template_for(recipe, args, model)
+    train_dataset, eval_dataset = prompted_splits(recipe, template, args.seed)
     trainer = PaZOTrainer(
         model.model_name_or_path,
         args=args,
@@ -27,6 +28,7 @@ def main(argv: list[str]) -> None:
         quantization_config=get_quantization_config(model),
         peft_config=get_peft_config(model),
     )
+    trainer._template = {} if template is None else vars(template)
     train_and_export(trainer, recipe)
 
 

@@ -1,5 +1,6 @@
 """From a classification data set to rows of prompt, choices and label."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from string import Formatter
@@ -14,12 +15,21 @@ class Template:
 
     prompt: str
     choices: tuple[str, ...]
+    class_names: tuple[str, ...] = ()  # what the data calls those labels, if not by their numbers
+
+    def __post_init__(self) -> None:
+        for name, words in (("choices", self.choices), ("class_names", self.class_names)):
+            if not all(isinstance(word, str) for word in words):
+                raise ValueError(f"`{name}` must be texts, got {list(words)}. In YAML, put each in quotes.")
+        if self.class_names and len(self.class_names) != len(self.choices):
+            raise ValueError(f"`class_names` needs one name for each of the {len(self.choices)} choices.")
 
     @classmethod
     def named(cls, name: str, is_masked: bool) -> Self:
         if name not in _TEMPLATES:
             raise ValueError(f"`template={name!r}` is unknown. Use {' or '.join(_TEMPLATES)}, or `prompt_template`.")
-        return cls(*_TEMPLATES[name][is_masked])
+        prompt, choices = _TEMPLATES[name][is_masked]
+        return cls(prompt, choices)
 
     def apply(self, rows: Any, name: str) -> Any:
         columns = rows.column_names or list(next(iter(rows)))
@@ -32,10 +42,12 @@ class Template:
 
     def _fields(self) -> list[str]:
         try:
-            names = [name for _, name, _, _ in Formatter().parse(self.prompt) if name is not None]
+            parts = [part for part in Formatter().parse(self.prompt) if part[1] is not None]
         except ValueError as error:
             raise ValueError(f"`prompt_template` is malformed ({error}). Double a brace that is text.") from None
-        if not names:
+        if any(spec or conversion for _, _, spec, conversion in parts):
+            raise ValueError("`prompt_template` takes plain column names in braces. Remove the format after the name.")
+        if not (names := [str(part[1]) for part in parts]):
             raise ValueError("`prompt_template` names no column. Put one in braces, as in '{sentence} It was'.")
         return names
 
@@ -46,12 +58,23 @@ class Template:
             )
         parts = Formatter().parse(self.prompt)
         prompt = "".join(text + ("" if column is None else str(row[column]).strip()) for text, column, _, _ in parts)
-        return {"prompt": prompt, "choices": list(self.choices), "label": self._label(row["label"])}
+        if (label := self._label(row["label"])) is None:
+            raise ValueError(
+                f"Row {index} of the {name} data has the label {row['label']!r}. List the data's labels in "
+                f"`class_names`, in the order of the choices {list(self.choices)}."
+            )
+        return {"prompt": prompt, "choices": list(self.choices), "label": label}
 
-    def _label(self, label: Any) -> Any:
-        """A table's cells are text."""
-        is_index = isinstance(label, str) and label.isdecimal() and label not in map(str.strip, self.choices)
-        return int(label) if is_index else label
+    def _label(self, label: Any) -> int | None:
+        """By one rule for numbers and for a table's text: a label's name, else a choice, else an index."""
+        text = re.sub(r"\.0+$", "", str(label).strip())
+        names = [name.strip() for name in self.class_names or self.choices]
+        if text in names:
+            return names.index(text)
+        if self.class_names or all(name.isdecimal() for name in names):
+            return None
+        indices = {str(index): index for index in range(-1, len(names))} | {"false": 0, "true": 1}
+        return indices.get(text.lower())
 
 
 # For a causal model and for a masked one. SST-2's prompts are MeZO's; in RTE, label 0 is entailment.

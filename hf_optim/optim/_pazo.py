@@ -32,6 +32,7 @@ _RATE = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 1, "from 0 to 
 # The mean squared slope forgets slowly, or steps would grow as the loss flattens.
 _SLOPE_MEMORY = 500
 _SLOPES_TO_TRUST = 20
+_FLAT_STEPS = 10
 
 
 @dataclass
@@ -61,7 +62,7 @@ class PaZO(BaseOptimizer):
             passes a step. `"tensor"` and `"element"` probe all weights, and measure the curvature with a third pass.
             `"hizoo"` and `"mezo"` are those methods. `"element"` and `"hizoo"` keep a float32 for each weight.
         relative_lr: Divide p by its running mean square. `lr` is then the amount by which a step lowers its own batch's
-            loss, whatever is being trained; about 3e-3 suits fine-tuning.
+            loss, whatever is being trained; about 5e-3 suits fine-tuning.
         directions: Directions to average in a step, at two passes each.
         adaptation_rate: How fast S moves. By default 0.05 for blocks, 0.01 for tensors and elements, 1e-8 for HiZOO.
         hessian: A known Hessian H, in place of a `preconditioner`: a matrix over the trained parameters, flattened
@@ -103,6 +104,8 @@ class PaZO(BaseOptimizer):
         seed: int = 0,
     ) -> None:
         NUMBER.check("order", order)
+        if isinstance(params, torch.jit.ScriptModule) or hasattr(params, "_orig_mod"):
+            raise ValueError("A compiled or scripted model would not see PaZO's probes. Pass and run the plain one.")
         if hessian is None and order != 0.5:
             raise ValueError("An estimate has the order 0.5. Pass a `hessian` for another `order`, or remove it.")
         if hessian is not None and preconditioner is not None:
@@ -177,6 +180,11 @@ class PaZO(BaseOptimizer):
         self._count_step(None if is_finite else "the loss")
         return self._central(losses, step)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the micro-batches probed since the last step."""
+        super().zero_grad(set_to_none)
+        self._current = None
+
     def _trained(self) -> list[Slot]:
         return [slot for slot in self._slots() if slot.weight.requires_grad]
 
@@ -207,7 +215,7 @@ class PaZO(BaseOptimizer):
             self._has_warned = True
             warnings.warn(
                 f"The loss is in {value.dtype}, which rounds away most of the difference between two probes. Compute "
-                "it from `logits.float()`, or under autocast.",
+                "it from `logits.float()`, or under autocast, which in a trainer is `bf16=True`.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -240,9 +248,18 @@ class PaZO(BaseOptimizer):
 
     def _gain(self, slopes: list[float]) -> float:
         """Track the mean squared slope, and give the factor on the slopes of this step."""
-        count, mean = self._progress["step"] + 1, self._progress.get("mean_square_slope", 0.0)
-        mean += (sum(slope**2 for slope in slopes) / len(slopes) - mean) / min(count, _SLOPE_MEMORY)
-        self._progress["mean_square_slope"] = mean
+        count, mean = self._progress.get("slopes", 0), self._progress.get("mean_square_slope", 0.0)
+        if any(slopes):  # zeros, which a loss with jumps often gives, would make the next step huge
+            count += 1
+            mean += (sum(slope**2 for slope in slopes) / len(slopes) - mean) / min(count, _SLOPE_MEMORY)
+        self._progress.update(slopes=count, mean_square_slope=mean)
+        if count == 0 and self._progress["step"] + 1 == _FLAT_STEPS:
+            warnings.warn(
+                f"No probe has changed the loss in {_FLAT_STEPS} steps, so nothing is being learnt. Raise `probe_size` "
+                "if the loss moves in jumps. A loss whose value is constant by design, as GRPO's is, cannot be used.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         if not self._shared["relative_lr"]:
             return 1.0
         return min(count / _SLOPES_TO_TRUST, 1.0) / mean if mean > 0 else 0.0

@@ -40,16 +40,21 @@ class _Probed(nn.Parameter):
         with torch._C.DisableTorchFunctionSubclass():
             if func in _METADATA:
                 return func(*args, **kwargs)
-            if func in (Tensor.data_ptr, Tensor.data.__set__):  # type: ignore[attr-defined]
+            if func is Tensor.data_ptr or (_writes(func) and isinstance(args[0], cls)):
                 raise RuntimeError(
-                    "The model reads or replaces a trained weight's memory directly, so PaZO cannot shift it. Switch "
-                    "off custom kernels and offloading, or freeze that weight."
+                    "The model writes to a trained weight, or reads its memory directly, so PaZO cannot shift it. "
+                    "Switch off custom kernels, offloading and rescaling, or freeze that weight."
                 )
             result = _SHORTCUTS[func](*args, **kwargs) if func in _SHORTCUTS else NotImplemented
             if result is not NotImplemented:
                 return result
             args, kwargs = tree_map_only(cls, _whole, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
 
 
 @contextmanager

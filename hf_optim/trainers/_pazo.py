@@ -18,7 +18,7 @@ from hf_optim.trainers._config import default_output_dir
 from hf_optim.trainers._pazo_config import PaZOConfig, as_pazo_config
 from hf_optim.trainers._pazo_mixin import PaZOMixin
 from hf_optim.trainers._recording import Recording
-from hf_optim.trainers._text_tasks import MaskedChoices, TextTask, task_for
+from hf_optim.trainers._text_tasks import NO_LABEL, MaskedChoices, TextTask, task_for
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs
 
 _STREAM_ROWS_CHECKED = 100
@@ -74,12 +74,15 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
         elif peft_config is not None:
             raise ValueError("`peft_config` needs `model`. Call `get_peft_model` in `model_init` instead.")
         self._task: TextTask | None = None
+        self._template: dict[str, Any] = {}  # a recipe's, for the card
         super().__init__(
             *(model, config, data_collator, train_dataset, eval_dataset, processing_class, model_init),
             *(compute_loss_func, compute_metrics, callbacks, optimizers, optimizer_cls_and_kwargs),
             preprocess_logits_for_metrics,
         )
         self._may_read_text = data_collator is None
+        self.compute_metrics: Any
+        self.processing_class: Any
         splits = eval_dataset if isinstance(eval_dataset, Mapping) else {"eval": eval_dataset}
         for name, rows in (("train", train_dataset), *splits.items()):
             self._admit(rows, name)
@@ -90,7 +93,7 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
     def _has_choices(self) -> bool:
         return self._task is not None and "choices" in self._task.columns
 
-    def _admit(self, rows: Any, name: str) -> None:
+    def _admit(self, rows: Any, name: str, needs_labels: bool = True) -> None:
         """Check text rows. The first that are seen decide how all are read."""
         if rows is None or isinstance(rows, str) or not self._may_read_text:
             return
@@ -103,7 +106,7 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
                 self._start_task()
         self._may_read_text = self._task is not None
         if self._task is not None:
-            self._task.check(rows if is_indexed else islice(rows, _STREAM_ROWS_CHECKED), name)
+            self._task.check(rows if is_indexed else islice(rows, _STREAM_ROWS_CHECKED), name, needs_labels)
 
     def _start_task(self) -> None:
         assert self._kind is not None
@@ -115,14 +118,19 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
         self._task = self.data_collator = self._kind(self.model, tokenizer, self.args.max_length)
         self._task_model = self.model
         keep_columns(self, [*self._task.columns, "tools", "chat_template_kwargs"])
-        if self.args.label_smoothing_factor or self.args.train_sampling_strategy == "group_by_length":
-            raise ValueError("Text rows take neither `label_smoothing_factor` nor `group_by_length`. Remove it.")
-        if self.compute_loss_func is not None and (not self._has_choices or self.args.objective != "loss"):
-            raise ValueError("With text rows, `compute_loss_func` needs choices and no other `objective`. Remove it.")
+        args = self.args
+        idle = {
+            "label_smoothing_factor": args.label_smoothing_factor,
+            "train_sampling_strategy": args.train_sampling_strategy in ("group_by_length", "batch_rebalance"),
+            "batch_eval_metrics": args.batch_eval_metrics,
+            "include_num_input_tokens_seen": args.include_num_input_tokens_seen not in (False, "no"),
+            "compute_loss_func": self.compute_loss_func and (not self._has_choices or args.objective != "loss"),
+            "compute_metrics": self.compute_metrics and not self._has_choices,
+        }
+        for name in (name for name, is_set in idle.items() if is_set):
+            raise ValueError(f"`{name}` does not work with these text rows. Remove it, or tokenise them yourself.")
         if self._has_choices and not isinstance(self.compute_metrics, _WithAccuracy):
             self.compute_metrics = _WithAccuracy(self.compute_metrics)
-        if self.args.batch_eval_metrics:
-            raise ValueError("`batch_eval_metrics` is not supported for text rows, whose outputs are small. Remove it.")
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not self.eval_dataset:
@@ -130,7 +138,7 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        self._admit(test_dataset, "test")
+        self._admit(test_dataset, "test", needs_labels=False)
         return super().get_test_dataloader(test_dataset)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
@@ -146,7 +154,9 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         if self._task is None:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            # An objective without a gradient may well be a plain number, which evaluation cannot take.
+            return (torch.as_tensor(result[0], device=self.args.device), result[1]) if return_outputs else result
         if self._task_model is not self.model:  # `model_init` has made a new one
             self._start_task()
         loss, log_probs = self._task.outcome(model, inputs)
@@ -171,7 +181,8 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
         loss = torch.as_tensor(loss, device=self.args.device)
         if prediction_loss_only or log_probs is None:
             return loss, None, None
-        return loss, log_probs.masked_fill(~inputs["offered"], -100), inputs["answers"]
+        log_probs = log_probs.masked_fill(~inputs["offered"], -100)
+        return (None, log_probs, None) if inputs["answers"][0] == NO_LABEL else (loss, log_probs, inputs["answers"])
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Our card, or Transformers' if given options that only that one has."""
@@ -183,7 +194,8 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
     def _method_details(self) -> dict[str, Any]:
         generates = is_transformers_model(self.model) and base_model(self.model).can_generate()
         is_causal = generates and not base_model(self.model).config.is_encoder_decoder
-        return {"pipeline": "fill-mask" if isinstance(self._task, MaskedChoices) else is_causal and "text-generation"}
+        pipeline = "fill-mask" if isinstance(self._task, MaskedChoices) else "text-generation" if is_causal else None
+        return {"pipeline": pipeline, **self._template}
 
 
 class _WithAccuracy:

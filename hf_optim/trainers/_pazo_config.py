@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from hf_optim._logging import get_logger
 from hf_optim.optim import PaZO
 from hf_optim.optim._options import COUNT, one_of, optional
 from hf_optim.trainers._arguments import CheckedArguments, as_mapping
 
-RELATIVE_LR = 3e-3
-_OWN_OPTIONS = ("probe_size", "preconditioner", "relative_lr", "directions", "adaptation_rate")
+logger = get_logger(__name__)
+
+RELATIVE_LR = 5e-3
+OWN_OPTIONS = ("probe_size", "preconditioner", "relative_lr", "directions", "adaptation_rate")
 _NO_GRADIENT = "there is no gradient"
 _OWN_OPTIMIZER = "the optimizer is PaZO"
 _UNSUPPORTED = {
@@ -70,16 +73,16 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
         PaZO([torch.zeros(1)], **pazo_options(self, None, {}))
 
 
-def _is_changed(args: TrainingArguments, name: str) -> bool:
+def is_changed(args: TrainingArguments, name: str) -> bool:
     defaults = {item.name: item.default for item in fields(args)}
     return name in defaults and getattr(args, name) != defaults[name]
 
 
 def check_forward_only(args: TrainingArguments) -> None:
     for name, reason in _UNSUPPORTED.items():
-        if _is_changed(args, name):
+        if is_changed(args, name):
             raise ValueError(f"Remove `{name}={getattr(args, name)!r}`: {reason}.")
-    if args.max_grad_norm and _is_changed(args, "max_grad_norm"):
+    if args.max_grad_norm and is_changed(args, "max_grad_norm"):
         raise ValueError(f"Remove `max_grad_norm={args.max_grad_norm!r}`: {_NO_GRADIENT} to clip.")
     if args.n_gpu > 1:
         raise ValueError("PaZO needs a process for each GPU. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES.")
@@ -87,8 +90,8 @@ def check_forward_only(args: TrainingArguments) -> None:
 
 def pazo_options(args: TrainingArguments, adapter: Any, given: dict[str, Any]) -> dict[str, Any]:
     """PaZO's arguments. A config's own default learning rate is for backpropagation, and is passed over."""
-    options = {name: getattr(args, name, None) for name in _OWN_OPTIONS}
-    options["lr"] = args.learning_rate if _is_changed(args, "learning_rate") else None
+    options = {name: getattr(args, name, None) for name in OWN_OPTIONS}
+    options["lr"] = args.learning_rate if is_changed(args, "learning_rate") else None
     options = {name: value for name, value in (options | given).items() if value is not None}
     is_relative = options.get("relative_lr", "lr" not in options)
     # MeZO's sizes. Accuracy changes in jumps, which a small probe would seldom reach.
@@ -103,4 +106,16 @@ def as_pazo_config(args: TrainingArguments) -> PaZOConfig:
         return args
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"`args` must be a `PaZOConfig` or `TrainingArguments`, not {type(args).__name__}.")
-    return PaZOConfig._adopt(args, **({} if _is_changed(args, "learning_rate") else {"learning_rate": None}))
+    if is_changed(args, "learning_rate"):
+        return PaZOConfig._adopt(args)
+    warn_of_default_rate(args, "a `PaZOConfig`")
+    return PaZOConfig._adopt(args, learning_rate=None)
+
+
+def warn_of_default_rate(args: TrainingArguments, remedy: str) -> None:
+    """A rate that equals the default cannot be told from one that was never set."""
+    logger.warning(
+        "`learning_rate` is %g, the default for backpropagation, so PaZO takes a relative rate of %g. To insist on it, "
+        "set it in %s.",
+        *(args.learning_rate, RELATIVE_LR, remedy),
+    )

@@ -12,7 +12,13 @@ from transformers import TrainerCallback
 
 from hf_optim.optim import PaZO
 from hf_optim.trainers._optimizers import check_optimizer, layers_of
-from hf_optim.trainers._pazo_config import check_forward_only, pazo_options
+from hf_optim.trainers._pazo_config import (
+    OWN_OPTIONS,
+    check_forward_only,
+    is_changed,
+    pazo_options,
+    warn_of_default_rate,
+)
 from hf_optim.trainers._upstream import prepared_inputs, uncounted_tokens
 
 if TYPE_CHECKING:
@@ -45,8 +51,8 @@ class PaZOMixin(_Parent):
                 "PaZO does not support fp16 mixed precision. Launch with `--mixed_precision bf16` or `no`."
             )
         if self.optimizer is not None:
-            if self._pazo_kwargs:
-                raise ValueError("Pass `optimizers` or `pazo_kwargs`, not both.")
+            if idle := [*self._pazo_kwargs, *(name for name in OWN_OPTIONS if is_changed(self.args, name))]:
+                raise ValueError(f"`{idle[0]}` has no effect beside `optimizers`. Pass it to that `PaZO`.")
             self._pazo()
             check_optimizer(self.optimizer, self.model)
         self.add_callback(_StartAlike)
@@ -64,7 +70,11 @@ class PaZOMixin(_Parent):
             if self.optimizer_cls_and_kwargs and self.optimizer_cls_and_kwargs[0] not in (PaZO, PaZO.factory):
                 raise ValueError("`optimizer_cls_and_kwargs` must name `PaZO`, as there are no gradients. Remove it.")
             adapter = getattr(model, "active_peft_config", None)
-            self.optimizer = PaZO(model, **pazo_options(self.args, adapter, {**given, **self._pazo_kwargs}))
+            given = {**given, **self._pazo_kwargs}
+            has_default_rate = self.args.learning_rate is not None and not is_changed(self.args, "learning_rate")
+            if has_default_rate and given.keys().isdisjoint(("lr", "relative_lr")):
+                warn_of_default_rate(self.args, "`pazo_kwargs`, as `lr`")
+            self.optimizer = PaZO(model, **pazo_options(self.args, adapter, given))
         return self.optimizer
 
     def _pazo(self) -> PaZO:

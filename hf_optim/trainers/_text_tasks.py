@@ -1,9 +1,9 @@
 """The text rows that PaZOTrainer reads itself: completions to learn, and choices to rank."""
 
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -21,6 +21,8 @@ logger = get_logger(__name__)
 Row = Mapping[str, Any]
 Inputs = dict[str, Any]
 MASK = "<mask>"
+NO_LABEL = -1  # as in GLUE's test splits
+_LABEL_MISSING = "`label` is missing or −1. Use a split with labels; in a recipe, set `dataset_test_split`."
 
 
 class Outcome(NamedTuple):
@@ -45,19 +47,26 @@ class TextTask:
         self._tokenizer = tokenizer
         context = context_length(base_model(model).config)
         reserved = virtual_tokens(getattr(model, "active_peft_config", None))
+        tables = (module for name, module in model.named_modules() if name.endswith("position_embeddings"))
+        if context and (padding := getattr(next(tables, None), "padding_idx", None)) is not None:
+            context -= padding + 1  # RoBERTa counts its positions from there
         limits = (max_length, context and min(context, tokenizer.model_max_length) - reserved)
         self._limit = min((limit for limit in limits if limit), default=1 << 30)
 
-    def check(self, rows: Iterable[Row], name: str) -> None:
-        """Find a bad row now, and not hours into training."""
-        cut = 0
+    def check(self, rows: Iterable[Row], name: str, needs_labels: bool = True) -> None:
+        """Find a bad row now, and not hours into training. Without `needs_labels`, all rows or none may have one."""
+        cut, is_labelled = 0, True
         for index, row in enumerate(tqdm(rows, f"Checking the {name} rows", delay=2)):
             try:
-                cut += self._encode(row).was_cut
+                encoded = self._encode(row)
+                is_labelled = is_labelled if index or needs_labels else encoded.label != NO_LABEL
+                if (encoded.label != NO_LABEL) != is_labelled:
+                    raise ValueError(_LABEL_MISSING if is_labelled else "it has a `label`, but row 0 has none.")
             except ValueError as error:
                 raise ValueError(f"Row {index} of the {name} data: {error}") from None
+            cut += encoded.was_cut
         if cut:
-            logger.warning("%d %s rows are cut to %d tokens. Raise `max_length` to keep them.", cut, name, self._limit)
+            logger.warning("%d %s rows are cut to %d tokens, by `max_length` or the context.", cut, name, self._limit)
 
     def __call__(self, rows: list[Row]) -> Inputs:
         raise NotImplementedError
@@ -69,11 +78,12 @@ class TextTask:
         raise NotImplementedError
 
     def _cells(self, row: Row) -> list[Any]:
-        if empty := [name for name in self.columns if row.get(name) is None]:
+        if empty := [name for name in self.columns if row.get(name) is None and name != "label"]:
             raise ValueError(f"`{empty[0]}` is missing. Each row needs {', '.join(self.columns)}.")
         if not isinstance(row["prompt"], str | list):
             raise ValueError(f"`prompt` is {brief(row['prompt'])}, but must be text or a list of messages.")
-        return [row[name] for name in self.columns]
+        cells = (row.get(name) for name in self.columns)
+        return [cell.tolist() if isinstance(cell, Tensor | np.ndarray | np.generic) else cell for cell in cells]
 
 
 class _CausalTask(TextTask):
@@ -148,7 +158,7 @@ class MaskedChoices(TextTask):
         ids = tokenizer(text, verbose=False).input_ids
         if ids.count(tokenizer.mask_token_id) != 1:
             raise ValueError(f"a masked language model needs a `prompt` with one {MASK}, got {brief(prompt)}.")
-        words = tokenizer(choices, add_special_tokens=False).input_ids
+        words = tokenizer(list(choices), add_special_tokens=False).input_ids
         if long := [text for text, word in zip(choices, words, strict=True) if len(word) != 1]:
             raise ValueError(f"the choice {long[0]!r} must be one token. Choose another word, or add a leading space.")
         excess, mask_at = max(len(ids) - self._limit, 0), ids.index(tokenizer.mask_token_id)
@@ -188,10 +198,14 @@ class MaskedChoices(TextTask):
 
 
 def _label_index(choices: Any, label: Any) -> int:
-    if not (isinstance(choices, list) and len(choices) > 1 and all(isinstance(text, str) and text for text in choices)):
+    if not (
+        isinstance(choices, list | tuple)
+        and len(choices) > 1
+        and all(isinstance(text, str) and text for text in choices)
+    ):
         raise ValueError(f"`choices` must be a list of at least two texts, got {brief(choices)}.")
-    if isinstance(label, Integral) and 0 <= int(label) < len(choices):
-        return int(label)
+    if label is None or (isinstance(label, int) and NO_LABEL <= label < len(choices)):
+        return NO_LABEL if label is None else int(label)
     matches = [index for index, text in enumerate(choices) if isinstance(label, str) and text.strip() == label.strip()]
     if len(matches) != 1:
         raise ValueError(f"`label` must be one of the choices {choices}, or its index from 0; got {brief(label)}.")
@@ -217,15 +231,21 @@ def _choose(scores: Tensor, inputs: Inputs) -> Outcome:
     offered, answers = inputs["offered"].to(scores.device), inputs["answers"].to(scores.device)
     grid = torch.full(offered.shape, -torch.inf, device=scores.device).masked_scatter(offered, scores.float())
     log_probs = grid.log_softmax(1)
-    return Outcome(-log_probs.gather(1, answers[:, None]).sum(), log_probs)
+    return Outcome(-log_probs.gather(1, answers[:, None].clamp(min=0)).sum(), log_probs)
 
 
 def task_for(row: Any, model: nn.Module) -> Callable[[nn.Module, Any, int | None], TextTask] | None:
     """How to read rows like this one; None if they are for the model itself, as in Trainer."""
     if not isinstance(row, Mapping) or "prompt" not in row or "input_ids" in row:
         return None
+    base = base_model(model)
+    is_masked = type(base).__name__ in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() and "choices" in row
+    if not is_masked and (base.config.is_encoder_decoder or not base.can_generate()):
+        raise ValueError(
+            f"Text rows need a causal language model, or a masked one for choices, and not a {type(base).__name__}. "
+            "Tokenise the rows as you would for Trainer."
+        )
     if "choices" in row:
-        is_masked = type(base_model(model)).__name__ in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()
         return MaskedChoices if is_masked else CausalChoices
     if "completion" in row and "label" not in row:
         return Completions

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from datasets import Dataset
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
@@ -19,6 +20,7 @@ def test_the_demo_reports_accuracy_and_leaves_a_model_with_its_card(hf_optim, sa
     accuracy = {result.metric_type: result.metric_value for result in card.data.eval_results}["accuracy"]
     assert f"% before, {accuracy:.1%} after" in printed
     assert "forward passes only" in card.text and "| Optimizer's preconditioner | block |" in card.text
+    assert "' terrible', ' great' for the prompt\n'{sentence} It was'" in card.text and "zhao2025pazo" in card.text
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "llama"
 
 
@@ -50,3 +52,19 @@ def test_templates_fill_in_columns_and_name_what_is_missing(tmp_path):
     assert Template.named("rte", is_masked=True).apply(rows, "train")[0] == expected
     with pytest.raises(ValueError, match="--dataset_columns sentence=NAME"):
         Template.named("sst2", is_masked=False).apply(rows, "train")
+
+
+@pytest.mark.parametrize(
+    ("choices", "names", "labels"),
+    [
+        ((" bad", " good"), (), [[1, 0], ["1.0", "0"], [True, False], ["True", "false"], ["good", "bad"]]),
+        ((" 1", " 2"), (), [[2, 1], ["2", "1"]]),
+        ((" bad", " good"), ("negative", "positive"), [["positive", "negative"]]),
+    ],
+)
+def test_labels_mean_the_same_in_any_file_type(choices, names, labels):
+    template = Template("{text}", choices, names)
+    for column in labels:
+        assert template.apply(Dataset.from_dict({"text": ["a", "b"], "label": column}), "train")["label"] == [1, 0]
+    with pytest.raises(ValueError, match=r"Row 0 .* `class_names`"):
+        template.apply(Dataset.from_dict({"text": ["a"], "label": ["neutral"]}), "train")

@@ -261,6 +261,18 @@ def test_a_non_finite_loss_is_reported_and_changes_nothing():
     assert_equal(run(model, optimizer, range(8)), run(clean, PaZO(clean, 0.01), range(8)))
 
 
+def test_a_flat_loss_is_reported_and_does_not_inflate_the_next_relative_step():
+    weight = nn.Parameter(torch.zeros(50, dtype=torch.float64))
+    optimizer = PaZO([weight], 0.01, relative_lr=True)
+    with pytest.warns(RuntimeWarning, match="nothing is being learnt"):
+        for _ in range(30):
+            optimizer.step(lambda: 1.0)
+    optimizer.probe(lambda: -9 * weight.sum())
+    optimizer.zero_grad()
+    optimizer.step(lambda: weight.sum())
+    assert weight.sum().item() == pytest.approx(-0.01 / 20)  # the first step of the ramp
+
+
 def test_autocast_sees_each_update():
     layer, ones = nn.Linear(8, 1), torch.ones(8)
     with torch.autocast("cpu", torch.bfloat16):

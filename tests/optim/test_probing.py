@@ -68,6 +68,7 @@ def test_what_cannot_be_shifted_raises_and_leaves_the_weight_as_it_was():
     for error, action in (
         (IndexError, lambda: table(torch.tensor([5]))),
         (RuntimeError, lambda: table.weight.data_ptr()),
+        (RuntimeError, lambda: table.weight.div_(2)),
     ):
         with pytest.raises(error), probing({table.weight: Direction(0)}):
             action()

@@ -105,6 +105,13 @@ def test_rows_may_differ_in_their_choices_and_name_their_label(tmp_path):
     assert torch.tensor(result.predictions).exp().sum(1).tolist() == pytest.approx([1, 1])
 
 
+def test_predict_needs_no_labels_and_takes_formatted_rows(tmp_path):
+    rows = choice_rows(4)
+    trainer = build(tmp_path, rows.with_format("torch"))
+    result = trainer.predict(rows.remove_columns("label"))
+    assert (result.predictions == trainer.predict(rows).predictions).all() and "test_loss" not in result.metrics
+
+
 def test_long_prompts_lose_what_is_farthest_from_the_answer(tmp_path, warned):
     model, tokenizer = masked_model()
     rows = [{"prompt": "a" + " red" * 20 + " cat<mask> bird", "choices": [" cat", " dog"], "label": 0}]
@@ -200,7 +207,7 @@ class Regression(nn.Linear):
 
 def test_any_model_learns_any_objective_and_saves(tmp_path):
     def misses(outputs, labels, num_items_in_batch=None):
-        return (outputs["logits"] - labels).abs().mul(100).round().mean() / 100  # its gradient is zero
+        return (outputs["logits"] - labels).abs().mul(100).round().mean().item() / 100  # its gradient is zero
 
     x = torch.randn(32, 3, generator=torch.Generator().manual_seed(0))
     rows = [{"x": point, "labels": point.sum()} for point in x]
@@ -210,6 +217,7 @@ def test_any_model_learns_any_objective_and_saves(tmp_path):
     options = {"compute_loss_func": misses, "optimizer_cls_and_kwargs": (PaZO.factory, {"probe_size": 0.1})}
     trainer = PaZOTrainer(args=args, model_init=lambda: Regression(3, 1), train_dataset=rows, **options)
     trainer.train()
+    assert trainer.evaluate(rows)["eval_loss"] < 0.2
     trainer.save_model()
     torch.testing.assert_close(trainer.model.weight.detach(), torch.ones(1, 3), atol=0.1, rtol=0)
     assert ModelCard.load(tmp_path / "out" / "README.md").data.pipeline_tag is None
@@ -229,7 +237,7 @@ def test_the_mixin_on_sft_takes_pazo_trainers_steps_and_counts_tokens_once(tmp_p
 
 
 @pytest.mark.parametrize("kind", ["full", "lora", "stream"])
-def test_the_mixin_aligns_with_pro(kind, saved, tmp_path):
+def test_the_mixin_aligns_with_pro(kind, saved, tmp_path, warned):
     pairs, settings = tiny.pairs(4), tiny.settings(tmp_path, max_steps=80, logging_steps=40)
     del settings["learning_rate"]
     trainer = ForwardOnlyPROTrainer(
@@ -243,6 +251,7 @@ def test_the_mixin_aligns_with_pro(kind, saved, tmp_path):
     trainer.train()
     after = trainer.evaluate()
     assert after["eval_loss"] < before["eval_loss"] - 0.03 and after["eval_rewards/margins"] > 0.05
+    assert warned("PaZO takes a relative rate")
     assert (
         tiny.logged(trainer, "num_tokens")[0]
         == 40 * trainer.data_collator(list(trainer.eval_dataset))["tokens"].num_tokens
@@ -253,7 +262,7 @@ def test_the_mixin_aligns_with_pro(kind, saved, tmp_path):
     ("row", "message"),
     [
         ({"label": 2}, "`label` must be one of the choices"),
-        ({"label": -1}, "`label` must be one of the choices"),
+        ({"label": -1}, "`label` is missing"),
         ({"label": None}, "`label` is missing"),
         ({"choices": [" cat"]}, "at least two texts"),
         ({"choices": [" cat", " cat"]}, "the same tokens"),
