@@ -15,13 +15,18 @@ SEEDS = (0, 1, 2)
 CORPORA = ("tinystories", "wikitext2")
 
 
-def quality_parser(description: str | None, parts: Sequence[str]) -> argparse.ArgumentParser:
+def run_part(description: str | None, *parts: Callable[[argparse.Namespace], None]) -> None:
+    """Run the part that the command line names."""
+    by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--data", type=Path, help="folder of NAME_train.txt[.gz] and NAME_validation.txt[.gz]")
-    parser.add_argument("--corpora", nargs="+", default=CORPORA)
+    parser.add_argument("part", choices=by_name)
+    parser.add_argument("--data", type=Path, help="the folder of NAME_train.* and NAME_validation.* files")
+    parser.add_argument("--corpora", nargs="+", default=CORPORA, help="the names of the texts to pretrain on")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
-    return parser
+    args = parser.parse_args()
+    if args.data is None and args.part in ("quality", "compare", "defaults"):
+        parser.error("this part needs --data")
+    by_name[args.part](args)
 
 
 def best_of(results: Results, name: str, run: Callable[[float, int], Run], values: Iterable[float]) -> float:
@@ -29,7 +34,7 @@ def best_of(results: Results, name: str, run: Callable[[float, int], Run], value
     return min(values, key=lambda value: results.get(f"{name}|{value:.3g}|0", run, value, 0)["tuning"])
 
 
-def sweep(results: Results, name: str, run: Callable[[float, int], Run], guess: float, trials: int = 4) -> float:
+def sweep(results: Results, name: str, run: Callable[[float, int], Run], guess: float, trials: int = 3) -> float:
     """Try `trials` values a factor of 2 apart. From `guess` and its double, the grid grows on its better side."""
     values = [guess, 2 * guess]
     while len(values) < trials:

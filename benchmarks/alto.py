@@ -14,7 +14,7 @@ import torch
 from _common import MODEL, Results, print_table
 from _language import LENGTH, Size, load_corpus, loss_of, pretrain, sharpness, small_llama
 from _shapes import median_seconds, with_random_gradients
-from _sweep import Run, column, draw, mean_curve, over_seeds, quality_parser, sweep
+from _sweep import Run, column, draw, mean_curve, over_seeds, run_part, sweep
 from pytorch_optimizer import Lamb
 
 from hf_optim import ALTO
@@ -49,7 +49,7 @@ def quality(args: argparse.Namespace) -> None:
         curves = panels[corpus, "step", "held-out loss"] = {}
         for name, (build, guess) in CONTENDERS.items():
             run = partial(train, args.data, corpus, build)
-            lr = sweep(results, name, run, guess, trials=3)
+            lr = sweep(results, name, run, guess)
             runs = over_seeds(results, name, run, lr)
             rows.append([corpus, name, lr, column(runs, "loss"), column(runs, "sharpness", ".1f")])
             curves[name] = mean_curve(runs)[2:]
@@ -70,5 +70,4 @@ def speed(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    arguments = quality_parser(__doc__, ["quality", "speed"]).parse_args()
-    {"quality": quality, "speed": speed}[arguments.part](arguments)
+    run_part(__doc__, quality, speed)

@@ -8,13 +8,14 @@ import argparse
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 from _common import MODEL, Results, print_table
 from _language import DEVICE, LENGTH, Size, load_corpus, loss_of, mean_loss, pretrain, sharpness, small_llama
-from _shapes import median_seconds
-from _sweep import Run, column, draw, mean_curve, over_seeds, quality_parser, sweep
+from _shapes import median_seconds, seconds
+from _sweep import Run, column, draw, mean_curve, over_seeds, run_part, sweep
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
@@ -65,7 +66,7 @@ def train(data: Path, corpus_name: str, name: str, strength: float, lr: float, s
 
 def tuned_runs(results: Results, run: Any, name: str) -> tuple[float, float, list[Run]]:
     strengths = REGULARISERS[name][1]
-    lr = sweep(results, f"{name} {strengths[0]}", partial(run, strengths[0]), 1e-3, trials=3)
+    lr = sweep(results, f"{name} {strengths[0]}", partial(run, strengths[0]), 1e-3)
 
     def tuning_loss(strength: float) -> float:
         return results.get(f"{name} {strength}|{lr:.3g}|0", run, strength, lr, 0)["tuning"]
@@ -89,27 +90,34 @@ def quality(args: argparse.Namespace) -> None:
     draw(args.output / "msam.png", panels)
 
 
-def step_times(tokens: int = 1024) -> dict[str, float]:
+def step_times(tokens: int = 1024, repeats: int = 5) -> dict[str, list[float]]:
+    """Medians of the whole step, and of the optimizer's part in it, which is far less noisy."""
     ids = torch.randint(1000, (tokens // 256, 256), device=DEVICE)
     models = [AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE).train() for _ in range(2)]
+    optimizers: dict[str, Any] = {
+        "AdamW (fused)": torch.optim.AdamW(models[0].parameters(), 1e-5, fused=True),
+        "MSAM": MSAM(models[1], 1e-5, rho_warmup_steps=0),
+    }
+    own: dict[str, list[float]] = {name: [] for name in optimizers}
 
-    def step(model: Any, optimizer: Any) -> None:
+    def step(model: Any, name: str) -> None:
+        optimizer = optimizers[name]
+        before = seconds(getattr(optimizer, "train", lambda: None))
         model(ids, labels=ids).loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        own[name].append(before + seconds(optimizer.step))
         optimizer.zero_grad()
 
-    adamw = torch.optim.AdamW(models[0].parameters(), 1e-5, fused=True)
-    msam = MSAM(models[1], 1e-5, rho_warmup_steps=0)
-    return median_seconds({"AdamW (fused)": partial(step, models[0], adamw), "MSAM": partial(step, models[1], msam)})
+    whole = median_seconds({name: partial(step, model, name) for model, name in zip(models, own, strict=True)}, repeats)
+    return {name: [whole[name], median(own[name][1:])] for name in own}
 
 
 def speed(args: argparse.Namespace) -> None:
     times = Results(args.output / "msam_speed.json", {"model": MODEL}).get("steps", step_times)
-    rows = ([name, f"{time:.2f}", f"{time / times['AdamW (fused)']:.3f}"] for name, time in times.items())
-    print_table(["Optimizer", "Seconds a step", "Relative to AdamW"], rows)
+    base = times["AdamW (fused)"][0]
+    rows = ([name, f"{whole:.2f}", f"{whole / base:.3f}", f"{own:.2f}"] for name, (whole, own) in times.items())
+    print_table(["Optimizer", "Seconds a step", "Relative to AdamW", "Of which in the optimizer"], rows)
 
 
 if __name__ == "__main__":
-    arguments = quality_parser(__doc__, ["quality", "speed"]).parse_args()
-    {"quality": quality, "speed": speed}[arguments.part](arguments)
+    run_part(__doc__, quality, speed)

@@ -21,7 +21,7 @@ import torch
 from _common import MODEL, QUIET, Results, in_fresh_process, peak_gib, print_table
 from _mezo import mezo_step, option_loss
 from _shapes import median_seconds
-from _sweep import draw
+from _sweep import draw, run_part
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
@@ -31,11 +31,13 @@ from hf_optim.data._templates import Template
 
 MASKED_MODEL = "FacebookAI/roberta-base"
 BATCH = 16
+METRICS = ("loss", "accuracy")
 HELD_OUT = 128  # phrases from the train data, for curves and tuning
 # Each with its forward passes a step.
 PRECONDITIONERS = {"block": 2, "mezo": 2, "tensor": 3, "hizoo": 3}
 COMPARED_PASSES, COMPARED_BATCH = 288, 8
-COMPARED_RATES = (1e-2, 4e-3)
+# Relative rates. The others probe as MeZO does, with a mean S of 1, and take its better one.
+COMPARED_RATES = {"block": (1e-2, 3e-2), "mezo": (1e-2, 4e-3)}
 DEFAULT_RUNS: dict[str, dict[str, Any]] = {
     "SmolLM2-135M, all weights": {"model": MODEL, "steps": 500},
     "SmolLM2-135M, LoRA": {"model": MODEL, "steps": 120, "lora": True},
@@ -134,7 +136,7 @@ class Curve(TrainerCallback):
 
     def _measure(self, step: int) -> None:
         metrics = self._trainer.evaluate(self._rows)
-        self.points.append({"step": step, "seconds": self._spent, **{key: metrics[f"eval_{key}"] for key in _METRICS}})
+        self.points.append({"step": step, "seconds": self._spent, **{key: metrics[f"eval_{key}"] for key in METRICS}})
         print(self.points[-1], flush=True)
         self._started = self._now()
 
@@ -145,9 +147,6 @@ class Curve(TrainerCallback):
         if state.global_step % self._every == 0:
             self._spent += self._now() - self._started
             self._measure(state.global_step)
-
-
-_METRICS = ("loss", "accuracy")
 
 
 def learn(data: Path, preconditioner: str, rate: float) -> list[dict[str, float]]:
@@ -165,11 +164,15 @@ def compare(args: argparse.Namespace) -> None:
         args.output / "pazo_compare.json", {"model": MODEL, "passes": COMPARED_PASSES, "batch": COMPARED_BATCH}
     )
     rows, best = [], {}
-    for name in PRECONDITIONERS:
-        runs = [results.get(f"{name}|{rate}", learn, args.data, name, rate) for rate in COMPARED_RATES]
-        best[name] = min(runs, key=lambda run: run[-1]["loss"])
-        rows.append([name, *(f"{run[-1]['loss']:.3f}" for run in runs), f"{best[name][-1]['seconds']:.0f}"])
-    print_table(["Preconditioner", *(f"Loss at rate {rate}" for rate in COMPARED_RATES), "Seconds"], rows)
+    best_rate: dict[str, float] = {}
+    for name, passes in PRECONDITIONERS.items():
+        rates = COMPARED_RATES.get(name) or (best_rate["mezo"],)
+        runs = {rate: results.get(f"{name}|{rate}", learn, args.data, name, rate) for rate in rates}
+        best_rate[name], best[name] = min(runs.items(), key=lambda item: item[1][-1]["loss"])
+        for rate, (*_, end) in runs.items():
+            figures = f"{end['loss']:.3f}", f"{end['accuracy']:.1%}", f"{end['seconds']:.0f}"
+            rows.append([name, rate, COMPARED_PASSES // passes, *figures])
+    print_table(["Preconditioner", "Relative rate", "Steps", "Loss", "Accuracy", "Seconds"], rows)
     by_passes = {name: [(p["step"] * PRECONDITIONERS[name], p["loss"]) for p in run] for name, run in best.items()}
     by_seconds = {name: [(p["seconds"], p["loss"]) for p in run] for name, run in best.items()}
     panels = {
@@ -221,10 +224,4 @@ def quadratic(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, memory, compare, defaults, quadratic)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--data", type=Path, help="folder of sst2_train.jsonl and sst2_validation.jsonl")
-    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
-    arguments = parser.parse_args()
-    parts[arguments.part](arguments)
+    run_part(__doc__, speed, memory, compare, defaults, quadratic)

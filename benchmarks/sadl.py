@@ -6,6 +6,7 @@ speed    the cost of sketching at a real model's shapes, and the link speed at w
 """
 
 import argparse
+import atexit
 import os
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from _common import MODEL, Results, print_table
 from _exchange import COMPRESSION, SADL_OPTIONS, counted_bytes, distribute
 from _language import DEVICE, Size, load_corpus, loss_of, pretrain, schedule, small_llama
 from _shapes import median_seconds, with_random_gradients
-from _sweep import Run, draw, mean_curve, over_seeds, perplexity, quality_parser, sweep
+from _sweep import Run, draw, mean_curve, over_seeds, perplexity, run_part, sweep
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from transformers import AutoModelForImageClassification
@@ -40,6 +41,11 @@ VISION = {"model": "facebook/dinov2-small", "layers": 2, "pixels": 28, "batch": 
 
 def shared_results(file: Path, settings: dict[str, Any]) -> Results:
     """Rank 0 keeps the file. The others start from a copy, and so skip the same runs."""
+    if int(os.environ.get("WORLD_SIZE", "1")) != 2:
+        sys.exit("error: this part needs two processes. Start it with `torchrun --nproc_per_node 2`.")
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+        atexit.register(dist.destroy_process_group)
     stored = [file.read_text() if dist.get_rank() == 0 and file.exists() else None]
     dist.broadcast_object_list(stored)
     if dist.get_rank() > 0:
@@ -82,7 +88,7 @@ def quality(args: argparse.Namespace) -> None:
 
         def tuned(name: str, steps: int, corpus: str = corpus, results: Results = results) -> tuple[float, list[Run]]:
             run, key = partial(train, args.data, corpus, name, steps), f"{name}, {steps} steps"
-            lr = sweep(results, key, run, RATES[name], trials=3)
+            lr = sweep(results, key, run, RATES[name])
             return lr, over_seeds(results, key, run, lr)
 
         best = {name: tuned(name, SIZE.steps) for name in RATES}
@@ -135,7 +141,7 @@ def fine_tune(name: str, lr: float, seed: int, settings: dict[str, Any] = VISION
 def vision(args: argparse.Namespace) -> None:
     results, best = shared_results(args.output / "sadl_vision.json", VISION), {}
     for name, guess in VISION_RATES.items():
-        lr = sweep(results, name, partial(fine_tune, name), guess, trials=3)
+        lr = sweep(results, name, partial(fine_tune, name), guess)
         best[name] = {"lr": lr, **results.runs[f"{name}|{lr:.3g}|0"]}
     dense = best["DDP"]["bytes"]
     rows = ([name, run["lr"], f"{dense / run['bytes']:.1f}", f"{run['accuracy']:.1%}"] for name, run in best.items())
@@ -173,12 +179,4 @@ def speed(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    arguments = quality_parser(__doc__, ["quality", "vision", "speed"]).parse_args()
-    if arguments.part == "speed":
-        speed(arguments)
-    elif int(os.environ.get("WORLD_SIZE", "1")) != 2:
-        sys.exit("error: this part needs two processes. Start it with `torchrun --nproc_per_node 2`.")
-    else:
-        dist.init_process_group("gloo")
-        {"quality": quality, "vision": vision}[arguments.part](arguments)
-        dist.destroy_process_group()
+    run_part(__doc__, quality, vision, speed)

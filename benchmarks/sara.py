@@ -17,7 +17,7 @@ import torch
 from _common import QUIET, Results, in_fresh_process, print_table, time_steps
 from _language import Size, load_corpus, loss_of, pretrain, small_llama
 from _shapes import LARGE_MODEL, median_seconds, seconds, with_random_gradients
-from _sweep import Run, column, draw, mean_curve, over_seeds, perplexity, quality_parser, sweep
+from _sweep import Run, column, draw, mean_curve, over_seeds, perplexity, run_part, sweep
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 from hf_optim import SARA
@@ -74,7 +74,7 @@ def quality(args: argparse.Namespace) -> None:
         results, best = Results(args.output / f"sara_{length}_{corpus}.json", settings), {}
         for name in task.contenders:
             run = partial(train, args.data, corpus, task, CONTENDERS[name])
-            lr = sweep(results, name, run, 1e-2, trials=3)
+            lr = sweep(results, name, run, 1e-2)
             runs = best[name] = over_seeds(results, name, run, lr)
             overlap = column(runs, "overlap", ".2f") if "overlap" in runs[0] else ""
             rows.append([length, corpus, name, lr, perplexity(runs), overlap])
@@ -136,5 +136,4 @@ def memory(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    arguments = quality_parser(__doc__, ["quality", "speed", "memory"]).parse_args()
-    {"quality": quality, "speed": speed, "memory": memory}[arguments.part](arguments)
+    run_part(__doc__, quality, speed, memory)

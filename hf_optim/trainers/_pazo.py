@@ -13,6 +13,7 @@ from transformers import EvalPrediction, Trainer, TrainingArguments
 
 from hf_optim.scoring._architecture import base_model, is_transformers_model
 from hf_optim.scoring._checkpoints import Checkpoint
+from hf_optim.trainers._arguments import as_mapping
 from hf_optim.trainers._checks import check_adapter
 from hf_optim.trainers._config import default_output_dir
 from hf_optim.trainers._pazo_config import PaZOConfig, as_pazo_config
@@ -101,7 +102,7 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
             raise ValueError(f"The {name} data has no rows. Add some, or leave it out.")
         is_indexed = isinstance(rows, Sized) and not isinstance(rows, torch.utils.data.IterableDataset)
         if self._task is None and is_transformers_model(self.model):
-            self._kind = task_for(rows[0] if is_indexed else next(iter(rows), None), self.model)  # type: ignore[index]
+            self._kind = task_for(rows[0] if is_indexed else next(iter(rows), None), self.model)
             if self._kind is not None:
                 self._start_task()
         self._may_read_text = self._task is not None
@@ -145,7 +146,7 @@ class PaZOTrainer(Recording, PaZOMixin, Trainer):
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if self._task is None or not batches:
             return batches, count
-        return batches, self.accelerator.reduce(sum(batch["counts"].sum() for batch in batches).to(device))
+        return batches, self.accelerator.reduce(torch.cat([batch["counts"] for batch in batches]).sum().to(device))
 
     def _scales_own_loss(self, num_items_in_batch: Any) -> bool:
         return self._task is not None or super()._scales_own_loss(num_items_in_batch)
@@ -208,8 +209,12 @@ class _WithAccuracy:
         return {"accuracy": float(accuracy), **(self._others(prediction) if self._others else {})}
 
 
+def _init_kwargs(args: PaZOConfig) -> dict[str, Any]:
+    return as_mapping("model_init_kwargs", args.model_init_kwargs)
+
+
 def checkpoint_of(name: str, args: PaZOConfig) -> Checkpoint:
-    options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+    options = {"trust_remote_code": args.trust_remote_code, **_init_kwargs(args)}
     return Checkpoint(name, options, causal=False)
 
 
@@ -219,7 +224,7 @@ def _load(checkpoint: Checkpoint, args: PaZOConfig, quantization_config: Any) ->
         raise ValueError(f"{checkpoint.name!r} is an adapter. Load it with PEFT, and pass the model.")
     checkpoint.check_loadable(allow_pickles=True)
     saved_as = next(iter(checkpoint.config.architectures or ()), "")
-    options = {"trust_remote_code": args.trust_remote_code, "dtype": "float32", **(args.model_init_kwargs or {})}
+    options = {"trust_remote_code": args.trust_remote_code, "dtype": "float32", **_init_kwargs(args)}
     if quantization_config is not None:
         options["quantization_config"] = quantization_config
     return getattr(transformers, saved_as, transformers.AutoModelForCausalLM).from_pretrained(

@@ -66,7 +66,7 @@ class PaZOMixin(_Parent):
         self.optimizer: Any
         if self.optimizer is None:
             model = self.model if model is None else model
-            _, given = self.optimizer_cls_and_kwargs or (PaZO, {})
+            given: Any = self.optimizer_cls_and_kwargs[1] if self.optimizer_cls_and_kwargs else {}
             if self.optimizer_cls_and_kwargs and self.optimizer_cls_and_kwargs[0] not in (PaZO, PaZO.factory):
                 raise ValueError("`optimizer_cls_and_kwargs` must name `PaZO`, as there are no gradients. Remove it.")
             adapter = getattr(model, "active_peft_config", None)
