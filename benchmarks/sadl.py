@@ -36,7 +36,7 @@ RATES = {"DDP": 1.5e-3, "PowerSGD": 1.5e-3, "Top-k": 1.5e-3} | dict(
     zip(SADL_OPTIONS, (4e-3, 1.6e-2, 1.5e-3), strict=True)
 )
 VISION_RATES = {"DDP": 2e-4, "PowerSGD": 2e-4, "Top-k": 2e-4, "SADL": 4e-4, "SADL, exchange='weights'": 2e-4}
-VISION = {"model": "facebook/dinov2-small", "layers": 2, "pixels": 28, "batch": 32, "steps": 80}
+VISION = {"model": "facebook/dinov2-small", "layers": 2, "pixels": 28, "batch": 32, "steps": 50}
 
 
 def shared_results(file: Path, settings: dict[str, Any]) -> Results:

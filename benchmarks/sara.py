@@ -45,7 +45,6 @@ MEMORY_CONTENDERS: dict[str, dict[str, Any] | None] = {
     "AdamW": None,
     "SARA": {},
     "SARA, per layer": {"per_layer": True},
-    "SARA, per layer, 8-bit": {"per_layer": True, "inner": "adam_8bit"},
     "GaLore, layer-wise": None,
 }
 
@@ -101,7 +100,7 @@ def step_times() -> dict[str, Any]:
     groups = [{"params": group["params"], **(options if group["rank"] else {})} for group in ours.param_groups]
     optimizers = {"SARA": ours, "galore-torch": GaLoreAdamW(groups, lr=1e-3, no_deprecation_warning=True)}
     first = {name: seconds(optimizer.step) for name, optimizer in optimizers.items()}
-    later = median_seconds({name: optimizer.step for name, optimizer in optimizers.items()}, repeats=5)
+    later = median_seconds({name: optimizer.step for name, optimizer in optimizers.items()}, repeats=3)
     return {name: [first[name], later[name], state_bytes(optimizer) / 2**20] for name, optimizer in optimizers.items()}
 
 
