@@ -3,7 +3,7 @@
 speed      a step on SST-2, beside MeZO's published procedure
 memory     peak memory beside inference and AdamW, in float32 and bf16
 compare    held-out loss against forward passes and seconds, for each preconditioner
-defaults   validation accuracy on SST-2 with the default settings: all weights, LoRA, and few-shot RoBERTa
+defaults   validation accuracy on SST-2 with the default settings: all weights, and few-shot RoBERTa
 quadratic  the orders of a known Hessian
 """
 
@@ -22,7 +22,6 @@ from _common import MODEL, QUIET, Results, in_fresh_process, peak_gib, print_tab
 from _mezo import mezo_step, option_loss
 from _shapes import median_seconds
 from _sweep import draw, run_part
-from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 from hf_optim import PaZO, PaZOConfig, PaZOTrainer
@@ -40,7 +39,6 @@ COMPARED_PASSES, COMPARED_BATCH = 288, 8
 COMPARED_RATES = {"block": (1e-2, 3e-2), "mezo": (1e-2, 4e-3)}
 DEFAULT_RUNS: dict[str, dict[str, Any]] = {
     "SmolLM2-135M, all weights": {"model": MODEL, "steps": 500},
-    "SmolLM2-135M, LoRA": {"model": MODEL, "steps": 120, "lora": True},
     "roberta-base, 16 sentences a class": {"model": MASKED_MODEL, "steps": 100, "shots": 16},
 }
 
@@ -50,10 +48,10 @@ def sst2(data: Path, split: str, model: str = MODEL) -> Any:
 
 
 @contextmanager
-def trainer_for(model: Any, rows: Any, peft_config: Any = None, **settings: Any) -> Iterator[PaZOTrainer]:
+def trainer_for(model: Any, rows: Any, **settings: Any) -> Iterator[PaZOTrainer]:
     with tempfile.TemporaryDirectory() as folder:
         args = PaZOConfig(folder, per_device_eval_batch_size=BATCH, **QUIET, **settings)
-        trainer = PaZOTrainer(model, args, train_dataset=rows, peft_config=peft_config)
+        trainer = PaZOTrainer(model, args, train_dataset=rows)
         trainer.remove_callback(PrinterCallback)
         yield trainer
 
@@ -182,16 +180,15 @@ def compare(args: argparse.Namespace) -> None:
     draw(args.output / "pazo.png", panels)
 
 
-def with_defaults(data: Path, model: str, steps: int, lora: bool = False, shots: int | None = None) -> dict[str, Any]:
+def with_defaults(data: Path, model: str, steps: int, shots: int | None = None) -> dict[str, Any]:
     rows, validation = (sst2(data, split, model) for split in ("train", "validation"))
     held_out, rows = rows.select(range(HELD_OUT)), rows.select(range(HELD_OUT, len(rows)))
     if shots is not None:
         rows = rows.select(
             [i for side in (0, 1) for i in [i for i, y in enumerate(rows["label"]) if y == side][:shots]]
         )
-    adapter = LoraConfig(r=8, lora_alpha=16, task_type="CAUSAL_LM") if lora else None
-    with trainer_for(model, rows, adapter, max_steps=steps) as trainer:
-        before = None if lora else trainer.evaluate(validation)["eval_accuracy"]  # a fresh adapter changes nothing
+    with trainer_for(model, rows, max_steps=steps) as trainer:
+        before = trainer.evaluate(validation)["eval_accuracy"]
         trainer.add_callback(curve := Curve(trainer, held_out, points=4 if steps > 200 else 1))
         trainer.train()
         after = trainer.evaluate(validation)["eval_accuracy"]
@@ -202,7 +199,7 @@ def defaults(args: argparse.Namespace) -> None:
     results, rows = Results(args.output / "pazo_defaults.json", {}), []
     for name, settings in DEFAULT_RUNS.items():
         run = results.get(name, partial(with_defaults, args.data, **settings))
-        accuracies = ("" if run[key] is None else f"{run[key]:.1%}" for key in ("before", "after"))
+        accuracies = (f"{run[key]:.1%}" for key in ("before", "after"))
         rows.append([name, settings["steps"], f"{run['curve'][-1]['seconds'] / 60:.1f}", run["threads"], *accuracies])
     print_table(["Run", "Steps", "Minutes", "Threads", "Accuracy before", "After"], rows)
 

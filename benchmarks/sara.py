@@ -27,6 +27,7 @@ class Task(NamedTuple):
     size: Size
     rank: int
     interval: int
+    first_rate: float
     contenders: tuple[str, ...]
 
 
@@ -37,9 +38,9 @@ CONTENDERS: dict[str, dict[str, Any] | None] = {
     "AdamW": None,
 }
 TASKS = {
-    "long": Task(Size(layers=2, width=64, batch=16, steps=1200), 16, 100, ("SARA", "GaLore")),
-    # A larger model on a quarter of the tokens, which ends before the top subspace has been exhausted.
-    "short": Task(Size(layers=3, width=128, batch=8, steps=600), 32, 50, tuple(CONTENDERS)),
+    "long": Task(Size(layers=2, width=64, batch=16, steps=1200), 16, 100, 1e-2, ("SARA", "GaLore")),
+    # A larger model on a quarter of the tokens, which stays far from what its rank allows.
+    "short": Task(Size(layers=3, width=128, batch=8, steps=600), 32, 50, 2e-2, tuple(CONTENDERS)),
 }
 MEMORY_CONTENDERS: dict[str, dict[str, Any] | None] = {
     "AdamW": None,
@@ -52,10 +53,9 @@ MEMORY_CONTENDERS: dict[str, dict[str, Any] | None] = {
 def train(data: Path, corpus: str, task: Task, options: dict[str, Any] | None, lr: float, seed: int) -> Run:
     model = small_llama(task.size, seed)
     overlaps: list[Any] = []
-    optimizer: Any = SARA(model, lr, task.rank, task.interval, seed=seed, **(options or {}))
-    if options is None:  # with the same lower rate on the same matrices, which is worth much at this size
-        groups = [{"params": g["params"], "lr": lr * (g["scale"] if g["rank"] else 1)} for g in optimizer.param_groups]
-        optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+    optimizer: Any = torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
+    if options is not None:
+        optimizer = SARA(model, lr, task.rank, task.interval, seed=seed, **options)
 
     def backward(rows: torch.Tensor) -> None:
         loss_of(model, rows).backward()
@@ -73,7 +73,7 @@ def quality(args: argparse.Namespace) -> None:
         results, best = Results(args.output / f"sara_{length}_{corpus}.json", settings), {}
         for name in task.contenders:
             run = partial(train, args.data, corpus, task, CONTENDERS[name])
-            lr = sweep(results, name, run, 1e-2)
+            lr = sweep(results, name, run, 1.5e-3 if name == "AdamW" else task.first_rate)
             runs = best[name] = over_seeds(results, name, run, lr)
             overlap = column(runs, "overlap", ".2f") if "overlap" in runs[0] else ""
             rows.append([length, corpus, name, lr, perplexity(runs), overlap])

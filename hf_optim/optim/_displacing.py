@@ -115,7 +115,8 @@ class DisplacingOptimizer(GradientOptimizer):
 
     def _give_way(self, other: torch.optim.Optimizer) -> None:
         """Another optimizer has taken the weights over, so stay out of its passes until our own next step."""
-        if other is not self and not self._held.isdisjoint(held_ids(other)):
+        is_ours = other is self or getattr(other, "base_optimizer", None) is self
+        if not is_ours and not self._held.isdisjoint(held_ids(other)):
             self.eval()
             self._hooks.clear()
 
