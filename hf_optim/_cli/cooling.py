@@ -11,8 +11,8 @@ from huggingface_hub import HfApi
 from hf_optim import cooling
 from hf_optim._files import atomic_path, write_text
 from hf_optim._logging import get_logger
+from hf_optim._options import WHOLE
 from hf_optim.cooling._physics import STEP_SECONDS
-from hf_optim.optim._options import WHOLE
 
 logger = get_logger(__name__)
 

@@ -12,11 +12,11 @@ from hf_optim._cli.problems import PromptArguments, as_problems, with_readable_a
 from hf_optim._cli.splits import column_mapping
 from hf_optim._files import cache_root
 from hf_optim._logging import get_logger
+from hf_optim._options import COUNT, optional
 from hf_optim.data import load_feedback
 from hf_optim.data._demo import GENERATED
 from hf_optim.data._errors import MissingSplitError
 from hf_optim.data._plain import load_rows
-from hf_optim.optim._options import COUNT, optional
 from hf_optim.reporting._card_results import publish_evaluation, read_card
 from hf_optim.reporting._harness import HarnessTasks
 from hf_optim.reporting._markdown import label

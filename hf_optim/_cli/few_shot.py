@@ -12,10 +12,10 @@ from hf_optim._cli.classification import ClassificationArguments, prompted_split
 from hf_optim._cli.splits import column_mapping
 from hf_optim._fields import option
 from hf_optim._logging import get_logger
+from hf_optim._options import COUNT, WHOLE, optional
 from hf_optim.data._messages import as_messages
 from hf_optim.data._plain import load_rows, renamed
 from hf_optim.data._templates import Template
-from hf_optim.optim._options import COUNT, WHOLE, optional
 from hf_optim.scoring._encoding import Text, template_kwargs_of
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.trainers._text_tasks import NO_LABEL, _label_index

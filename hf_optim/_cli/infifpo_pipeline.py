@@ -13,7 +13,7 @@ from hf_optim._cli.run import train_and_save
 from hf_optim._cli.score import save_scored
 from hf_optim._cli.splits import scored_splits
 from hf_optim._cli.stages import Stage
-from hf_optim.optim._options import DECAY_RATE
+from hf_optim._options import DECAY_RATE
 from hf_optim.reporting._harness import HarnessTasks
 from hf_optim.reporting._results import EVALUATION_NAME
 from hf_optim.reporting._suites import Preferences, Suite, measure

@@ -18,8 +18,8 @@ from hf_optim._cli.multilabel_columns import matching, numbers, read_labels
 from hf_optim._cli.splits import load_splits
 from hf_optim._extras import require
 from hf_optim._logging import get_logger
+from hf_optim._options import COUNT, DECAY_RATE
 from hf_optim.data._errors import MissingSplitError
-from hf_optim.optim._options import COUNT, DECAY_RATE
 from hf_optim.trainers._mat_agent.config import MATAgentConfig
 from hf_optim.trainers._mat_agent.feature_network import FeatureNetwork, FeatureNetworkConfig
 

@@ -19,7 +19,7 @@ from hf_optim._cli.splits import load_splits
 from hf_optim._cli.stages import STAGES_FOLDER, Stage, Stages, read_rows, save_rows
 from hf_optim._files import cache_root
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import COUNT
+from hf_optim._options import COUNT
 from hf_optim.reporting._card_results import publish_evaluation
 from hf_optim.reporting._markdown import label
 from hf_optim.reporting._results import Evaluation, Result, aligned, results_table

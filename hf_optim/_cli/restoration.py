@@ -12,7 +12,7 @@ from torch import Tensor
 from hf_optim._cli.arguments import check_keys, keys_of, parse_settings, read_yaml
 from hf_optim._cli.pictures import Picture, read_brightness
 from hf_optim._fields import option
-from hf_optim.optim._options import COUNT, DECAY_RATE, POSITIVE, Rule, one_of, optional
+from hf_optim._options import COUNT, DECAY_RATE, POSITIVE, Rule, one_of, optional
 from hf_optim.solvers.denoiser_map import Blur, prox, restore
 
 CALLS = {"denoise": 3, "deblur": 20, "inpaint": 20}

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
 from hf_optim._cli.resuming import checkpoint_to_resume
+from hf_optim._options import COUNT
 from hf_optim.data._errors import brief
-from hf_optim.optim._options import COUNT
 
 _END = "<|endoftext|>"
 _TOKENIZER_ROWS = 200_000

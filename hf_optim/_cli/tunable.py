@@ -12,7 +12,7 @@ from transformers import Trainer
 
 from hf_optim._cli import arguments
 from hf_optim._files import shipped
-from hf_optim.optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE
+from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE
 from hf_optim.tuning._space import Params, Space, as_number
 
 # A trial's folder and checkpoints are the study's business.

@@ -14,8 +14,8 @@ from hf_optim._cli.arguments import check_keys, demo_file, read_yaml
 from hf_optim._cli.tunable import TunableRecipe, tunable_recipes
 from hf_optim._files import write_text
 from hf_optim._logging import get_logger
+from hf_optim._options import one_of
 from hf_optim._secrets import redacted
-from hf_optim.optim._options import one_of
 from hf_optim.tuning._metric import metric_settings
 from hf_optim.tuning._preferences import FORM
 from hf_optim.tuning._space import Space, as_number

@@ -15,10 +15,10 @@ from fmpy.fmi1 import FMICallException
 from fmpy.fmi2 import FMU2Slave, fmi2Fatal
 from fmpy.model_description import ModelDescription
 
+from hf_optim._options import COUNT
 from hf_optim.cooling._fmu_variables import Names, Wiring
 from hf_optim.cooling._physics import STEP_SECONDS, Array
 from hf_optim.cooling._plant import Controls, Readings
-from hf_optim.optim._options import COUNT
 
 _AT_THE_END = ("blades", "supply", "hot_water")
 

@@ -6,8 +6,9 @@ They share one file because Numba's cache notices a change only in a function's 
 import math
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from hf_optim._compiled import compiled
 
 Array = NDArray[np.float64]
 
@@ -22,7 +23,7 @@ TOWER_FLOW, TOWER_UNITS, FULL_FAN_POWER = 525.0, 0.887, 2 * 37.285  # kW/K, tran
 TOWER_EXPONENT = 0.6
 
 
-@njit(cache=True)
+@compiled
 def pump(psi: float) -> tuple[float, float]:
     """The cabinet loop's flow times its specific heat, in kW/K, and the pump's power."""
     pascals = psi * PASCALS_PER_PSI
@@ -30,7 +31,7 @@ def pump(psi: float) -> tuple[float, float]:
     return flow * WATER_HEAT, pascals * flow / (1e6 * PUMP_EFFICIENCY)
 
 
-@njit(cache=True)
+@compiled
 def exchanger_conductance(flow: float) -> float:
     """The heat that a counterflow exchanger passes for each kelvin between its inlets."""
     smaller = min(flow, FACILITY_FLOW)
@@ -41,7 +42,7 @@ def exchanger_conductance(flow: float) -> float:
     return smaller * (1 - decay) / (1 - ratio * decay)
 
 
-@njit(cache=True)
+@compiled
 def tower(hot: float, wet_bulb: float, offset: float) -> tuple[float, float]:
     """The water that leaves, and the power of the slowest fans that bring it to `offset` above the wet bulb."""
     if hot <= wet_bulb + offset:
@@ -51,7 +52,7 @@ def tower(hot: float, wet_bulb: float, offset: float) -> tuple[float, float]:
     return wet_bulb + (hot - wet_bulb) * math.exp(-units), FULL_FAN_POWER * speed**3
 
 
-@njit(cache=True)
+@compiled
 def advance(
     state: tuple[Array, ...],
     controls: tuple[Array, ...],

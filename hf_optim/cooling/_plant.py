@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from hf_optim._options import COUNT, NUMBER, POSITIVE, Rule, optional
 from hf_optim.cooling import _physics
 from hf_optim.cooling._physics import GROUPS, Array
-from hf_optim.optim._options import COUNT, NUMBER, POSITIVE, Rule, optional
 
 _CABINETS_PER_TOWER = 5
 _START = (30.0, 28.0, 20.0)  # blades, supply, hot water

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_optim._options import NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE, Rule, one_of
 from hf_optim.cooling._layout import BLADES, LOADS, OFFSET_RANGE, PRESSURE_RANGE, SUPPLY_RANGE, Layout, shares
 from hf_optim.cooling._physics import STEP_SECONDS, Array
 from hf_optim.cooling._plant import Controls
-from hf_optim.optim._options import NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE, Rule, one_of
 
 
 def trim_and_respond(setpoint: Array, requests: Array, trim: float, respond: float, most: float) -> Array:

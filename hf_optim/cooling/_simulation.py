@@ -7,12 +7,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, one_of, optional
 from hf_optim.cooling._layout import Layout
 from hf_optim.cooling._physics import Array
 from hf_optim.cooling._plant import Controls, Plant, Readings, ReducedOrderPlant
 from hf_optim.cooling._rewards import energy_rewards, published_rewards, with_cabinets_share
 from hf_optim.cooling._workload import Workload, generate_workload
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, NUMBER, one_of, optional
 
 _GENERATED_DAYS = 14
 _LAST_TO_RESET: "WeakValueDictionary[int, Simulation]" = WeakValueDictionary()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hf_optim._options import COUNT, WHOLE
 from hf_optim.cooling._physics import GROUPS, RACKS, STEP_SECONDS, Array
-from hf_optim.optim._options import COUNT, WHOLE
 
 STEPS_A_DAY = round(24 * 3600 / STEP_SECONDS)
 # The published benchmark makes a cabinet's groups differ by delaying one recording.

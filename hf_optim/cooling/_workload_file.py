@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hf_optim._options import COUNT, SWITCH, optional
 from hf_optim.cooling._physics import GROUPS, RACKS, Array
 from hf_optim.cooling._times import resample, seconds_of_dates
 from hf_optim.cooling._workload import HIGHEST_LOAD, WET_BULBS, Workload, from_cdu_loads
@@ -16,7 +17,6 @@ from hf_optim.data._csv import read_csv
 from hf_optim.data._decoding import detect_encoding
 from hf_optim.data._errors import Place, RowError, error_at
 from hf_optim.data._values import to_number
-from hf_optim.optim._options import COUNT, SWITCH, optional
 
 logger = logging.getLogger(__name__)
 

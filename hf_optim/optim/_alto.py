@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from hf_optim._options import ADAM_RULES, DECAY_RATE, NOT_NEGATIVE, NUMBER, SWITCH
 from hf_optim.optim._adam import AdamTensors, adam_moments, adamw_update
 from hf_optim.optim._base import GradientOptimizer, gradient, norms
 from hf_optim.optim._exploration import check_exploration, explore
 from hf_optim.optim._groups import Group, Parameters, usual_groups
-from hf_optim.optim._options import ADAM_RULES, DECAY_RATE, NOT_NEGATIVE, NUMBER, SWITCH
 from hf_optim.optim._precision import whole_norms, widened, working_dtype, zeros_for
 from hf_optim.optim._state import Slot
 

@@ -8,10 +8,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from hf_optim._options import DECAY_RATE, NUMBER, WHOLE
 from hf_optim._shards import like
 from hf_optim.optim._base import GradientOptimizer, gradient
 from hf_optim.optim._groups import Group, Parameters, usual_groups
-from hf_optim.optim._options import DECAY_RATE, NUMBER, WHOLE
 from hf_optim.optim._precision import HALF, widened, zeros_for
 from hf_optim.optim._state import BaseOptimizer, Slot, copied_to
 

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from hf_optim._options import ADAM_RULES, DECAY_RATE, NOT_NEGATIVE, WHOLE, one_of, optional
 from hf_optim._shards import local
 from hf_optim.optim._adam import adam_options, adamw_update
 from hf_optim.optim._base import by_group, gradient, norms
 from hf_optim.optim._displacing import DisplacingOptimizer
 from hf_optim.optim._groups import Parameters, usual_groups
-from hf_optim.optim._options import ADAM_RULES, DECAY_RATE, NOT_NEGATIVE, WHOLE, one_of, optional
 from hf_optim.optim._precision import HALF, add_scaled, zeros_for
 from hf_optim.optim._state import Slot
 

@@ -1,6 +1,6 @@
 """The noise of `_noise.py` as Numba kernels: hashed, scaled and added in one vectorised sweep."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -9,15 +9,11 @@ import torch
 from numba import float32, int32, prange, uint32
 from torch import Tensor
 
+from hf_optim._compiled import compiled
 from hf_optim.optim._noise_constants import CUBIC, LINEAR, MIXERS, STEP
 from hf_optim.optim._precision import DITHER_STRIDE
 
-
-def _kernel(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(parallel=True, cache=True)(function)
-    except RuntimeError:  # there is no folder to cache it in
-        return numba.njit(parallel=True)(function)
+_kernel = partial(compiled, parallel=True)
 
 
 @numba.njit(inline="always")

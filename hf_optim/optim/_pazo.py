@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SWITCH, WHOLE, Rule, one_of, optional
 from hf_optim._shards import is_distributed, local, own_rows
 from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_groups
 from hf_optim.optim._noise import Direction, shift_range
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SWITCH, WHOLE, Rule, one_of, optional
 from hf_optim.optim._precision import HALF, flattened, without_autocast
 from hf_optim.optim._preconditioners import (
     PRECONDITIONERS,

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hf_optim._options import ADAM_RULES, COUNT, POSITIVE, SWITCH, Rule, one_of, optional
 from hf_optim._shards import is_distributed
 from hf_optim.optim._adam import AdamTensors, adam_moments, adam_options, adamw_update, split_adamw_update
 from hf_optim.optim._base import by_group, first_non_finite, gradient
 from hf_optim.optim._displacing import DisplacingOptimizer
 from hf_optim.optim._groups import Group, Parameters, usual_groups
 from hf_optim.optim._hooks import Replicas
-from hf_optim.optim._options import ADAM_RULES, COUNT, POSITIVE, SWITCH, Rule, one_of, optional
 from hf_optim.optim._precision import add_scaled, derive_seed, flattened, zeros_for
 from hf_optim.optim._sketch import Sketch, turns_to_cover
 from hf_optim.optim._state import Slot

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hf_optim._options import ADAM_RULES, COUNT, POSITIVE, SWITCH, one_of, optional
 from hf_optim._shards import group_of, is_distributed, own_rows, summed, whole
 from hf_optim.optim._adam import adamw_update
 from hf_optim.optim._base import GradientOptimizer, first_non_finite, gradient
 from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_groups
 from hf_optim.optim._hooks import Hooks, Replicas
 from hf_optim.optim._inner import INNER, bitsandbytes, corrected_eps, fira_residual, transport_momentum
-from hf_optim.optim._options import ADAM_RULES, COUNT, POSITIVE, SWITCH, one_of, optional
 from hf_optim.optim._precision import add_scaled, widened, without_autocast, working_dtype
 from hf_optim.optim._state import Slot
 from hf_optim.optim._subspace import choose_basis, is_flipped, overlap, upright

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hf_optim._options import Rule
 from hf_optim._shards import check_layout, group_of, local
 from hf_optim.optim._groups import Group
-from hf_optim.optim._options import Rule
 from hf_optim.optim._precision import derive_seed
 
 FORMAT_VERSION = 1

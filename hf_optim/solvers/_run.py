@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from hf_optim.optim._options import COUNT, POSITIVE, SWITCH, optional
+from hf_optim._options import COUNT, POSITIVE, SWITCH, optional
 
 _SECONDS_BEFORE_BAR = 2.0
 # A benchmark may count processor time instead.

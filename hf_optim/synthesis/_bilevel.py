@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from datasets import Dataset
 
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import NOT_NEGATIVE, WHOLE, one_of, optional
+from hf_optim._options import NOT_NEGATIVE, WHOLE, one_of, optional
 from hf_optim.synthesis._columns import as_dataset, by_prompt, pair_row, stored
 
 logger = get_logger(__name__)

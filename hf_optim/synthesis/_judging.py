@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 from hf_optim._files import cache_root
 from hf_optim._journal import Journal
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import COUNT
+from hf_optim._options import COUNT
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._ranks import gather_over_ranks, rank_and_world_size
 from hf_optim.scoring._sources import SourceLike

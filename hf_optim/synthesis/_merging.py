@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from hf_optim._files import atomic_path
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import NOT_NEGATIVE, Rule
+from hf_optim._options import NOT_NEGATIVE, Rule
 from hf_optim.scoring._architecture import base_model
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.synthesis._weights import (

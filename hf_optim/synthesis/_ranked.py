@@ -5,7 +5,7 @@ import random
 from datasets import Dataset
 
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import NUMBER
+from hf_optim._options import NUMBER
 from hf_optim.synthesis._columns import as_dataset, by_prompt, pair_row, stored
 
 logger = get_logger(__name__)

@@ -13,7 +13,7 @@ from datasets import Dataset
 from hf_optim._files import cache_root
 from hf_optim._journal import Journal
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import COUNT
+from hf_optim._options import COUNT
 from hf_optim.scoring._architecture import base_model, context_length
 from hf_optim.scoring._encoding import Example, Text, template_kwargs_of
 from hf_optim.scoring._fingerprint import digest

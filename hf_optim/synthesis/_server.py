@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
-from hf_optim.optim._options import POSITIVE, WHOLE
+from hf_optim._options import POSITIVE, WHOLE
 from hf_optim.scoring._encoding import Example
 from hf_optim.scoring._reasoning import with_reasoning
 from hf_optim.synthesis._tokens import Sampling

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, Rule
+from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, Rule
 
 # A nucleus nearly always lies within this many tokens, and sorting the whole vocabulary costs as much as a layer.
 _SHORTLIST = 256

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from transformers import TrainingArguments
 from trl import SFTConfig
 
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE, optional
+from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE, optional
 from hf_optim.solvers.sip._minimize import SHARE
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig
 from hf_optim.trainers._sharding import asks_for

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
 from trl.trainer.utils import disable_dropout_in_model
 
-from hf_optim.optim._options import COUNT, POSITIVE, optional
+from hf_optim._options import COUNT, POSITIVE, optional
 from hf_optim.solvers.reduction import solve_head
 from hf_optim.trainers._arguments import CheckedArguments
 from hf_optim.trainers._checks import disable_functional_dropout

@@ -7,8 +7,8 @@ import torch
 from transformers import TrainingArguments
 
 from hf_optim._logging import get_logger
+from hf_optim._options import COUNT, one_of, optional
 from hf_optim.optim import PaZO
-from hf_optim.optim._options import COUNT, one_of, optional
 from hf_optim.trainers._arguments import CheckedArguments, as_mapping
 from hf_optim.trainers._sharding import asks_for
 

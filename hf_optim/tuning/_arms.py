@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_optim._extras import require
-from hf_optim.optim._options import COUNT, one_of
+from hf_optim._options import COUNT, one_of
 from hf_optim.tuning._max_ucb import MaxUCB, check_enough_pulls
 from hf_optim.tuning._recorder import Recorder
 from hf_optim.tuning._space import Params, SamplerFactory, Space, plain

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hf_optim._files import write_text
-from hf_optim.optim._options import COUNT, WHOLE
+from hf_optim._options import COUNT, WHOLE
 from hf_optim.tuning._preferences import Choice
 
 _COLUMNS = [field.name for field in fields(Choice)]

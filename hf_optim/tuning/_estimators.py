@@ -16,7 +16,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
-from hf_optim.optim._options import WHOLE
+from hf_optim._options import WHOLE
 from hf_optim.tuning._arms import Arm, ArmSearch
 from hf_optim.tuning._plot import draw_study
 from hf_optim.tuning._recorder import recording

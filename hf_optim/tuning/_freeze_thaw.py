@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
+from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
 from hf_optim.tuning._acquisition import acquisition, estimated_regret, promise, step_charges, stopping_threshold
 from hf_optim.tuning._curves import Curves, CurveSampler, GaussianProcessSampler
 from hf_optim.tuning._curves._base import Array, as_configs

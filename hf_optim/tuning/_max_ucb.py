@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any
 
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, WHOLE, optional
+from hf_optim._options import COUNT, NOT_NEGATIVE, WHOLE, optional
 
 _FORMAT_VERSION = 1
 _FLOOR, _SPAN = 0.01, 0.98

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from hf_optim.optim._options import NUMBER, SWITCH, WHOLE, Rule, optional
+from hf_optim._options import NUMBER, SWITCH, WHOLE, Rule, optional
 from hf_optim.tuning._scores import ScoreScale
 
 _FALLING = ("loss", "nll", "perplexity", "ppl", "error", "wer", "cer", "mse", "mae", "rmse", "brier", "ece", "runtime")

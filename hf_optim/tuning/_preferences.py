@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_optim._extras import require
-from hf_optim.optim._options import NUMBER, one_of
+from hf_optim._options import NUMBER, one_of
 from hf_optim.tuning._utility import Utility
 
 _POWERS = {"linear": [1.0], "quadratic": [2.0], "sqrt": [0.5], "staircase": [], "mixture": [1.0, 2.0, 0.5]}

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_optim._extras import require
+from hf_optim._options import NUMBER, SWITCH
 from hf_optim._secrets import redacted
-from hf_optim.optim._options import NUMBER, SWITCH
 
 Params = dict[str, Any]
 # For each parameter its value, or the index of its choice. Choices may be any objects; points are always numbers.

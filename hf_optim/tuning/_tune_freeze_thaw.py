@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from hf_optim.optim._options import COUNT
+from hf_optim._options import COUNT
 from hf_optim.tuning._curves import CurveSampler
 from hf_optim.tuning._driver import Build, Driver
 from hf_optim.tuning._freeze_thaw import FreezeThaw

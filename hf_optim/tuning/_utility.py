@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hf_optim.optim._options import NOT_NEGATIVE, POSITIVE
+from hf_optim._options import NOT_NEGATIVE, POSITIVE
 
 
 @dataclass(frozen=True)

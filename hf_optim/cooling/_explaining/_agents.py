@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tqdm.auto import tqdm
 
+from hf_optim._options import optional
 from hf_optim.cooling._day import Day
 from hf_optim.cooling._explaining import _facts
 from hf_optim.cooling._explaining._guard import Number, is_grounded, numbers_in, sentences
 from hf_optim.cooling._trees._policy import TreePolicy, index_below
-from hf_optim.optim._options import optional
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

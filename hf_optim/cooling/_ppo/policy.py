@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from hf_optim._files import atomic_path, write_text
+from hf_optim._options import COUNT, one_of
 from hf_optim.cooling._layout import Layout
 from hf_optim.cooling._ppo.actor import Actor
 from hf_optim.cooling._ppo.roles import KINDS, Kind, roles
-from hf_optim.optim._options import COUNT, one_of
 
 FORMAT_VERSION = 1
 CONFIG_NAME, WEIGHTS_NAME = "cooling_policy.json", "cooling_policy.safetensors"

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE
 from hf_optim.cooling._plant import Plant
 from hf_optim.cooling._ppo.checkpoint import resume, save_checkpoint
 from hf_optim.cooling._ppo.learner import ROLLOUT_STEPS, Learner
@@ -21,7 +22,6 @@ from hf_optim.cooling._ppo.policy import Policy
 from hf_optim.cooling._ppo.roles import Kind
 from hf_optim.cooling._simulation import Simulation
 from hf_optim.cooling._workload import Workload
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE
 
 _ROLLOUTS_A_TURN = 8
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from sklearn.metrics import r2_score
 from tqdm.auto import trange
 
+from hf_optim._options import COUNT, WHOLE, Rule, optional
 from hf_optim.cooling._day import Controller
 from hf_optim.cooling._layout import Layout
 from hf_optim.cooling._physics import Array
@@ -17,7 +18,6 @@ from hf_optim.cooling._trees._features import SETPOINTS, features, targets
 from hf_optim.cooling._trees._fitting import Fit
 from hf_optim.cooling._trees._policy import Fidelity, Score, TreePolicy
 from hf_optim.cooling._workload import Workload, generate_workload
-from hf_optim.optim._options import COUNT, WHOLE, Rule, optional
 
 _GENERATED_DAYS = 28
 _CUTS = (0.7, 0.85)  # between the rows that fit, select and test

@@ -10,11 +10,11 @@ from huggingface_hub import ModelCard, ModelHubMixin, hf_hub_download
 from numpy.typing import NDArray
 
 from hf_optim._files import write_text
+from hf_optim._options import COUNT, WHOLE, Rule, optional
 from hf_optim.cooling._layout import Layout, shares
 from hf_optim.cooling._plant import Controls
 from hf_optim.cooling._trees._features import SETPOINTS, features
 from hf_optim.cooling._trees._tree import Decision, Tree
-from hf_optim.optim._options import COUNT, WHOLE, Rule, optional
 
 _FILE, _FORMAT_VERSION = "tree_policy.json", 1
 _CARD_DEPTH = 3

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from hf_optim._compiled import compiled
+from hf_optim._options import NUMBER
 from hf_optim.cooling._physics import Array
 from hf_optim.cooling._trees._features import QUANTITIES, SETPOINTS
-from hf_optim.optim._options import NUMBER
 
 # A leaf is its value. A split is {"if": a feature, "at_most": a threshold, "then": a node, "else": a node}.
 Node = float | dict[str, Any]
@@ -110,7 +110,7 @@ def _leaves(node: Node) -> Iterator[float]:
         yield node
 
 
-@njit(cache=True)
+@compiled
 def _descend(rows: Array, columns: NDArray[np.int64], numbers: Array, elses: NDArray[np.int64]) -> Array:
     values = np.empty(len(rows))
     for row in range(len(rows)):

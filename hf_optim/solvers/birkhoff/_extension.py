@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hf_optim.optim._options import COUNT, WHOLE, optional
+from hf_optim._options import COUNT, WHOLE, optional
 from hf_optim.solvers._inputs import as_number, as_tensor, check_size
 from hf_optim.solvers.birkhoff._checks import Matrix, Permutation, as_permutation, as_square, check_items
 from hf_optim.solvers.birkhoff._decomposition import Decomposition, Terms, barrier_of, draw_score

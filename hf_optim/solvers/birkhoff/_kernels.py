@@ -3,12 +3,10 @@
 They share one file because Numba's cache notices a change only in a function's own.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_optim._compiled import compiled
 from hf_optim.solvers.birkhoff._checks import Matrix, Permutation
 
 Integers = NDArray[np.int64]
@@ -18,18 +16,7 @@ _ZERO = 1e-12
 _FREE = -1
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        from numba import njit
-    except ImportError:  # on a platform without a wheel, the same code runs, slowly
-        return function
-    try:
-        return njit(cache=True)(function)
-    except RuntimeError:  # there is no folder to cache it in
-        return njit(function)
-
-
-@_compiled
+@compiled
 def _complete(cost: Matrix, columns: Permutation, prices: Matrix) -> bool:
     """Give each free row a column by a shortest augmenting path, in place. False if the finite cells allow none.
 
@@ -73,7 +60,7 @@ def _complete(cost: Matrix, columns: Permutation, prices: Matrix) -> bool:
     return True
 
 
-@_compiled
+@compiled
 def peel(matrix: Matrix, score: Matrix, permutations: Integers, weights: Matrix, pivots: Integers) -> int:
     """Subtract the best-scored permutation on the positive entries, as much of it as fits, again and again.
 
@@ -102,7 +89,7 @@ def peel(matrix: Matrix, score: Matrix, permutations: Integers, weights: Matrix,
     return len(weights)
 
 
-@_compiled
+@compiled
 def backward(permutations: Integers, weights: Matrix, pivots: Integers, values: Matrix, gradient: Matrix) -> float:
     """Return F = Σ α_k f_k / Σ α_k over the terms that have `values`, and write its gradient in the matrix.
 
@@ -125,7 +112,7 @@ def backward(permutations: Integers, weights: Matrix, pivots: Integers, values: 
     return mean
 
 
-@_compiled
+@compiled
 def frank_wolfe_step(matrix: Matrix, gradient: Matrix, barrier: Matrix, step_size: float) -> None:
     """Move `matrix`, in place, towards the permutation on which the gradient is lowest. `barrier` is 0 or ∞."""
     n = len(matrix)
@@ -141,7 +128,7 @@ def frank_wolfe_step(matrix: Matrix, gradient: Matrix, barrier: Matrix, step_siz
             matrix[row, columns[row]] += step_size
 
 
-@_compiled
+@compiled
 def rescore(score: Matrix, anchor: Permutation, blame: Matrix, noise: Matrix) -> None:
     """Write a score that ranks `anchor` first, and its edits by how little their new cells are blamed."""
     n, highest = len(score), 1e-300
@@ -154,7 +141,7 @@ def rescore(score: Matrix, anchor: Permutation, blame: Matrix, noise: Matrix) ->
         score[row, anchor[row]] = 1.0
 
 
-@_compiled
+@compiled
 def add_blame(blame: Matrix, permutations: Integers, values: Matrix, tie: float) -> None:
     """Of each term and the first, the worse has the difference shared among the cells that only it uses."""
     n = len(blame)

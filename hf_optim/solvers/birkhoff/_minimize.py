@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_intdigest
 
-from hf_optim.optim._options import COUNT, DECAY_RATE, NUMBER, WHOLE, optional
+from hf_optim._options import COUNT, DECAY_RATE, NUMBER, WHOLE, optional
 from hf_optim.solvers._inputs import as_number, check_size
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.birkhoff._checks import TERMS, Matrix, Permutation, as_permutation, check_items

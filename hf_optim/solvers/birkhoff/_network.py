@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hf_optim.optim._options import COUNT, POSITIVE, WHOLE
+from hf_optim._options import COUNT, POSITIVE, WHOLE
 from hf_optim.solvers._inputs import as_tensor
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.birkhoff._checks import TERMS, Permutation, check_items

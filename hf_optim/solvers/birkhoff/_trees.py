@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_optim._extras import require
-from hf_optim.optim._options import COUNT
+from hf_optim._options import COUNT
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.birkhoff._checks import Mask, Matrix, Permutation, as_permutation, as_square, check_items
 from hf_optim.solvers.birkhoff._problems import Problem

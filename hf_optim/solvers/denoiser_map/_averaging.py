@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.optim._options import COUNT, POSITIVE
+from hf_optim._options import COUNT, POSITIVE
 from hf_optim.solvers._inputs import as_tensor
 from hf_optim.solvers._run import Run, SolverResult
 

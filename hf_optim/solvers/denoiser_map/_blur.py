@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.optim._options import POSITIVE
+from hf_optim._options import POSITIVE
 from hf_optim.solvers._inputs import as_tensor, check_size
 from hf_optim.solvers.denoiser_map._tiles import mirrored
 

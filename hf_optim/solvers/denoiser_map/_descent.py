@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, one_of, optional
+from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, one_of, optional
 from hf_optim.solvers._inputs import as_number, as_tensor, check_size
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.denoiser_map._averaging import Denoiser, averaging_step, check_variance, most_steps

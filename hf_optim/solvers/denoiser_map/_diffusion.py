@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hf_optim.optim._options import COUNT, DECAY_RATE, POSITIVE, SWITCH, one_of, optional
+from hf_optim._options import COUNT, DECAY_RATE, POSITIVE, SWITCH, one_of, optional
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.denoiser_map._tiles import in_tiles
 

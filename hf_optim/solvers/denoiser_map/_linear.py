@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.optim._options import NOT_NEGATIVE
+from hf_optim._options import NOT_NEGATIVE
 from hf_optim.solvers._inputs import as_tensor
 from hf_optim.solvers.denoiser_map._averaging import Denoiser, min_sigma
 from hf_optim.solvers.denoiser_map._descent import MAPResult, minimize

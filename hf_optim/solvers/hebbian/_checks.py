@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, optional
+from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, optional
 from hf_optim.solvers._inputs import Shape, as_array, check_size
 
 Array = NDArray[np.float64]

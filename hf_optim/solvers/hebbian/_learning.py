@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_optim.optim._options import COUNT, POSITIVE, SWITCH
+from hf_optim._options import COUNT, POSITIVE, SWITCH
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.hebbian._checks import Array, as_correlation, as_rates, check_runs, check_step_size, not_negative
 from hf_optim.solvers.hebbian._rule import TINY, draw_signal, normalised, record_interval

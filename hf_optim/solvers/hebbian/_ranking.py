@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_optim.optim._options import COUNT, one_of, optional
+from hf_optim._options import COUNT, one_of, optional
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.hebbian._checks import Array, check_runs, check_step_size, not_negative

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hf_optim._extras import require
-from hf_optim.optim._options import POSITIVE, SWITCH
+from hf_optim._options import POSITIVE, SWITCH
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.hebbian._checks import Array, as_correlation, as_probabilities
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim.optim._options import DECAY_RATE, POSITIVE
+from hf_optim._options import DECAY_RATE, POSITIVE
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.hebbian._checks import Array, as_probabilities
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hf_optim._extras import require
-from hf_optim.optim._options import POSITIVE
+from hf_optim._options import POSITIVE
 from hf_optim.solvers.quantum import _saddle, _steps
 from hf_optim.solvers.quantum._cones import Weights
 from hf_optim.solvers.quantum._domains import Box

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, POSITIVE, SWITCH, WHOLE
+from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE, SWITCH, WHOLE
 from hf_optim.solvers._inputs import check_size
 from hf_optim.solvers.quantum import _law
 from hf_optim.solvers.quantum._law import Array

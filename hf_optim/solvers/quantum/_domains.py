@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim.optim._options import POSITIVE
+from hf_optim._options import POSITIVE
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.quantum._law import Array
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import NOT_NEGATIVE, POSITIVE, SWITCH, WHOLE, one_of
+from hf_optim._options import NOT_NEGATIVE, POSITIVE, SWITCH, WHOLE, one_of
 from hf_optim.solvers._inputs import as_array, check_size
 from hf_optim.solvers.quantum import _law
 from hf_optim.solvers.quantum._device import Device, Readout

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim.optim._options import COUNT, one_of
+from hf_optim._options import COUNT, one_of
 from hf_optim.solvers._inputs import as_array, as_number
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.quantum import _steps

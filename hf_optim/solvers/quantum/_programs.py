@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import POSITIVE, optional
+from hf_optim._options import POSITIVE, optional
 from hf_optim.solvers._inputs import as_array, check_size
 from hf_optim.solvers._run import SolverResult
 from hf_optim.solvers.quantum import _saddle

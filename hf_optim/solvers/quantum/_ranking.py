@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import one_of
+from hf_optim._options import one_of
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers._run import SolverResult
 from hf_optim.solvers.quantum._games import solve_game

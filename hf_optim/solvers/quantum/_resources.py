@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from hf_optim.optim._options import COUNT, POSITIVE, optional
+from hf_optim._options import COUNT, POSITIVE, optional
 
 _WITHIN_ONE_OUTCOME = 8 / math.pi**2
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, WHOLE, one_of
+from hf_optim._options import COUNT, NOT_NEGATIVE, WHOLE, one_of
 from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _steps
 from hf_optim.solvers.quantum._cones import Weights

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_optim.optim._options import POSITIVE
+from hf_optim._options import POSITIVE
 from hf_optim.solvers.quantum._domains import reach
 from hf_optim.solvers.quantum._law import Array
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hf_optim._extras import require
-from hf_optim.optim._options import COUNT, DECAY_RATE, WHOLE, optional
+from hf_optim._options import COUNT, DECAY_RATE, WHOLE, optional
 from hf_optim.solvers._inputs import as_number, check_size
 from hf_optim.solvers.reduction._linear import Jacobian, Operator, gradient_and_hessian, matrix_of
 from hf_optim.solvers.reduction._metric import MAX_DENSE, Preconditioner, metric_times

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_optim.optim._options import NOT_NEGATIVE, POSITIVE, one_of, optional
+from hf_optim._options import NOT_NEGATIVE, POSITIVE, one_of, optional
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.reduction._linear import Jacobian, derivative
 from hf_optim.solvers.reduction._metric import METHODS, Preconditioner

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_optim.optim._options import NOT_NEGATIVE, POSITIVE, SWITCH
+from hf_optim._options import NOT_NEGATIVE, POSITIVE, SWITCH
 from hf_optim.solvers._inputs import as_tensor, check_size
 from hf_optim.solvers.reduction._inner import differentiable, newton
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.optim._options import COUNT
+from hf_optim._options import COUNT
 from hf_optim.solvers.reduction._linear import (
     Operator,
     conjugate_gradients,

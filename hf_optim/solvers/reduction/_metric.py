@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.optim._options import COUNT, POSITIVE, one_of
+from hf_optim._options import COUNT, POSITIVE, one_of
 from hf_optim.solvers._inputs import check_size
 from hf_optim.solvers.reduction._linear import Jacobian, conjugate_gradients
 from hf_optim.solvers.reduction._variables import Map, Variables, flatten, mapped

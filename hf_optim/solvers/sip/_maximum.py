@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.optim._options import COUNT, POSITIVE, SWITCH, WHOLE, optional
+from hf_optim._options import COUNT, POSITIVE, SWITCH, WHOLE, optional
 from hf_optim.solvers._inputs import as_number, as_tensor
 
 

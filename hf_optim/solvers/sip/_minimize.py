@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hf_optim._logging import get_logger
-from hf_optim.optim._options import NOT_NEGATIVE, POSITIVE, Rule, one_of
+from hf_optim._options import NOT_NEGATIVE, POSITIVE, Rule, one_of
 from hf_optim.solvers._inputs import as_tensor
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.sip._barrier import FLAT, KINDS, Barrier, inner

@@ -2,7 +2,7 @@
 
 import math
 
-from hf_optim.optim._options import COUNT, NOT_NEGATIVE, SWITCH, Rule
+from hf_optim._options import COUNT, NOT_NEGATIVE, SWITCH, Rule
 from hf_optim.solvers.starshaped._fans import Fan, check_fan
 
 _SHARE = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 1, "a share from 0 to 1")

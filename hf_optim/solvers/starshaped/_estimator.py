@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from hf_optim.optim._options import NOT_NEGATIVE, POSITIVE, SWITCH, one_of, optional
+from hf_optim._options import NOT_NEGATIVE, POSITIVE, SWITCH, one_of, optional
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.starshaped._exact import ExactResult, fit_exact
 from hf_optim.solvers.starshaped._fans import Fan, by_label

@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 from tqdm.auto import tqdm
 
-from hf_optim.optim._options import POSITIVE, SWITCH
+from hf_optim._options import POSITIVE, SWITCH
 from hf_optim.solvers._inputs import check_size
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.starshaped._fans import Fan, by_label, typical_coefficients

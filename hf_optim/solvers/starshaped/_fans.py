@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from hf_optim.optim._options import COUNT
+from hf_optim._options import COUNT
 from hf_optim.solvers._inputs import as_array, check_size
 from hf_optim.solvers.starshaped._cones import checked_cones, cones_over_hull
 

@@ -7,7 +7,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from hf_optim.optim._options import COUNT, POSITIVE, optional
+from hf_optim._options import COUNT, POSITIVE, optional
 from hf_optim.solvers._inputs import as_tensor
 from hf_optim.solvers.starshaped._estimator import StarshapedClassifier
 from hf_optim.solvers.starshaped._fans import Fan, check_fan

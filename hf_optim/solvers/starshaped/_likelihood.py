@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.optimize import Bounds, minimize
 from scipy.sparse import csr_array
 
-from hf_optim.optim._options import NOT_NEGATIVE, POSITIVE
+from hf_optim._options import NOT_NEGATIVE, POSITIVE
 from hf_optim.solvers._run import Run, SolverResult
 from hf_optim.solvers.starshaped._fans import Fan, by_label, typical_coefficients
 

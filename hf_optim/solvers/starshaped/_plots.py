@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 from sklearn.utils.validation import check_is_fitted
 
 from hf_optim._extras import require
-from hf_optim.optim._options import one_of
+from hf_optim._options import one_of
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.starshaped._estimator import StarshapedClassifier
 from hf_optim.solvers.starshaped._likelihood import count_errors, log_likelihood

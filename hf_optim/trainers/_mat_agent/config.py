@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from transformers import TrainingArguments
 
+from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, Rule, one_of, optional
 from hf_optim.losses._multilabel import asymmetric, binary_cross_entropy, class_balanced, focal, squared_error
-from hf_optim.optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, Rule, one_of, optional
 from hf_optim.trainers._arguments import CheckedArguments, as_mapping
 from hf_optim.trainers._mat_agent.agents import Rates
 from hf_optim.trainers._mat_agent.augmentations import OFFERED

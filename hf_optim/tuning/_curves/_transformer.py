@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from hf_optim._files import atomic_path, write_text
-from hf_optim.optim._options import COUNT, POSITIVE, WHOLE, optional
+from hf_optim._options import COUNT, POSITIVE, WHOLE, optional
 from hf_optim.tuning._curves._base import Array, Curves, Forecast, check_past
 from hf_optim.tuning._curves._network import CurveNetwork
 from hf_optim.tuning._curves._tasks import mixup, on_one_pool, synthetic

@@ -1,11 +1,10 @@
-"""Rules for the optimizers' options."""
+"""Rules that options must follow, and the errors when they do not."""
 
 import math
+import sys
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 
 class Rule(NamedTuple):
@@ -22,7 +21,9 @@ class Rule(NamedTuple):
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real | Tensor) and not isinstance(value, bool) and math.isfinite(value)
+    # A learning rate may be a tensor. Whoever holds one has imported torch, so this module need not.
+    is_tensor = "torch" in sys.modules and sys.modules["torch"].is_tensor(value)
+    return (is_tensor or isinstance(value, Real)) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _is_integer(value: Any) -> bool:
