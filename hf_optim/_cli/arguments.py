@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 
+from hf_optim._cli.commands import RECIPES
 from hf_optim._files import shipped
 from hf_optim.scoring._sources import as_source_model
 
@@ -57,22 +58,28 @@ class FusionArguments(RecipeArguments):
 
 
 def parse_recipe(argv: list[str], recipe: str, classes: tuple[type, ...], prog: str | None = None) -> Any:
-    """An instance of each class. Flags override the YAML file.
-
-    The recipe's demo file stands in for `--config` unless the flags name both the data and any model.
-    """
+    """An instance of each class. Flags override the YAML file."""
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("config", *keys_that_replace_demo(classes)):
         early.add_argument(f"--{name}", f"--{name.replace('_', '-')}")
     given, rest = early.parse_known_args(argv)
     named = {name: value for name, value in vars(given).items() if value is not None}
     config = named.pop("config", None)
-    if config is None and len(named) < len(keys_that_replace_demo(classes)) and not {"-h", "--help"} & set(rest):
-        config = demo_file(recipe)
+    settings = {} if {"-h", "--help"} & set(rest) else recipe_settings(recipe, classes, config, named)
     rest += [f"--{name}={value}" for name, value in named.items()]
-    settings = {} if config is None else read_yaml(Path(config))
-    check_keys(settings, [*keys_of(classes), "env"], str(config))
     return parse_settings(settings, classes, rest, prog or f"hf-optim {recipe}")
+
+
+def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: Iterable[str]) -> dict[str, Any]:
+    """The checked content of the YAML file `config`.
+
+    A shipped recipe's demo file stands in for it, unless the `given` keys name both the data and any model.
+    """
+    if config is None and recipe in RECIPES and not set(keys_that_replace_demo(classes)) <= set(given):
+        config = demo_file(recipe)
+    settings = {} if config is None else read_yaml(Path(str(config)))
+    check_keys(settings, [*keys_of(classes), "env"], str(config))
+    return settings
 
 
 def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], flags: list[str], prog: str) -> Any:
