@@ -16,7 +16,7 @@ from _common import Results, print_table
 from numpy.typing import NDArray
 
 from hf_optim.solvers import hebbian
-from hf_optim.solvers.hebbian._plots import corner_distance
+from hf_optim.solvers.hebbian._simplex import corner_distance
 
 RATES, RUNS = np.array([10, 7.5, 5]), 1000
 SHARES = RATES / RATES.sum()
@@ -35,7 +35,7 @@ def convergence(simplex: Any, ax: Any) -> None:
         "mean where input 0 wins": 2 * paths[:, result.winner == 0, 1:].sum(2).mean(1),
         "gradient flow": corner_distance(hebbian.flow(SHARES, step_size * steps)),
         "Theorem 2.4 (flow)": hebbian.flow_bound(SHARES, step_size * steps),
-        "Theorem 2.2 (rule)": hebbian.error_bound(SHARES, steps, step_size=step_size),
+        "Theorem 2.2 (rule)": hebbian.learning_bound(SHARES, steps, step_size=step_size),
     }
     late = steps >= 1500
     print_table(
@@ -49,8 +49,9 @@ def convergence(simplex: Any, ax: Any) -> None:
             for name, curve in curves.items()
         ),
     )
-    hebbian.plot_simplex(result, simplex).set_title("30 runs over the loss")
-    hebbian.plot_convergence(result, ax).set_title("Step size 0.01")
+    hebbian.plot_simplex(result, ax=simplex).set_title("30 runs over the loss")
+    result.plot(ax=ax).set_title("Step size 0.01")
+    ax.lines[0].set_label("median run")
     for name, curve in list(curves.items())[2:]:
         ax.plot(steps, curve, "--", label=name)
     ax.legend(frameon=False)

@@ -80,9 +80,9 @@ class Network:
         if name.startswith("Joint"):
             problem = lambda both, _: self.f(both["x"], both), lambda _: torch.zeros(1), {"x": self.init, **self.head}
         (f, mapping, x), curve = problem, [(0.0, 0.0, math.inf)]
-        preconditioner = "cg" if name.endswith("in R") else None
+        method = "cg" if name.endswith("in R") else "gradient"
         while curve[-1][2] > self.target and curve[-1][0] < NETWORK_STEPS:
-            result = minimize(f, mapping, x, preconditioner=preconditioner, max_steps=50, progress=False)
+            result = minimize(f, mapping, x, method=method, max_steps=50, progress=False)
             x, (steps, seconds, _), history = result.x, curve.pop(), result.history
             times = seconds + history["step"] * result.seconds / result.steps
             curve += zip((steps + history["step"]).tolist(), times.tolist(), history["value"].tolist(), strict=True)
@@ -106,7 +106,7 @@ class Network:
 
     def condition_numbers(self) -> list[float]:
         """At the minimum next to the teacher."""
-        x = minimize(self.f, self.mapping, self.teacher, preconditioner=None, tolerance=1e-4, progress=False).x
+        x = minimize(self.f, self.mapping, self.teacher, method="gradient", tolerance=1e-4, progress=False).x
         return [spectrum.condition_number for spectrum in vars(curvature(self.f, self.mapping, x)).values()]
 
 

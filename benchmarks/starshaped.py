@@ -27,7 +27,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from hf_optim.data._plain import load_rows
 from hf_optim.solvers import _run
-from hf_optim.solvers.starshaped import Fan, StarshapedClassifier, fit_exact, plot_landscape, plot_rate_path, plot_star
+from hf_optim.solvers.starshaped import Fan, StarshapedClassifier, plot_landscape, plot_rate_path, plot_star
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 # By name, the file and its column.
@@ -74,8 +74,8 @@ def on_the_disc(seed: int) -> dict[str, list[float]]:
 
 def exactly(count: int, seed: int) -> list[Any]:
     train, test = disc(count, seed), disc(2000, 1000 + seed)
-    result, likelihood = fit_exact(Fan.regular(8), *train, max_seconds=30, progress=False), plain_star().fit(*train)
-    accuracy = ((Fan.regular(8).coefficients(test[0]) @ result.x > 1) == test[1]).mean()
+    exact: Any = plain_star(loss="zero_one", max_seconds=30, progress=False).fit(*train)
+    result, accuracy, likelihood = exact.result_, exact.score(*test), plain_star().fit(*train)
     errors = int((likelihood.predict(train[0]) != train[1]).sum())
     return [result.value, result.lower_bound, f"{result.seconds:.2f}", errors, accuracy, likelihood.score(*test)]
 
@@ -95,7 +95,7 @@ def draw() -> Figure:
     (star, errors), landscapes = figure.subplots(2, 2)
     rows = disc(500, 0)
     fitted = plain_star().fit(*rows)
-    plot_star(fitted, *rows, star).set(title="The star in the disc", aspect="equal")
+    plot_star(fitted, *rows, ax=star).set(title="The star in the disc", aspect="equal")
     plot_rate_path(fitted, *rows, rates=np.linspace(0.2, 2.5, 200), ax=errors).set(
         title="Its errors as the rate varies"
     )

@@ -1,12 +1,18 @@
 """Optimisation methods on plain tensors and callables. Each is a module, loaded on first use."""
 
 from importlib import import_module
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["birkhoff", "denoiser_map", "hebbian", "quantum", "reduction", "sip", "starshaped"]
+if TYPE_CHECKING:
+    from hf_optim.solvers import birkhoff, denoiser_map, hebbian, quantum, reduction, sip, starshaped
+    from hf_optim.solvers._result import SolverResult
+
+__all__ = ["SolverResult", "birkhoff", "denoiser_map", "hebbian", "quantum", "reduction", "sip", "starshaped"]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.{name}")
+def __getattr__(name: str) -> Any:
+    if name == "SolverResult":
+        return import_module(f"{__name__}._result").SolverResult
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,16 +1,34 @@
-"""Checks of the arrays that solvers are given, and of what their callables return."""
+"""Checks of the arrays that solvers are given, and of what their callables return.
+
+Torch takes seconds to import, and the solvers that work in NumPy do without it.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
+
+from hf_optim._options import NOT_NEGATIVE, POSITIVE, Rule
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Each axis is a size, or a letter. Axes with the same letter must agree.
 Shape = Sequence[int | str]
+
+# Products and squares of such numbers stay within float64.
+SCALE = Rule(lambda value: POSITIVE.holds(value) and 1e-30 <= value <= 1e30, "a positive number from 1e-30 to 1e30")
+SCALE_OR_ZERO = Rule(
+    lambda value: NOT_NEGATIVE.holds(value) and (not value or SCALE.holds(value)),
+    "a number of at least 0, and unless it is 0 from 1e-30 to 1e30",
+)
+
+
+def off_torch(value: Any) -> Any:
+    """A tensor as a float64 array, and anything else as it is."""
+    return value.detach().cpu().double().numpy() if hasattr(value, "detach") else value
 
 
 def as_array(name: str, value: Any, shape: Shape | None = None) -> NDArray[np.float64]:
@@ -18,7 +36,7 @@ def as_array(name: str, value: Any, shape: Shape | None = None) -> NDArray[np.fl
     if hasattr(value, "toarray"):
         raise ValueError(f"`{name}` is a sparse matrix. Pass `{name}.toarray()`.")
     try:
-        array = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value, dtype=np.float64)
+        array = np.asarray(off_torch(value), dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be an array of numbers: {error}") from None
     _check_shape(name, array.shape, shape)
@@ -27,9 +45,11 @@ def as_array(name: str, value: Any, shape: Shape | None = None) -> NDArray[np.fl
     return array
 
 
-def as_tensor(name: str, value: Any, shape: Shape | None = None) -> Tensor:
+def as_tensor(name: str, value: Any, shape: Shape | None = None) -> "Tensor":
     """A finite tensor. A floating-point one keeps its dtype, device and graph; anything else becomes float64."""
-    if not isinstance(value, Tensor):
+    import torch
+
+    if not isinstance(value, torch.Tensor):
         return torch.tensor(np.ascontiguousarray(array := as_array(name, value, shape))).reshape(array.shape)
     _check_shape(name, tuple(value.shape), shape)
     if not value.isfinite().all():
@@ -40,12 +60,22 @@ def as_tensor(name: str, value: Any, shape: Shape | None = None) -> Tensor:
 def as_number(name: str, value: Any) -> float:
     """What the callable `name` returned, which must be one finite number."""
     try:
-        number = float(value.detach() if isinstance(value, Tensor) else value)
+        number = float(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError):
         raise ValueError(f"`{name}` must return one number, but returned {value!r:.80}.") from None
     if not math.isfinite(number):
         raise FloatingPointError(f"`{name}` returned {number}. It must be finite wherever the solver may go.")
     return number
+
+
+def check_callable(name: str, value: Any, takes: str) -> None:
+    if isinstance(value, type) or not callable(value):
+        raise ValueError(f"`{name}` must be a function of {takes}, or a callable instance, got {value!r:.80}.")
+
+
+def check_scale(name: str, array: NDArray[np.float64]) -> None:
+    if not SCALE_OR_ZERO.holds(largest := float(np.abs(array).max())):
+        raise ValueError(f"The largest entry of `{name}` is {largest:.3g}. Rescale it to between 1e-30 and 1e30.")
 
 
 def check_size(what: str, size: int, limit: int, remedy: str) -> None:

@@ -1,38 +1,23 @@
-"""What all solvers share: a budget, a progress bar, and a result with its history."""
+"""A solver's loop: its budget, its progress bar and its history."""
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from hf_optim._options import COUNT, POSITIVE, SWITCH, optional
+from hf_optim.solvers._inputs import off_torch
 
-_SECONDS_BEFORE_BAR = 2.0
 # A benchmark may count processor time instead.
 clock = time.perf_counter
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class SolverResult:
-    """The base of each solver's result.
-
-    Attributes:
-        history: By name, an array whose first axis runs over the recorded steps; "step" holds their numbers.
-        steps: How many were taken.
-        seconds: On the clock.
-        stop_reason: The limit that was reached, such as "max_steps" or "max_seconds"; or "converged".
-    """
-
-    history: dict[str, NDArray[Any]] = field(repr=False)
-    steps: int
-    seconds: float
-    stop_reason: str
+def progress_bar(name: str, total: int | None, progress: bool, *, leave: bool = True) -> Any:
+    """It appears only once the work has taken two seconds."""
+    return tqdm(desc=name, total=total, delay=2.0, mininterval=0.5, leave=leave, disable=not progress)
 
 
 class Run:
@@ -41,7 +26,7 @@ class Run:
     >>> run = Run("Halving", max_steps=3)
     >>> for step in run:
     ...     run.record(value=0.5**step)
-    >>> SolverResult(**run.summary()).history["value"].tolist()
+    >>> run.summary()["history"]["value"].tolist()
     [1.0, 0.5, 0.25]
     """
 
@@ -51,14 +36,15 @@ class Run:
         optional(COUNT).check("max_steps", max_steps)
         optional(POSITIVE).check("max_seconds", max_seconds)
         SWITCH.check("progress", progress)
+        if max_steps is None and max_seconds is None:
+            raise ValueError("The run might never end. Set `max_steps` or `max_seconds`.")
         self._name, self._max_steps, self._max_seconds, self._progress = name, max_steps, max_seconds, progress
         self._history: dict[str, list[Any]] = {"step": []}
         self._start, self._stop_reason = clock(), ""
         self.steps = 0
 
     def __iter__(self) -> Iterator[int]:
-        options = {"delay": _SECONDS_BEFORE_BAR, "mininterval": 0.5, "disable": not self._progress}
-        with tqdm(desc=self._name, total=self._max_steps, **options) as bar:
+        with progress_bar(self._name, self._max_steps, self._progress) as bar:
             for step in count():
                 self.steps = step + 1
                 yield step
@@ -81,7 +67,7 @@ class Run:
     def record(self, **values: Any) -> None:
         """Add a row to the history, with the same names each time. Before the loop, its step is 0."""
         for name, value in {"step": self.steps, **values}.items():
-            copy = np.array(value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value)
+            copy = np.array(off_torch(value))
             self._history.setdefault(name, []).append(copy if copy.ndim else copy.item())
 
     def summary(self) -> dict[str, Any]:

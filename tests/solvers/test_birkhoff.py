@@ -8,6 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from hf_optim.solvers import birkhoff
+from hf_optim.solvers.birkhoff._decomposition import cheapest
 from hf_optim.solvers.birkhoff._kernels import frank_wolfe_step
 
 N = 5
@@ -75,7 +76,7 @@ def test_the_extension_is_continuous_where_the_terms_change():
     assert np.abs(np.diff([birkhoff.extension(f, matrix, score) for matrix in path])).max() < 0.02
 
 
-@pytest.mark.parametrize("max_terms", [None, 1, 3])
+@pytest.mark.parametrize("max_terms", [None, 2, 3])
 def test_rounding_never_exceeds_the_extension_which_is_f_at_a_vertex(max_terms):
     for seed in range(10):
         f, matrix, score = table(seed), stochastic(seed), birkhoff.score_matrix(N, seed=seed)
@@ -144,8 +145,8 @@ def jobs(rng):
 
 def test_a_network_learns_smiths_rule_without_labels():
     state = torch.get_rng_state()
-    untrained = birkhoff.OrderingNetwork(6, 2, width=32)
-    result = birkhoff.train_network(untrained, jobs, max_steps=50, batch_size=8, step_size=1e-2)
+    untrained = birkhoff.OrderingNetwork(6, 2, hidden_size=32)
+    result = birkhoff.train_network(untrained, jobs, max_steps=50, batch_size=8, learning_rate=1e-2)
     assert torch.equal(state, torch.get_rng_state())
     assert result.history["loss"].shape == (50,)
     instances = [jobs(np.random.default_rng(seed)) for seed in range(1, 31)]
@@ -165,3 +166,15 @@ def test_the_network_does_not_care_how_the_items_are_listed():
     torch.testing.assert_close(network(items.flip(0)), network(items).flip(1))
     with pytest.raises(ValueError, match=r"`items` must have the shape \(6, 2\)"):
         network.predict(items[:5])
+
+
+def test_one_term_has_no_gradient_and_is_refused_as_a_loss():
+    with pytest.raises(ValueError, match="`max_terms` must be a whole number of at least 2"):
+        birkhoff.extension(table(0), stochastic(0), birkhoff.score_matrix(N), max_terms=1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_cheapest_permutation_is_scipys(seed):
+    rng = np.random.default_rng(seed)
+    cost = np.where((rng.random((30, 30)) < 0.5) | np.eye(30, dtype=bool), rng.normal(size=(30, 30)), np.inf).T
+    assert cheapest(cost).tolist() == linear_sum_assignment(cost)[1].tolist()

@@ -9,11 +9,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from hf_optim.solvers import hebbian
 from hf_optim.solvers.hebbian import _learning, _rule, _spiking
-from hf_optim.solvers.hebbian._plots import corner_distance
+from hf_optim.solvers.hebbian._simplex import corner_distance
 
 RATES = np.array([10, 7.5, 5])
 SHARES = RATES / RATES.sum()
 GAMMA = np.array([[1, 0, 0], [0, 1, 0.9], [0, 0.9, 1]])
+
+
+def gradient(p):
+    return (hebbian.loss(p + 1e-6 * np.eye(3)) - hebbian.loss(p - 1e-6 * np.eye(3))) / 2e-6
 
 
 @pytest.fixture(scope="module")
@@ -21,16 +25,15 @@ def default_runs():
     return hebbian.learn(RATES, runs=1000)
 
 
-def test_the_gradient_matches_a_worked_example_and_finite_differences():
+def test_the_flow_descends_the_loss_as_in_a_worked_example():
     p = np.array([0.5, 0.3, 0.2])
-    assert_allclose(hebbian.gradient(p), [-0.060, 0.024, 0.036])
-    differences = (hebbian.loss(p + 1e-6 * np.eye(3)) - hebbian.loss(p - 1e-6 * np.eye(3))) / 2e-6
-    assert_allclose(hebbian.gradient(p), differences, atol=1e-9)
+    assert_allclose(gradient(p), [-0.060, 0.024, 0.036], atol=1e-9)
+    assert_allclose((hebbian.flow(p, [1e-6])[0] - p) / 1e-6, -gradient(p), atol=1e-7)
 
 
 def test_uniform_subsets_are_critical_and_only_the_corners_are_minima():
     critical = np.array([[0, 1, 0], [0.5, 0, 0.5], [1 / 3, 1 / 3, 1 / 3]])
-    assert_allclose(hebbian.gradient(critical), 0, atol=1e-16)
+    assert_allclose([gradient(p) for p in critical], 0, atol=1e-9)
     assert hebbian.loss(critical[0]) == pytest.approx(-1 / 12)
     assert hebbian.loss(np.random.default_rng(0).dirichlet([0.3] * 3, 1000)).min() > -1 / 12
     assert (hebbian.loss(critical[1:] + np.array([0.01, 0, -0.01])) < hebbian.loss(critical[1:])).all()
@@ -94,9 +97,8 @@ def test_the_flow_obeys_its_bound():
 
 def test_the_bounds_match_worked_examples():
     start = [0.25, 0.75]  # Δ = ½ and d = 2
-    assert hebbian.error_bound(start, 1600, step_size=0.01) == pytest.approx(0.5 * math.exp(-1.25))
+    assert hebbian.learning_bound(start, 1600, step_size=0.01) == pytest.approx(0.5 * math.exp(-1.25))
     assert hebbian.flow_bound(start, 8) == pytest.approx(0.5 * math.exp(-3))
-    assert hebbian.steps_needed(start, step_size=0.01, tolerance=0.1, risk=0.1) == math.ceil(1280 * math.log(100))
 
 
 @pytest.mark.parametrize(("step_size", "steps", "low", "high"), [(0.1, 300, 0.67, 0.77), (0.001, 15_000, 0.999, 1)])
@@ -112,7 +114,7 @@ def test_convergence_is_exponential_and_within_the_theorem(default_runs):
     median = np.median(distances, axis=1) / 2
     assert 3e-8 < median[-1] < 3e-7
     assert math.log(median[steps == 1500][0] / median[-1]) / 500 == pytest.approx(0.01, rel=0.03)
-    assert ((distances * has_won).mean(1) <= hebbian.error_bound(SHARES, steps, step_size=0.01)).all()
+    assert ((distances * has_won).mean(1) <= hebbian.learning_bound(SHARES, steps, step_size=0.01)).all()
 
 
 def test_the_start_and_correlation_can_beat_the_rate():
@@ -203,8 +205,8 @@ def test_seeds_and_budgets(solver):
 
 def test_the_plots_show_the_runs(default_runs):
     left, right = Figure().subplots(1, 2)
-    assert len(hebbian.plot_simplex(default_runs, left).lines) == 30
-    median = hebbian.plot_convergence(default_runs, right).lines[0].get_ydata()
+    assert len(hebbian.plot_simplex(default_runs, ax=left).lines) == 30
+    median = default_runs.plot(ax=right).lines[0].get_ydata()
     assert median[0] == pytest.approx(2 * (1 - SHARES[0])) and median[-1] < 1e-6
 
 
@@ -233,8 +235,7 @@ def test_the_plots_show_the_runs(default_runs):
         (lambda: hebbian.simplex_step(SHARES, [-2, 0, 0], step_size=0.5), "must be positive"),
         (lambda: hebbian.flow(SHARES, [1], drift=[1, 0, 0]), "function of the time"),
         (lambda: hebbian.flow_bound(SHARES, [1, -1]), "`times` must be at least 0"),
-        (lambda: hebbian.error_bound(SHARES, -1, step_size=0.1), "`steps` must be at least 0"),
-        (lambda: hebbian.plot_convergence(hebbian.rank(RATES, max_steps=3)), "must come from `learn`"),
+        (lambda: hebbian.learning_bound(SHARES, -1, step_size=0.1), "`steps` must be at least 0"),
         (lambda: hebbian.plot_simplex(hebbian.rank(RATES, max_steps=3)), "must come from `learn`"),
         (lambda: hebbian.flow_bound([0.5, 0.5], 1), "share the lead"),
         (lambda: hebbian.plot_simplex(hebbian.learn([1, 2], max_steps=1)), "3 inputs"),

@@ -186,6 +186,9 @@ def test_what_spoils_the_phase_warns_once(options, cause, warned):
         (lambda: Device(box=0), "`box` must be a positive"),
         (lambda: QuantumGradient(affine, lipschitz=1, device="cuda"), "must be a `quantum.Device`"),
         (lambda: QuantumGradient(affine, lipschitz=1, simulator="separable", gradient=affine), "only simulator"),
+        (lambda: estimate_resources(2, 1e-200), "beyond float64's range"),
+        (lambda: Device(box=1e-320), "`box` must be a positive number from"),
+        (lambda: QuantumGradient(affine, lipschitz=1e308), "`lipschitz` must be"),
         (lambda: estimate_resources(2, 0.1, diameter=0.5), "`diameter`"),
     ],
 )

@@ -82,7 +82,7 @@ def test_a_steep_mapping_hurts_without_the_metric():
     found = curvature(bowl, lambda x: 10 * x[:1], [0.0, 0.0])
     assert [spectrum.condition_number for spectrum in vars(found).values()] == pytest.approx([1, 101, 1])
     assert minimize(bowl, lambda x: 10 * x[:1], [1.0, 1.0], step_size=1).steps == 1
-    plain = minimize(bowl, lambda x: 10 * x[:1], [1.0, 1.0], preconditioner=None, step_size=1 / 101, max_steps=50)
+    plain = minimize(bowl, lambda x: 10 * x[:1], [1.0, 1.0], method="gradient", step_size=1 / 101, max_steps=50)
     assert plain.stop_reason == "max_steps" and plain.x[1] == pytest.approx((100 / 101) ** 50)
 
 
@@ -96,9 +96,10 @@ def test_each_solve_gives_the_step_of_the_formula(method, size):
 
     slope, gradient = jacobian(mapping, x), jacobian(lambda x: bowl(x, mapping(x)), x)
     expected = torch.linalg.solve(torch.eye(6) + slope.T @ slope, gradient)
+    options = {"method": method, "cg_tolerance": 1e-12 if method == "cg" else None}
     with torch.no_grad():
-        assert_close(precondition(mapping, x, gradient, method=method, cg_tolerance=1e-12), expected)
-    result = minimize(bowl, mapping, x, step_size=0.1, preconditioner=method, cg_tolerance=1e-12, max_steps=1)
+        assert_close(precondition(mapping, x, gradient, **options), expected)
+    result = minimize(bowl, mapping, x, step_size=0.1, max_steps=1, **options)
     assert_close(result.x, x - 0.1 * expected)
 
 
@@ -107,7 +108,7 @@ def test_the_metric_of_a_constant_a_projection_and_a_small_slope():
     projector = basis @ basis.T
     assert_close(precondition(lambda x: torch.ones(3), x, gradient), gradient)
     assert_close(
-        precondition(lambda x: projector @ x + 1, x, gradient, cg_steps=2), gradient - projector @ gradient / 2
+        precondition(lambda x: projector @ x + 1, x, gradient, max_cg_steps=2), gradient - projector @ gradient / 2
     )
     assert_close(precondition(lambda x: 0.1 * x, x, gradient), gradient / 1.01)
 
@@ -226,7 +227,7 @@ class TestVariableProjection:
         assert found == pytest.approx(np.linalg.eigvalsh(schur), abs=1e-10)
 
     def test_the_minimum_is_better_conditioned_after_the_reduction(self):
-        result = minimize(self.f, self.mapping, self.teacher, preconditioner=None, tolerance=1e-4)
+        result = minimize(self.f, self.mapping, self.teacher, method="gradient", tolerance=1e-4)
         joint, *reduced = (each.condition_number for each in vars(curvature(self.f, self.mapping, result.x)).values())
         assert result.stop_reason == "converged" and 2 * max(reduced) < joint
         assert_close(result.eliminated, self.mapping(result.x))
@@ -249,7 +250,7 @@ def test_flat_directions_are_counted():
         return x**2 + 1e4 * u**2
 
     single, double = (curvature(steep, torch.zeros_like, x).joint for x in (torch.tensor(0.0), 0.0))
-    assert (single.n_flat, double.n_flat, double.condition_number) == (1, 0, pytest.approx(1e4))
+    assert (single.flat_directions, double.flat_directions, double.condition_number) == (1, 0, pytest.approx(1e4))
     assert curvature(lambda x, u: (x + u).sum(), torch.clone, normal(5), top=2).reduced.largest == 0
 
 
@@ -263,7 +264,7 @@ def test_a_single_precision_head_scores_an_array():
 
 
 def test_the_search_steps_back_into_the_domain_and_stalls_at_rounding():
-    result = minimize(lambda x, u: 30 * x - u, torch.log, 0.9, preconditioner=None, tolerance=0)
+    result = minimize(lambda x, u: 30 * x - u, torch.log, 0.9, method="gradient", tolerance=0)
     assert result.stop_reason in ("stalled", "converged") and result.x.item() == pytest.approx(1 / 30)
 
 
@@ -277,7 +278,18 @@ def test_the_search_steps_back_into_the_domain_and_stalls_at_rounding():
         (lambda: minimize(paper, torch.log, -1.0), FloatingPointError, "`mapping` returned a value that is not finite"),
         (lambda: minimize(paper, torch.clone, 1.0, step_size=1e30), FloatingPointError, "Lower `step_size`"),
         (lambda: minimize(lambda x, u: u, torch.sqrt, 0.0), FloatingPointError, "gradient is not finite"),
-        (lambda: minimize(paper, torch.sin, 1.0, preconditioner="lu"), ValueError, "`preconditioner` must be one of"),
+        (lambda: minimize(paper, torch.sin, 1.0, method="lu"), ValueError, "`method` must be one of"),
+        (
+            lambda: minimize(paper, torch.sin, 1.0, method="gradient", max_cg_steps=3),
+            ValueError,
+            "`max_cg_steps` has no",
+        ),
+        (
+            lambda: precondition(torch.sin, 1.0, 1.0, method="dense", cg_tolerance=1),
+            ValueError,
+            "`cg_tolerance` has no",
+        ),
+        (lambda: minimize(paper, 0.0, 1.0), ValueError, "`mapping` must be a function"),
         (lambda: precondition(torch.sin, [1.0], [1.0, 2.0]), ValueError, "`gradient` must have the shapes of `x`"),
         (lambda: minimize(paper, lambda x: 2 * x.detach(), 1.0, step_size=0.1), ValueError, "has no gradient"),
         (lambda: minimize(bowl, lambda x: x.detach().sin(), 1.0), ValueError, "has no gradient"),

@@ -3,8 +3,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from scipy.sparse import csr_array
 
+from hf_optim.solvers import SolverResult, birkhoff, denoiser_map, hebbian, quantum, reduction, sip, starshaped
 from hf_optim.solvers._inputs import as_array, as_number, as_tensor
 from hf_optim.solvers._run import Run
 
@@ -45,3 +47,38 @@ def test_a_callable_must_return_one_finite_number():
         as_number("f", torch.ones(2))
     with pytest.raises(FloatingPointError, match="returned inf"):
         as_number("f", math.inf)
+
+
+def star(loss):
+    fan, labels = starshaped.Fan([[-1], [1]]), [1, 0, 0, 1, 0]
+    return starshaped.StarshapedClassifier(fan, inside=0, loss=loss).fit([[-3], [-1], [1], [2], [3]], labels).result_
+
+
+def ordering(rng):
+    return np.eye(3), lambda order: order[0]
+
+
+# A call of each solver, and what its picture shows first.
+SOLVERS = [
+    (lambda: birkhoff.minimize(lambda order: -order[0], 4), "value"),
+    (lambda: birkhoff.train_network(birkhoff.OrderingNetwork(3, 3), ordering, max_steps=2, batch_size=1), "loss"),
+    (lambda: denoiser_map.prox(lambda z, sigma: z / 2, [1.0], variance=1, max_steps=3), "change"),
+    (lambda: hebbian.rank([1, 2], max_steps=4), "value"),
+    (lambda: quantum.minimize(np.sign, [1.0], max_steps=3), "queries"),
+    (lambda: quantum.solve_game([[0, 2], [3, 1]], max_steps=3), "gap"),
+    (lambda: quantum.solve_lp([-1], [[1]], [1], max_sum=5, max_steps=3), "value"),
+    (lambda: quantum.rank_models([[0.5, 0.7], [0.3, 0.5]]), "gap"),
+    (lambda: reduction.minimize(lambda x, u: x**2 + u**2, torch.sin, 1.0, max_steps=3), "value"),
+    (lambda: sip.minimize(torch.square, lambda x: x - 2, 1.0, max_steps=3), "stationarity"),
+    (lambda: star("likelihood"), "value"),
+    (lambda: star("zero_one"), "value"),
+]
+
+
+@pytest.mark.parametrize(("solve", "name"), SOLVERS)
+def test_every_result_draws_its_history(solve, name):
+    result = solve()
+    assert isinstance(result, SolverResult) and result.stop_reason
+    line = result.plot(ax=Figure().subplots()).lines[0]
+    assert line.get_xdata().tolist() == result.history["step"].tolist()
+    assert line.get_ydata().tolist() == result.history[name].ravel().tolist()

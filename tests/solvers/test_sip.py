@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from hf_optim.solvers import sip
 from hf_optim.solvers.sip._barrier import Barrier
+from hf_optim.solvers.sip._robust import project_to_simplex
 
 TARGET, ANSWER = torch.tensor([3.0, 4.0]).double(), torch.tensor([0.6, 0.8], dtype=torch.float64)
 
@@ -61,7 +62,7 @@ def test_it_follows_a_transcription_of_the_algorithm(barrier, start):
     gamma, speed, alpha = schedules(40)[barrier]
     objective = sip.Maximum(phi, [0, 0], step_size=0.5, settling_steps=45)
     constraint = sip.Maximum(
-        psi, [0, 0], step_size=0.5, settling_steps=45, steps=lambda k: 2 * math.ceil(math.log(k + 2))
+        psi, [0, 0], step_size=0.5, settling_steps=45, inner_steps=lambda k: 2 * math.ceil(math.log(k + 2))
     )
     result = sip.minimize(objective, constraint, start, step_size=gamma, speed=speed, barrier=barrier, max_steps=40)
     points, best = transcription(start, 40, gamma, alpha)
@@ -123,7 +124,7 @@ def test_a_projected_inner_maximum_matches_its_closed_form(accelerated):
     def weighted(x, w):
         return w @ (rows @ x) - 0.5 * 6 / 2 * (w - 1 / 6).square().sum() - 0.2
 
-    options = {"step_size": 0.25, "project": sip.project_to_simplex, "accelerated": accelerated, "settling_steps": 30}
+    options = {"step_size": 0.25, "project": project_to_simplex, "accelerated": accelerated, "settling_steps": 30}
     sides = sip.Maximum(weighted, torch.ones(6).double(), **options), lambda x: sip.robust_loss(rows @ x, 0.5) - 0.2
     inexact, exact = (sip.minimize(f, side, [1, 1], step_size=0.1, max_steps=15) for side in sides)
     assert exact.history["multiplier"].any()
@@ -132,12 +133,12 @@ def test_a_projected_inner_maximum_matches_its_closed_form(accelerated):
 
 def test_acceleration_helps_and_the_answer_is_reported_at_a_settled_worst_case():
     def run(**options):
-        constraint = sip.Maximum(psi, [0, 0], step_size=0.02, steps=20, **options)
+        constraint = sip.Maximum(psi, [0, 0], step_size=0.02, inner_steps=20, **options)
         return sip.minimize(f, constraint, [3, -1], max_steps=1)
 
     slow, fast = (run(settling_steps=0, accelerated=flag).history["constraint"][1] for flag in (False, True))
     assert slow < fast < 4.5
-    lagging = sip.Maximum(psi, [0, 0], step_size=0.3, steps=1)
+    lagging = sip.Maximum(psi, [0, 0], step_size=0.3, inner_steps=1)
     result = sip.minimize(f, lagging, [0, 0], step_size=0.2, max_steps=2)
     assert result.history["constraint"][result.best_step] < result.constraint == pytest.approx(g(result.x).item())
 
@@ -165,7 +166,7 @@ def test_the_closed_form_agrees_with_a_generic_solver(regularization):
 
 def test_weights_survive_huge_losses_in_low_precision():
     assert sip.worst_case_weights(torch.tensor([1e9, 3e9, 3e9]).bfloat16(), 1e-6).tolist() == [0, 0.5, 0.5]
-    assert sip.project_to_simplex(torch.tensor([1e12, 0.0])).tolist() == [1, 0]
+    assert project_to_simplex(torch.tensor([1e12, 0.0])).tolist() == [1, 0]
 
 
 @cache
@@ -206,7 +207,7 @@ def test_a_budget_in_seconds_and_a_picture():
     with torch.no_grad():
         result = sip.minimize(f, g, [3, -1], max_steps=None, max_seconds=1e-9)
     assert (result.steps, result.stop_reason) == (1, "max_seconds")
-    ax = sip.plot_residuals(result, pytest.importorskip("matplotlib.figure").Figure().subplots())
+    ax = result.plot(ax=pytest.importorskip("matplotlib.figure").Figure().subplots())
     assert ax.lines[1].get_ydata().tolist() == result.history["infeasibility"].tolist()
 
 
@@ -219,20 +220,23 @@ def test_a_budget_in_seconds_and_a_picture():
         ({"step_size": 0}, "`step_size` must be"),
         ({"barrier": "log"}, "`barrier` must be one of"),
         ({"barrier": "theory", "share": 0.5}, "`share` has no effect"),
-        ({"barrier": "theory", "max_steps": None, "max_seconds": 1}, "`max_steps` may be None only"),
-        ({"objective": 3}, "`objective` must be a function"),
-        ({"objective": lambda x: x}, "`objective` must return one number"),
-        ({"objective": lambda x: x.sum().sqrt()}, "gradient is not finite"),
+        ({"barrier": "theory", "max_steps": None, "max_seconds": 1}, "Set `max_steps`"),
+        ({"f": 3}, "`f` must be a function"),
+        ({"f": lambda x: x}, "`f` must return one number"),
+        ({"f": lambda x: x.sum().sqrt()}, "gradient is not finite"),
         ({"constraint": lambda x: x.sum().log()}, "`constraint` returned -inf"),
         ({"constraint": lambda x: x.sum().item()}, "`constraint` has no gradient in its x"),
         ({"constraint": sip.Maximum(lambda x, w: g(x), [0], step_size=1)}, "no gradient in its second argument"),
         ({"constraint": sip.Maximum(psi, [0, 0], step_size=1, project=lambda w: w[:1])}, r"`project\(y\)` must have"),
-        ({"constraint": sip.Maximum(psi, [0, 0], step_size=1, steps=lambda k: 0.5)}, r"`steps\(0\)` must be"),
+        (
+            {"constraint": sip.Maximum(psi, [0, 0], step_size=1, inner_steps=lambda k: 0.5)},
+            r"`inner_steps\(0\)` must be",
+        ),
     ],
 )
 def test_bad_input_is_named(changes, message):
-    with pytest.raises((ValueError, TypeError, FloatingPointError), match=message):
-        sip.minimize(**{"objective": f, "constraint": g, "init": [0, 0], **changes})
+    with pytest.raises((ValueError, FloatingPointError), match=message):
+        sip.minimize(**{"f": f, "constraint": g, "init": [0, 0], **changes})
 
 
 def test_bad_losses_are_named():
@@ -242,8 +246,8 @@ def test_bad_losses_are_named():
         sip.robust_loss([1.0], 0)
 
 
-def test_the_result_is_named_after_its_solver():
-    assert isinstance(sip.minimize(f, g, ANSWER, max_steps=1), sip.SIPResult)
+def test_a_vanishing_regularization_gives_the_largest_loss():
+    assert sip.robust_loss(torch.tensor([1.0, 3.0, 2.0]), 1e-60).item() == 3
 
 
 def test_a_list_of_parameters_is_refused_with_the_remedy():

@@ -23,14 +23,13 @@ from hf_optim.solvers.starshaped import (
     _fans,
     _likelihood,
     error_bound,
-    fit_exact,
-    fit_likelihood,
-    is_separable,
     plot_landscape,
     plot_rate_path,
     plot_star,
     vc_bound,
 )
+from hf_optim.solvers.starshaped._exact import fit_exact
+from hf_optim.solvers.starshaped._likelihood import fit_likelihood
 
 LINE, ON_LINE = Fan([[-1], [1]]), np.array([[-4.0], [-3], [-2], [-1], [1], [2], [3], [4]])
 CUBE = np.array(list(itertools.product((-1, 1), repeat=4)))
@@ -90,7 +89,7 @@ def test_the_standard_fans_agree_with_their_cones_written_out():
     ]
     for fan, cones in ((type_b, chains), (Fan.kite(3), None), (Fan.regular(9), None)):
         general, own = Fan(fan.rays, cones), points[:, : fan.rays.shape[1]]
-        assert general.n_cones == fan.n_cones
+        assert general._cone_count == fan._cone_count
         assert_allclose(general.coefficients(own).toarray(), fan.coefficients(own).toarray(), atol=1e-12)
 
 
@@ -102,7 +101,7 @@ def test_the_examples_on_the_line(labels, expected):
     assert result.x == pytest.approx(expected, abs=5e-4) and result.uniqueness.is_unique
     assert fit_likelihood(LINE, ON_LINE, labels, rate=2).x == pytest.approx(result.x / 4)
     fitted = StarshapedClassifier(LINE, center="origin", whiten=False).fit(ON_LINE, labels)
-    assert (fitted.score(ON_LINE, labels) == 1) == is_separable(LINE, ON_LINE, labels) == (labels[0] == 1)
+    assert (fitted.score(ON_LINE, labels) == 1) == (fit_exact(LINE, ON_LINE, labels).value == 0) == (labels[0] == 1)
 
 
 @pytest.mark.parametrize("ridge", [0, 3])
@@ -148,8 +147,8 @@ def test_the_rays_are_shattered_and_one_more_point_is_not():
     more = np.r_[fan.rays, [[0.3, 0.4]]]
     for labels in itertools.product((0, 1), repeat=vc_bound(fan)):
         assert errors(fan, fan.rays, labels, 0.99 + 0.02 * np.array(labels)) == 0
-        assert is_separable(fan, fan.rays, labels)
-    assert not is_separable(fan, more, [0, 0, 0, 0, 1])
+        assert fit_exact(fan, fan.rays, labels).value == 0
+    assert fit_exact(fan, more, [0, 0, 0, 0, 1]).lower_bound == 1
 
 
 def test_the_bounds():
@@ -266,7 +265,7 @@ def test_the_head_learns_its_centre_and_projection():
 def test_the_pictures_show_what_the_estimator_does():
     points, labels = disc(200)
     fitted, axes = StarshapedClassifier().fit(points, labels), Figure().subplots(1, 4)
-    outline = Path(plot_star(fitted, points, labels, axes[0]).patches[0].get_xy())
+    outline = Path(plot_star(fitted, points, labels, ax=axes[0]).patches[0].get_xy())
     assert (outline.contains_points(points) == (fitted.predict(points) == 0)).all()
 
     mesh = plot_landscape(fitted, points, labels, rays=(2, 5), ax=axes[1]).collections[0]

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_optim._extras import require
 from hf_optim.solvers.birkhoff._checks import Matrix, Permutation, as_mask
-
-_optimize = require("scipy.optimize", extra="solvers", purpose="The Birkhoff extension")
+from hf_optim.solvers.birkhoff._kernels import FREE, complete
 
 
 @dataclass(frozen=True, eq=False)
 class Decomposition:
-    """A matrix as Σ weights[k] · P_k, in falling order of score, where P_k[i, permutations[k, i]] = 1."""
+    """A matrix as `Σ weights[k] · P_k`, in falling order of score, where `P_k[i, permutations[k, i]] = 1`.
+
+    Attributes:
+        permutations: (terms, n).
+        weights: (terms,), all positive.
+    """
 
     permutations: NDArray[np.int64]
     weights: NDArray[np.float64]
@@ -35,16 +38,17 @@ class Terms(NamedTuple):
 
 
 def cheapest(cost: Matrix) -> Permutation:
-    return _optimize.linear_sum_assignment(cost)[1].astype(np.int64)
+    """The permutation of the least total cost. A cell that costs ∞ is forbidden."""
+    columns = np.full(len(cost), FREE, np.int64)
+    if not complete(np.ascontiguousarray(cost, np.float64), columns, np.zeros(len(cost))):
+        raise ValueError("`mask` allows no permutation. Allow more cells.")
+    return columns
 
 
 def barrier_of(mask: Any, n: int) -> Matrix:
     """0 where `mask` allows a cell, and ∞ elsewhere."""
     barrier = np.where(as_mask(mask, n), 0, np.inf)
-    try:
-        cheapest(barrier)
-    except ValueError:
-        raise ValueError("`mask` allows no permutation. Allow more cells.") from None
+    cheapest(barrier)
     return barrier
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hf_optim._options import COUNT, WHOLE, optional
-from hf_optim.solvers._inputs import as_number, as_tensor, check_size
-from hf_optim.solvers.birkhoff._checks import Matrix, Permutation, as_permutation, as_square, check_items
+from hf_optim.solvers._inputs import as_number, as_tensor, check_callable, check_size
+from hf_optim.solvers.birkhoff._checks import TERMS, Matrix, Permutation, as_permutation, as_square, check_items
 from hf_optim.solvers.birkhoff._decomposition import Decomposition, Terms, barrier_of, draw_score
 from hf_optim.solvers.birkhoff._kernels import backward, peel
 
@@ -21,7 +21,13 @@ _SUM_TOLERANCE = 1e-3
 
 
 def score_matrix(n: int, *, near: Any = None, seed: int = 0) -> Matrix:
-    """A random score. With a permutation `near`, that one ranks first, and then those that differ least from it."""
+    """A random score of the shape (n, n), for `decompose`, `extension` and `round_matrix`.
+
+    Args:
+        n: The number of items.
+        near: A permutation that ranks first, before those that differ least from it.
+        seed: Of the noise that breaks ties.
+    """
     COUNT.check("n", n)
     WHOLE.check("seed", seed)
     check_items(n)
@@ -29,7 +35,7 @@ def score_matrix(n: int, *, near: Any = None, seed: int = 0) -> Matrix:
 
 
 def decompose(matrix: Any, score: Any, *, max_terms: int | None = None) -> Decomposition:
-    """Birkhoff's decomposition, with the permutations taken in falling order of Σ score[i, p[i]].
+    """Birkhoff's decomposition, with the permutations taken in falling order of `Σ score[i, p[i]]`.
 
     That order does not depend on `matrix`, so each permutation's weight is a continuous function of it.
 
@@ -45,9 +51,18 @@ def decompose(matrix: Any, score: Any, *, max_terms: int | None = None) -> Decom
 def extension(f: Objective, matrix: Any, score: Any, *, max_terms: int | None = None) -> Tensor:
     """The mean of `f` over `decompose(matrix, score, max_terms=max_terms)`, differentiable once in `matrix`.
 
-    It is Σ α_k f(p_k) / Σ α_k, and the divisor is 1 unless the decomposition is cut short. `f` gets each permutation as
-    an array of integers and needs no gradient. The result has the device of `matrix`, and at least float32.
+    It is Σ α_k f(p_k) / Σ α_k, and the divisor is 1 unless the decomposition is cut short.
+
+    Args:
+        f: From an array of n integers to a finite number. It needs no gradient.
+        matrix: As in `decompose`.
+        score: As in `decompose`.
+        max_terms: As in `decompose`, but at least 2: the mean of one term has no gradient.
+
+    Returns:
+        A scalar on the device of `matrix`, in at least float32.
     """
+    optional(TERMS).check("max_terms", max_terms)
     matrix = as_tensor("matrix", matrix, ("n", "n"))
     terms, gradient = _terms(matrix, score, max_terms), np.empty(matrix.shape)
     value = backward(*terms, _values(f, terms), gradient)
@@ -55,7 +70,14 @@ def extension(f: Objective, matrix: Any, score: Any, *, max_terms: int | None = 
 
 
 def round_matrix(f: Objective, matrix: Any, score: Any, *, max_terms: int | None = None) -> Permutation:
-    """The decomposition's permutation with the lowest `f`, which never exceeds `extension` of the same arguments."""
+    """The decomposition's permutation with the lowest `f`, which never exceeds `extension` of the same arguments.
+
+    Args:
+        f: As in `extension`.
+        matrix: As in `decompose`.
+        score: As in `decompose`.
+        max_terms: As in `decompose`.
+    """
     terms = _terms(matrix, score, max_terms)
     return terms.permutations[_values(f, terms).argmin()].copy()
 
@@ -114,4 +136,5 @@ def _terms(matrix: Any, score: Any, max_terms: int | None) -> Terms:
 
 
 def _values(f: Objective, terms: Terms) -> Matrix:
+    check_callable("f", f, "a permutation")
     return np.array([as_number("f", f(permutation.copy())) for permutation in terms.permutations])

@@ -13,11 +13,11 @@ Integers = NDArray[np.int64]
 
 # What a subtraction leaves below this is rounding error.
 _ZERO = 1e-12
-_FREE = -1
+FREE = -1
 
 
 @compiled
-def _complete(cost: Matrix, columns: Permutation, prices: Matrix) -> bool:
+def complete(cost: Matrix, columns: Permutation, prices: Matrix) -> bool:
     """Give each free row a column by a shortest augmenting path, in place. False if the finite cells allow none.
 
     Each assigned row must hold the column where its `cost − prices` is lowest, and that stays so. A higher cost in
@@ -26,34 +26,34 @@ def _complete(cost: Matrix, columns: Permutation, prices: Matrix) -> bool:
     n = len(cost)
     owners, came_from, waiting, distances = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n), np.empty(n)
     for column in range(n):
-        owners[column] = _FREE
+        owners[column] = FREE
     for row in range(n):
-        if columns[row] != _FREE:
+        if columns[row] != FREE:
             owners[columns[row]] = row
     for start in range(n):
-        if columns[start] != _FREE:
+        if columns[start] != FREE:
             continue
         for column in range(n):
             distances[column], waiting[column] = np.inf, 1.0
-        row, offset, nearest, end = start, 0.0, 0.0, _FREE
-        while row != _FREE:
+        row, offset, nearest, end = start, 0.0, 0.0, FREE
+        while row != FREE:
             nearest = np.inf
             for column in range(n):
                 if waiting[column]:
                     distance = offset + cost[row, column] - prices[column]
                     if distance < distances[column]:
                         distances[column], came_from[column] = distance, row
-                    if distances[column] < nearest or (distances[column] == nearest and owners[column] == _FREE):
+                    if distances[column] < nearest or (distances[column] == nearest and owners[column] == FREE):
                         nearest, end = distances[column], column
             if nearest == np.inf:
                 return False
             waiting[end], row = 0.0, owners[end]
-            if row != _FREE:
+            if row != FREE:
                 offset = nearest - cost[row, end] + prices[end]
         for column in range(n):
             if not waiting[column]:
                 prices[column] += distances[column] - nearest
-        while end != _FREE:
+        while end != FREE:
             row = came_from[end]
             owners[end] = row
             columns[row], end = end, columns[row]
@@ -70,12 +70,12 @@ def peel(matrix: Matrix, score: Matrix, permutations: Integers, weights: Matrix,
     n = len(matrix)
     left, cost, columns, prices = np.empty((n, n)), np.empty((n, n)), np.empty(n, np.int64), np.empty(n)
     for row in range(n):
-        columns[row], prices[row] = _FREE, 0.0
+        columns[row], prices[row] = FREE, 0.0
         for column in range(n):
             left[row, column] = matrix[row, column]
             cost[row, column] = -score[row, column] if matrix[row, column] > _ZERO else np.inf
     for term in range(len(weights)):
-        if not _complete(cost, columns, prices):
+        if not complete(cost, columns, prices):
             return term
         weights[term] = np.inf
         for row in range(n):
@@ -85,7 +85,7 @@ def peel(matrix: Matrix, score: Matrix, permutations: Integers, weights: Matrix,
         for row in range(n):
             left[row, columns[row]] -= weights[term]
             if left[row, columns[row]] <= _ZERO:
-                cost[row, columns[row]], columns[row] = np.inf, _FREE
+                cost[row, columns[row]], columns[row] = np.inf, FREE
     return len(weights)
 
 
@@ -118,10 +118,10 @@ def frank_wolfe_step(matrix: Matrix, gradient: Matrix, barrier: Matrix, step_siz
     n = len(matrix)
     cost, columns, prices = np.empty((n, n)), np.empty(n, np.int64), np.empty(n)
     for row in range(n):
-        columns[row], prices[row] = _FREE, 0.0
+        columns[row], prices[row] = FREE, 0.0
         for column in range(n):
             cost[row, column] = gradient[row, column] + barrier[row, column]
-    if _complete(cost, columns, prices):
+    if complete(cost, columns, prices):
         for row in range(n):
             for column in range(n):
                 matrix[row, column] *= 1 - step_size

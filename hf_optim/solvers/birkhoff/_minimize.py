@@ -9,8 +9,9 @@ import numpy as np
 from xxhash import xxh3_128_intdigest
 
 from hf_optim._options import COUNT, DECAY_RATE, NUMBER, WHOLE, optional
-from hf_optim.solvers._inputs import as_number, check_size
-from hf_optim.solvers._run import Run, SolverResult
+from hf_optim.solvers._inputs import as_number, check_callable, check_size
+from hf_optim.solvers._result import SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.birkhoff._checks import TERMS, Matrix, Permutation, as_permutation, check_items
 from hf_optim.solvers.birkhoff._decomposition import barrier_of
 from hf_optim.solvers.birkhoff._extension import Objective
@@ -28,6 +29,10 @@ class BirkhoffResult(SolverResult):
 
     `stop_reason` is "max_evaluations", "max_seconds", "target", "exhausted" (every permutation was tried, so this is
     the optimum) or "converged" (the search finds no permutation that it has not tried).
+
+    Attributes:
+        permutation: The best one that f was called on.
+        value: Its f.
     """
 
     permutation: Permutation
@@ -65,8 +70,7 @@ def minimize(
         step_size: The share of the matrix that a Frank-Wolfe step moves.
         progress: Show a bar on a long run.
     """
-    if not callable(f):
-        raise ValueError(f"`f` must be a function of a permutation, got {type(f).__name__}.")
+    check_callable("f", f, "a permutation")
     COUNT.check("n", n)
     check_items(n)
     optional(COUNT).check("max_evaluations", max_evaluations)

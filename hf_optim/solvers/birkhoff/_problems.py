@@ -15,6 +15,7 @@ class Problem(ABC):
     mask: Mask | None = None
 
     def __call__(self, permutation: Any) -> float:
+        """The cost of `permutation`."""
         return float(self._cost(as_permutation("permutation", permutation, self.n)))
 
     @abstractmethod
@@ -22,7 +23,15 @@ class Problem(ABC):
 
 
 class QuadraticAssignment(Problem):
-    """Σ flows[i, j] · distances[p[i], p[j]]: facility i stands at location p[i]. Neither matrix need be symmetric."""
+    """`Σ flows[i, j] · distances[p[i], p[j]]`, as a function of p: facility i stands at location `p[i]`.
+
+    Args:
+        flows: (n, n), between facilities. It need not be symmetric.
+        distances: (n, n), between locations. Nor need this.
+
+    Attributes:
+        n: The number of facilities. The two matrices are attributes too.
+    """
 
     def __init__(self, flows: Any, distances: Any) -> None:
         self.flows = as_square("flows", flows)
@@ -34,7 +43,14 @@ class QuadraticAssignment(Problem):
 
 
 class TravellingSalesman(Problem):
-    """The length of the closed tour p[0], p[1], …, p[0]. `distances[a, b]` is the way from a to b."""
+    """The length of the closed tour `p[0], p[1], …, p[0]`, as a function of p.
+
+    Args:
+        distances: (n, n), with the way from a to b at `[a, b]`.
+
+    Attributes:
+        n: The number of cities. The matrix is an attribute too.
+    """
 
     def __init__(self, distances: Any) -> None:
         self.distances = as_square("distances", distances)
@@ -46,9 +62,13 @@ class TravellingSalesman(Problem):
 
 
 class FeedbackArcSet(Problem):
-    """The weight of the arcs that point backwards when the nodes stand in the order p[0], p[1], ….
+    """The weight of the arcs that point backwards when the nodes stand in the order p, as a function of p.
 
-    `weights[a, b]` belongs to the arc from a to b. Loops count in no order.
+    Args:
+        weights: (n, n), with that of the arc from a to b at `[a, b]`. Loops count in no order.
+
+    Attributes:
+        n: The number of nodes. The matrix is an attribute too.
     """
 
     def __init__(self, weights: Any) -> None:

@@ -28,7 +28,7 @@ _TRIANGLES = {
 
 
 def read_qaplib(path: str | os.PathLike[str]) -> QuadraticAssignment:
-    """A QAPLIB `.dat` file: n, the flows and the distances, separated by any whitespace."""
+    """The problem in the QAPLIB `.dat` file at `path`: n, the flows and the distances, separated by any whitespace."""
     numbers = [number for place, line in _lines(path) for number in _numbers(line, place)]
     n = _size(numbers[0] if numbers else "nothing", f"{path}: the first number")
     _check_count(numbers[1:], 2 * n * n, f"{path}: two matrices of size {n}")
@@ -36,8 +36,9 @@ def read_qaplib(path: str | os.PathLike[str]) -> QuadraticAssignment:
 
 
 def read_tsplib(path: str | os.PathLike[str]) -> TravellingSalesman:
-    """A TSPLIB file of the type TSP or ATSP, with distances rounded as that format prescribes. City k becomes k − 1.
+    """The problem in the TSPLIB file at `path`, of the type TSP or ATSP. City k becomes k − 1.
 
+    Distances are rounded as that format prescribes.
     It reads the weight types EUC, MAN and MAX in 2D and 3D, CEIL_2D, ATT, GEO, and EXPLICIT in every layout.
     """
     header, sections = _parse_tsplib(path)

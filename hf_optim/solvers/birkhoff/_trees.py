@@ -16,11 +16,9 @@ from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.birkhoff._checks import Mask, Matrix, Permutation, as_permutation, as_square, check_items
 from hf_optim.solvers.birkhoff._problems import Problem
 
-_csgraph = require("scipy.sparse.csgraph", extra="solvers", purpose="The Birkhoff extension")
-
 
 def tree_mask(leaves: int) -> Mask:
-    """The mask, of size 2 · leaves − 2, whose permutations are the rooted binary trees. Each tree has several."""
+    """The mask, of the side 2 · `leaves` − 2, whose permutations are the rooted binary trees. Each has several."""
     COUNT.check("leaves", leaves)
     if leaves < 2:
         raise ValueError("A tree needs at least 2 leaves.")
@@ -30,7 +28,7 @@ def tree_mask(leaves: int) -> Mask:
 
 
 def tree_children(permutation: Any) -> NDArray[np.int64]:
-    """The tree of a permutation that `tree_mask` allows. Row j holds the children of node L + j, as in scikit-learn."""
+    """The tree of a `permutation` that `tree_mask` allows. Row j holds node L + j's children, as in scikit-learn."""
     if (n := len(permutation)) % 2 or not n:
         raise ValueError(f"A tree with L leaves is a permutation of 2L − 2 items, got {n}.")
     return _children(as_permutation("permutation", permutation, n))
@@ -48,36 +46,40 @@ class HierarchicalClustering(Problem):
 
     Args:
         similarities: (L, L), symmetric and not negative. The diagonal plays no part.
+
+    Attributes:
+        n: 2L − 2, the size of the permutations that it is called on.
+        mask: `tree_mask(L)`, which `minimize` applies by itself.
     """
 
     def __init__(self, similarities: Any) -> None:
-        self.similarities = _symmetric("similarities", similarities)
-        self.mask = tree_mask(len(self.similarities))
+        self._similarities = _symmetric("similarities", similarities)
+        self.mask = tree_mask(len(self._similarities))
         self.n = len(self.mask)
 
     def to_linkage(self, permutation: Any) -> Matrix:
-        """The tree for SciPy's `dendrogram` and `fcluster`. A cluster's height is its size."""
+        """The tree of `permutation`, for SciPy's `dendrogram` and `fcluster`. A cluster's height is its size."""
         children = _children(as_permutation("permutation", permutation, self.n))
-        leaves, sizes = len(self.similarities), self._members(children).sum(1)
+        leaves, sizes = len(self._similarities), self._members(children).sum(1)
         order = sizes.argsort(kind="stable")
         return np.column_stack([order.argsort()[children], sizes[leaves:], sizes[leaves:]])[order[leaves:] - leaves]
 
     def from_linkage(self, linkage: Any) -> Permutation:
-        """The permutation, fit for `init`, of the result of SciPy's `linkage`."""
+        """The permutation, fit for `init`, of `linkage`, the result of SciPy's function of that name."""
         children = as_array("linkage", linkage, (self.n // 2, 4))[:, :2]
         return as_permutation("linkage[:, :2]", children.ravel(), self.n).argsort()
 
     def _members(self, children: NDArray[np.int64]) -> Matrix:
         """(nodes, leaves): 1 where the leaf lies below the node."""
-        members = np.eye(self.n + 1, len(self.similarities))
-        for node, (left, right) in enumerate(children.tolist(), len(self.similarities)):
+        members = np.eye(self.n + 1, len(self._similarities))
+        for node, (left, right) in enumerate(children.tolist(), len(self._similarities)):
             members[node] = members[left] + members[right]
         return members
 
     def _cost(self, permutation: Permutation) -> Any:
         children = _children(permutation)
         left, right = self._members(children)[children.T]
-        return ((left @ self.similarities) * right).sum(1) @ (left + right).sum(1)
+        return ((left @ self._similarities) * right).sum(1) @ (left + right).sum(1)
 
 
 class SteinerTree(Problem):
@@ -88,49 +90,53 @@ class SteinerTree(Problem):
 
     Args:
         lengths: (V, V), symmetric, dense or sparse: the length of each edge, and 0 where there is none.
-        terminals: At least two vertices.
+        terminals: L vertices, at least two.
+
+    Attributes:
+        n: 2L − 2, the size of the permutations that it is called on.
+        mask: `tree_mask(L)`, which `minimize` applies by itself.
     """
 
     def __init__(self, lengths: Any, terminals: Any) -> None:
-        self.lengths = _symmetric("lengths", lengths.toarray() if hasattr(lengths, "toarray") else lengths)
+        self._lengths = _symmetric("lengths", lengths.toarray() if hasattr(lengths, "toarray") else lengths)
         given = as_array("terminals", terminals, ("k",))
-        if not np.isin(given, np.arange(len(self.lengths))).all() or not 1 < len(given) == len(set(given)):
+        if not np.isin(given, np.arange(len(self._lengths))).all() or not 1 < len(given) == len(set(given)):
             raise ValueError(
-                f"`terminals` must be two or more different vertices from 0 to {len(self.lengths) - 1}, got "
+                f"`terminals` must be two or more different vertices from 0 to {len(self._lengths) - 1}, got "
                 f"{terminals!r:.120}."
             )
-        self.terminals = given.astype(np.int64)
-        self._distances, self._before = _csgraph.shortest_path(_sparse(self.lengths), return_predecessors=True)
-        first = self.terminals[0]
-        if (apart := self.terminals[np.isinf(self._distances[first, self.terminals])]).size:
+        self._terminals = given.astype(np.int64)
+        self._distances, self._before = _on_graph("shortest_path", self._lengths, return_predecessors=True)
+        first = self._terminals[0]
+        if (apart := self._terminals[np.isinf(self._distances[first, self._terminals])]).size:
             raise ValueError(f"No path joins the terminals {first} and {apart[0]}. Add an edge, or drop one of them.")
-        self.mask = tree_mask(len(self.terminals))
+        self.mask = tree_mask(len(self._terminals))
         self.n = len(self.mask)
 
     def edges(self, permutation: Any) -> list[tuple[int, int]]:
-        """A tree of the graph's edges that joins the terminals. It is shorter than the value where paths overlap."""
-        used = np.zeros_like(self.lengths)
+        """The graph's edges in the tree of `permutation`. They are shorter than its value where paths overlap."""
+        used = np.zeros_like(self._lengths)
         for start, end in self._paths(_children(as_permutation("permutation", permutation, self.n))):
             while end != start:
                 step = self._before[start, end]
-                used[step, end], end = self.lengths[step, end], step
-        tree = _csgraph.minimum_spanning_tree(_sparse(used)).toarray() > 0
+                used[step, end], end = self._lengths[step, end], step
+        tree = _on_graph("minimum_spanning_tree", used).toarray() > 0
         tree |= tree.T
-        while (dead_ends := np.setdiff1d(np.flatnonzero(tree.sum(1) == 1), self.terminals)).size:
+        while (dead_ends := np.setdiff1d(np.flatnonzero(tree.sum(1) == 1), self._terminals)).size:
             tree[dead_ends] = tree[:, dead_ends] = False
         return [(a, b) for a, b in np.argwhere(np.triu(tree)).tolist()]
 
     def _reach(self, children: NDArray[np.int64]) -> list[Matrix]:
         """For each node but the root, and each vertex: the least length that joins the node's leaves to the vertex."""
-        reach = list(self._distances[self.terminals])
+        reach = list(self._distances[self._terminals])
         for left, right in children[:-1].tolist():
             reach.append((self._distances + (reach[left] + reach[right])).min(1))
         return reach
 
     def _paths(self, children: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
         """The two ends of each branch, from the root down."""
-        reach, leaves = self._reach(children), len(self.terminals)
-        vertex = dict(enumerate(self.terminals.tolist()))
+        reach, leaves = self._reach(children), len(self._terminals)
+        vertex = dict(enumerate(self._terminals.tolist()))
         vertex[self.n] = (reach[children[-1, 0]] + reach[children[-1, 1]]).argmin()
         for parent in range(self.n, leaves - 1, -1):
             for child in children[parent - leaves].tolist():
@@ -145,9 +151,10 @@ class SteinerTree(Problem):
         return (reach[children[-1, 0]] + reach[children[-1, 1]]).min()
 
 
-def _sparse(lengths: Matrix) -> Any:
-    """SciPy would take the entries of a dense graph that are below 1e-8 for missing edges."""
-    return require("scipy.sparse", extra="solvers", purpose="The Birkhoff extension").csr_array(lengths)
+def _on_graph(algorithm: str, lengths: Matrix, **options: Any) -> Any:
+    sparse = require("scipy.sparse", extra="solvers", purpose="A Steiner tree")
+    # SciPy would take the entries of a dense graph that are below 1e-8 for missing edges.
+    return getattr(sparse.csgraph, algorithm)(sparse.csr_array(lengths), **options)
 
 
 def _symmetric(name: str, value: Any) -> Matrix:

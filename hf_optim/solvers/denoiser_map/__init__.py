@@ -6,9 +6,9 @@ A denoiser is any callable `denoiser(z, sigma)` that estimates x from the tensor
 without gradients. If it has the attribute `min_sigma`, it is never asked for a lower level.
 """
 
-from hf_optim.solvers.denoiser_map._averaging import ProxResult, prox
+from hf_optim.solvers.denoiser_map._averaging import MAPResult, prox
 from hf_optim.solvers.denoiser_map._blur import Blur
-from hf_optim.solvers.denoiser_map._descent import MAPResult, minimize
+from hf_optim.solvers.denoiser_map._descent import minimize
 from hf_optim.solvers.denoiser_map._diffusion import DiffusionDenoiser
 from hf_optim.solvers.denoiser_map._exact import GaussianDenoiser, MixtureDenoiser
 from hf_optim.solvers.denoiser_map._linear import restore
@@ -19,7 +19,6 @@ __all__ = [
     "GaussianDenoiser",
     "MAPResult",
     "MixtureDenoiser",
-    "ProxResult",
     "minimize",
     "prox",
     "restore",

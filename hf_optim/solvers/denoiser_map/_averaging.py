@@ -9,24 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim._options import COUNT, POSITIVE
-from hf_optim.solvers._inputs import as_tensor
-from hf_optim.solvers._run import Run, SolverResult
+from hf_optim._options import POSITIVE
+from hf_optim.solvers._inputs import as_tensor, check_callable
+from hf_optim.solvers._result import Curves, SolverResult
+from hf_optim.solvers._run import Run
 
 Denoiser = Callable[[Tensor, float], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ProxResult(SolverResult):
-    """What `prox` found. The history holds each step's `sigma`, and the norm of its `change` to x.
+class MAPResult(SolverResult):
+    """What `prox`, `minimize` or `restore` found. There is no objective value, as a denoiser does not give ln p.
+
+    For each step the history holds its first "sigma", the "evaluations" so far and the norm of the "change" to x. That
+    of `minimize` and `restore` also holds the "data_term" f where the gradient was taken.
 
     Attributes:
-        x: The last iterate. After K steps, 1 / (K + 1) of it is still the raw input.
-        denoised: The denoiser's last output, which has the same limit and no such share.
+        x: The last iterate. After K steps of `prox`, 1 / (K + 1) of it is still the raw input.
+        denoised: The denoiser's last output, which in `prox` has the same limit and no such share.
+        evaluations: The calls of the denoiser.
     """
 
     x: Tensor
     denoised: Tensor
+    evaluations: int
+
+    def _curves(self) -> Curves:
+        return self._recorded("change")
 
 
 def prox(
@@ -34,10 +43,10 @@ def prox(
     y: Any,
     *,
     variance: float,
-    max_steps: int = 100,
+    max_steps: int | None = 100,
     max_seconds: float | None = None,
     progress: bool = True,
-) -> ProxResult:
+) -> MAPResult:
     """Minimise ½‖x − y‖² − variance · ln p(x): the most probable x, if y is x plus Gaussian noise of that variance.
 
     From x = y, step k = 0, 1, … makes one call of the denoiser D:
@@ -47,19 +56,26 @@ def prox(
     For a log-concave prior the error is O(ln k / k), whatever its condition number. The run ends early, with the
     reason "min_sigma", where the denoiser has no lower level.
 
+    Args:
+        denoiser: D, of the prior p.
+        y: The noisy point, of any shape.
+        variance: Of its noise.
+        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_seconds: Stop after the step that passes this time.
+        progress: Show a bar on a long run.
+
     >>> prox(lambda z, sigma: z / (1 + sigma**2), [2.0], variance=1.0, max_steps=3).x.tolist()
     [1.25]
     """
     y = as_tensor("y", y).detach()
-    COUNT.check("max_steps", max_steps)
     check_variance(denoiser, "variance", variance)
     run, x, variance = Run("MMSE averaging", max_steps, max_seconds, progress), y, float(variance)
     for k in run:
         previous, (x, denoised) = x, averaging_step(denoiser, x, y, variance, k)
-        run.record(sigma=math.sqrt(variance / (k + 1)), change=(x - previous).norm())
-        if run.steps == most_steps(denoiser, variance) < max_steps:
+        run.record(sigma=math.sqrt(variance / (k + 1)), evaluations=run.steps, change=(x - previous).norm())
+        if run.steps == most_steps(denoiser, variance) != max_steps:
             run.stop("min_sigma")
-    return ProxResult(x=x, denoised=denoised, **run.summary())
+    return MAPResult(x=x, denoised=denoised, evaluations=run.steps, **run.summary())
 
 
 @torch.no_grad()
@@ -83,12 +99,11 @@ def min_sigma(denoiser: Denoiser) -> float:
 def most_steps(denoiser: Denoiser, variance: float) -> int:
     """How many steps the denoiser has levels for. Going on at its least level would change the target."""
     least = min_sigma(denoiser)
-    return math.floor(variance / least**2 * (1 + 1e-9)) if least else sys.maxsize
+    return math.floor(min(variance / least / least * (1 + 1e-9), sys.maxsize)) if least else sys.maxsize
 
 
 def check_variance(denoiser: Denoiser, name: str, variance: float) -> None:
-    if not callable(denoiser):
-        raise ValueError(f"`denoiser` must be a function of a tensor and sigma, got {type(denoiser).__name__}.")
+    check_callable("denoiser", denoiser, "a tensor and sigma")
     POSITIVE.check(name, variance)
     if not most_steps(denoiser, variance):
         raise ValueError(

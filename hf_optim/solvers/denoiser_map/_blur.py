@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_optim._options import POSITIVE
-from hf_optim.solvers._inputs import as_tensor, check_size
+from hf_optim.solvers._inputs import as_tensor
 from hf_optim.solvers.denoiser_map._tiles import mirrored
 
 _MAX_WIDTH = 100
@@ -16,7 +16,8 @@ _MAX_WIDTH = 100
 class Blur:
     """Convolves the last two axes with `kernel`, and keeps their size. The image is mirrored at its edges.
 
-    The kernel is scaled to sum to 1, and its centre is the entry (height // 2, width // 2).
+    Args:
+        kernel: (height, width). It is scaled to sum to 1, and its centre is the entry (height // 2, width // 2).
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -27,14 +28,16 @@ class Blur:
 
     @classmethod
     def gaussian(cls, width: float) -> "Blur":
-        """With a standard deviation of `width` pixels, at most 100, and cut off at four times that."""
+        """The blur with a standard deviation of `width` pixels, at most 100, and cut off at four times that."""
         POSITIVE.check("width", width)
-        check_size("The blur's width", math.ceil(width), _MAX_WIDTH, "Scale the image down.")
+        if width > _MAX_WIDTH:
+            raise ValueError(f"The blur's width is {width:g}, but the limit is {_MAX_WIDTH}. Scale the image down.")
         radius = math.ceil(4 * width)
         line = torch.exp(-(torch.arange(-radius, radius + 1, dtype=torch.float64) / width).square() / 2)
         return cls(torch.outer(line, line))
 
     def __call__(self, images: Any) -> Tensor:
+        """The blurred `images`, of the shape (..., height, width)."""
         images = as_tensor("images", images)
         if images.ndim < 2:
             raise ValueError(f"A blur needs the shape (..., height, width), got {tuple(images.shape)}.")

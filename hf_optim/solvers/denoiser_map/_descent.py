@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -10,32 +9,15 @@ import torch
 from torch import Tensor
 
 from hf_optim._logging import get_logger
-from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, one_of, optional
-from hf_optim.solvers._inputs import as_number, as_tensor, check_size
-from hf_optim.solvers._run import Run, SolverResult
-from hf_optim.solvers.denoiser_map._averaging import Denoiser, averaging_step, check_variance, most_steps
+from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, Rule, one_of, optional
+from hf_optim.solvers._inputs import SCALE, as_number, as_tensor, check_callable, check_size
+from hf_optim.solvers._run import Run
+from hf_optim.solvers.denoiser_map._averaging import Denoiser, MAPResult, averaging_step, check_variance, most_steps
 
 logger = get_logger(__name__)
 
 _MAX_EVALUATIONS = 1_000_000
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class MAPResult(SolverResult):
-    """What `minimize` or `restore` found. There is no objective value, as a denoiser does not give ln p.
-
-    For each outer step the history holds its first `sigma`, the `evaluations` so far, the `data_term` f where the
-    gradient was taken, and the norm of the `change` to x.
-
-    Attributes:
-        x: The last iterate.
-        denoised: The denoiser's last output.
-        evaluations: The calls of the denoiser.
-    """
-
-    x: Tensor
-    denoised: Tensor
-    evaluations: int
+_GROWTH = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 10, "a number from 0 to 10")
 
 
 def minimize(
@@ -64,7 +46,7 @@ def minimize(
         init: The start.
         step_size: At most 1 / L, where L bounds the curvature of f. One found to exceed 2 / L gets a warning.
         inner_steps: The paper's c.
-        inner_growth: The paper's 1 + η. Its guarantee needs more than 1; at 0, all steps cost the same.
+        inner_growth: The paper's 1 + η, at most 10. Its guarantee needs more than 1; at 0, all steps cost the same.
         estimate: What a proximal step hands on: its iterate ("average"), or the denoiser's last output ("denoised").
         momentum: Takes each gradient step from x + momentum · (x − previous x).
         initial_sigma: Starts the proximal steps at this noise level, and lowers it geometrically to √step_size over
@@ -76,13 +58,12 @@ def minimize(
     """
     x = previous = as_tensor("init", init).detach()
     check_variance(denoiser, "step_size", step_size)
-    if not callable(f):
-        raise ValueError(f"`f` must be a function of a tensor, got {type(f).__name__}.")
-    POSITIVE.check("inner_steps", inner_steps)
-    NOT_NEGATIVE.check("inner_growth", inner_growth)
+    check_callable("f", f, "a tensor")
+    SCALE.check("inner_steps", inner_steps)
+    _GROWTH.check("inner_growth", inner_growth)
     one_of("average", "denoised").check("estimate", estimate)
     DECAY_RATE.check("momentum", momentum)
-    optional(POSITIVE).check("initial_sigma", initial_sigma)
+    optional(SCALE).check("initial_sigma", initial_sigma)
     COUNT.check("max_evaluations", max_evaluations)
     check_size("`max_evaluations`", max_evaluations, _MAX_EVALUATIONS, "Lower it.")
     step_size = float(step_size)

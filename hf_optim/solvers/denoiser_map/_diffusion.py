@@ -56,6 +56,7 @@ class DiffusionDenoiser:
 
     @torch.no_grad()
     def __call__(self, z: Tensor, sigma: float) -> Tensor:
+        """The estimate of the clean images, with the shape and dtype of `z`, at the noise level `sigma`."""
         POSITIVE.check("sigma", sigma)
         if not self.min_sigma * (1 - 1e-6) <= sigma <= self.max_sigma * (1 + 1e-6):
             raise ValueError(

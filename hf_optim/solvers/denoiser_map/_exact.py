@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim._options import POSITIVE
+from hf_optim._options import POSITIVE, Rule
 from hf_optim.solvers._inputs import as_tensor, check_size
 
 _MAX_ENTRIES = 2**26
+_LEVEL = Rule(
+    lambda value: POSITIVE.holds(value) and 1e-150 <= value <= 1e150, "a positive number from 1e-150 to 1e150"
+)
 
 
 class MixtureDenoiser:
@@ -40,7 +43,8 @@ class MixtureDenoiser:
         self._variances = variances.clamp(min=0)
 
     def __call__(self, z: Any, sigma: float) -> Tensor:
-        POSITIVE.check("sigma", sigma)
+        """The estimate of x, with the shape and dtype of `z`, at the noise level `sigma`."""
+        _LEVEL.check("sigma", sigma)
         z, d = as_tensor("z", z), self._means.shape[1]
         if z.shape[-1:] != (d,):
             raise ValueError(f"The prior has {d} dimensions, so the shape must be (..., {d}), got {tuple(z.shape)}.")
@@ -53,7 +57,12 @@ class MixtureDenoiser:
 
 
 class GaussianDenoiser(MixtureDenoiser):
-    """mean + Σ (Σ + sigma² I)⁻¹ (z − mean), for a `mean` of the shape (d,) and a `covariance` Σ of the shape (d, d)."""
+    """The denoiser of one Gaussian: mean + Σ (Σ + sigma² I)⁻¹ (z − mean).
+
+    Args:
+        mean: (d,).
+        covariance: Σ, (d, d).
+    """
 
     def __init__(self, mean: Any, covariance: Any) -> None:
         mean = as_tensor("mean", mean, ("d",))

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim._options import NOT_NEGATIVE
-from hf_optim.solvers._inputs import as_tensor
-from hf_optim.solvers.denoiser_map._averaging import Denoiser, min_sigma
-from hf_optim.solvers.denoiser_map._descent import MAPResult, minimize
+from hf_optim.solvers._inputs import SCALE, SCALE_OR_ZERO, as_tensor
+from hf_optim.solvers.denoiser_map._averaging import Denoiser, MAPResult, min_sigma
+from hf_optim.solvers.denoiser_map._descent import minimize
 
 Operator = Callable[[Tensor], Tensor]
 _POWER_STEPS = 50
@@ -30,7 +29,7 @@ def restore(denoiser: Denoiser, y: Any, operator: Any, *, noise: float, init: An
         **options: Those of `minimize`, other than `step_size`.
     """
     y = as_tensor("y", y).detach()
-    NOT_NEGATIVE.check("noise", noise)
+    SCALE_OR_ZERO.check("noise", noise)
     if "step_size" in options:
         raise ValueError(
             "`restore` finds `step_size` from the noise and the operator. Leave it out, or use `minimize`."
@@ -41,6 +40,8 @@ def restore(denoiser: Denoiser, y: Any, operator: Any, *, noise: float, init: An
     apply, norm, start = (_from_function if callable(operator) else _from_matrix)(operator, y, start)
     if not norm:
         raise ValueError("`operator` is zero, so `y` says nothing about x. Check the mask or kernel.")
+    if not SCALE.holds(norm):
+        raise ValueError(f"The norm of `operator` is {norm:.3g}. Rescale it to between 1e-30 and 1e30.")
     noise = max(noise, 2 * min_sigma(denoiser) * norm)
 
     def data_term(x: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ def _from_matrix(operator: Any, y: Tensor, start: Tensor | None) -> tuple[Operat
     matrix = as_tensor("operator", operator, (y.shape[-1] if y.ndim else 1, "n")).detach().to(y)
     norm = float(torch.linalg.matrix_norm(matrix.double(), 2))
     if start is None:
-        start = y @ matrix / norm**2
+        start = y @ matrix / (norm * norm)
     elif start.shape != (shape := (*y.shape[:-1], matrix.shape[1])):
         raise ValueError(f"`init` must have the shape {shape}, got {tuple(start.shape)}.")
     return lambda x: x @ matrix.T, norm, start

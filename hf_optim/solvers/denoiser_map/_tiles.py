@@ -6,9 +6,8 @@ from itertools import product
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from hf_optim.solvers._run import _SECONDS_BEFORE_BAR
+from hf_optim.solvers._run import progress_bar
 
 
 def in_tiles(
@@ -32,8 +31,7 @@ def in_tiles(
     # A pixel counts for more in the tile that shows more of its surroundings.
     window = torch.outer(_tent(size[0]), _tent(size[1])).to(padded)
     total, weights = torch.zeros_like(padded), torch.zeros_like(padded[:, :1])
-    options = {"delay": _SECONDS_BEFORE_BAR, "mininterval": 0.5, "leave": False, "disable": not progress}
-    with tqdm(desc="Tiles", total=len(places), **options) as bar:
+    with progress_bar("Tiles", len(places), progress, leave=False) as bar:
         for first in range(0, len(places), batch_size):
             batch = places[first : first + batch_size]
             for place, tile in zip(batch, function(torch.stack([padded[place] for place in batch])), strict=True):

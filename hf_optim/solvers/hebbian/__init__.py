@@ -5,24 +5,21 @@ NeurIPS 2025). With rates λ and weights w, input i triggers the next output spi
 """
 
 from hf_optim.solvers.hebbian._learning import HebbianResult, learn, learn_from_spikes
-from hf_optim.solvers.hebbian._plots import plot_convergence, plot_simplex
+from hf_optim.solvers.hebbian._plots import plot_simplex
 from hf_optim.solvers.hebbian._ranking import RankingResult, rank
-from hf_optim.solvers.hebbian._simplex import flow, gradient, loss, simplex_step
-from hf_optim.solvers.hebbian._theory import error_bound, flow_bound, steps_needed
+from hf_optim.solvers.hebbian._simplex import flow, loss, simplex_step
+from hf_optim.solvers.hebbian._theory import flow_bound, learning_bound
 
 __all__ = [
     "HebbianResult",
     "RankingResult",
-    "error_bound",
     "flow",
     "flow_bound",
-    "gradient",
     "learn",
     "learn_from_spikes",
+    "learning_bound",
     "loss",
-    "plot_convergence",
     "plot_simplex",
     "rank",
     "simplex_step",
-    "steps_needed",
 ]

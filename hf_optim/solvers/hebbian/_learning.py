@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_optim._options import COUNT, POSITIVE, SWITCH
-from hf_optim.solvers._run import Run, SolverResult
+from hf_optim.solvers._result import Curves, SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.hebbian._checks import Array, as_correlation, as_rates, check_runs, check_step_size, not_negative
 from hf_optim.solvers.hebbian._rule import TINY, draw_signal, normalised, record_interval
-from hf_optim.solvers.hebbian._simplex import loss
+from hf_optim.solvers.hebbian._simplex import corner_distance, loss
 from hf_optim.solvers.hebbian._spiking import signal_of_next_spike
 
 STEPS = 2000
@@ -34,6 +35,9 @@ class HebbianResult(SolverResult):
     probabilities: Array
     weights: Array
     value: Array
+
+    def _curves(self) -> Curves:
+        return {"distance to the nearest corner": corner_distance(self.history["probabilities"])}
 
 
 def learn(
@@ -94,7 +98,7 @@ def learn_from_spikes(
     seed: int = 0,
     progress: bool = True,
 ) -> HebbianResult:
-    """Simulate, spike by spike, the neuron that `learn` approximates. The other arguments are those of `learn`.
+    """Simulate, spike by spike, the neuron that `learn` approximates.
 
     The inputs are Poisson. Each spike adds its weight to a potential that decays as e^(−t). At the threshold the output
     fires and resets. Each input spike at τ, between output spikes at s and t, then adds e^(τ − t) − e^(s − τ) to its
@@ -102,7 +106,14 @@ def learn_from_spikes(
 
     Args:
         rates: (d,), in spikes per decay time of the potential.
+        init: The first weights, (d,); by default equal.
         threshold: In units of the sum of the weights, which is held at 1. It must be reached in 10,000 input spikes.
+        step_size: Small enough to keep the weights positive.
+        runs: Independent repeats, as in `learn`.
+        max_steps: Output spikes.
+        max_seconds: For all runs together.
+        seed: Of the draws.
+        progress: Show a bar on a long run.
     """
     rates = not_negative("rates", rates, ("d",))
     POSITIVE.check("threshold", threshold)

@@ -12,21 +12,28 @@ from hf_optim.solvers.hebbian._checks import Array, as_correlation, as_probabili
 
 
 def loss(p: Any) -> Array:
-    """L(p) = −⅓ Σ p³ + ¼ (Σ p²)². On the simplex its only minima are the corners, at −1/12."""
-    p = _as_vectors(p)
+    """L(p) = −⅓ Σ p³ + ¼ (Σ p²)², over the last axis of `p`. The rule's mean step is −step_size · ∇L, to first order.
+
+    On the simplex its only minima are the corners, at −1/12.
+    """
+    if not (p := as_array("p", p)).ndim:
+        raise ValueError(f"`p` must hold a number for each input, got {p}.")
     return (p**2).sum(-1) ** 2 / 4 - (p**3).sum(-1) / 3
 
 
-def gradient(p: Any) -> Array:
-    """∇L(p) = −p · (p − ‖p‖²). The rule's mean step is −step_size · ∇L, up to O(step_size²)."""
-    p = _as_vectors(p)
-    return -p * (p - (p**2).sum(-1, keepdims=True))
+def corner_distance(p: Array) -> Array:
+    """2 (1 − max p), as a sum of the other entries, which stays accurate below 1e-16."""
+    return 2 * np.sort(p)[..., :-1].sum(-1)
 
 
 def simplex_step(p: Any, signal: Any, *, step_size: float, mirror: bool = False) -> Array:
-    """p · (1 + step_size · Y) / (1 + step_size · ⟨p, Y⟩), for the `signal` Y = B + Z of the shape of p.
+    """The probabilities after one step of the rule: p · (1 + step_size · Y) / (1 + step_size · ⟨p, Y⟩).
 
-    With `mirror`, it is p · exp(step_size · Y), normalised.
+    Args:
+        p: The probabilities before it, (..., d).
+        signal: Y = B + Z, of the same shape.
+        step_size: As in `learn`.
+        mirror: Take p · exp(step_size · Y), normalised, in its place.
     """
     p = as_probabilities("p", p)
     POSITIVE.check("step_size", step_size)
@@ -78,10 +85,3 @@ def _tilted(p: Array, exponent: Array) -> Array:
     exponent = np.where(p > 0, exponent, -np.inf)
     weights = p * np.exp(exponent - exponent.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
-
-
-def _as_vectors(p: Any) -> Array:
-    array = as_array("p", p)
-    if not array.ndim:
-        raise ValueError(f"`p` must hold a number for each input, got {p!r}.")
-    return array

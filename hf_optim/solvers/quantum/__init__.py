@@ -7,21 +7,21 @@ from hf_optim.solvers.quantum._device import Device
 from hf_optim.solvers.quantum._domains import Ball, Box, Simplex
 from hf_optim.solvers.quantum._estimators import FiniteDifferences, QuantumGradient
 from hf_optim.solvers.quantum._games import GameResult, solve_game
-from hf_optim.solvers.quantum._minimize import MinimizeResult, minimize
+from hf_optim.solvers.quantum._minimize import ConvexResult, minimize
 from hf_optim.solvers.quantum._programs import ProgramResult, solve_lp, solve_sdp
-from hf_optim.solvers.quantum._ranking import RankingResult, rank_models
+from hf_optim.solvers.quantum._ranking import EquilibriumResult, rank_models
 from hf_optim.solvers.quantum._resources import Resources, estimate_resources
 
 __all__ = [
     "Ball",
     "Box",
+    "ConvexResult",
     "Device",
+    "EquilibriumResult",
     "FiniteDifferences",
     "GameResult",
-    "MinimizeResult",
     "ProgramResult",
     "QuantumGradient",
-    "RankingResult",
     "Resources",
     "Simplex",
     "estimate_resources",

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hf_optim._extras import require
-from hf_optim._options import POSITIVE
+from hf_optim.solvers._inputs import SCALE
 from hf_optim.solvers.quantum import _saddle, _steps
 from hf_optim.solvers.quantum._cones import Weights
 from hf_optim.solvers.quantum._domains import Box
@@ -67,6 +67,6 @@ def check_max_multipliers(method: str, max_multipliers: float | None) -> None:
     if method in ("mirror_descent", "dual_averaging"):
         if max_multipliers is None:
             raise ValueError(f"method={method!r} needs `max_multipliers`. Pass it, or use 'subgradient'.")
-        POSITIVE.check("max_multipliers", max_multipliers)
+        SCALE.check("max_multipliers", max_multipliers)
     elif max_multipliers is not None:
         raise ValueError("Only 'mirror_descent' and 'dual_averaging' use `max_multipliers`. Leave it out.")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from hf_optim._logging import get_logger
-from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE, SWITCH, WHOLE
-from hf_optim.solvers._inputs import check_size
+from hf_optim._options import COUNT, SWITCH, WHOLE
+from hf_optim.solvers._inputs import SCALE, SCALE_OR_ZERO, check_size
 from hf_optim.solvers.quantum import _law
 from hf_optim.solvers.quantum._law import Array
 
@@ -42,7 +42,7 @@ class Device:
     random_shift: bool = True
 
     def __post_init__(self) -> None:
-        rules = {"bits": COUNT, "shots": COUNT, "box": POSITIVE, "radius": NOT_NEGATIVE, "noise": NOT_NEGATIVE}
+        rules = {"bits": COUNT, "shots": COUNT, "box": SCALE, "radius": SCALE_OR_ZERO, "noise": SCALE_OR_ZERO}
         for name, rule in {**rules, "central": SWITCH, "random_shift": SWITCH}.items():
             rule.check(name, getattr(self, name))
         check_size("`bits`", self.bits, MAX_BITS, "Finer outcomes are lost in float64's rounding.")

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim._options import POSITIVE
-from hf_optim.solvers._inputs import as_array
+from hf_optim.solvers._inputs import SCALE, as_array
 from hf_optim.solvers.quantum._law import Array
 
 
@@ -21,6 +20,7 @@ class Simplex:
     """Weights of at least 0 that sum to 1. The mirror methods take entropy steps on it."""
 
     def __call__(self, x: Any) -> Array:
+        """The nearest point to `x` in the set."""
         return project_simplex(_as_point(x))
 
     def _reach(self, x: Array) -> float:
@@ -28,7 +28,12 @@ class Simplex:
 
 
 class Box:
-    """lower ≤ x ≤ upper. Each bound is one number or one for each coordinate, and may be infinite."""
+    """lower ≤ x ≤ upper.
+
+    Args:
+        lower: One number, or one for each coordinate. It may be infinite.
+        upper: Likewise.
+    """
 
     def __init__(self, lower: Any = -math.inf, upper: Any = math.inf) -> None:
         try:
@@ -40,6 +45,7 @@ class Box:
             raise ValueError(f"The box needs vectors or numbers with lower ≤ upper, got {lower!r:.80}, {upper!r:.80}.")
 
     def __call__(self, x: Any) -> Array:
+        """The nearest point to `x` in the set."""
         _check_length("box", self._lower, x := _as_point(x))
         return np.clip(x, self._lower, self._upper)
 
@@ -48,14 +54,20 @@ class Box:
 
 
 class Ball:
-    """‖x − center‖₂ ≤ radius."""
+    """‖x − center‖₂ ≤ radius.
 
-    def __init__(self, radius: float = 1.0, center: Any = None) -> None:
-        POSITIVE.check("radius", radius)
+    Args:
+        radius: A positive number.
+        center: (d,). By default the origin.
+    """
+
+    def __init__(self, radius: float = 1.0, *, center: Any = None) -> None:
+        SCALE.check("radius", radius)
         self._radius = float(radius)
         self._center = np.zeros(()) if center is None else as_array("center", center, ("d",)).copy()
 
     def __call__(self, x: Any) -> Array:
+        """The nearest point to `x` in the set."""
         _check_length("ball", self._center, x := _as_point(x))
         offset = x - self._center
         return self._center + offset * (self._radius / max(float(np.linalg.norm(offset)), self._radius))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from hf_optim._logging import get_logger
-from hf_optim._options import NOT_NEGATIVE, POSITIVE, SWITCH, WHOLE, one_of
-from hf_optim.solvers._inputs import as_array, check_size
+from hf_optim._options import SWITCH, WHOLE, one_of
+from hf_optim.solvers._inputs import SCALE, SCALE_OR_ZERO, as_array, check_size
 from hf_optim.solvers.quantum import _law
 from hf_optim.solvers.quantum._device import Device, Readout
 from hf_optim.solvers.quantum._law import Array
@@ -38,10 +38,6 @@ class QuantumGradient:
         vectorized: `f` takes a batch of points, as rows, and returns a value for each.
         seed: Of the centres, the noise and the measurements.
 
-    Attributes:
-        queries: The oracle calls that a quantum computer would have made so far.
-        evaluations: The values of f that the simulation has really computed.
-
     >>> estimate = QuantumGradient(lambda x: 0.3 * x[0] + abs(x[1]), lipschitz=1, device=Device(bits=6))
     >>> estimate([1.0, -2.0]).round(1).tolist(), estimate.queries
     ([0.3, -1.0], 18)
@@ -58,7 +54,7 @@ class QuantumGradient:
         vectorized: bool = False,
         seed: int = 0,
     ) -> None:
-        POSITIVE.check("lipschitz", lipschitz)
+        SCALE.check("lipschitz", lipschitz)
         one_of("auto", "state_vector", "separable", "affine").check("simulator", simulator)
         if gradient is not None and not (callable(gradient) and simulator in ("auto", "affine")):
             raise ValueError("`gradient` must be a function, and only simulator='affine' uses it. Leave one out.")
@@ -68,13 +64,16 @@ class QuantumGradient:
 
     @property
     def queries(self) -> int:
+        """The oracle calls that a quantum computer would have made so far."""
         return self._readout.queries
 
     @property
     def evaluations(self) -> int:
+        """The values of f that the simulation has really computed."""
         return self._oracle.evaluations
 
     def __call__(self, x: Any) -> Array:
+        """An estimate of the gradient at `x`, (d,)."""
         centre = self._readout.centre(as_array("x", x, ("d",)))
         simulator = self._simulator
         if simulator == "auto":
@@ -171,10 +170,6 @@ class FiniteDifferences:
         central: Use (f(x + h·eᵢ) − f(x − h·eᵢ)) / 2h, at 2d queries.
         vectorized: `f` takes a batch of points, as rows, and returns a value for each.
         seed: Of the noise.
-
-    Attributes:
-        queries: The values of f asked for so far.
-        evaluations: The same number.
     """
 
     def __init__(
@@ -187,8 +182,8 @@ class FiniteDifferences:
         vectorized: bool = False,
         seed: int = 0,
     ) -> None:
-        POSITIVE.check("spacing", spacing)
-        NOT_NEGATIVE.check("noise", noise)
+        SCALE.check("spacing", spacing)
+        SCALE_OR_ZERO.check("noise", noise)
         SWITCH.check("central", central)
         WHOLE.check("seed", seed)
         self._oracle, self._rng = Oracle(f, vectorized), np.random.default_rng(seed)
@@ -197,13 +192,16 @@ class FiniteDifferences:
 
     @property
     def queries(self) -> int:
+        """The values of f asked for so far."""
         return self._oracle.evaluations
 
     @property
     def evaluations(self) -> int:
+        """The same as `queries`, since nothing is simulated."""
         return self._oracle.evaluations
 
     def __call__(self, x: Any) -> Array:
+        """An estimate of the gradient at `x`, (d,)."""
         point, offset = as_array("x", x, ("d",)), np.array([self._spacing])
         ahead = self._noisy(self._oracle.along_axes(point, offset)[:, 0])
         self._check_rounding(point)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim.solvers._inputs import as_array, check_size
-from hf_optim.solvers._run import SolverResult
+from hf_optim.solvers._inputs import as_array, check_scale, check_size
+from hf_optim.solvers._result import Curves, SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _saddle, _steps
 from hf_optim.solvers.quantum._cones import Weights
 from hf_optim.solvers.quantum._device import Device
@@ -35,6 +36,9 @@ class GameResult(SolverResult):
     gap: float
     queries: int
 
+    def _curves(self) -> Curves:
+        return self._recorded("gap")
+
 
 def solve_game(
     loss: Any,
@@ -43,7 +47,7 @@ def solve_game(
     device: Device | None = None,
     tolerance: float = 1e-6,
     step_size: float | Callable[[int], float] | None = None,
-    max_steps: int = 10_000,
+    max_steps: int | None = 10_000,
     max_seconds: float | None = None,
     seed: int = 0,
     progress: bool = True,
@@ -57,7 +61,7 @@ def solve_game(
         device: Pass each gradient through this device's outcome law. None uses exact gradients.
         tolerance: Stop when the gap is at most this share of max(A) − min(A).
         step_size: As in `minimize`; not for "mirror_prox".
-        max_steps: The budget.
+        max_steps: The budget. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
         seed: Of the device.
         progress: Show a bar on a long run.
@@ -67,7 +71,8 @@ def solve_game(
     """
     matrix = as_array("loss", loss, ("m", "n"))
     check_size("A player's number of strategies", max(matrix.shape), MAX_STRATEGIES, "Use a sparse LP solver.")
-    run = _saddle.budget("Solving the game", max_steps, max_seconds, progress)
+    check_scale("loss", matrix)
+    run = Run("Solving the game", max_steps, max_seconds, progress)
     best, fields = _saddle.solve(_Game(matrix), run, _saddle.Slopes(device, seed), method, step_size, tolerance)
     return GameResult(x=best.y, opponent=best.x, **fields)
 

@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim._options import COUNT, one_of
-from hf_optim.solvers._inputs import as_array, as_number
-from hf_optim.solvers._run import Run, SolverResult
+from hf_optim._options import one_of
+from hf_optim.solvers._inputs import as_array, as_number, check_callable, check_scale
+from hf_optim.solvers._result import Curves, SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _steps
 from hf_optim.solvers.quantum._domains import Box, Simplex
 from hf_optim.solvers.quantum._law import Array
 
 _DIVERGED = 1e100
+_STEEPEST = 1e150  # whose square is still finite
 _SMOOTH_GROWTH = 1e9
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class MinimizeResult(SolverResult):
+class ConvexResult(SolverResult):
     """The history holds "queries" and, if `f` was given, "value", for the answer as it stood after each step.
 
     Attributes:
@@ -33,6 +35,9 @@ class MinimizeResult(SolverResult):
     queries: int
     evaluations: int
 
+    def _curves(self) -> Curves:
+        return self._recorded("queries" if self.value is None else "value")
+
 
 def minimize(
     gradient: Callable[[Array], Any],
@@ -42,10 +47,10 @@ def minimize(
     domain: Callable[[Array], Any] | None = None,
     f: Callable[[Array], Any] | None = None,
     step_size: float | Callable[[int], float] | None = None,
-    max_steps: int = 1000,
+    max_steps: int | None = 1000,
     max_seconds: float | None = None,
     progress: bool = True,
-) -> MinimizeResult:
+) -> ConvexResult:
     """Minimise a convex function, given a source of its gradients or subgradients.
 
     With P the projection, a mirror step from x is P(x − ηg). On a `Simplex` it is x · exp(−ηg), normalised.
@@ -64,19 +69,20 @@ def minimize(
         step_size: η, or a function from the step's number (from 1) to η. The two methods for smooth functions need it:
             use 1 / L. The others default to R / √Σ‖g‖², with R the domain's reach from `init`, or where that is
             unknown the distance travelled.
-        max_steps: The budget.
+        max_steps: The budget. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
         progress: Show a bar on a long run.
     """
     one_of(*_steps.SMOOTH, *_steps.NONSMOOTH).check("method", method)
-    COUNT.check("max_steps", max_steps)
     _steps.check_step_size(step_size)
     if step_size is None and method in _steps.SMOOTH:
         raise ValueError(f"method={method!r} needs `step_size`. Pass 1 / L, where L bounds the curvature of f.")
     for name, function in {"gradient": gradient, "domain": domain, "f": f}.items():
-        if isinstance(function, type) or not (callable(function) or (function is None and name != "gradient")):
-            raise ValueError(f"`{name}` must be a function or a callable instance, got {function!r:.80}.")
-    geometry = _geometry(method, as_array("init", init, ("d",)), Box() if domain is None else domain)
+        if function is not None or name == "gradient":
+            check_callable(name, function, "an array")
+    start = as_array("init", init, ("d",))
+    check_scale("init", np.maximum(np.abs(start), 1))  # a tiny start does no harm
+    geometry = _geometry(method, start, Box() if domain is None else domain)
     run, source = Run("Minimising", max_steps, max_seconds, progress), _Counted(gradient)
     x, value, limit = np.zeros_like(geometry.start), None, _DIVERGED
     for step, point in zip(run, _steps.iterates(method, source, geometry, step_size), strict=False):
@@ -89,7 +95,7 @@ def minimize(
             run.record(queries=source.queries)
         else:
             run.record(queries=source.queries, value=(value := as_number("f", f(x.copy()))))
-    return MinimizeResult(x=x, value=value, queries=source.queries, evaluations=source.evaluations, **run.summary())
+    return ConvexResult(x=x, value=value, queries=source.queries, evaluations=source.evaluations, **run.summary())
 
 
 def _geometry(method: str, init: Array, domain: Callable[[Array], Any]) -> _steps.Geometry:
@@ -115,7 +121,10 @@ class _Counted:
 
     def __call__(self, point: Array) -> Array:
         self._calls += 1
-        return as_array("gradient(x)", self._source(point.copy()), point.shape)
+        slope = as_array("gradient(x)", self._source(point.copy()), point.shape)
+        if (largest := np.abs(slope).max()) > _STEEPEST:
+            raise FloatingPointError(f"`gradient` returned {largest:.3g}. Lower `step_size`, or scale f down.")
+        return slope
 
     @property
     def queries(self) -> int:

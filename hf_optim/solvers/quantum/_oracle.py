@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hf_optim._options import SWITCH
-from hf_optim.solvers._inputs import as_array, as_number
+from hf_optim.solvers._inputs import as_array, as_number, check_callable
 from hf_optim.solvers.quantum._law import Array
 
 _BATCH_NUMBERS = 1 << 18
@@ -16,8 +16,7 @@ class Oracle:
     """Evaluates f at many points, in batches of bounded memory."""
 
     def __init__(self, f: Callable[[Array], Any], vectorized: bool) -> None:
-        if not callable(f):
-            raise ValueError(f"`f` must be a function, got {f!r:.80}.")
+        check_callable("f", f, "an array")
         SWITCH.check("vectorized", vectorized)
         self._f, self._vectorized, self.evaluations = f, vectorized, 0
         self._fits_float32 = self._fits_float16 = True

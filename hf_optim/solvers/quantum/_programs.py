@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from hf_optim._logging import get_logger
-from hf_optim._options import POSITIVE, optional
-from hf_optim.solvers._inputs import as_array, check_size
-from hf_optim.solvers._run import SolverResult
+from hf_optim._options import optional
+from hf_optim.solvers._inputs import SCALE, Shape, as_array, check_scale, check_size
+from hf_optim.solvers._result import Curves, SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _saddle
 from hf_optim.solvers.quantum._cones import Spectra, Weights
 from hf_optim.solvers.quantum._conic import ConicProgram, check_max_multipliers
@@ -44,6 +45,9 @@ class ProgramResult(SolverResult):
     multipliers: Array
     queries: int
 
+    def _curves(self) -> Curves:
+        return self._recorded("value", "bound")
+
 
 def solve_lp(
     c: Any,
@@ -58,27 +62,41 @@ def solve_lp(
     max_multipliers: float | None = None,
     tolerance: float = 1e-6,
     step_size: float | Callable[[int], float] | None = None,
-    max_steps: int = 10_000,
+    max_steps: int | None = 10_000,
     max_seconds: float | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> ProgramResult:
     """Minimise c·x with A_ub x ≤ b_ub, A_eq x = b_eq and x ≥ 0, as SciPy's `linprog` does, and with Σx ≤ `max_sum`.
 
-    `bound` is −b·y − max_sum · max(0, max(−c − Aᵀy)), a lower bound. The other options are those of `solve_sdp`.
+    `bound` is −b·y − max_sum · max(0, max(−c − Aᵀy)), a lower bound.
 
     Args:
+        c: The costs, (n,).
+        A_ub: The inequalities' coefficients, (m, n).
+        b_ub: Their limits, (m,).
+        A_eq: The equalities' coefficients, (k, n).
+        b_eq: Their values, (k,).
         max_sum: r, a bound on the sum of an optimal x. An answer that reaches it gets a warning.
+        method: As in `solve_sdp`.
+        device: As in `solve_sdp`.
+        max_multipliers: As in `solve_sdp`.
+        tolerance: As in `solve_sdp`.
+        step_size: As in `solve_sdp`.
+        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_seconds: Stop after the step that passes this time.
+        seed: Of the device.
+        progress: Show a bar on a long run.
 
     >>> solve_lp([-1, -2], A_ub=[[1, 1], [0, 1]], b_ub=[4, 3], max_sum=10).x.round(3).tolist()
     [1.0, 3.0]
     """
-    costs = as_array("c", c, ("n",))
-    POSITIVE.check("max_sum", max_sum)
+    costs = _as_data("c", c, ("n",))
+    SCALE.check("max_sum", max_sum)
     rows, limits, free = _constraints(costs.shape, A_ub, b_ub, A_eq, b_eq)
     check_max_multipliers(method, max_multipliers)
     problem = ConicProgram(costs, rows, limits, free, Weights(float(max_sum), False), -1, max_multipliers)
-    run = _saddle.budget("Solving the LP", max_steps, max_seconds, progress)
+    run = Run("Solving the LP", max_steps, max_seconds, progress)
     best, fields = _saddle.solve(problem, run, _saddle.Slopes(device, seed), method, step_size, tolerance)
     if best.x.sum() >= 0.999 * max_sum:
         logger.warning("x reaches `max_sum`, %g. Raise it: the LP may have a better point, or be unbounded.", max_sum)
@@ -100,17 +118,21 @@ def solve_sdp(
     max_multipliers: float | None = None,
     tolerance: float = 1e-4,
     step_size: float | Callable[[int], float] | None = None,
-    max_steps: int = 10_000,
+    max_steps: int | None = 10_000,
     max_seconds: float | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> ProgramResult:
-    """Maximise tr(CX) over X ⪰ 0 with tr(A_ub[i] X) ≤ b_ub[i], tr(A_eq[i] X) = b_eq[i] and tr X = r.
+    """Maximise tr(CX) over X ⪰ 0 with `tr(A_ub[i] X) ≤ b_ub[i]`, `tr(A_eq[i] X) = b_eq[i]` and tr X = r.
 
     `bound` is f(y) = r · λ_max(C − Σ yᵢAᵢ) + b·y, an upper bound.
 
     Args:
-        C: A symmetric n × n matrix. `A_ub` and `A_eq` are stacks of such.
+        C: Symmetric, (n, n).
+        A_ub: The inequalities' symmetric matrices, (m, n, n).
+        b_ub: Their limits, (m,).
+        A_eq: The equalities' symmetric matrices, (k, n, n).
+        b_eq: Their values, (k,).
         trace: r.
         max_trace: In place of `trace`, for tr X ≤ r. Then λ_max counts only where it is positive.
         method: "mirror_prox" moves X and y, with restarts, and is by far the most accurate. "mirror_descent" (the
@@ -120,7 +142,7 @@ def solve_sdp(
             steps of "mirror_descent" and "dual_averaging" need it, and the other methods refuse it.
         tolerance: Stop when `value` and `bound` agree to this relative precision, and the constraints hold to it.
         step_size: As in `minimize`, for constraints scaled to the norm 1; not for "mirror_prox".
-        max_steps: The budget.
+        max_steps: The budget. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
         seed: Of the device.
         progress: Show a bar on a long run.
@@ -128,21 +150,26 @@ def solve_sdp(
     Raises:
         ValueError: Also where the run proves that no point meets the constraints.
     """
-    gains = as_array("C", C, ("n", "n"))
+    gains = _as_data("C", C, ("n", "n"))
     check_size("The side of `C`", len(gains), MAX_SIDE, _REMEDY)
     _check_symmetric("C", gains)
     if (trace is None) == (max_trace is None):
         raise ValueError("Pass exactly one of `trace`, for tr X = r, and `max_trace`, for tr X ≤ r.")
-    optional(POSITIVE).check("trace", trace)
-    optional(POSITIVE).check("max_trace", max_trace)
+    optional(SCALE).check("trace", trace)
+    optional(SCALE).check("max_trace", max_trace)
     rows, limits, free = _constraints(gains.shape, A_ub, b_ub, A_eq, b_eq)
     xs = Spectra(float(trace or max_trace or 0), trace is not None, len(gains))
     check_max_multipliers(method, max_multipliers)
     problem = ConicProgram(gains.ravel(), rows, limits, free, xs, 1, max_multipliers)
-    run = _saddle.budget("Solving the SDP", max_steps, max_seconds, progress)
+    run = Run("Solving the SDP", max_steps, max_seconds, progress)
     best, fields = _saddle.solve(problem, run, _saddle.Slopes(device, seed), method, step_size, tolerance)
     _warn_if_capped(best.y, max_multipliers, fields["stop_reason"])
     return ProgramResult(x=best.x.reshape(gains.shape), multipliers=best.y / problem.row_norms, **fields)
+
+
+def _as_data(name: str, value: Any, shape: Shape) -> Array:
+    check_scale(name, array := as_array(name, value, shape))
+    return array
 
 
 def _warn_if_capped(y: Array, limit: float | None, stop_reason: str) -> None:
@@ -157,11 +184,11 @@ def _constraints(shape: tuple[int, ...], A_ub: Any, b_ub: Any, A_eq: Any, b_eq: 
         if (left is None) != (right is None):
             raise ValueError(f"`A_{kind}` and `b_{kind}` go together. Pass both or neither.")
         if left is not None:
-            stack = as_array(f"A_{kind}", left, ("m", *shape))
+            stack = _as_data(f"A_{kind}", left, ("m", *shape))
             if len(shape) == 2:
                 _check_symmetric(f"A_{kind}", stack)
             rows.append(stack.reshape(len(stack), -1))
-            limits.append(as_array(f"b_{kind}", right, (len(stack),)))
+            limits.append(_as_data(f"b_{kind}", right, (len(stack),)))
             free += [kind == "eq"] * len(stack)
     if not rows:
         raise ValueError("There is no constraint. Pass `A_ub` and `b_ub`, or `A_eq` and `b_eq`.")

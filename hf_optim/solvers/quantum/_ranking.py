@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from hf_optim._logging import get_logger
 from hf_optim._options import one_of
-from hf_optim.solvers._inputs import as_array
-from hf_optim.solvers._run import SolverResult
+from hf_optim.solvers._inputs import as_array, off_torch
+from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers.quantum._games import solve_game
 from hf_optim.solvers.quantum._law import Array
 
@@ -21,7 +20,7 @@ _ROUNDING = 0.0101
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class RankingResult(SolverResult):
+class EquilibriumResult(SolverResult):
     """The arrays follow `names`, which keeps the matrix's order. The history is that of `solve_game`.
 
     Attributes:
@@ -40,6 +39,9 @@ class RankingResult(SolverResult):
     mean_win_rates: Array
     gap: float
 
+    def _curves(self) -> Curves:
+        return self._recorded("gap")
+
 
 def rank_models(
     win_rates: Any,
@@ -47,10 +49,10 @@ def rank_models(
     *,
     unplayed: str = "error",
     tolerance: float = 1e-8,
-    max_steps: int = 200_000,
+    max_steps: int | None = 200_000,
     max_seconds: float | None = None,
     progress: bool = True,
-) -> RankingResult:
+) -> EquilibriumResult:
     """Rank models by the equilibrium of the game in which two sides each pick a model and play one match.
 
     A model that beats every other gets all the weight, and models that beat each other in a cycle share it. Unlike a
@@ -58,13 +60,13 @@ def rank_models(
     Where there are several equilibria, one of them is returned.
 
     Args:
-        win_rates: At [i, j], the share of their matches that model i won against model j. The diagonal is not read.
+        win_rates: At `[i, j]`, the share of their matches that model i won against model j. The diagonal is not read.
             NaN is unknown, and becomes 1 less the opposite rate. What a pair's two rates lack of 1 counts as draws,
             which are half a win each. A data frame's rows and columns must be in the same order.
         names: By default a data frame's columns, or else the rows' numbers.
         unplayed: For a pair with no rate either way, "error" or "even", which takes ½.
         tolerance: As in `solve_game`. A run that ends short of it warns.
-        max_steps: The budget.
+        max_steps: The budget. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
         progress: Show a bar on a long run.
 
@@ -81,7 +83,7 @@ def rank_models(
         logger.warning("The weights are approximate, with a gap of %.2g. Raise `%s`.", game.gap, game.stop_reason)
     # Rounded, so that the solver's last digits do not order equal models.
     order = np.lexsort((-scores.round(6), -weights.round(5)))
-    return RankingResult(
+    return EquilibriumResult(
         names=labels,
         order=[labels[index] for index in order],
         weights=weights,
@@ -98,9 +100,7 @@ def rank_models(
 def _as_rates(win_rates: Any) -> Array:
     """A square matrix that may hold NaN, with ½ on its diagonal."""
     try:
-        rates = np.array(
-            win_rates.detach().cpu().double().numpy() if isinstance(win_rates, Tensor) else win_rates, float
-        )
+        rates = np.array(off_torch(win_rates), float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`win_rates` must be an array of numbers: {error}") from None
     as_array("win_rates", np.where(np.isnan(rates), 0, rates), ("n", "n"))

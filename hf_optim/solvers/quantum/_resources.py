@@ -38,7 +38,7 @@ class Resources:
 
 
 def estimate_resources(
-    dimension: int, error: float, *, lipschitz: float = 1.0, distance: float = 1.0, diameter: float | None = None
+    dimension: int, tolerance: float, *, lipschitz: float = 1.0, distance: float = 1.0, diameter: float | None = None
 ) -> Resources:
     """The theorem's settings for a convex function of `dimension` variables. They are mostly beyond float64.
 
@@ -46,7 +46,7 @@ def estimate_resources(
 
     Args:
         dimension: d.
-        error: ε, in the function's value.
+        tolerance: ε, in the function's value.
         lipschitz: G, in the Euclidean norm.
         distance: R, from the start to a minimiser.
         diameter: K, of the domain; by default `distance`.
@@ -55,16 +55,25 @@ def estimate_resources(
     95400
     """
     COUNT.check("dimension", dimension)
-    for name, value in {"error": error, "lipschitz": lipschitz, "distance": distance}.items():
+    for name, value in {"tolerance": tolerance, "lipschitz": lipschitz, "distance": distance}.items():
         POSITIVE.check(name, value)
     optional(POSITIVE).check("diameter", diameter)
     if diameter is not None and diameter < distance:
         raise ValueError(f"`diameter` is {diameter:g}, but the domain holds two points {distance:g} apart. Raise it.")
-    d = int(dimension)
+    try:
+        return _resources(int(dimension), tolerance, lipschitz, distance, diameter or distance)
+    except (ArithmeticError, ValueError):
+        raise ValueError(
+            "The theorem's settings for these numbers are beyond float64's range. Lower `dimension`, or bring "
+            "`tolerance` nearer to `lipschitz` · `distance`."
+        ) from None
+
+
+def _resources(d: int, error: float, lipschitz: float, distance: float, diameter: float) -> Resources:
     steps = math.ceil((3 * lipschitz * distance / error) ** 2 * (1 - 1e-14))
     radius, failure = error / (6 * lipschitz * math.sqrt(d)), 1 / (3 * steps)
     linear = 23**4 * d**4 * distance / (math.sqrt(steps) * failure * radius)
-    root = (23 * d) ** 2 * (diameter or distance) * math.sqrt(lipschitz / (failure * radius))
+    root = (23 * d) ** 2 * diameter * math.sqrt(lipschitz / (failure * radius))
     noise = (2 * error / 3 / (root + math.sqrt(root**2 + 4 * linear * error / 3))) ** 2
     box = 2 * math.sqrt(noise * radius * failure / (d * lipschitz)) / d
     bits = max(1, math.ceil(math.log2(3 * lipschitz * box / (84 * math.pi * noise))))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_optim._options import COUNT, NOT_NEGATIVE, WHOLE, one_of
+from hf_optim._options import NOT_NEGATIVE, WHOLE, one_of
 from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _steps
 from hf_optim.solvers.quantum._cones import Weights
@@ -116,11 +116,6 @@ def solve(
         best = review(candidates)
     summary = run.summary() | ({"stop_reason": "converged"} if error <= tolerance else {})
     return best, {**problem.figures(best.x, upper), "queries": slopes.queries, **summary}
-
-
-def budget(name: str, max_steps: int, max_seconds: float | None, progress: bool) -> Run:
-    COUNT.check("max_steps", max_steps)
-    return Run(name, max_steps, max_seconds, progress)
 
 
 def spectral_norm(matrix: Any) -> float:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_optim._options import POSITIVE
+from hf_optim.solvers._inputs import SCALE
 from hf_optim.solvers.quantum._domains import reach
 from hf_optim.solvers.quantum._law import Array
 
@@ -91,7 +92,7 @@ class _StepRule:
 
 def check_step_size(step_size: StepSize) -> None:
     if step_size is not None and not callable(step_size):
-        POSITIVE.check("step_size", step_size)
+        SCALE.check("step_size", step_size)
 
 
 def _softmax(logits: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Reduction mappings: minimise f(x, Ψ(x)) in place of f(x, u), in the metric that Ψ induces. See docs/reduction.md."""
+"""Reduction mappings: minimise f(x, Ψ(x)) in place of f(x, u), in the metric that Ψ induces."""
 
 from hf_optim.solvers.reduction._curvature import Curvature, Spectrum, curvature
 from hf_optim.solvers.reduction._descent import ReductionResult, minimize

@@ -14,7 +14,7 @@ from hf_optim._options import COUNT, DECAY_RATE, WHOLE, optional
 from hf_optim.solvers._inputs import as_number, check_size
 from hf_optim.solvers.reduction._linear import Jacobian, Operator, gradient_and_hessian, matrix_of
 from hf_optim.solvers.reduction._metric import MAX_DENSE, Preconditioner, metric_times
-from hf_optim.solvers.reduction._variables import Map, Objective, flatten, reduced, scalar
+from hf_optim.solvers.reduction._variables import Map, Objective, check_problem, flatten, reduced, scalar
 
 _NOT_FINITE = "The Hessian is not finite at `x`. `f` and `mapping` must be twice differentiable there."
 
@@ -29,14 +29,14 @@ class Spectrum:
         smallest: The smallest that does not count as zero: at a minimum, the Polyak-Łojasiewicz constant μ. It is NaN
             if only the top of the spectrum was asked for.
         condition_number: β/μ. It is NaN unless μ is positive.
-        n_flat: How many of `eigenvalues` counted as zero, and so are left out of μ and the condition number.
+        flat_directions: How many of `eigenvalues` counted as zero, and so are left out of μ and the condition number.
     """
 
     eigenvalues: NDArray[np.float64]
     largest: float
     smallest: float
     condition_number: float
-    n_flat: int = 0
+    flat_directions: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +70,7 @@ def curvature(
             By default, the square root of the precision of `x`.
         seed: Of Lanczos' first vector.
     """
+    check_problem(f, mapping)
     optional(COUNT).check("top", top)
     optional(DECAY_RATE).check("zero_below", zero_below)
     WHOLE.check("seed", seed)

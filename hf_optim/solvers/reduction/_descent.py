@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from hf_optim._options import NOT_NEGATIVE, POSITIVE, one_of, optional
-from hf_optim.solvers._run import Run, SolverResult
+from hf_optim.solvers._result import SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.reduction._linear import Jacobian, derivative
 from hf_optim.solvers.reduction._metric import METHODS, Preconditioner
-from hf_optim.solvers.reduction._variables import Layout, Map, Objective, Variables, flatten, reduced
+from hf_optim.solvers.reduction._variables import Layout, Map, Objective, Variables, check_problem, flatten, reduced
 
 _MAX_HALVINGS = 100
 
@@ -44,10 +45,10 @@ def minimize(
     mapping: Map,
     init: Any,
     *,
+    method: str = "cg",
     step_size: float | None = None,
-    preconditioner: str | None = "cg",
-    cg_steps: int = 10,
-    cg_tolerance: float = 1e-4,
+    max_cg_steps: int | None = None,
+    cg_tolerance: float | None = None,
     tolerance: float = 1e-6,
     max_steps: int | None = 1000,
     max_seconds: float | None = None,
@@ -60,11 +61,14 @@ def minimize(
         mapping: Ψ, from x to u: any function written with torch, or an `InnerMinimum`. Its graph must pass through a
             minimiser of f, or the result is only the best point on that graph.
         init: The first x.
+        method: How R⁻¹ is applied, as in `precondition`; or "gradient", for plain gradient descent on F.
         step_size: η. None searches for it at each step, by halving from twice the last one.
-        preconditioner: A `method` of `precondition`, or None for plain gradient descent on F.
-        cg_steps: As in `precondition`.
+        max_cg_steps: As in `precondition`.
         cg_tolerance: As in `precondition`.
         tolerance: It has "converged" once ‖∇F‖ is at most this, and "stalled" once the search cannot lower F.
+        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_seconds: Stop after the step that passes this time.
+        progress: Show a bar on a long run.
 
     >>> f = lambda x, u: x**2 + 2 * (u - x) ** 2
     >>> result = minimize(f, lambda x: x, 3.0, step_size=1.0)
@@ -72,9 +76,10 @@ def minimize(
     (0.0, 1, 'converged')
     """
     optional(POSITIVE).check("step_size", step_size)
-    one_of(*METHODS, None).check("preconditioner", preconditioner)
+    check_problem(f, mapping)
+    one_of(*METHODS, "gradient").check("method", method)
     NOT_NEGATIVE.check("tolerance", tolerance)
-    solve = Preconditioner(preconditioner or "cg", cg_steps, cg_tolerance)
+    solve = Preconditioner(method, max_cg_steps, cg_tolerance)
     run = Run("Reduced descent", max_steps, max_seconds, progress)
     start, layout = flatten("init", init)
 
@@ -98,7 +103,7 @@ def minimize(
     point, length = evaluate(start), step_size or 0.5
     gradient = record(point, 0.0)
     for _ in run:
-        direction = gradient if preconditioner is None else solve(Jacobian(point.u, point.x), gradient)
+        direction = solve(Jacobian(point.u, point.x), gradient)
         before = point
         if step_size is not None:
             point = evaluate(point.x - step_size * direction)

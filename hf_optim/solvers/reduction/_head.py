@@ -18,8 +18,12 @@ _MAX_GRAM = 16_384
 def head_loss(features: Any, head: Mapping[str, Tensor], targets: Any, *, ridge: float = 1e-3) -> Tensor:
     """What `solve_head` minimises: the mean loss of a row, plus ridge/2 · ‖weight‖².
 
-    Integer targets of shape (rows,) are classes, with cross-entropy. Floating-point targets of shape (rows,) or
-    (rows, outputs) have half the squared error, summed over the outputs.
+    Args:
+        features: Of shape (rows, width).
+        head: A `torch.nn.Linear`'s state dict: "weight", and perhaps "bias".
+        targets: Integers of shape (rows,) are classes, with cross-entropy. Floating-point numbers of shape (rows,) or
+            (rows, outputs) have half the squared error, summed over the outputs.
+        ridge: The penalty on the weight. The bias has none.
     """
     NOT_NEGATIVE.check("ridge", ridge)
     features = features if isinstance(features, Tensor) else as_tensor("features", features)

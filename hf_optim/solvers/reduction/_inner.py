@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_optim._options import COUNT
+from hf_optim.solvers._inputs import check_callable
 from hf_optim.solvers.reduction._linear import (
     Operator,
     conjugate_gradients,
@@ -44,11 +45,14 @@ class InnerMinimum:
     """
 
     def __init__(self, objective: Objective, init: Any, *, max_steps: int = 100) -> None:
+        check_callable("objective", objective, "x and u")
         COUNT.check("max_steps", max_steps)
         start, self._layout = flatten("init", init)
         self._objective, self._latest, self._max_steps = objective, start.detach(), max_steps
 
     def __call__(self, x: Any) -> Variables:
+        """The minimiser for this `x`, laid out like `init`."""
+
         def inner(u: Tensor) -> Tensor:
             return scalar("objective", self._objective(x, self._layout.unflatten(u)))
 

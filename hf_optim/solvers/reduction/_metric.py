@@ -1,20 +1,20 @@
 """The pullback metric R = I + JᵀJ, where J is the Jacobian of the mapping."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_optim._options import COUNT, POSITIVE, one_of
-from hf_optim.solvers._inputs import check_size
+from hf_optim._options import COUNT, POSITIVE, one_of, optional
+from hf_optim.solvers._inputs import check_callable, check_size
 from hf_optim.solvers.reduction._linear import Jacobian, conjugate_gradients
 from hf_optim.solvers.reduction._variables import Map, Variables, flatten, mapped
 
 METHODS = ("cg", "woodbury", "dense")
 MAX_DENSE = 4096
 _MAX_ENTRIES = 2**27
+_CG_STEPS, _CG_TOLERANCE = 10, 1e-4
 
 
 def metric_times(jacobian: Jacobian, vector: Tensor) -> Tensor:
@@ -27,22 +27,22 @@ def _finite(derivatives: Tensor) -> Tensor:
     return derivatives
 
 
-@dataclass(frozen=True)
 class Preconditioner:
-    """A way to apply R⁻¹. The eigenvalues of R are at least 1, so none needs damping."""
+    """A way to apply R⁻¹, which "gradient" leaves out. The eigenvalues of R are at least 1, so none needs damping."""
 
-    method: str
-    cg_steps: int
-    cg_tolerance: float
-
-    def __post_init__(self) -> None:
-        COUNT.check("cg_steps", self.cg_steps)
-        POSITIVE.check("cg_tolerance", self.cg_tolerance)
+    def __init__(self, method: str, max_cg_steps: int | None, cg_tolerance: float | None) -> None:
+        optional(COUNT).check("max_cg_steps", max_cg_steps)
+        optional(POSITIVE).check("cg_tolerance", cg_tolerance)
+        if method != "cg" and (max_cg_steps or cg_tolerance):
+            name = "max_cg_steps" if max_cg_steps else "cg_tolerance"
+            raise ValueError(f"`{name}` has no effect with `method={method!r}`. Remove it, or use 'cg'.")
+        self.method, self._cg_limits = method, (max_cg_steps or _CG_STEPS, cg_tolerance or _CG_TOLERANCE)
 
     def __call__(self, jacobian: Jacobian, gradient: Tensor) -> Tensor:
+        if self.method == "gradient":
+            return gradient
         if self.method == "cg":
-            steps, tolerance = self.cg_steps, self.cg_tolerance
-            return conjugate_gradients(lambda vector: metric_times(jacobian, vector), gradient, steps, tolerance)[0]
+            return conjugate_gradients(lambda vector: metric_times(jacobian, vector), gradient, *self._cg_limits)[0]
         kept, eliminated, remedy = len(jacobian.x), len(jacobian.output), "Use 'cg', which forms no matrix."
         size = kept if self.method == "dense" else eliminated
         check_size(f"The side of the matrix that {self.method!r} factorises", size, MAX_DENSE, remedy)
@@ -57,7 +57,13 @@ class Preconditioner:
 
 @torch.enable_grad()
 def precondition(
-    mapping: Map, x: Any, gradient: Any, *, method: str = "cg", cg_steps: int = 10, cg_tolerance: float = 1e-4
+    mapping: Map,
+    x: Any,
+    gradient: Any,
+    *,
+    method: str = "cg",
+    max_cg_steps: int | None = None,
+    cg_tolerance: float | None = None,
 ) -> Variables:
     """R⁻¹ · gradient, with R = I + JᵀJ and J the Jacobian of `mapping` at `x`: the direction for a loop of your own.
 
@@ -67,11 +73,15 @@ def precondition(
         gradient: The reduced objective's, laid out like `x`.
         method: "cg" forms no matrix: each of its steps takes one product with J and one with Jᵀ. "woodbury" factorises
             I + JJᵀ, for a small Ψ(x), and "dense" factorises R, for a small x. Those matrices may have 4,096 rows.
-        cg_steps: The most conjugate-gradient steps.
-        cg_tolerance: The relative residual at which they stop.
+        max_cg_steps: The most steps of "cg"; by default 10.
+        cg_tolerance: The relative residual at which they stop; by default 1e-4.
+
+    Returns:
+        The direction, laid out like `x`.
     """
     one_of(*METHODS).check("method", method)
-    solve = Preconditioner(method, cg_steps, cg_tolerance)
+    check_callable("mapping", mapping, "x")
+    solve = Preconditioner(method, max_cg_steps, cg_tolerance)
     if isinstance(x, Mapping) and isinstance(gradient, Mapping) and x.keys() == gradient.keys():
         gradient = {name: gradient[name] for name in x}
     (point, layout), (target, its_layout) = flatten("x", x), flatten("gradient", gradient)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.solvers._inputs import as_tensor
+from hf_optim.solvers._inputs import as_tensor, check_callable
 
 Variables = Tensor | dict[str, Tensor]
 Objective = Callable[[Any, Any], Tensor]
@@ -26,6 +26,11 @@ class Layout:
         pieces = zip(vector.split([shape.numel() for shape in self.shapes]), self.shapes, self.dtypes, strict=True)
         parts = [piece.reshape(shape).to(dtype) for piece, shape, dtype in pieces]
         return parts[0] if self.names is None else dict(zip(self.names, parts, strict=True))
+
+
+def check_problem(f: Objective, mapping: Map) -> None:
+    check_callable("f", f, "x and u")
+    check_callable("mapping", mapping, "x")
 
 
 def flatten(name: str, value: Any) -> tuple[Tensor, Layout]:

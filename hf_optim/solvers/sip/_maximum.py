@@ -9,51 +9,51 @@ import torch
 from torch import Tensor
 
 from hf_optim._options import COUNT, POSITIVE, SWITCH, WHOLE, optional
-from hf_optim.solvers._inputs import as_number, as_tensor
+from hf_optim.solvers._inputs import as_number, as_tensor, check_callable
 
 
 @dataclass(frozen=True, eq=False)
 class Maximum:
-    """The maximum of `function(x, y)` over y, as an objective or a constraint of `minimize`.
+    """The maximum of `objective(x, y)` over y, as the `f` or the `constraint` of `minimize`.
 
     Args:
-        function: Smooth, and strongly concave in y. Otherwise ascent may miss the worst case.
+        objective: Smooth, and strongly concave in y. Otherwise ascent may miss the worst case.
         init: The first y.
         step_size: Of the ascent. At most 1/L, where L bounds the curvature in y.
         project: Gives the nearest allowed y. By default every y is allowed.
-        steps: Ascent steps after step k of x (from 0): a number, or a function of k. By default the paper's
-            2⌈ln(k + 2)⌉ for an objective and 10⌈ln(k + 2)⌉ for a constraint.
+        inner_steps: Ascent steps after step k of x (from 0): a number, or a function of k. By default the paper's
+            2⌈ln(k + 2)⌉ for `f` and 10⌈ln(k + 2)⌉ for a `constraint`.
         settling_steps: Ascent steps before the first step of x, and again at the answer, before it is reported.
-        accelerated: Use Nesterov's momentum. `function` is then also called a little outside the allowed set.
+        accelerated: Use Nesterov's momentum. `objective` is then also called a little outside the allowed set.
     """
 
-    function: Callable[[Any, Tensor], Tensor]
+    objective: Callable[[Any, Tensor], Tensor]
     init: Any
     _: KW_ONLY
     step_size: float
     project: Callable[[Tensor], Tensor] | None = None
-    steps: int | Callable[[int], int] | None = None
+    inner_steps: int | Callable[[int], int] | None = None
     settling_steps: int = 100
     accelerated: bool = False
 
     def __post_init__(self) -> None:
-        for name, given in (("function", self.function), ("project", self.project or self.function)):
-            if not callable(given):
-                raise TypeError(f"`{name}` must be a function, not {type(given).__name__}.")
+        check_callable("objective", self.objective, "x and y")
+        if self.project is not None:
+            check_callable("project", self.project, "y")
         as_tensor("init", self.init)
         POSITIVE.check("step_size", self.step_size)
         WHOLE.check("settling_steps", self.settling_steps)
         SWITCH.check("accelerated", self.accelerated)
-        if not callable(self.steps):
-            optional(COUNT).check("steps", self.steps)
+        if not callable(self.inner_steps):
+            optional(COUNT).check("inner_steps", self.inner_steps)
 
 
 class Side:
     """The objective or the constraint, with the worst case found so far if it is a `Maximum`."""
 
     def __init__(self, name: str, problem: Maximum | Callable[[Any], Tensor], steps_per_log: int) -> None:
-        if not isinstance(problem, Maximum) and not callable(problem):
-            raise TypeError(f"`{name}` must be a function of x or a `Maximum`, not {type(problem).__name__}.")
+        if not isinstance(problem, Maximum):
+            check_callable(name, problem, "x, a `Maximum`")
         self._name, self._problem, self._steps_per_log = name, problem, steps_per_log
         self.case: Tensor | None = None
         if isinstance(problem, Maximum):
@@ -62,7 +62,7 @@ class Side:
     def value_and_gradient(self, x: Any, leaves: list[Tensor]) -> tuple[float, list[Tensor]]:
         problem = self._problem
         with torch.enable_grad():
-            value = problem.function(x, self._case) if isinstance(problem, Maximum) else problem(x)
+            value = problem.objective(x, self._case) if isinstance(problem, Maximum) else problem(x)
             return as_number(self._name, value), self._gradient(value, leaves, "x")
 
     def follow(self, x: Any, step: int | None = None) -> None:
@@ -74,7 +74,7 @@ class Side:
         for index in range(self._count(problem, step)):
             ahead = ahead.detach().requires_grad_()
             with torch.enable_grad():
-                as_number(self._name, value := problem.function(x, ahead))
+                as_number(self._name, value := problem.objective(x, ahead))
                 (gradient,) = self._gradient(value, [ahead], "second argument")
             previous, case = case, _projected(problem, ahead.detach() + problem.step_size * gradient)
             ahead = case + index / (index + 3) * (case - previous) if problem.accelerated else case
@@ -88,9 +88,9 @@ class Side:
     def _count(self, problem: Maximum, step: int | None) -> int:
         if step is None:
             return problem.settling_steps
-        if not callable(problem.steps):
-            return problem.steps or self._steps_per_log * math.ceil(math.log(step + 2))
-        WHOLE.check(f"steps({step})", count := problem.steps(step))
+        if not callable(problem.inner_steps):
+            return problem.inner_steps or self._steps_per_log * math.ceil(math.log(step + 2))
+        WHOLE.check(f"inner_steps({step})", count := problem.inner_steps(step))
         return count
 
     def _gradient(self, value: Any, leaves: list[Tensor], argument: str) -> list[Tensor]:

@@ -10,7 +10,8 @@ from torch import Tensor
 from hf_optim._logging import get_logger
 from hf_optim._options import NOT_NEGATIVE, POSITIVE, Rule, one_of
 from hf_optim.solvers._inputs import as_tensor
-from hf_optim.solvers._run import Run, SolverResult
+from hf_optim.solvers._result import Curves, SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.sip._barrier import FLAT, KINDS, Barrier, inner
 from hf_optim.solvers.sip._maximum import Maximum, Side
 
@@ -51,6 +52,9 @@ class SIPResult(SolverResult):
     best_step: int
     last_x: Any = field(repr=False)
 
+    def _curves(self) -> Curves:
+        return self._recorded(*RESIDUALS)
+
 
 class _Iterate(NamedTuple):
     step: int
@@ -66,7 +70,7 @@ class _Iterate(NamedTuple):
 
 
 def minimize(
-    objective: Maximum | Callable[[Any], Tensor],
+    f: Maximum | Callable[[Any], Tensor],
     constraint: Maximum | Callable[[Any], Tensor],
     init: Any,
     *,
@@ -79,7 +83,7 @@ def minimize(
     max_seconds: float | None = None,
     progress: bool = True,
 ) -> SIPResult:
-    """Minimise `objective` subject to `constraint` ≤ 0. Neither need be convex in x.
+    """Minimise `f` subject to `constraint` ≤ 0. Neither need be convex in x.
 
     With the gradients a and b of the two, x moves by `step_size` times the d nearest to −a that has ⟨b, d⟩ ≤ −α‖b‖.
     Where the constraint g holds, d is −a. The `barrier` sets α at step k, of T in all:
@@ -90,12 +94,18 @@ def minimize(
     - "theory": T^(1/3) times that, as in its theorem, which also wants a `step_size` of at most about T^(−1/3).
 
     Args:
-        objective: A `Maximum`, or a function from x to a scalar tensor, such as one that ends in `robust_loss`.
+        f: A `Maximum`, or a function from x to a scalar tensor, such as one that ends in `robust_loss`.
         constraint: The same.
         init: A tensor, or a mapping of tensors such as `dict(model.named_parameters())`. The functions get that form.
             Every tensor in it moves, whatever its `requires_grad`, so leave frozen ones out.
-        share: By default 0.1.
+        step_size: γ.
+        barrier: One of the four above.
+        speed: The scale of α.
+        share: Of "proportional" and "two_sided"; by default 0.1.
         tolerance: The run ends once no residual is above it. An answer that is more infeasible draws a warning.
+        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_seconds: Stop after the step that passes this time.
+        progress: Show a bar on a long run.
     """
     POSITIVE.check("step_size", step_size)
     one_of(*KINDS).check("barrier", barrier)
@@ -105,11 +115,11 @@ def minimize(
         SHARE.check("share", share)
         if barrier in ("decaying", "theory"):
             raise ValueError(f"`share` has no effect with `barrier={barrier!r}`. Remove it.")
-    if max_steps is None and (barrier == "theory" or max_seconds is None):
-        raise ValueError("`max_steps` may be None only beside `max_seconds`, and not with `barrier='theory'`. Set it.")
+    if max_steps is None and barrier == "theory":
+        raise ValueError("`barrier='theory'` needs to know the number of steps. Set `max_steps`.")
     run = Run("iDB-PD", max_steps, max_seconds, progress)
     rule = Barrier(barrier, speed, share or _DEFAULT_SHARE, step_size, max_steps)
-    problem = _Problem(Side("objective", objective, 2), Side("constraint", constraint, 10), rule, init)
+    problem = _Problem(Side("f", f, 2), Side("constraint", constraint, 10), rule, init)
 
     best = now = problem.visit(problem.start, 0, settle=True)
     run.record(**now.numbers)

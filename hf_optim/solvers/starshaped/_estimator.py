@@ -32,11 +32,11 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
             if the other lies much nearer to its mean.
         center: "mean" of the inside class, "origin", or a point.
         whiten: Give the inside class unit covariance first, turning the axes as little as possible.
-        loss: "likelihood" for `fit_likelihood`, or "zero_one" for `fit_exact`.
+        loss: "likelihood", which is concave; or "zero_one", for the fewest errors on up to 1,000 points.
         rate: The likelihood's λ, to which the size of the fitted star is proportional.
             By default, the one with the fewest training errors.
-        ridge: As in `fit_likelihood`.
-        max_steps: Of the fit.
+        ridge: The likelihood's penalty ridge/2 · ‖λa‖². It draws the star outward, most where points are few.
+        max_steps: Of the fit. With None, only `max_seconds` limits it.
         max_seconds: Of the fit. By default 60 for "zero_one", and no limit for the likelihood.
         progress: Show a bar in a long fit.
 
@@ -45,7 +45,11 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         vertices_: The star's vertex on each ray, in the units of X.
         rate_: λ, or None for "zero_one".
         result_: The fit's own result. The likelihood's is for λ = 1, and holds the test of `uniqueness`.
-        fan_, inside_, center_, whitening_: As they were resolved.
+        classes_: The two labels, in order.
+        fan_: The `Fan` that was used.
+        inside_: The label of the inside class.
+        center_: The centre, in the units of X.
+        whitening_: (d, d); the identity without `whiten`.
     """
 
     def __init__(
@@ -67,6 +71,7 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         self.max_steps, self.max_seconds, self.progress = max_steps, max_seconds, progress
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fit the star to the points `X`, (m, d), and their labels `y`, of two classes. Returns the estimator."""
         self._check_options()
         X, y = validate_data(self, X, y, dtype=np.float64)
         self.classes_, self.inside_ = _two_classes(y, self.inside)
@@ -92,23 +97,24 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def star_score(self, X: Any) -> NDArray[np.float64]:
-        """f_a: 0 at the centre and 1 on the boundary, growing in proportion along every line from the centre."""
+        """f_a of each row of `X`: 0 at the centre and 1 on the boundary, and linear on each line from the centre."""
         return self._coefficients(X) @ self.a_
 
     def decision_function(self, X: Any) -> NDArray[np.float64]:
-        """f_a − 1, or its negative if the second class is inside: positive values stand for `classes_[1]`."""
+        """f_a − 1 of each row of `X`, negated if the second class is inside: positive stands for `classes_[1]`."""
         return (self.star_score(X) - 1) * (1 if self.inside_ == self.classes_[0] else -1)
 
     def predict(self, X: Any) -> NDArray[Any]:
+        """The label of each row of `X`."""
         is_outside = self.star_score(X) > 1
         return self.classes_[(is_outside == (self.inside_ == self.classes_[0])).astype(int)]
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
-        """2^(−f_a) for the inside class, which is ½ on the boundary, as `predict` needs. It is not calibrated."""
+        """For each row of `X` and each class. The inside has 2^(−f_a), ½ on the boundary. It is not calibrated."""
         return self._in_class_order(np.exp2(-self.star_score(X)))
 
     def likelihood_proba(self, X: Any) -> NDArray[np.float64]:
-        """The fitted model's own probabilities, with exp(−λ·f_a) for the inside class. They do not depend on `rate`."""
+        """The model's own probabilities for each row of `X`, whatever the `rate`. The inside has exp(−λ·f_a)."""
         scores = self.star_score(X)
         if self.rate_ is None:
             raise ValueError("A star fitted with `loss='zero_one'` has no likelihood. Use `predict_proba`.")

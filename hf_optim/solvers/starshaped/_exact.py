@@ -14,7 +14,8 @@ from tqdm.auto import tqdm
 
 from hf_optim._options import POSITIVE, SWITCH
 from hf_optim.solvers._inputs import check_size
-from hf_optim.solvers._run import Run, SolverResult
+from hf_optim.solvers._result import Curves, SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.starshaped._fans import Fan, by_label, typical_coefficients
 from hf_optim.solvers.starshaped._likelihood import best_threshold, count_errors, fit_likelihood
 
@@ -32,17 +33,15 @@ class ExactResult(SolverResult):
     Attributes:
         x: a, one for each ray.
         value: The number of points that it misclassifies.
-        lower_bound: No star with the margin misclassifies fewer.
+        lower_bound: No star misclassifies fewer, of those that give each right outside point f_a ≥ 1.0001.
     """
 
     x: NDArray[np.float64]
     value: int
     lower_bound: int
 
-
-def is_separable(fan: Fan, points: Any, labels: Any) -> bool:
-    """Whether some star holds all points of label 0 and none of label 1. One linear programme decides it."""
-    return _widest(*_in_units(fan, points, labels)[:2])[0] is not None
+    def _curves(self) -> Curves:
+        return self._recorded("value", "lower_bound")
 
 
 def fit_exact(

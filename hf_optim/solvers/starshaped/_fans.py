@@ -28,7 +28,6 @@ class Fan:
 
     Attributes:
         rays: As given.
-        n_cones: k.
 
     >>> Fan([[1, 0], [0, 1], [-1, -1]]).coefficients([[-1, 2]]).toarray().round(9).tolist()
     [[0.0, 3.0, 1.0]]
@@ -43,34 +42,34 @@ class Fan:
         directions = self.rays / lengths
         self._cones = checked_cones(cones_over_hull(directions) if cones is None else cones, directions)
         self._inverses = np.linalg.inv(self.rays[self._cones])
-        self.n_cones = len(self._cones)
+        self._cone_count = len(self._cones)
 
     @staticmethod
     def kite(dimension: int) -> "Fan":
-        """The 2d rays e₁, ..., e_d, −e₁, ..., −e_d, whose cones are the orthants. Its stars are convex."""
+        """The fan of the rays e₁, ..., e_d, −e₁, ..., −e_d, for d = `dimension`. Its stars are convex."""
         COUNT.check("dimension", dimension)
         _check_rays(2 * dimension)
         return _Kite(int(dimension))
 
     @staticmethod
     def type_b(dimension: int) -> "Fan":
-        """The 3ᵈ − 1 nonzero vectors of {−1, 0, 1}ᵈ, in lexical order; d is at most 7."""
+        """The fan of the 3ᵈ − 1 nonzero vectors of {−1, 0, 1}ᵈ, in lexical order, for d = `dimension` up to 7."""
         COUNT.check("dimension", dimension)
         check_size("The dimension of a type B fan", dimension, 7, "Use the kite, or fewer dimensions.")
         return _TypeB(int(dimension))
 
     @staticmethod
-    def regular(n_rays: int) -> "Fan":
-        """Evenly spaced unit rays in the plane, anticlockwise from (1, 0)."""
-        COUNT.check("n_rays", n_rays)
-        _check_rays(n_rays)
-        if n_rays < 3:
-            raise ValueError(f"`n_rays` must be at least 3 to surround the origin, got {n_rays}.")
-        angles, order = np.linspace(0, 2 * np.pi, n_rays, endpoint=False), np.arange(n_rays)
+    def regular(n: int) -> "Fan":
+        """The fan of `n` evenly spaced unit rays in the plane, anticlockwise from (1, 0)."""
+        COUNT.check("n", n)
+        _check_rays(n)
+        if n < 3:
+            raise ValueError(f"`n` must be at least 3 to surround the origin, got {n}.")
+        angles, order = np.linspace(0, 2 * np.pi, n, endpoint=False), np.arange(n)
         return Fan(np.c_[np.cos(angles), np.sin(angles)], np.c_[order, np.roll(order, -1)])
 
     def coefficients(self, points: Any) -> csr_array:
-        """The sparse matrix with the rows [x] ≥ 0, so that `coefficients(points) @ rays` gives the points back."""
+        """For `points` of the shape (m, d), the sparse (m, n) matrix ≥ 0 whose product with `rays` gives them back."""
         points = as_array("points", points, ("points", self.rays.shape[1]))
         indices, weights = (part.numpy() for part in self._locate(torch.tensor(points.copy())))
         # Rounding must not tie a point on a wall to the ray beyond it.
@@ -94,7 +93,7 @@ class Fan:
 
 class _Kite(Fan):
     def __init__(self, dimension: int) -> None:
-        self.rays, self.n_cones = np.vstack([np.eye(dimension), 0 - np.eye(dimension)]), 2**dimension
+        self.rays, self._cone_count = np.vstack([np.eye(dimension), 0 - np.eye(dimension)]), 2**dimension
 
     def _locate(self, points: Tensor) -> tuple[Tensor, Tensor]:
         dimension = points.shape[1]
@@ -104,7 +103,7 @@ class _Kite(Fan):
 class _TypeB(Fan):
     def __init__(self, dimension: int) -> None:
         self.rays = np.array([ray for ray in itertools.product((-1.0, 0.0, 1.0), repeat=dimension) if any(ray)])
-        self.n_cones = 2**dimension * math.factorial(dimension)
+        self._cone_count = 2**dimension * math.factorial(dimension)
 
     def _locate(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The j-th ray holds the signs of all but the j − 1 smallest coordinates."""

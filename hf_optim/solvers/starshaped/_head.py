@@ -27,32 +27,34 @@ class StarshapedHead(nn.Module):
     Attributes:
         log_a: The parameter ln a, which starts at 0.
         center: A parameter in the space of the inputs, which starts at 0. `requires_grad_(False)` holds it.
+        projection: A `Linear` without a bias, or the identity.
+        rate: As given.
     """
 
-    def __init__(self, fan: Fan, in_features: int | None = None, *, rate: float = _LN_2) -> None:
+    def __init__(self, fan: Fan, *, in_features: int | None = None, rate: float = _LN_2) -> None:
         super().__init__()
         check_fan(fan)
         optional(COUNT).check("in_features", in_features)
         POSITIVE.check("rate", rate)
         count, dimension = fan.rays.shape
-        self.fan, self.rate = fan, rate
+        self._fan, self.rate = fan, rate
         self.log_a = nn.Parameter(torch.zeros(count))
         self.center = nn.Parameter(torch.zeros(in_features or dimension))
         self.projection = nn.Identity() if in_features is None else nn.Linear(in_features, dimension, bias=False)
 
     @classmethod
     def from_estimator(cls, estimator: StarshapedClassifier) -> Self:
-        """A head with the estimator's `star_score`. Its projection starts as the whitening."""
+        """A head with the `star_score` of a fitted `estimator`. Its projection starts as the whitening."""
         check_is_fitted(estimator, "a_")
         with torch.random.fork_rng(devices=[]):
-            head = cls(estimator.fan_, estimator.n_features_in_)
+            head = cls(estimator.fan_, in_features=estimator.n_features_in_)
         head.rate = estimator.rate_ or head.rate
         state = {"center": torch.tensor(estimator.center_), "projection.weight": torch.tensor(estimator.whitening_).T}
         head.load_state_dict({**state, "log_a": torch.tensor(estimator.a_).log()})
         return head
 
     def forward(self, features: Tensor) -> Tensor:
-        """From (..., features) to (...), in at least float32."""
+        """The scores (...) of `features` of the shape (..., in_features or d), in at least float32."""
         if features.shape[-1:] != self.center.shape:
             raise ValueError(f"The head takes {len(self.center)} features, but got the shape {tuple(features.shape)}.")
         points = features - self.center
@@ -62,11 +64,11 @@ class StarshapedHead(nn.Module):
         # In half precision, points would fall into the wrong cone.
         with torch.autocast(points.device.type, enabled=False):
             flat = points.reshape(-1, points.shape[-1]).to(torch.promote_types(points.dtype, torch.float32))
-            indices, weights = self.fan._locate(flat)
+            indices, weights = self._fan._locate(flat)
             return (weights * self.log_a.to(flat.dtype).exp()[indices]).sum(1).reshape(points.shape[:-1])
 
     def loss(self, scores: Tensor, labels: Any) -> Tensor:
-        """The mean negative log-likelihood of the labels: 0 for inside and 1 for outside."""
+        """The mean negative log-likelihood of `labels`, 0 for inside and 1 for outside, given the head's `scores`."""
         labels = as_tensor("labels", labels).to(scores.device)
         if labels.shape != scores.shape or ((labels != 0) & (labels != 1)).any():
             raise ValueError(f"`labels` must hold 0s and 1s, in the shape of the scores, {tuple(scores.shape)}.")
@@ -74,4 +76,5 @@ class StarshapedHead(nn.Module):
         return torch.where(labels == 1, -torch.log(-torch.expm1(-exponent - SCORE_FLOOR)), exponent).mean()
 
     def extra_repr(self) -> str:
-        return f"{self.fan}, rate={self.rate:.3g}"
+        """The fan and the rate, for printing the module."""
+        return f"{self._fan}, rate={self.rate:.3g}"

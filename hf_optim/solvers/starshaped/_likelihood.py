@@ -9,7 +9,8 @@ from scipy.optimize import Bounds, minimize
 from scipy.sparse import csr_array
 
 from hf_optim._options import NOT_NEGATIVE, POSITIVE
-from hf_optim.solvers._run import Run, SolverResult
+from hf_optim.solvers._result import SolverResult
+from hf_optim.solvers._run import Run
 from hf_optim.solvers.starshaped._fans import Fan, by_label, typical_coefficients
 
 # Added to each score, so that an outside point at the centre has a finite likelihood.

@@ -7,21 +7,31 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from sklearn.utils.validation import check_is_fitted
 
-from hf_optim._extras import require
 from hf_optim._options import one_of
 from hf_optim.solvers._inputs import as_array
+from hf_optim.solvers._result import axes
 from hf_optim.solvers.starshaped._estimator import StarshapedClassifier
 from hf_optim.solvers.starshaped._likelihood import count_errors, log_likelihood
 
 _GRID = 160
 
 
-def plot_star(estimator: StarshapedClassifier, X: Any, y: Any, ax: Any = None) -> Any:
-    """The star and its rays over the points, for two features. Errors are ringed. Returns the axes."""
+def plot_star(estimator: StarshapedClassifier, X: Any, y: Any, *, ax: Any = None) -> Any:
+    """Draw the star and its rays over the points. Errors are ringed.
+
+    Args:
+        estimator: A fitted one, of two features.
+        X: The points.
+        y: Their labels.
+        ax: Matplotlib's axes. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
     is_outside = _is_outside(estimator, X, y)
     if estimator.n_features_in_ != 2:
         raise ValueError(f"A star can be drawn for 2 features, not {estimator.n_features_in_}. Use `plot_landscape`.")
-    points, ax = as_array("X", X), _axes(ax)
+    points, ax = as_array("X", X), axes(ax)
     for label in estimator.classes_:
         side = int(label != estimator.inside_)
         name = f"{('inside', 'outside')[side]}: {label}".replace("$", r"\$")
@@ -49,10 +59,22 @@ def plot_landscape(
     loss: str = "zero_one",
     ax: Any = None,
 ) -> Any:
-    """The "zero_one" loss or the log-"likelihood" as the a of two rays vary and the rest are held. Returns the axes."""
+    """Draw the loss as the a of two rays vary and the rest are held.
+
+    Args:
+        estimator: A fitted one.
+        X: The points.
+        y: Their labels.
+        rays: The indices of the two.
+        loss: "zero_one" for the number of errors, or "likelihood" for the log-likelihood.
+        ax: Matplotlib's axes. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
     one_of("zero_one", "likelihood").check("loss", loss)
     parts, chosen = _split(estimator, X, y), _checked_rays(estimator, rays)
-    ax, fitted = _axes(ax), estimator.a_[chosen]
+    ax, fitted = axes(ax), estimator.a_[chosen]
     # An open ray's a is next to 0 and a collapsed ray's is huge. Either would leave its axis empty.
     typical = 1 / max(np.median(np.r_[parts[0].data, parts[1].data]), 1e-300)
     is_collapsed = fitted > 1e3 * typical
@@ -93,10 +115,18 @@ def plot_rate_path(
     rays: tuple[int, int] | None = None,
     ax: Any = None,
 ) -> Any:
-    """The errors of the likelihood's optimum a(λ) = a(1)/λ against λ. Returns the axes.
+    """Draw the errors of the likelihood's optimum a(λ) = a(1)/λ against λ.
 
-    With `rays`, it draws the path itself in the plane of their two a, which may be the axes of `plot_landscape`.
-    `rates` default to a range from a quarter of the fitted one to four times it.
+    Args:
+        estimator: A fitted one, with `loss="likelihood"`.
+        X: The points.
+        y: Their labels.
+        rates: The values of λ. By default, from a quarter of the fitted one to four times it.
+        rays: Draw the path itself, in the plane of these two rays' a. That may be the axes of `plot_landscape`.
+        ax: Matplotlib's axes. By default, those of a new figure.
+
+    Returns:
+        The axes.
     """
     parts = _split(estimator, X, y)
     if estimator.rate_ is None:
@@ -106,17 +136,15 @@ def plot_rate_path(
     if rates[0] <= 0:
         raise ValueError(f"`rates` must be positive, got {rates[0]}.")
     if rays is not None:
-        path, ax = estimator.result_.x[_checked_rays(estimator, rays)] / rates[:, None], _axes(ax)
+        path, ax = estimator.result_.x[_checked_rays(estimator, rays)] / rates[:, None], axes(ax)
         ax.plot(*path.T, ".-", color="C3", scalex=not ax.has_data(), scaley=not ax.has_data())
         for rate, place in zip(rates, path, strict=True):
             box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 1}
             ax.annotate(f"λ = {rate:.2g}", place, (6, -9), textcoords="offset points", fontsize="small", bbox=box)
         ax.set(xlabel=f"a of ray {rays[0]}", ylabel=f"a of ray {rays[1]}")
         return ax
-    ax, (left_out, let_in) = (
-        _axes(ax),
-        count_errors(parts[0] @ estimator.result_.x, parts[1] @ estimator.result_.x, rates),
-    )
+    ax = axes(ax)
+    left_out, let_in = count_errors(parts[0] @ estimator.result_.x, parts[1] @ estimator.result_.x, rates)
     for name, errors in {"inside, left out": left_out, "outside, let in": let_in, "all": left_out + let_in}.items():
         ax.plot(rates, errors, label=name, **({"color": "black"} if name == "all" else {}))
     ax.axvline(estimator.rate_, color="grey", linestyle=":")
@@ -141,7 +169,3 @@ def _checked_rays(estimator: StarshapedClassifier, rays: Any) -> list[int]:
     if np.shape(rays) != (2,) or len(set(rays) & set(range(len(estimator.a_)))) != 2:
         raise ValueError(f"`rays` must be two different indices from 0 to {len(estimator.a_) - 1}, got {rays!r}.")
     return [int(ray) for ray in rays]
-
-
-def _axes(ax: Any) -> Any:
-    return require("matplotlib.pyplot", extra="solvers", purpose="Drawing a star").subplots()[1] if ax is None else ax
