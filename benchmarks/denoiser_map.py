@@ -20,8 +20,10 @@ from PIL import Image, ImageOps
 from scipy.optimize import brentq
 from torch import Tensor
 
-from hf_optim._cli.image_prior import load_model
-from hf_optim._cli.restoration import CALLS, OPTIONS, filled, psnr
+from hf_optim._cli.restore_image.arguments import CALLS
+from hf_optim._cli.restore_image.demo import psnr
+from hf_optim._cli.restore_image.prior import load_model
+from hf_optim._cli.restore_image.tasks import OPTIONS, filled
 from hf_optim.solvers.denoiser_map import Blur, DiffusionDenoiser, GaussianDenoiser, prox, restore
 
 MODEL, SIZE = "google/ddpm-cifar10-32", 32

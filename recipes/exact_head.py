@@ -4,14 +4,12 @@ accelerate launch recipes/exact_head.py    # a small demo, into runs/exact_head
 accelerate launch recipes/exact_head.py --dataset_name tickets.csv --label_columns team --test_split_size 0.2
 """
 
-import sys
-
 from trl import ModelConfig
 
 from hf_optim._cli.arguments import parse_recipe
 from hf_optim._cli.exact_head import LabelledTextArguments, summary, trainer_arguments
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import check_export, train_and_save, use_all_cores
+from hf_optim._cli.main import launch
+from hf_optim._cli.run import check_export, train_and_save
 from hf_optim.trainers._exact_head import ExactHeadConfig, ExactHeadTrainer
 
 ARGUMENTS = LabelledTextArguments, ExactHeadConfig, ModelConfig
@@ -28,13 +26,11 @@ def main(argv: list[str]) -> None:
     trainer = make_trainer(recipe, args, model)
     train_and_save(trainer, recipe)
     trainer.accelerator.print(summary(trainer.state.log_history))
-    trainer.accelerator.print(f"Saved the model to {args.output_dir}")
+    trainer.accelerator.print(f"Saved the model and its card to {args.output_dir}")
     if args.push_to_hub:
         trainer.accelerator.print(f"Pushed it to {trainer.hub_model_id}")
     trainer.accelerator.end_training()
 
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

@@ -5,14 +5,12 @@ python recipes/order_examples.py --dataset_name stanfordnlp/sst2 --dataset_test_
 python recipes/order_examples.py --dataset_name answers.jsonl --examples mine.jsonl --model_name_or_path org/model
 """
 
-import sys
-
 from hf_optim._cli.arguments import parse_recipe
-from hf_optim._cli.few_shot import OrderArguments, draw_rows
-from hf_optim._cli.few_shot_loss import FewShotLoss
-from hf_optim._cli.few_shot_report import compare, save, summary
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import use_all_cores
+from hf_optim._cli.main import launch
+from hf_optim._cli.order_examples.arguments import OrderArguments
+from hf_optim._cli.order_examples.loss import FewShotLoss
+from hf_optim._cli.order_examples.report import compare, save, summary
+from hf_optim._cli.order_examples.rows import draw_rows
 from hf_optim.solvers import birkhoff
 
 
@@ -21,6 +19,7 @@ def main(argv: list[str]) -> None:
     rows = draw_rows(recipe)
     count = len(rows.examples)
     with FewShotLoss(recipe, rows) as loss:
+        print(f"Trying up to {recipe.max_evaluations} orders of {count} examples on {len(rows.search)} rows.")
         found = birkhoff.minimize(loss, count, range(count), recipe.max_evaluations, recipe.seed)
         results = compare(loss, found, rows, recipe)
     save(results, rows, recipe)
@@ -28,6 +27,4 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
 from trl.trainer.utils import disable_dropout_in_model
 
+from hf_optim._fields import option
 from hf_optim._options import COUNT, POSITIVE, optional
 from hf_optim.solvers.reduction import solve_head
 from hf_optim.trainers._arguments import CheckedArguments
@@ -31,18 +32,15 @@ class ExactHeadConfig(CheckedArguments, TrainingArguments):
         "label_names": "`label_columns` names the labels",
     }
 
-    ridge: float = field(default=1e-3, metadata={"help": "The head's penalty is ridge/2 · ‖weight‖²."})
-    solve_steps: int | None = field(
-        default=None,
-        metadata={"help": "Solve the head after this many steps, by a pass over all rows. By default, each epoch."},
+    ridge: float = option(1e-3, "The head's penalty is ridge/2 · ‖weight‖².")
+    solve_steps: int | None = option(
+        None, "Solve the head after this many steps, by a pass over all rows. By default, each epoch."
     )
-    max_length: int | None = field(
-        default=None, metadata={"help": "Cut texts to this many tokens. By default, to what the model can take."}
-    )
+    max_length: int | None = option(None, "Cut texts to this many tokens. By default, to what the model can take.")
     model_init_kwargs: dict[str, Any] | str | None = field(
         default=None, metadata={"help": "Arguments of `from_pretrained`, as JSON in a flag."}
     )
-    trust_remote_code: bool = field(default=False, metadata={"help": "Run the code that comes with the model."})
+    trust_remote_code: bool = option(False, "Run the code that comes with the model.")
 
     def _check(self) -> None:
         super()._check()

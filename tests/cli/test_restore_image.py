@@ -10,8 +10,10 @@ from diffusers import DDPMScheduler, UNet2DModel
 from PIL import Image, ImageCms
 from torch.testing import assert_close
 
-from hf_optim._cli import image_prior, restoration
-from hf_optim._cli.pictures import Picture, read_picture
+from hf_optim._cli.restore_image import prior, tasks
+from hf_optim._cli.restore_image.arguments import RestoreArguments
+from hf_optim._cli.restore_image.demo import demo_problem, psnr
+from hf_optim._cli.restore_image.pictures import Picture, read_picture
 from hf_optim.solvers.denoiser_map import Blur, DiffusionDenoiser
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (10, 13, 3), dtype=np.uint8)
@@ -52,7 +54,7 @@ def pixels(file):
 @pytest.mark.parametrize("prediction_type", ["epsilon", "v_prediction", "sample"])
 @torch.no_grad()
 def test_the_adapter_agrees_with_the_scheduler_of_diffusers(model, prediction_type):
-    unet, _ = image_prior.load_model(str(model))
+    unet, _ = prior.load_model(str(model))
     scheduler, noisy = DDPMScheduler(prediction_type=prediction_type, clip_sample=False), torch.randn(2, 3, 8, 8)
     expected = scheduler.step(unet(noisy, 200).sample, 200, noisy).pred_original_sample
     alpha, denoiser = scheduler.alphas_cumprod[200].item(), DiffusionDenoiser(unet, scheduler)
@@ -79,7 +81,7 @@ def test_denoising_is_averaging_on_the_models_scale(restore, model, cache_dir):
     Path("run.yaml").write_text("image: photo.png\nnoise: 0.1\n")
     assert "Saved out/photo_denoise.png" in restore("--config run.yaml")
     denoiser, y = (
-        DiffusionDenoiser(*image_prior.load_model(str(model))),
+        DiffusionDenoiser(*prior.load_model(str(model))),
         torch.tensor(COLOURS).permute(2, 0, 1) / 127.5 - 1,
     )
     expected = denoiser((denoiser(y, 0.2) + y) / 2, 0.2 / 2**0.5).clamp(-1, 1).permute(1, 2, 0) * 127.5 + 127.5
@@ -110,10 +112,10 @@ def test_deblurring_undoes_a_blur_under_a_flat_prior():
         return z
 
     flat.min_sigma = 0.01
-    original = restoration.demo(restoration.RestoreArguments())[1]
+    original = demo_problem(RestoreArguments())[1]
     blurred = Picture(Blur.gaussian(1)(original))
-    restored = restoration.Problem(blurred, "deblur", 0.0, 20, blur=Blur.gaussian(1)).solve(flat, 0)
-    assert restoration.psnr(restored.pixels, original) > restoration.psnr(blurred.pixels, original) + 3
+    restored = tasks.Problem(blurred, "deblur", 0.0, 20, blur=Blur.gaussian(1)).solve(flat, 0)
+    assert psnr(restored.pixels, original) > psnr(blurred.pixels, original) + 3
 
 
 @pytest.mark.parametrize(
@@ -169,13 +171,13 @@ def test_grey_and_colour_meet_either_model(restore, tmp_path):
         return z.mean(0).expand_as(z) / (1 + sigma**2 / 3)
 
     ideal.min_sigma = 0
-    assert image_prior.AnyChannels(ideal, 3)(torch.ones(1, 1, 1), 0.5).item() == pytest.approx(1 / (1 + 0.5**2))
+    assert prior.AnyChannels(ideal, 3)(torch.ones(1, 1, 1), 0.5).item() == pytest.approx(1 / (1 + 0.5**2))
 
 
 def test_the_noise_estimate_sees_past_edges():
     scene = torch.linspace(-1, 0, 64).expand(3, 64, 64) + (torch.arange(64)[:, None] > 20)
     noise = torch.randn(scene.shape, generator=torch.Generator().manual_seed(0))
-    assert restoration.estimate_noise(scene + 0.1 * noise) == pytest.approx(0.1, rel=0.05)
+    assert tasks.estimate_noise(scene + 0.1 * noise) == pytest.approx(0.1, rel=0.05)
 
 
 def test_a_killed_run_repeats_no_finished_pass(restore, monkeypatch):
@@ -198,7 +200,7 @@ def test_a_killed_run_repeats_no_finished_pass(restore, monkeypatch):
 
 def test_an_answer_stored_in_version_1_is_read(cache_dir):
     shutil.copytree(Path(__file__).with_name("denoised_v1"), cache_dir / "denoised" / "v1" / "key")
-    denoiser = image_prior.Remembering(SimpleNamespace(min_sigma=0), "key")
+    denoiser = prior.Remembering(SimpleNamespace(min_sigma=0), "key")
     assert denoiser(torch.ones(1, 1, 2), 0.5).tolist() == [[[0.75, 0.75]]]
 
 
@@ -241,15 +243,15 @@ def test_bad_input_gets_one_message(restore, flags, message):
 def test_a_kernel_that_is_dark_on_white_is_refused(tmp_path):
     streak = np.zeros((5, 5), np.uint8)
     streak[2, 1:4] = 255
-    args = restoration.RestoreArguments(kernel=str(tmp_path / "kernel.png"))
+    args = RestoreArguments(kernel=str(tmp_path / "kernel.png"))
     for fine in (streak, np.full_like(streak, 255)):
         Image.fromarray(fine).save(args.kernel)
-        assert restoration.demo(args)[0].blur is not None
+        assert demo_problem(args)[0].blur is not None
     Image.fromarray(255 - streak).save(args.kernel)
     with pytest.raises(ValueError, match="Invert it"):
-        restoration.demo(args)
+        demo_problem(args)
 
 
 def test_a_folder_has_no_revision(tmp_path):
     with pytest.raises(ValueError, match="no `model_revision`"):
-        restoration.RestoreArguments(model_name_or_path=str(tmp_path), model_revision="main")
+        RestoreArguments(model_name_or_path=str(tmp_path), model_revision="main")

@@ -1,21 +1,26 @@
-"""Reads win rates between models from a matrix, a table of pairs or single matches."""
+"""Rank models by the equilibrium of their win rates, from a matrix, a table of pairs or single matches."""
 
+import argparse
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, combinations
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_optim._formats import write_record
 from hf_optim.data._columns import ColumnNames
 from hf_optim.data._errors import Place, Row, RowError, brief, error_at
 from hf_optim.data._load import encodings_of, locate, records_of
 from hf_optim.data._values import to_number
 from hf_optim.solvers._inputs import check_size
+from hf_optim.solvers.quantum import EquilibriumResult, rank_models
 from hf_optim.solvers.quantum._games import MAX_STRATEGIES
 
+_FORMAT_VERSION = 1
 COLUMNS = ("model_a", "model_b", "winner", "loser", "win_rate")
 # The share of the match that each verdict gives to `model_a`.
 _VERDICTS = {"model_a": 1.0, "a": 1.0, "model_b": 0.0, "b": 0.0}
@@ -34,7 +39,80 @@ class WinRates(NamedTuple):
     description: str
 
 
-def read_win_rates(
+def main(argv: list[str]) -> None:
+    options = _parse(argv)
+    if options.dataset_name is None:
+        table = _generated_matches()
+    else:
+        table = _read_win_rates(
+            options.dataset_name,
+            split=options.dataset_split,
+            columns=dict(entry.split("=", 1) for entry in options.dataset_columns or []),
+            encoding=options.dataset_encoding,
+            cells=options.cells or "rates",
+        )
+    print(f"{len(table.names)} models, from {table.description}{' (generated)' * (options.dataset_name is None)}.")
+    ranking = rank_models(table.rates, table.names, unplayed=options.unplayed)
+    rows, file = _standings(ranking), options.output_dir / "ranking.json"
+    _show(rows)
+    write_record(file, _FORMAT_VERSION, {"gap": ranking.gap, "models": rows}, ensure_ascii=False)
+    print(f"\nNo model beats the mixture more than {0.5 + ranking.gap:.2%} of the time. Saved {file}")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="hf-optim rank_models", description=__doc__)
+    parser.add_argument("--dataset_name", help="a file, a folder or a data set on the Hub; by default, a demo")
+    parser.add_argument("--dataset_split", help="the split to read, where there are several")
+    parser.add_argument("--dataset_columns", nargs="+", metavar="OURS=YOURS", help=f"ours: {', '.join(COLUMNS)}")
+    parser.add_argument("--dataset_encoding", help="the files' encoding, where it cannot be detected")
+    parser.add_argument(
+        "--cells", choices=["rates", "percents", "wins"], help="what a matrix or `win_rate` holds (default: rates)"
+    )
+    parser.add_argument(
+        "--unplayed", choices=["error", "even"], default="error", help="what a pair that never met counts as"
+    )
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/rank_models"), help="gets ranking.json")
+    options = parser.parse_args(argv)
+    reading = options.dataset_split, options.dataset_columns, options.dataset_encoding, options.cells
+    if options.dataset_name is None and any(reading):
+        raise ValueError("These options say how to read a file. Name one with `--dataset_name`.")
+    if not all("=" in entry for entry in options.dataset_columns or []):
+        raise ValueError(f"`--dataset_columns` takes entries such as `model_a=left`, got {options.dataset_columns}.")
+    return options
+
+
+def _generated_matches(per_pair: int = 400) -> WinRates:
+    """Three strong models beat each other in a cycle. A fourth loses to each of them, but routs the weak ones."""
+    names = ["careful", "concise", "creative", "bully", "small", "tiny"]
+    rates = {("careful", "concise"): 0.65, ("concise", "creative"): 0.6, ("careful", "creative"): 0.4}
+    rates |= {(name, "bully"): 0.57 for name in names[:3]} | {("bully", name): 0.97 for name in names[4:]}
+    rng = np.random.default_rng(0)
+    rows = (
+        {"model_a": first, "model_b": second, "winner": first if won else second}
+        for first, second in combinations(names, 2)
+        for won in rng.random(per_pair) < rates.get((first, second), 0.65)
+    )
+    return _from_matches((("generated match", index), row) for index, row in enumerate(rows))
+
+
+def _standings(ranking: EquilibriumResult) -> list[dict[str, Any]]:
+    columns = {"weight": ranking.weights, "score": ranking.scores, "mean_win_rate": ranking.mean_win_rates}
+    return [
+        {"model": name, **{key: float(values[ranking.names.index(name)]) for key, values in columns.items()}}
+        for name in ranking.order
+    ]
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    # Control characters in a name must not reach the terminal.
+    names = [row["model"] if row["model"].isprintable() else ascii(row["model"]) for row in rows]
+    width = max(len("Model"), *map(len, names))
+    print(f"\n{'Model':<{width}}  Weight  Against the mixture  Mean win rate")
+    for name, row in zip(names, rows, strict=True):
+        print(f"{name:<{width}}  {row['weight']:>6.1%}  {row['score']:>19.1%}  {row['mean_win_rate']:>13.1%}")
+
+
+def _read_win_rates(
     source: str,
     *,
     split: str | None = None,
@@ -56,7 +134,7 @@ def read_win_rates(
         if cells != "rates":
             raise ValueError(f"{source} holds single matches, to which `--cells` does not apply. Leave it out.")
         read = {"model_a", "model_b", "winner"} if "model_a" in found else {"winner", "loser"}
-        return _naming_unread(from_matches(records), found - read)
+        return _naming_unread(_from_matches(records), found - read)
     return _from_entries(_matrix_entries(list(records), source), cells, "a matrix of each row against each column")
 
 
@@ -66,7 +144,7 @@ def _naming_unread(table: WinRates, columns: set[str]) -> WinRates:
     return table._replace(description=table.description + note)
 
 
-def from_matches(records: Records) -> WinRates:
+def _from_matches(records: Records) -> WinRates:
     """A draw is half a win for each side."""
     wins: dict[tuple[str, str], float] = {}
     skipped = 0

@@ -1,4 +1,4 @@
-"""What the order_examples recipe measures, saves and prints."""
+"""What is measured, saved and printed after the search."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from hf_optim._cli.few_shot import OrderArguments, Rows, few_shot_prompt
-from hf_optim._cli.few_shot_loss import FewShotLoss, Measures
+from hf_optim._cli.order_examples.arguments import OrderArguments
+from hf_optim._cli.order_examples.loss import FewShotLoss, Measures
+from hf_optim._cli.order_examples.rows import Rows, few_shot_prompt
 from hf_optim._files import write_text
+from hf_optim._formats import write_record
 from hf_optim.reporting._estimates import Observed, change
 from hf_optim.solvers.birkhoff import BirkhoffResult
 
@@ -27,7 +29,6 @@ def compare(loss: FewShotLoss, found: BirkhoffResult, rows: Rows, recipe: OrderA
         "found": _means([best], [found.value]),
     }
     return {
-        "format_version": _FORMAT_VERSION,
         "model": recipe.model_name_or_path,
         "order": found.permutation.tolist(),
         "evaluations": found.steps,
@@ -51,7 +52,7 @@ def save(results: dict[str, Any], rows: Rows, recipe: OrderArguments) -> None:
         write_text(folder / "prompt.txt", str(few_shot_prompt(examples, "", recipe.separator)))
     else:
         (folder / "prompt.txt").unlink(missing_ok=True)  # an earlier run's would be taken for this one's
-    write_text(folder / "results.json", json.dumps(results, indent=1) + "\n")
+    write_record(folder / "results.json", _FORMAT_VERSION, results)
 
 
 def summary(results: dict[str, Any], recipe: OrderArguments) -> str:

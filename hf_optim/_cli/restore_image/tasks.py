@@ -1,7 +1,5 @@
-"""The options, the three tasks and the demo of the `restore_image` recipe."""
+"""Denoising, deblurring and inpainting, as problems for `solvers.denoiser_map`."""
 
-import argparse
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,69 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim._cli.arguments import check_keys, keys_of, parse_settings, read_yaml
-from hf_optim._cli.pictures import Picture, read_brightness
-from hf_optim._fields import option
-from hf_optim._options import COUNT, DECAY_RATE, POSITIVE, Rule, one_of, optional
+from hf_optim._cli.restore_image.arguments import CALLS, RestoreArguments
+from hf_optim._cli.restore_image.pictures import Picture, read_brightness
 from hf_optim.solvers.denoiser_map import Blur, prox, restore
 
-CALLS = {"denoise": 3, "deblur": 20, "inpaint": 20}
 # Chosen on the validation photograph of benchmarks/denoiser_map.py.
 OPTIONS: dict[str, dict[str, Any]] = {
     "deblur": {"inner_growth": 0, "estimate": "average", "momentum": 0.9},
     "inpaint": {"inner_growth": 0, "estimate": "average", "initial_sigma": 0.3},
 }
-_TASK_OF = {"blur": "deblur", "kernel": "deblur", "mask": "inpaint"}
-_TEXT = Rule(lambda value: isinstance(value, str), "text")
-_NOISE = Rule(DECAY_RATE.holds, "a share of the range from black to white, such as 0.1 for 25 levels of 255")
-
-
-@dataclass
-class RestoreArguments:
-    image: str | None = option(None, "The file to restore. Without one, a generated picture is damaged and restored.")
-    task: str | None = option(None, "denoise, deblur or inpaint. By default, what the other options imply.")
-    noise: float | None = option(
-        None, "Its standard deviation, where black is 0 and white 1. By default estimated, or 0 for inpainting."
-    )
-    blur: float | None = option(None, "The standard deviation of a Gaussian blur, in pixels.")
-    kernel: str | None = option(None, "Or a picture of the blur of one point, bright on black and centred.")
-    mask: str | None = option(None, "An image that is bright where to inpaint. By default, the transparent pixels.")
-    model_name_or_path: str = option("google/ddpm-cifar10-32", "An unconditional DDPM that works on pixels.")
-    model_revision: str | None = option(None, "Its branch or commit on the Hub.")
-    max_evaluations: int | None = option(None, "Passes over the image. By default 3 to denoise, and otherwise 20.")
-    overlap: float = option(0.25, "The share of a tile that it has in common with the next.")
-    batch_size: int | None = option(None, "Tiles at a time.")
-    use_cpu: bool = option(False, "Even if there is an accelerator.")
-    output_dir: str = option("runs/restore_image", "Receives IMAGE_TASK.png, or .tiff for 32 bits.")
-
-    def __post_init__(self) -> None:
-        for name in ("image", "kernel", "mask", "model_name_or_path", "model_revision", "output_dir"):
-            optional(_TEXT).check(name, getattr(self, name))
-        rules = {"noise": _NOISE, "blur": POSITIVE, "max_evaluations": COUNT, "batch_size": COUNT}
-        for name, rule in rules.items():
-            if (value := getattr(self, name)) is not None:
-                rule.check(name, value)
-        DECAY_RATE.check("overlap", self.overlap)
-        if self.model_revision is not None and Path(self.model_name_or_path).is_dir():
-            raise ValueError(f"{self.model_name_or_path} is a folder, which has no `model_revision`. Leave it out.")
-        given = [name for name in _TASK_OF if getattr(self, name) is not None]
-        if len(given) > 1:
-            raise ValueError(f"Give only one of `{given[0]}` and `{given[1]}`.")
-        self.task = self.task or (_TASK_OF[given[0]] if given else "denoise")
-        one_of(*CALLS).check("task", self.task)
-        if given and _TASK_OF[given[0]] != self.task:
-            raise ValueError(f"`{given[0]}` belongs to the task {_TASK_OF[given[0]]}, but `task` is {self.task}.")
-        if self.task == "deblur" and self.image and not given:
-            raise ValueError("To deblur, give the blur's width in pixels as `blur`, or a picture of it as `kernel`.")
-
-
-def parse_arguments(argv: list[str]) -> RestoreArguments:
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--config", type=Path)
-    given, flags = early.parse_known_args(argv)
-    settings = read_yaml(given.config) if given.config else {}
-    check_keys(settings, [*keys_of((RestoreArguments,)), "env"], str(given.config))
-    return parse_settings(settings, (RestoreArguments,), flags, "hf-optim restore_image")[0]
 
 
 @dataclass(frozen=True)
@@ -180,37 +124,3 @@ def estimate_noise(pixels: Tensor) -> float:
         raise ValueError("The image is too small to estimate its noise. Give `noise`.")
     # Their weights have the norm 6, and half of a Gaussian lies within 0.6745 deviations.
     return float(pixels.diff(n=2, dim=1).diff(n=2, dim=2).abs().median()) / (6 * 0.6745)
-
-
-def demo(args: RestoreArguments) -> tuple[Problem, Tensor]:
-    """A boat under the sun, 32 pixels wide and damaged to suit the task, and its original."""
-    y, x = torch.meshgrid(*[torch.linspace(0, 1, 128)] * 2, indexing="ij")
-    shapes = [
-        ((x - 0.8) ** 2 + (y - 0.2) ** 2 < 0.012, (1.0, 0.8, -0.3)),
-        (y > 0.68, (-0.8, -0.4, 0.1)),
-        ((y < 0.62) & (x > 0.35) & (x - 0.35 < 0.6 * (y - 0.15)), (0.9, 0.9, 0.8)),
-        ((y > 0.64) & (y < 0.78) & ((x - 0.45).abs() < 0.94 - y), (0.4, -0.6, -0.6)),
-    ]
-    scene = torch.stack([y - 0.4, 0.7 * y + 0.1, torch.full_like(y, 0.8)])
-    for inside, colour in shapes:
-        scene = torch.where(inside, torch.tensor(colour)[:, None, None], scene)
-    original = torch.nn.functional.avg_pool2d(scene, 4)
-
-    defaults: dict[str, Any] = {
-        "denoise": {"noise": 0.1},
-        "deblur": {"noise": 0.02, "blur": None if args.kernel else 1.0},
-    }
-    unset = {name: value for name, value in defaults.get(str(args.task), {}).items() if getattr(args, name) is None}
-    alpha = torch.full((32, 32), 255, dtype=torch.uint8)
-    alpha[16:26, 4:12] = 0
-    needs_hole = args.task == "inpaint" and args.mask is None
-    problem = make_problem(replace(args, **unset), Picture(original, alpha=alpha.numpy() if needs_hole else None))
-    damaged = problem.blur(original) if problem.blur else original
-    damaged = damaged + problem.noise * torch.randn(original.shape, generator=torch.Generator().manual_seed(0))
-    damaged = damaged if problem.holes is None else damaged * ~problem.holes
-    return replace(problem, picture=Picture(damaged)), original
-
-
-def psnr(estimate: Tensor, original: Tensor) -> float:
-    """In decibels, of what a file would hold."""
-    return 10 * math.log10(4 / max(float((estimate.clamp(-1, 1) - original).square().mean()), 1e-20))

@@ -1,4 +1,4 @@
-"""The order_examples recipe's objective: a language model's loss under an order of the examples."""
+"""The search's objective: a language model's loss under an order of the examples."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_optim._cli.few_shot import OrderArguments, Row, Rows, answers_of, few_shot_prompt
+from hf_optim._cli.order_examples.arguments import OrderArguments
+from hf_optim._cli.order_examples.rows import Row, Rows, answers_of, few_shot_prompt
 from hf_optim._files import cache_root
 from hf_optim.scoring._architecture import context_length
 from hf_optim.scoring._cache import score_cache, sequence_keys

@@ -21,10 +21,13 @@ _WEIGHTS = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model-*.sa
 _CHOOSE = "Choose an unconditional DDPM that works on pixels, such as google/ddpm-cifar10-32."
 
 
+def require_diffusers() -> Any:
+    return require("diffusers", extra="diffusion", purpose="Restoring an image")
+
+
 def load_model(name: str, revision: str | None = None) -> tuple[Any, Any]:
     """The UNet and its scheduler, from a pipeline's subfolders or from one flat folder. No pickle is even fetched."""
-    diffusers = require("diffusers", extra="diffusion", purpose="Restoring an image")
-    root = _folder(name, revision, ["*.json"])
+    diffusers, root = require_diffusers(), _folder(name, revision, ["*.json"])
     if {"vae", "vqvae", "movq"} & _json(root / "model_index.json").keys():
         raise ValueError(f"{name} is a latent diffusion model, which gives no prior on pixels. {_CHOOSE}")
     unet, scheduler = (root / part if (root / part).is_dir() else root for part in ("unet", "scheduler"))
