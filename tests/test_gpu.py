@@ -10,18 +10,22 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from hf_optim import (
+    ConstrainedConfig,
+    ConstrainedTrainer,
     HybridCoTConfig,
     HybridCoTTrainer,
     InfiFPOConfig,
     InfiFPOTrainer,
+    MATAgentConfig,
+    MATAgentTrainer,
     PaZO,
     PaZOConfig,
     PaZOTrainer,
     PROConfig,
     PROTrainer,
 )
-from hf_optim.optim import _noise
-from hf_optim.optim._noise import Direction, shift_range
+from hf_optim.optim._pazo import noise as _noise
+from hf_optim.optim._pazo.noise import Direction, shift_range
 from hf_optim.scoring import Scorer
 from hf_optim.synthesis._decoding import Draft, generate
 from hf_optim.synthesis._tokens import Sampling
@@ -115,6 +119,29 @@ def test_a_trainer_in_bf16_starts_at_the_cpus_loss(saved, tmp_path, trainer_clas
         return [*tiny.logged(trainer, "loss"), trainer.evaluate()["eval_loss"]]
 
     assert losses(use_cpu=DEVICE == "cpu", bf16=True) == pytest.approx(losses(), abs=0.1)
+
+
+@pytest.mark.parametrize("in_bf16", [False, True], ids=["float32", "bf16"])
+def test_a_constrained_run_measures_the_cpus_loss_and_holds_its_limit(saved, tmp_path, in_bf16):
+    def build(**options):
+        args = ConstrainedConfig(**tiny.settings(tmp_path, max_steps=4, allowed_increase=-0.02, **options))
+        new, kept = (tiny.pairs(4, seed=seed, sides=("completion",)) for seed in (0, 1))
+        return ConstrainedTrainer(saved["pivot"], args, train_dataset=new, retained_dataset=kept)
+
+    expected, trainer = build().measure_retained(), build(use_cpu=DEVICE == "cpu", bf16=in_bf16)
+    assert trainer.measure_retained() == pytest.approx(expected, abs=0.1 if in_bf16 else 1e-3)
+    metrics = trainer.train().metrics
+    assert trainer.model.device.type == DEVICE and metrics["retained_loss"] <= 1.01 * metrics["retained_limit"]
+
+
+def test_mat_agent_learns_while_it_switches_in_bf16(tmp_path):
+    torch.manual_seed(0)
+    rows = [{"features": row, "labels": (row[:3] > 0).float()} for row in torch.randn(32, 6)]
+    args = MATAgentConfig(**tiny.settings(tmp_path, use_cpu=DEVICE == "cpu", bf16=True, num_train_epochs=4))
+    trainer = MATAgentTrainer(torch.nn.Linear(6, 3), args, train_dataset=rows, eval_dataset=rows)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.model.weight.device.type == DEVICE and trainer.evaluate()["eval_loss"] < before
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral_window"])

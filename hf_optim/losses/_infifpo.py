@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, one_hot
+from torch.nn.functional import one_hot
 
 FUSION_RULES = ("max_margin", "average", "confidence", "max_margin_live")
 _CONFIDENCE_EPSILON = 1e-8
@@ -51,19 +51,9 @@ def fuse(
     return Fusion((weights * scores).sum(-1), weights * ~repeats_pivot, repeats_pivot & clip)
 
 
-def sigmoid_loss(margin: Tensor, beta: float) -> Tensor:
-    """−log σ(β h), where h is the chosen answer's log-ratio to the fused reference less the rejected one's."""
-    return -logsigmoid(beta * margin)
-
-
-def ipo_loss(margin: Tensor, beta: float) -> Tensor:
-    """(h − 1 / 2β)². The paper prints a leading minus, with which the loss has no minimum."""
-    return (margin - 1 / (2 * beta)).square()
-
-
-def wrpo_margin(chosen: Tensor, chosen_pivot: Tensor, rejected: Tensor, source_share: float) -> Tensor:
-    """λ d(y_ws) + (1 − λ) d(y_wp) − d(y_l): the sources' best answer and the pivot's own share the chosen side."""
-    return source_share * chosen + (1 - source_share) * chosen_pivot - rejected
+def wrpo_chosen(chosen: Tensor, chosen_pivot: Tensor, source_share: float) -> Tensor:
+    """λ d(y_ws) + (1 − λ) d(y_wp): the sources' best answer and the pivot's own share the chosen side."""
+    return source_share * chosen + (1 - source_share) * chosen_pivot
 
 
 def _furthest_in_probability(scores: Tensor, anchor: Tensor) -> Tensor:

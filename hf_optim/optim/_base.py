@@ -23,7 +23,14 @@ class GradientOptimizer(BaseOptimizer):
     _step_supports_amp_scaling = True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the weights. A step with a non-finite gradient is skipped, with a warning."""
+        """Update the weights. A step with a non-finite gradient is skipped, with a warning.
+
+        Args:
+            closure: Computes the loss and calls `backward`, if that has not been done before.
+
+        Returns:
+            What `closure` returned, or None.
+        """
         loss = None
         if closure is not None:
             self.train()

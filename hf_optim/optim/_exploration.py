@@ -48,6 +48,9 @@ class ExplorationAdaptor(GradientOptimizer):
         alpha: Below 0, the search keeps moving along valleys; above 0, it converges sooner. |alpha| · (1 − beta) < 1.
         beta: The decay rate of the average.
         seed: For the rounding of half-precision weights. It must be the same on all ranks.
+
+    Attributes:
+        base_optimizer: The wrapped `optimizer`.
     """
 
     _name = "exploration_adaptor"
@@ -78,7 +81,12 @@ class ExplorationAdaptor(GradientOptimizer):
 
     @classmethod
     def factory(cls) -> Callable[..., Self]:
-        """For `optimizer_cls_and_kwargs`. `base` is a class, or a name in `torch.optim`, and gets the other options."""
+        """For a trainer's `optimizer_cls_and_kwargs=(ExplorationAdaptor.factory, {"lr": ...})`.
+
+        Returns:
+            A function that takes the model, `alpha`, `beta`, `seed` and `base`. That is the optimizer to wrap: a
+                class, or its name in `torch.optim`, by default `"AdamW"`. It gets all other options.
+        """
         return cls._around_new
 
     @classmethod
@@ -170,7 +178,11 @@ class ExplorationAdaptor(GradientOptimizer):
                 stand_in.data = weight.new_empty(0, dtype=torch.float32)
 
     def state_dict(self) -> dict[str, Any]:
-        """The base optimizer's, with the adaptor's own under one more key."""
+        """The base optimizer's state, with the adaptor's own under one more key.
+
+        Returns:
+            A state that loads with `weights_only=True`, if the base optimizer's does.
+        """
         with self._in_float32():
             inner = self.base_optimizer.state_dict()
         own = super().state_dict()

@@ -103,7 +103,7 @@ class MSAM(DisplacingOptimizer):
 
     def _moving(self) -> list[Slot]:
         """A parameter with momentum is displaced even if it gets no gradient, unless it has been frozen."""
-        return [slot for slot in self._slots() if slot.weight.requires_grad and self.state.get(slot.weight)]
+        return [slot for slot in self._trained() if self.state.get(slot.weight)]
 
     def _displace(self) -> None:
         slots = self._moving()

@@ -139,9 +139,6 @@ class SADL(DisplacingOptimizer):
         for group, rate in zip(self.param_groups, rates, strict=False):
             group["lr"] = rate
 
-    def _trained(self) -> list[Slot]:
-        return [slot for slot in self._slots() if slot.weight.requires_grad]
-
     def _seed(self, slot: Slot, purpose: str = "rounding") -> int:
         # Not from the count of steps, since a rank may skip a local step alone.
         moment = self._progress["round"], self._progress["local_step"]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hf_optim._formats import VERSION_KEY, check_version
 from hf_optim._options import Rule
 from hf_optim._shards import check_layout, group_of, local
 from hf_optim.optim._groups import Group
@@ -34,6 +35,8 @@ class Slot(NamedTuple):
 
 
 class BaseOptimizer(torch.optim.Optimizer):
+    """A subclass that sets `_name` is found by `_names.py`. `_rules` lists its options, for checks and cards."""
+
     # The name under which the state is stored, and configs ask for the optimizer.
     _name: ClassVar[str]
     _rules: ClassVar[dict[str, Rule]]
@@ -53,11 +56,17 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._trainable_at_start = self._trainable_count()
 
     def _trainable_count(self) -> int:
-        return sum(slot.weight.numel() for slot in self._slots() if slot.weight.requires_grad)
+        return sum(slot.weight.numel() for slot in self._trained())
 
     @classmethod
     def factory(cls) -> Callable[..., Self]:
-        """For `optimizer_cls_and_kwargs=(cls.factory, {...})`: Trainer then builds it from the final model."""
+        """For a trainer's `optimizer_cls_and_kwargs=(cls.factory, {"lr": ...})`.
+
+        The trainer then builds the optimizer from its final model, with any adapters and sharding in place.
+
+        Returns:
+            A function that takes the model and the constructor's options.
+        """
         return cls
 
     def _check_options(self, options: Group) -> None:
@@ -66,6 +75,12 @@ class BaseOptimizer(torch.optim.Optimizer):
             options[name] = _plain(options[name])
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, as in torch.
+
+        Args:
+            param_group: `params`, and any options that differ for them. Options of the whole optimizer, such as
+                `seed`, are refused.
+        """
         options = {**self.defaults, **param_group}
         self._check_options(options)
         for name in self._shared_options:
@@ -114,6 +129,9 @@ class BaseOptimizer(torch.optim.Optimizer):
                 yield Slot(weight, group, name, position)
                 position += 1
 
+    def _trained(self) -> list[Slot]:
+        return [slot for slot in self._slots() if slot.weight.requires_grad]
+
     def _seed(self, slot: Slot, purpose: str = "rounding") -> int:
         """Fresh at each step, and the same on every rank and after a resume."""
         return derive_seed(self._shared["seed"], purpose, slot.position, self._progress["step"])
@@ -137,13 +155,23 @@ class BaseOptimizer(torch.optim.Optimizer):
         warnings.warn(f"{type(self).__name__} skipped an update: {report}.", RuntimeWarning, stacklevel=2)
 
     def state_dict(self) -> dict[str, Any]:
-        header = {"optimizer": self._name, "format_version": FORMAT_VERSION, **copy.deepcopy(self._progress)}
+        """What a resumed run needs. Of sharded weights, it holds this rank's part.
+
+        Returns:
+            Torch's `state` and `param_groups`, and a versioned header. It loads with `weights_only=True`.
+        """
+        header = {"optimizer": self._name, VERSION_KEY: FORMAT_VERSION, **copy.deepcopy(self._progress)}
         options = {name: self.defaults[name] for name in self._rules}
         shapes = [list(slot.weight.shape) for slot in self._slots()]
         header |= {"shard": shard} if (shard := self._shard()) else {}
         return {**super().state_dict(), "hf_optim": {**header, "shapes": shapes, "options": options}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved state, whose options win over the constructor's, with a warning.
+
+        Args:
+            state_dict: From `state_dict` of the same kind of optimizer, over parameters of the same shapes.
+        """
         progress = self._checked_progress(state_dict)
         # torch would cast the state to each parameter's dtype, which rounds float32 moments and 8-bit codes.
         super().load_state_dict({**state_dict, "state": {}})
@@ -165,8 +193,7 @@ class BaseOptimizer(torch.optim.Optimizer):
                 f"This state was saved by {writer}, not by {self._name}. Resume with that optimizer, or load only the "
                 "model's weights."
             )
-        if progress.pop("format_version") > FORMAT_VERSION:
-            raise ValueError("This optimizer state was written by a later version of hf_optim. Upgrade to read it.")
+        check_version(progress.pop(VERSION_KEY), FORMAT_VERSION, "This optimizer state")
         if progress.pop("shapes") != [list(slot.weight.shape) for slot in self._slots()]:
             raise ValueError(
                 "This optimizer state belongs to other parameters. Build the model, its adapters and the optimizer as "

@@ -1,6 +1,7 @@
 """What the engine needs to know about a model's architecture."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -54,6 +55,18 @@ def require_causal(config: PreTrainedConfig, classes: list[str], name: str) -> N
 def require_causal_model(model: nn.Module) -> None:
     base = base_model(model)
     require_causal(base.config, [cls.__name__ for cls in type(base).__mro__], base.config.name_or_path or "The model")
+
+
+def has_masked_head(classes: Iterable[str]) -> bool:
+    """Whether one of these class names is that of a masked language model."""
+    return not set(classes).isdisjoint(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values())
+
+
+def keep_4bit_layout(model: nn.Module) -> None:
+    """On some CPUs a 4-bit layer repacks its weights at its first pass in eval mode, which spoils gradients."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -4,8 +4,8 @@ The model's own `forward` runs, under hooks that last for the call. So whatever 
 device map) sees an ordinary pass, and the model is never left patched.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from hf_optim._logging import get_logger
+from hf_optim._patching import replaced
 from hf_optim.scoring import _architecture as architecture
 from hf_optim.scoring._attention import packed_mask
 from hf_optim.scoring._head import LogitTransform, TokenScores, scores_from_hidden, scores_from_logits, target_logits
@@ -68,10 +69,7 @@ class Engine:
         self.dtype = torch.float64 if precise else torch.float32
         self._transform = None if precise else architecture.logit_transform(config)
         self._transform_checked = False
-        for module in self._base.modules():
-            # On some CPUs a 4-bit layer repacks its weights at its first pass in eval mode, which spoils gradients.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                setattr(module, "support_avx512bf16_for_cpu", False)  # noqa: B010
+        architecture.keep_4bit_layout(self._base)
 
     @property
     def device(self) -> torch.device:
@@ -186,16 +184,6 @@ class _HeadTap:
         return logits.shape == expected.shape and torch.allclose(logits.float(), expected, atol=1e-4)
 
 
-@contextmanager
-def _replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def _replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
     # Accelerate's device hooks live in `forward` and call `_old_forward`; they must keep running.
-    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-    previous = vars(module).get(name)
-    vars(module)[name] = forward
-    try:
-        yield
-    finally:
-        if previous is None:
-            del vars(module)[name]
-        else:
-            vars(module)[name] = previous
+    return replaced(module, **{"_old_forward" if hasattr(module, "_old_forward") else "forward": forward})

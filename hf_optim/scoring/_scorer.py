@@ -57,6 +57,9 @@ class Scorer:
         Args:
             prompts: Strings, or lists of `role`/`content` messages.
             completions: For each prompt, a list of one or more completions in the prompt's form.
+
+        Returns:
+            The scores of all completions, in order.
         """
         if isinstance(prompts, str) or not prompts or len(prompts) != len(completions):
             raise ValueError("Pass a non-empty list of prompts, and one list of completions for each prompt.")

@@ -1,16 +1,17 @@
 """One config and one thin trainer per method."""
 
-from hf_optim.trainers._constrained import ConstrainedTrainer
-from hf_optim.trainers._constrained_config import ConstrainedConfig
+from hf_optim.trainers._constrained.config import ConstrainedConfig
+from hf_optim.trainers._constrained.trainer import ConstrainedTrainer
 from hf_optim.trainers._hybrid_cot import HybridCoTConfig, HybridCoTTrainer
-from hf_optim.trainers._infifpo import InfiFPOConfig, InfiFPOTrainer
+from hf_optim.trainers._infifpo.config import InfiFPOConfig
+from hf_optim.trainers._infifpo.trainer import InfiFPOTrainer
 from hf_optim.trainers._mat_agent.config import MATAgentConfig
 from hf_optim.trainers._mat_agent.trainer import MATAgentTrainer
 from hf_optim.trainers._pazo import PaZOTrainer
 from hf_optim.trainers._pazo_config import PaZOConfig
 from hf_optim.trainers._pazo_mixin import PaZOMixin
-from hf_optim.trainers._pro import PROTrainer
-from hf_optim.trainers._pro_config import PROConfig
+from hf_optim.trainers._pro.config import PROConfig
+from hf_optim.trainers._pro.trainer import PROTrainer
 
 __all__ = [
     "ConstrainedConfig",

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from transformers import TrainingArguments
 
+from hf_optim._fields import option
 from hf_optim._secrets import guarded, redacted
-from hf_optim.optim._names import check_options, optimizer_class
+from hf_optim.optim._names import check_options, gradient_optimizers, optimizer_class
 from hf_optim.scoring._checkpoints import has_fast_bfloat16
 from hf_optim.trainers._sharding import asks_for, check_back_end
 
@@ -49,30 +50,22 @@ class CheckedArguments(_Parent):
         """`args` as this class, without running the parents' `__post_init__` on it a second time."""
         adopted = object.__new__(cls)
         # Unless something must differ the two share their state, so that later edits of `args` count, as in TRL.
-        adopted.__dict__ = {**cls._defaults(), **vars(args), **changes} if changes else vars(args)
+        adopted.__dict__ = {**_defaults(cls), **vars(args), **changes} if changes else vars(args)
         return adopted
 
-    @classmethod
-    def _defaults(cls) -> dict[str, Any]:
-        return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(cls)}
-
     def _is_set(self, name: str) -> bool:
-        defaults = self._defaults()
-        return name in defaults and getattr(self, name) != defaults[name]
+        return is_set(self, name)
 
     def _check(self) -> None:
         """Refuse what the trainer would not honour. Trainers call this again, as fields may be set later."""
-        for name, reason in self._unsupported.items():
-            if self._is_set(name):
-                raise ValueError(f"`{name}={getattr(self, name)!r}` is not supported: {reason}. Remove it.")
+        refuse_options(self, {name: reason for name, reason in self._unsupported.items() if self._is_set(name)})
         check_back_end(self)
 
 
 @dataclass
 class OptimizerArguments(CheckedArguments):
-    optimizer: str | None = field(
-        default=None,
-        metadata={"help": "sara, sadl, msam, alto or exploration_adaptor. By default adamw, or what `optim` names."},
+    optimizer: str | None = option(
+        None, f"One of {', '.join(gradient_optimizers())}. By default adamw, or what `optim` names."
     )
     optimizer_kwargs: dict[str, Any] | str | None = field(
         default=None,
@@ -80,7 +73,7 @@ class OptimizerArguments(CheckedArguments):
             "help": "Its options, as JSON in a flag. `learning_rate`, `weight_decay` and `seed` apply to it too."
         },
     )
-    logging_nan_inf_filter: bool = field(default=False, metadata={"help": "True would log a diverged loss as 0."})
+    logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
 
     def _check(self) -> None:
         super()._check()
@@ -128,6 +121,23 @@ class OptimizerArguments(CheckedArguments):
             raise ValueError(
                 f"With `per_layer`, the whole gradient never exists. Remove it, or {' and '.join(needed)}."
             )
+
+
+def _defaults(config_class: type[TrainingArguments]) -> dict[str, Any]:
+    return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(config_class)}
+
+
+def is_set(args: TrainingArguments, name: str) -> bool:
+    """Whether the config has this option, with another value than its default."""
+    defaults = _defaults(type(args))
+    return name in defaults and getattr(args, name) != defaults[name]
+
+
+def refuse_options(args: TrainingArguments, reasons: Mapping[str, str]) -> None:
+    """Raise for the first of these options that is set."""
+    for name, reason in reasons.items():
+        if is_set(args, name):
+            raise ValueError(f"`{name}={getattr(args, name)!r}` is not supported: {reason}. Remove it.")
 
 
 def as_mapping(name: str, value: Any) -> dict[str, Any]:

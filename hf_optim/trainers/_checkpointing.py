@@ -18,6 +18,7 @@ from transformers import TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
 from hf_optim._logging import get_logger
+from hf_optim._patching import replaced
 from hf_optim._shards import is_sharded
 from hf_optim.optim import SADL
 from hf_optim.scoring._architecture import base_model, is_transformers_model
@@ -49,12 +50,12 @@ class Checkpointing(_Parent):
             for value in given
             if isinstance(value, nn.Module)
         )
-        with _replaced(config, save_only_model=config.save_only_model or is_refused):
+        with replaced(config, save_only_model=config.save_only_model or is_refused):
             super().__init__(*args, **kwargs)
         save_on_every_disk(self.args)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with _replaced(self, is_fsdp_enabled=False):  # its sharded state dict would save no model at all
+        with replaced(self, is_fsdp_enabled=False):  # its sharded state dict would save no model at all
             super().save_model(output_dir, _internal_call)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
@@ -150,7 +151,7 @@ def saving_live_names(model: nn.Module) -> Iterator[None]:
         yield
         return
     base = base_model(model)
-    with _replaced(base, save_pretrained=partial(base.save_pretrained, save_original_format=False)):
+    with replaced(base, save_pretrained=partial(base.save_pretrained, save_original_format=False)):
         yield
 
 
@@ -198,19 +199,7 @@ def _saving_alone(model: Any) -> Iterator[None]:
     base = base_model(model)
     sharding = vars(base.config).pop("distributed_config", None)
     try:
-        with _replaced(base, should_save_on_this_rank=bool):
+        with replaced(base, should_save_on_this_rank=bool):
             yield
     finally:
         vars(base.config).update({} if sharding is None else {"distributed_config": sharding})
-
-
-@contextmanager
-def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    earlier = {name: vars(owner).pop(name) for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(earlier)

@@ -1,12 +1,14 @@
 """What the configs of all preference trainers share."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from trl import DPOConfig
 
+from hf_optim._fields import option
+from hf_optim.losses._pairwise import pair_losses
 from hf_optim.scoring._architecture import name_of
 from hf_optim.trainers._arguments import OptimizerArguments
 
@@ -26,13 +28,25 @@ _UNSUPPORTED = {
 class PreferenceConfig(OptimizerArguments, DPOConfig):
     _unsupported = OptimizerArguments._unsupported | _UNSUPPORTED
 
-    cache_dir: str | None = field(
-        default=None,
-        metadata={"help": "Folder for cached scores. By default $HF_OPTIM_CACHE, or hf_optim in $HF_HOME."},
+    cache_dir: str | None = option(
+        None, "Folder for cached scores. By default $HF_OPTIM_CACHE, or hf_optim in $HF_HOME."
     )
+
+    @property
+    def _weighted_losses(self) -> list[tuple[str, float]]:
+        return list(zip(self.loss_type, self.loss_weights or [1.0] * len(self.loss_type), strict=True))
+
+    def _check_losses(self, *own: str) -> None:
+        """For a method that takes any loss on pairs, and its `own` beside them."""
+        known = [*pair_losses(), *own]
+        if not self.loss_type or not set(self.loss_type) <= set(known):
+            raise ValueError(f"`loss_type={self.loss_type}` is not supported. Choose from {known}.")
+        if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_type):
+            raise ValueError(f"`loss_weights={self.loss_weights}` must have one weight for each of {self.loss_type}.")
 
     def _check(self) -> None:
         super()._check()
+        self.loss_type: list[str] = [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
         if self.train_sampling_strategy == "batch_rebalance":
             raise ValueError("`train_sampling_strategy='batch_rebalance'` is not supported. Use 'group_by_length'.")
         if self.accelerator_config.dispatch_batches:

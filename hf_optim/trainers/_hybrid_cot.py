@@ -15,21 +15,20 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 from trl import DPOConfig
 
+from hf_optim._fields import option
 from hf_optim._logging import get_logger
-from hf_optim.losses._infifpo import sigmoid_loss
 from hf_optim.scoring._reasoning_encoder import ReasoningEncoder
 from hf_optim.scoring._truncation import WHOLE
 from hf_optim.synthesis._bilevel import LEVELS, POOLS, Pairing, bilevel_pairs
 from hf_optim.synthesis._columns import text_of
 from hf_optim.trainers._config import PreferenceConfig, default_output_dir
-from hf_optim.trainers._metrics import RunningMeans, ScoredRows
-from hf_optim.trainers._pairs import grade_pair, standard_pairs
-from hf_optim.trainers._preference import PreferenceTrainer
+from hf_optim.trainers._pairs import grade_pair, loss_of_pairs, standard_pairs
+from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._preference.trainer import PreferenceTrainer
 from hf_optim.trainers._rows import Row, Rows, with_column
 
 logger = get_logger(__name__)
 
-_SIDES = ("chosen", "rejected")
 _LEVEL_COLUMN = "level_index"
 _MEASURED_ROWS = 1000
 
@@ -38,12 +37,11 @@ _MEASURED_ROWS = 1000
 class HybridCoTConfig(PreferenceConfig):
     """`trl.DPOConfig` with the paper's `max_length`, and the options of `build_bilevel_pairs`."""
 
-    max_length: int | None = field(default=4096, metadata={"help": "Longer pairs lose their end, and are counted."})
-    group_pairs: int = field(default=4, metadata={"help": "The most pairs of a problem that set style against style."})
-    instance_pairs: int = field(default=2, metadata={"help": "The most pairs of a problem that teach brevity."})
-    epsilon: float | None = field(
-        default=None,
-        metadata={"help": "The gain in accuracy above which the long style is preferred. By default half a sample."},
+    max_length: int | None = option(4096, "Longer pairs lose their end, and are counted.")
+    group_pairs: int = option(4, "The most pairs of a problem that set style against style.")
+    instance_pairs: int = option(2, "The most pairs of a problem that teach brevity.")
+    epsilon: float | None = option(
+        None, "The gain in accuracy above which the long style is preferred. By default half a sample."
     )
     pools: str = field(
         default="script", metadata={"help": "Draw pairs as the authors' script or their paper does.", "choices": POOLS}
@@ -51,15 +49,13 @@ class HybridCoTConfig(PreferenceConfig):
 
     @property
     def _pairing(self) -> Pairing:
-        return Pairing(**{option.name: getattr(self, option.name) for option in fields(Pairing)})
+        return Pairing(**{item.name: getattr(self, item.name) for item in fields(Pairing)})
 
     def _check(self) -> None:
         super()._check()
-        self.loss_type: list[str] = [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
-        if sorted(self.loss_type) not in (["sigmoid"], ["sft", "sigmoid"]):
-            raise ValueError(
-                f"`loss_type={self.loss_type}` is not supported. Remove it for plain DPO, or use ['sigmoid', 'sft']."
-            )
+        self._check_losses("sft")
+        if set(self.loss_type) == {"sft"}:
+            raise ValueError("`loss_type=['sft']` would ignore the rejected answers. Use ['sigmoid', 'sft'].")
         self._pairing  # noqa: B018
 
 
@@ -106,7 +102,7 @@ class HybridCoTTrainer(PreferenceTrainer):
             model,
             ref_model,
             args if isinstance(args, HybridCoTConfig) else HybridCoTConfig._adopt(args),
-            grader=partial(grade_pair, sides=_SIDES),
+            grader=grade_pair,
             data_collator=data_collator,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
@@ -124,7 +120,7 @@ class HybridCoTTrainer(PreferenceTrainer):
         if not {"style", "correct"} & set(columns) or ("chosen" in columns and "completion" not in columns):
             if name == "train" and self.args._pairing != Pairing():
                 raise ValueError("The train data holds ready pairs, so remove the options that build them.")
-            return standard_pairs(rows, name, _SIDES)
+            return standard_pairs(rows, name)
         if isinstance(rows, IterableDataset):
             raise ValueError("Samples are grouped by prompt, which a stream cannot be. Stream the ready pairs instead.")
         if "num_tokens" not in columns and "completion" in columns:
@@ -154,15 +150,18 @@ class HybridCoTTrainer(PreferenceTrainer):
     def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
         ratios = rows.logps - rows.reference_logps
         margins = ratios[:, 0] - ratios[:, 1]
-        terms = {"sigmoid": sigmoid_loss(margins, self.args.beta), "sft": -rows.logps[:, 0] / self._chosen_length}
-        weighted = zip(self.args.loss_type, self.args.loss_weights or [1.0, 1.0], strict=False)
-        losses = torch.stack([weight * terms[name] for name, weight in weighted]).sum(0)
+        losses = torch.stack([weight * self._term(rows, name) for name, weight in self.args._weighted_losses]).sum(0)
         for index, level in enumerate(LEVELS):
             weights = inputs["counted"] * (inputs[_LEVEL_COLUMN] == index)
             means.add(f"{level}/loss", losses, weights)
             means.add(f"{level}/margins", self.args.beta * margins, weights)
             means.add(f"{level}/accuracies", margins > 0, weights)
         return losses
+
+    def _term(self, rows: ScoredRows, loss_type: str) -> Tensor:
+        if loss_type == "sft":
+            return -rows.logps[:, 0] / self._chosen_length
+        return loss_of_pairs(rows, loss_type, self.args.beta)
 
     def _method_details(self) -> dict[str, Any]:
         return {"counts": self._counts}

@@ -10,8 +10,8 @@ from transformers import Trainer, TrainingArguments
 
 from hf_optim.scoring._architecture import is_transformers_model, name_of
 from hf_optim.scoring._fingerprint import digest, digest_model, digest_rows, digest_tensors
-from hf_optim.trainers._preference import REFERENCE_COLUMN
 from hf_optim.trainers._recording import Recording
+from hf_optim.trainers._rows import REFERENCE_COLUMN
 from hf_optim.trainers._source_scores import SOURCE_COLUMN
 
 _IDLE_PREFIXES = ("hub_", "log", "save_", "dataloader_num", "dataloader_p", "ddp_", "trackio")

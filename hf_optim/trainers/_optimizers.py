@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from hf_optim import optim
 from hf_optim.optim import SADL, SARA
+from hf_optim.optim._names import optimizers
 from hf_optim.trainers._arguments import OptimizerArguments
 
 
@@ -57,7 +57,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
 def method_of(name: str | None) -> str | None:
     """The outermost of our optimizers in a name, or None for any other."""
     first = (name or "").partition(" ")[0]
-    return first if first in optim.__all__ else None
+    return first if any(kind.__name__ == first for kind in optimizers().values()) else None
 
 
 def coming_method(trainer: Any) -> str | None:

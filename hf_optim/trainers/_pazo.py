@@ -20,10 +20,8 @@ from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._pazo_config import PaZOConfig, as_pazo_config
 from hf_optim.trainers._pazo_mixin import PaZOMixin
 from hf_optim.trainers._recording import Recording
-from hf_optim.trainers._text_tasks import NO_LABEL, MaskedChoices, TextTask, task_for
+from hf_optim.trainers._text_tasks import NO_LABEL, STREAM_ROWS_CHECKED, MaskedChoices, TextTask, task_for
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs
-
-_STREAM_ROWS_CHECKED = 100
 
 
 class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
@@ -31,16 +29,18 @@ class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
 
     It takes whatever Trainer takes. Given no `data_collator`, it also reads text rows itself:
 
-    - `prompt` + `completion`, for a causal language model;
+    - `text`, `messages`, or `prompt` + `completion`, for a causal language model;
     - `prompt` + `choices` + `label`, for a causal or a masked one. Evaluation then reports `eval_accuracy`.
 
     `compute_loss_func` needs no gradient.
 
     Args:
         model: A model, or its name or folder.
-        args: A `PaZOConfig`, or plain `TrainingArguments`.
+        args: A `PaZOConfig`, or plain `TrainingArguments` or an `SFTConfig`.
         peft_config: An adapter to add and train.
         quantization_config: For a model given by name. It needs a `peft_config`.
+
+    The other arguments are `Trainer`'s.
     """
 
     _method = "pazo"
@@ -108,7 +108,7 @@ class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
                 self._start_task()
         self._may_read_text = self._task is not None
         if self._task is not None:
-            self._task.check(rows if is_indexed else islice(rows, _STREAM_ROWS_CHECKED), name, needs_labels)
+            self._task.check(rows if is_indexed else islice(rows, STREAM_ROWS_CHECKED), name, needs_labels)
 
     def _start_task(self) -> None:
         assert self._kind is not None
@@ -129,7 +129,7 @@ class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
             "compute_loss_func": self.compute_loss_func and (not self._has_choices or args.objective != "loss"),
             "compute_metrics": self.compute_metrics and not self._has_choices,
         }
-        for name in (name for name, is_set in idle.items() if is_set):
+        for name in (name for name, applies in idle.items() if applies):
             raise ValueError(f"`{name}` does not work with these text rows. Remove it, or tokenise them yourself.")
         if self._has_choices and not isinstance(self.compute_metrics, _WithAccuracy):
             self.compute_metrics = _WithAccuracy(self.compute_metrics)

@@ -1,22 +1,24 @@
 """PaZO's config, and the optimizer options that any trainer's config amounts to."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
+from trl import SFTConfig
 
+from hf_optim._fields import option
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, one_of, optional
 from hf_optim.optim import PaZO
-from hf_optim.trainers._arguments import CheckedArguments, as_mapping
+from hf_optim.trainers._arguments import CheckedArguments, as_mapping, is_set, refuse_options
+from hf_optim.trainers._checks import refuse
 from hf_optim.trainers._sharding import asks_for
 
 logger = get_logger(__name__)
 
 RELATIVE_LR = 5e-3
 OWN_OPTIONS = ("probe_size", "preconditioner", "relative_lr", "directions", "adaptation_rate")
-_NO_GRADIENT = "there is no gradient"
 _OWN_OPTIMIZER = "the optimizer is PaZO"
 _UNSUPPORTED = {
     **dict.fromkeys(("optim", "optim_args", "optim_target_modules", "optimizer", "optimizer_kwargs"), _OWN_OPTIMIZER),
@@ -26,43 +28,41 @@ _UNSUPPORTED = {
     "neftune_noise_alpha": "probes run without training noise",
     "fp16": "its scaler needs a backward pass. Load the model in float16 or bfloat16, or set `bf16=True`",
 }
+# What an `SFTConfig` can ask for that would change the rows or their loss.
+_SFT_OPTIONS = (
+    *("assistant_only_loss", "chat_template_path", "dataset_kwargs", "dataset_text_field", "eos_token", "eval_packing"),
+    *("loss_type", "packing", "router_aux_loss_coef", "shuffle_dataset", "truncation_mode"),
+)
+_NEEDS_SFT = "it takes an `SFTTrainer`, which `PaZOMixin` can make forward-only"
 
 
 @dataclass
 class PaZOConfig(CheckedArguments, TrainingArguments):
     """`transformers.TrainingArguments` with PaZO's options, and defaults that suit them."""
 
-    learning_rate: float | None = field(
-        default=None,
-        metadata={"help": f"As in MeZO, unless `relative_lr`. By default a relative rate of {RELATIVE_LR}."},
+    learning_rate: float | None = option(
+        None, f"As in MeZO, unless `relative_lr`. By default a relative rate of {RELATIVE_LR}."
     )
-    lr_scheduler_type: str = field(default="constant_with_warmup", metadata={"help": "As in Transformers."})
-    per_device_train_batch_size: int = field(default=16, metadata={"help": "As in Transformers."})
-    logging_nan_inf_filter: bool = field(default=False, metadata={"help": "True would log a diverged loss as 0."})
-    relative_lr: bool | None = field(
-        default=None,
-        metadata={
-            "help": "Read `learning_rate` as the amount by which a step lowers its own batch's loss. By default true "
-            "only if `learning_rate` is not set."
-        },
+    lr_scheduler_type: str = option("constant_with_warmup", "As in Transformers.")
+    per_device_train_batch_size: int = option(16, "As in Transformers.")
+    logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
+    relative_lr: bool | None = option(
+        None,
+        "Read `learning_rate` as the amount by which a step lowers its own batch's loss. By default true "
+        "only if `learning_rate` is not set.",
     )
-    probe_size: float | None = field(
-        default=None,
-        metadata={"help": "How far a probe goes. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."},
+    probe_size: float | None = option(
+        None, "How far a probe goes. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."
     )
-    preconditioner: str = field(default="block", metadata={"help": "block, tensor, element, hizoo or mezo."})
-    adaptation_rate: float | None = field(default=None, metadata={"help": "How fast the preconditioner moves."})
-    directions: int = field(default=1, metadata={"help": "Directions to average in a step, at two passes each."})
-    objective: str = field(
-        default="loss", metadata={"help": "For rows with choices: the cross-entropy `loss`, or `accuracy` itself."}
-    )
-    max_length: int | None = field(
-        default=None, metadata={"help": "Text rows are cut to this many tokens. By default the model's context."}
-    )
+    preconditioner: str = option("block", "block, tensor, element, hizoo or mezo.")
+    adaptation_rate: float | None = option(None, "How fast the preconditioner moves.")
+    directions: int = option(1, "Directions to average in a step, at two passes each.")
+    objective: str = option("loss", "For rows with choices: the cross-entropy `loss`, or `accuracy` itself.")
+    max_length: int | None = option(None, "Text rows are cut to this many tokens. By default the model's context.")
     model_init_kwargs: dict[str, Any] | str | None = field(
         default=None, metadata={"help": "For `from_pretrained`, if the model is given by name."}
     )
-    trust_remote_code: bool = field(default=False, metadata={"help": "Run code from the model's repository."})
+    trust_remote_code: bool = option(False, "Run code from the model's repository.")
 
     def _check(self) -> None:
         super()._check()
@@ -74,27 +74,21 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
         PaZO([torch.zeros(1)], **pazo_options(self, None, {}))
 
 
-def is_changed(args: TrainingArguments, name: str) -> bool:
-    defaults = {item.name: item.default for item in fields(args)}
-    return name in defaults and getattr(args, name) != defaults[name]
-
-
 def check_forward_only(args: TrainingArguments) -> None:
-    for name, reason in _UNSUPPORTED.items():
-        if is_changed(args, name):
-            raise ValueError(f"Remove `{name}={getattr(args, name)!r}`: {reason}.")
-    if args.max_grad_norm and is_changed(args, "max_grad_norm"):
-        raise ValueError(f"Remove `max_grad_norm={args.max_grad_norm!r}`: {_NO_GRADIENT} to clip.")
-    if asks_for(args, "deepspeed"):
-        raise ValueError("DeepSpeed needs a backward pass. Use FSDP2 to shard the weights.")
-    if args.n_gpu > 1:
-        raise ValueError("PaZO needs a process for each GPU. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES.")
+    refuse_options(
+        args, _UNSUPPORTED | ({"max_grad_norm": "there is no gradient to clip"} if args.max_grad_norm else {})
+    )
+    problems = {
+        "DeepSpeed needs a backward pass. Use FSDP2 to shard the weights.": asks_for(args, "deepspeed"),
+        "PaZO needs a process for each GPU. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
+    }
+    refuse(problems)
 
 
 def pazo_options(args: TrainingArguments, adapter: Any, given: dict[str, Any]) -> dict[str, Any]:
     """PaZO's arguments. A config's own default learning rate is for backpropagation, and is passed over."""
     options = {name: getattr(args, name, None) for name in OWN_OPTIONS}
-    options["lr"] = args.learning_rate if is_changed(args, "learning_rate") else None
+    options["lr"] = args.learning_rate if is_set(args, "learning_rate") else None
     options = {name: value for name, value in (options | given).items() if value is not None}
     is_relative = options.get("relative_lr", "lr" not in options)
     # MeZO's sizes. Accuracy changes in jumps, which a small probe would seldom reach.
@@ -109,7 +103,11 @@ def as_pazo_config(args: TrainingArguments) -> PaZOConfig:
         return args
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"`args` must be a `PaZOConfig` or `TrainingArguments`, not {type(args).__name__}.")
-    if is_changed(args, "learning_rate"):
+    if isinstance(args, SFTConfig):
+        refuse_options(args, {name: _NEEDS_SFT for name in _SFT_OPTIONS if getattr(args, name, None) is not None})
+        if args.completion_only_loss is False:
+            refuse_options(args, {"completion_only_loss": _NEEDS_SFT})
+    if is_set(args, "learning_rate"):
         return PaZOConfig._adopt(args)
     warn_of_default_rate(args, "a `PaZOConfig`")
     return PaZOConfig._adopt(args, learning_rate=None)

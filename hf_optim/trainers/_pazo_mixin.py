@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
 from hf_optim.optim import PaZO
+from hf_optim.trainers._arguments import is_set
 from hf_optim.trainers._optimizers import check_optimizer, layers_of
 from hf_optim.trainers._pazo_config import (
     OWN_OPTIONS,
     check_forward_only,
-    is_changed,
     pazo_options,
     warn_of_default_rate,
 )
@@ -34,8 +34,12 @@ class PaZOMixin(_Parent):
 
         class ForwardOnlySFTTrainer(PaZOMixin, trl.SFTTrainer): ...
 
-    The constructor gains the keyword `pazo_kwargs`, for `PaZO`'s options. If neither they nor the config set a
-    learning rate, a relative one is used. Dropout is off during probes.
+    The trainer's loss must come from `compute_loss`. Dropout is off during probes.
+
+    Args:
+        *args: The trainer's own.
+        pazo_kwargs: `PaZO`'s options. If neither they nor the config set a learning rate, a relative one is used.
+        **kwargs: The trainer's own.
     """
 
     def __init__(self, *args: Any, pazo_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
@@ -53,7 +57,7 @@ class PaZOMixin(_Parent):
                 "PaZO does not support fp16 mixed precision. Launch with `--mixed_precision bf16` or `no`."
             )
         if self.optimizer is not None:
-            if idle := [*self._pazo_kwargs, *(name for name in OWN_OPTIONS if is_changed(self.args, name))]:
+            if idle := [*self._pazo_kwargs, *(name for name in OWN_OPTIONS if is_set(self.args, name))]:
                 raise ValueError(f"`{idle[0]}` has no effect beside `optimizers`. Pass it to that `PaZO`.")
             self._pazo()
             check_optimizer(self.optimizer, self.model)
@@ -73,7 +77,7 @@ class PaZOMixin(_Parent):
                 raise ValueError("`optimizer_cls_and_kwargs` must name `PaZO`, as there are no gradients. Remove it.")
             adapter = getattr(model, "active_peft_config", None)
             given = {**given, **self._pazo_kwargs}
-            has_default_rate = self.args.learning_rate is not None and not is_changed(self.args, "learning_rate")
+            has_default_rate = self.args.learning_rate is not None and not is_set(self.args, "learning_rate")
             if has_default_rate and given.keys().isdisjoint(("lr", "relative_lr")):
                 warn_of_default_rate(self.args, "`pazo_kwargs`, as `lr`")
             self.optimizer = PaZO(model, **pazo_options(self.args, adapter, given))

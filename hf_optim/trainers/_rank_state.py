@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from hf_optim._formats import VERSION_KEY, check_version
 from hf_optim._shards import like, local, reshard
 
 FORMAT_VERSION = 1
@@ -24,14 +25,13 @@ def save_rank_state(file: Path, model: nn.Module, optimizer: Any, scheduler: Any
     plain = {index: {k: local(v) if isinstance(v, Tensor) else v for k, v in entry.items()} for index, entry in entries}
     content = {"weights": _own_tensors(model), "optimizer": {**state, "state": plain}, "sharded": sharded}
     file.parent.mkdir(parents=True, exist_ok=True)
-    torch.save({"format_version": FORMAT_VERSION, **content, "scheduler": scheduler.state_dict()}, file)
+    torch.save({VERSION_KEY: FORMAT_VERSION, **content, "scheduler": scheduler.state_dict()}, file)
 
 
 @torch.no_grad()
 def load_rank_state(file: Path, model: nn.Module, optimizer: Any = None, scheduler: Any = None) -> None:
     content = torch.load(file, map_location="cpu", weights_only=True, mmap=optimizer is None)
-    if content["format_version"] > FORMAT_VERSION:
-        raise ValueError(f"{file} was written by a later version of hf_optim. Upgrade to read it.")
+    check_version(content[VERSION_KEY], FORMAT_VERSION, file)
     own, stored = _own_tensors(model), content["weights"]
     if {name: tensor.shape for name, tensor in own.items()} != {name: tensor.shape for name, tensor in stored.items()}:
         raise ValueError(

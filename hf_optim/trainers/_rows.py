@@ -25,6 +25,7 @@ Grader = Callable[[Row], tuple[list[Text], list[float]]]
 
 SIDES = ("chosen", "rejected", "chosen_pivot")
 ENCODED_COLUMNS = ["row_index", "prompt_ids", "completion_ids", "grades"]
+REFERENCE_COLUMN = "reference_logps"
 
 
 @dataclass

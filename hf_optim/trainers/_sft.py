@@ -1,12 +1,13 @@
 """TRL's `SFTTrainer` with an optimizer by name, a run record and a card, for the pretrain and sft recipes."""
 
 from collections.abc import Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from trl import SFTConfig, SFTTrainer
 
+from hf_optim._fields import option
 from hf_optim.trainers._arguments import OptimizerArguments
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._recording import Recording
@@ -21,9 +22,9 @@ class NamedOptimizerSFTConfig(OptimizerArguments, SFTConfig):
 class PretrainingConfig(NamedOptimizerSFTConfig):
     """The same, with the text cut into full rows."""
 
-    packing: bool = field(default=True, metadata={"help": "Join the texts, and cut them into rows of `max_length`."})
-    packing_strategy: str = field(default="wrapped", metadata={"help": "As in TRL."})
-    learning_rate: float = field(default=1e-3, metadata={"help": "The peak learning rate."})
+    packing: bool = option(True, "Join the texts, and cut them into rows of `max_length`.")
+    packing_strategy: str = option("wrapped", "As in TRL.")
+    learning_rate: float = option(1e-3, "The peak learning rate.")
 
     def _check(self) -> None:
         super()._check()

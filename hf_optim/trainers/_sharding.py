@@ -15,6 +15,7 @@ from transformers import TrainingArguments
 from hf_optim._shards import check_layout, is_sharded, whole
 from hf_optim.optim._sadl import SHARDING_OBSTACLE
 from hf_optim.scoring._sharding import shard_blocks
+from hf_optim.trainers._checks import refuse
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -58,9 +59,7 @@ def check_back_end(args: TrainingArguments) -> None:
                 zero.get("stage") == 3 and not zero.get("stage3_gather_16bit_weights_on_model_save")
             ),
         }
-    for message, applies in problems.items():
-        if applies:
-            raise ValueError(message)
+    refuse(problems)
 
 
 class Sharding(_Parent):

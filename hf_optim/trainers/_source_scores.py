@@ -16,12 +16,12 @@ import torch
 from datasets import Dataset, IterableDataset
 from torch import Tensor
 
+from hf_optim._formats import check_version
 from hf_optim._logging import get_logger
 from hf_optim.scoring._encoding import Encoded, Example
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._sources import Source
-from hf_optim.trainers._preference import REFERENCE_COLUMN
-from hf_optim.trainers._rows import Row, RowEncoder, Rows, with_column
+from hf_optim.trainers._rows import REFERENCE_COLUMN, Row, RowEncoder, Rows, with_column
 
 logger = get_logger(__name__)
 
@@ -130,9 +130,9 @@ class SourceScorer:
         own = list(_carried_by(row))
         if not set(names) <= set(own):
             raise ValueError(f"{where} has scores of {own}, not of all of {names}. Run `hf-optim score` on it again.")
-        stamp = row.get("fuse_stamp")
-        if stamp and not stamp.startswith(f"{_STAMP_VERSION}:"):
-            raise ValueError(f"{where} was scored by a later hf_optim (`fuse_stamp` is {stamp!r}). Upgrade it.")
+        stamp = row.get("fuse_stamp") or ""
+        if (version := stamp.partition(":")[0]).isdecimal():
+            check_version(int(version), _STAMP_VERSION, f"{where}, with its `fuse_stamp`,")
         # Rows scored with `chosen_pivot` also serve a loss that does not read it, hence the prefix.
         if stamp and not stamp.startswith(self._stamp(row)):
             raise ValueError(

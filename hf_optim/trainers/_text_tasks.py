@@ -1,4 +1,4 @@
-"""The text rows that PaZOTrainer reads itself: completions to learn, and choices to rank."""
+"""The text rows that PaZOTrainer reads itself: text to learn, and choices to rank."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from hf_optim._logging import get_logger
 from hf_optim.data._errors import brief
-from hf_optim.scoring._architecture import base_model, context_length, virtual_tokens
+from hf_optim.scoring._architecture import base_model, context_length, has_masked_head, virtual_tokens
 from hf_optim.scoring._encoding import Encoded, Encoder, Example, template_kwargs_of
 from hf_optim.scoring._engine import Engine
 
@@ -20,8 +19,10 @@ logger = get_logger(__name__)
 
 Row = Mapping[str, Any]
 Inputs = dict[str, Any]
+STREAM_ROWS_CHECKED = 100
 MASK = "<mask>"
 NO_LABEL = -1  # as in GLUE's test splits
+_MODEL_INPUTS = {"input_ids", "inputs_embeds", "pixel_values", "input_features"}
 _LABEL_MISSING = "`label` is missing or −1. Use a split with labels; in a recipe, set `dataset_test_split`."
 
 
@@ -80,7 +81,7 @@ class TextTask:
     def _cells(self, row: Row) -> list[Any]:
         if empty := [name for name in self.columns if row.get(name) is None and name != "label"]:
             raise ValueError(f"`{empty[0]}` is missing. Each row needs {', '.join(self.columns)}.")
-        if not isinstance(row["prompt"], str | list):
+        if "prompt" in self.columns and not isinstance(row["prompt"], str | list):
             raise ValueError(f"`prompt` is {brief(row['prompt'])}, but must be text or a list of messages.")
         cells = (row.get(name) for name in self.columns)
         return [cell.tolist() if isinstance(cell, Tensor | np.ndarray | np.generic) else cell for cell in cells]
@@ -108,7 +109,7 @@ class _CausalTask(TextTask):
 class Completions(_CausalTask):
     """The mean cross-entropy of the completions' tokens."""
 
-    columns = ("prompt", "completion")
+    columns: ClassVar[tuple[str, ...]] = ("prompt", "completion")
 
     def _encode(self, row: Row) -> _Row:
         prompt, completion = self._cells(row)
@@ -120,6 +121,33 @@ class Completions(_CausalTask):
 
     def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
         return Outcome(-self._engine(inputs["tokens"], model).logps.sum())
+
+
+class Texts(Completions):
+    """The same over all tokens but the first, as in TRL's SFT. A long row loses its end."""
+
+    columns = ("text",)
+
+    def _example(self, row: Row) -> Example:
+        (text,) = self._cells(row)
+        if not isinstance(text, str):
+            raise ValueError(f"`text` is {brief(text)}, but must be text.")
+        return Example(text, [""])
+
+    def _encode(self, row: Row) -> _Row:
+        prompt, (completion,) = self._encoder.encode(self._example(row))
+        ids = prompt + completion
+        return _Row(Encoded(ids[:1], [ids[1 : max(self._limit, 2)]]), 0, len(ids) > self._limit)
+
+
+class Conversations(Texts):
+    columns = ("messages",)
+
+    def _example(self, row: Row) -> Example:
+        (turns,) = self._cells(row)
+        if not (isinstance(turns, list) and len(turns) > 1 and all(isinstance(turn, Mapping) for turn in turns)):
+            raise ValueError(f"`messages` is {brief(turns)}, but must be a list of at least two messages.")
+        return Example(turns[:-1], [turns[-1:]], template_kwargs_of(row))
 
 
 class CausalChoices(_CausalTask):
@@ -236,11 +264,16 @@ def _choose(scores: Tensor, inputs: Inputs) -> Outcome:
 
 def task_for(row: Any, model: nn.Module) -> Callable[[nn.Module, Any, int | None], TextTask] | None:
     """How to read rows like this one; None if they are for the model itself, as in Trainer."""
-    if not isinstance(row, Mapping) or "prompt" not in row or "input_ids" in row:
+    if not isinstance(row, Mapping) or not _MODEL_INPUTS.isdisjoint(row):
         return None
     base = base_model(model)
-    is_masked = type(base).__name__ in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() and "choices" in row
-    if not is_masked and (base.config.is_encoder_decoder or not base.can_generate()):
+    is_causal = base.can_generate() and not base.config.is_encoder_decoder
+    if is_causal and not row.keys() & {"completion", "choices", "chosen"} and row.keys() & {"messages", "text"}:
+        return Conversations if "messages" in row else Texts
+    if "prompt" not in row:
+        return None
+    is_masked = has_masked_head([type(base).__name__]) and "choices" in row
+    if not is_masked and not is_causal:
         raise ValueError(
             f"Text rows need a causal language model, or a masked one for choices, and not a {type(base).__name__}. "
             "Tokenise the rows as you would for Trainer."
@@ -250,6 +283,6 @@ def task_for(row: Any, model: nn.Module) -> Callable[[nn.Module, Any, int | None
     if "completion" in row and "label" not in row:
         return Completions
     raise ValueError(
-        f"The rows have the columns {list(row)}. PaZOTrainer reads prompt + completion, or prompt + choices + label. "
-        "For preference feedback, put `PaZOMixin` on `PROTrainer`."
+        f"The rows have the columns {list(row)}. PaZOTrainer reads text, messages, prompt + completion, or prompt + "
+        "choices + label. For preference feedback, put `PaZOMixin` on `PROTrainer`."
     )

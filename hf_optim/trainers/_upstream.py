@@ -9,6 +9,7 @@ from torch import nn
 from transformers import Trainer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+from hf_optim._patching import replaced
 from hf_optim.scoring._architecture import base_model
 
 
@@ -19,7 +20,7 @@ class BareDPOTrainer(DPOTrainer):
         self._tag_names = tags
         own_forward = None if isinstance(model, str) else vars(base_model(model)).get("forward")
         # Given a reference, the parent neither loads one nor copies an adapter; `ref_model` then discards it.
-        with _switched_off(args, "precompute_ref_log_probs", "padding_free"):
+        with replaced(args, precompute_ref_log_probs=False, padding_free=False):
             super().__init__(model, nn.Identity(), args, **kwargs)
         keep_columns(self, columns)
         # A deep copy of a patched model would run the original's weights.
@@ -68,13 +69,3 @@ def uncounted_tokens(trainer: Trainer) -> Iterator[None]:
     vars(trainer).update(before)
     if "_total_train_tokens" in before and "num_tokens" in trainer._metrics["train"]:
         trainer._metrics["train"]["num_tokens"] = [before["_total_train_tokens"]]
-
-
-@contextmanager
-def _switched_off(args: DPOConfig, *names: str) -> Iterator[None]:
-    previous = {name: getattr(args, name) for name in names}
-    vars(args).update(dict.fromkeys(names, False))
-    try:
-        yield
-    finally:
-        vars(args).update(previous)

@@ -5,7 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_optim.losses._infifpo import FUSION_RULES, fuse, ipo_loss, sigmoid_loss, wrpo_margin
+from hf_optim.losses._infifpo import FUSION_RULES, fuse, wrpo_chosen
+from hf_optim.losses._ipo import ipo
+from hf_optim.losses._sigmoid import sigmoid
 
 SIDES = torch.tensor([True, False])
 INITIAL = torch.tensor([-0.8, -1.0])
@@ -35,7 +37,7 @@ def margin_to(reference, now=NOW):
 def test_worked_example(rule, sources, expected):
     fused = fuse(sources, INITIAL, SIDES, rule=rule).score
     margin = margin_to(fused)
-    found = [*fused, margin, sigmoid_loss(margin, 2.5), ipo_loss(margin, 2.5)]
+    found = [*fused, margin, sigmoid.formula(*NOW - fused, 2.5), ipo.formula(*NOW - fused, 2.5)]
     assert [value.item() for value in found] == pytest.approx(expected, abs=1e-6)
 
 
@@ -87,7 +89,7 @@ def test_clipping_asks_for_a_margin_and_max_margin_for_the_largest(case):
 
 def test_the_gradient_reaches_only_the_pivot():
     now, sources = NOW.clone().requires_grad_(), SOURCES.clone().requires_grad_()
-    sigmoid_loss(margin_to(fuse(sources, INITIAL, SIDES).score, now), 2.5).backward()
+    sigmoid.formula(*now - fuse(sources, INITIAL, SIDES).score, 2.5).backward()
     slope = 2.5 / (1 + math.exp(2.5 * -0.5))
     assert now.grad.tolist() == pytest.approx([-slope, slope])
     assert sources.grad is None
@@ -95,12 +97,4 @@ def test_the_gradient_reaches_only_the_pivot():
 
 def test_wrpo_moves_between_the_two_pairs():
     chosen, own, rejected = torch.tensor([0.3, 0.1, -0.2])
-    assert [wrpo_margin(chosen, own, rejected, share).item() for share in (1, 0)] == pytest.approx([0.5, 0.3])
-
-
-@pytest.mark.parametrize("loss", [sigmoid_loss, ipo_loss])
-def test_huge_log_ratios_stay_finite(loss):
-    margin = torch.tensor([-1e4, 1e4], requires_grad=True)
-    values = loss(margin, 2.5)
-    values.sum().backward()
-    assert values.isfinite().all() and margin.grad.isfinite().all()
+    assert [(wrpo_chosen(chosen, own, share) - rejected).item() for share in (1, 0)] == pytest.approx([0.5, 0.3])

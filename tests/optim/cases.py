@@ -1,4 +1,4 @@
-"""The optimizers under test, and small problems for them. An entry in `CASES` gets the whole shared suite."""
+"""The optimizers under test, and small problems for them. An entry in `MAIN` gets the whole shared suite."""
 
 import io
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hf_optim import PaZO
-from hf_optim.optim._names import OPTIMIZERS
+from hf_optim.optim._names import optimizer_class
 from hf_optim.optim._precision import derive_seed
 from hf_optim.optim._sketch import Sketch
 from tests import tiny
@@ -30,7 +30,7 @@ class Case(NamedTuple):
 
     @property
     def kind(self):
-        return OPTIMIZERS[self.name]
+        return optimizer_class(self.name)
 
     def build(self, params, lr=1e-2, **changes):
         return self.kind.factory()(params, lr=lr, **{**self.options, **changes})
@@ -58,7 +58,7 @@ def _msam(base):
     return Case("msam", options, lambda weights: reference.MomentumSAM(weights, warmup=2, **options))
 
 
-# One of each optimizer, for the slower tests.
+# One of each optimizer. `CASES` adds variants, which skip the slower tests.
 MAIN = {
     "sara": Case("sara", {"rank": 3, "update_interval": 3}),
     "sadl": _sadl(),
@@ -79,7 +79,7 @@ CASES = MAIN | {
     "local_steps": _sadl(local_steps=2, local_lr=0.1),
     "sadl_weights": Case("sadl", {"compression": 0.25, "exchange": "weights"}, reference.AdamW),
     "msam_sgd": _msam("sgd"),
-    "adaptor_around_msam": Case("exploration_adaptor", {"base": OPTIMIZERS["msam"], "alpha": 0.5, "beta": 0.01}),
+    "adaptor_around_msam": Case("exploration_adaptor", {"base": optimizer_class("msam"), "alpha": 0.5, "beta": 0.01}),
 }
 
 

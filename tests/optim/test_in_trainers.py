@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 IDS = torch.randint(300, (24, 10), generator=torch.Generator().manual_seed(0))
 ROWS = Dataset.from_dict({"input_ids": IDS.tolist(), "labels": IDS.tolist()})
 DISPLACING = {name: CASES[name] for name in ("msam", "local_steps", "adaptor_around_msam")}
+CITED = ("sara", "sadl", "msam", "alto", "exploration_adaptor")
 
 
 def stock(kind, model, tmp_path, settings=(), **kwargs):
@@ -161,7 +162,7 @@ def test_our_trainers_take_it_by_name_and_the_card_says_so(case, saved, tmp_path
     assert all(weight.any() for name, weight in tiny.weights(trainer.model).items() if "lora_B" in name)
     card = (tmp_path / "out" / "README.md").read_text()
     assert f"| Optimizer | {case.kind.__name__}" in card and "| Optimizer's lr | 0.02 |" in card
-    assert card.count("@inproceedings{") == 2
+    assert card.count("@inproceedings{") == 1 + (case.name in CITED)
     assert len(tiny.logged(trainer, "subspace_overlap")) == (2 if case.name == "sara" else 0)
 
 
@@ -183,7 +184,7 @@ def test_our_trainers_finish_sadls_last_round(callback, saved, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"optimizer": "sarah"}, "Choose from sara, sadl"),
+        ({"optimizer": "sarah"}, "Choose from .*sadl, sara"),
         ({"optimizer": "sara", "optimizer_kwargs": {"rnak": 4}}, "Did you mean `rank`"),
         ({"optimizer": "sara", "optimizer_kwargs": {"rank": -4}}, "`rank` must be"),
         ({"optimizer": "sara", "optimizer_kwargs": "rank=4"}, "must be a mapping"),

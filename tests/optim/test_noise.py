@@ -4,8 +4,8 @@ import shutil
 import pytest
 import torch
 
-from hf_optim.optim import _noise
-from hf_optim.optim._noise import Direction, hashed_normal, normal, shift_range, shift_rows
+from hf_optim.optim._pazo import noise as _noise
+from hf_optim.optim._pazo.noise import Direction, hashed_normal, normal, shift_range, shift_rows
 from hf_optim.optim._precision import derive_seed
 
 CPU, COUNT = torch.device("cpu"), 1 << 20

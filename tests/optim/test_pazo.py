@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from hf_optim import PaZO
-from hf_optim.optim import _preconditioners
-from hf_optim.optim._preconditioners import PRECONDITIONERS
+from hf_optim.optim._pazo import preconditioners as _preconditioners
+from hf_optim.optim._pazo.preconditioners import PRECONDITIONERS
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, through_a_file
 from tests.processes import ROOT

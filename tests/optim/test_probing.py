@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from hf_optim.optim import _probing
-from hf_optim.optim._noise import Direction, normal
-from hf_optim.optim._probing import probing
+from hf_optim.optim._pazo import probes as _probing
+from hf_optim.optim._pazo.noise import Direction, normal
+from hf_optim.optim._pazo.probes import probing
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._engine import Engine
 from tests import tiny

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from hf_optim import SARA
-from hf_optim.optim import _subspace
-from hf_optim.optim._subspace import choose_basis, overlap, sample_indices
+from hf_optim.optim._sara import subspace as _subspace
+from hf_optim.optim._sara.subspace import choose_basis, overlap, sample_indices
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, run, through_a_file
 

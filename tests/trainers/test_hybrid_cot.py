@@ -172,7 +172,8 @@ def test_a_sample_that_was_cut_off_does_not_teach_stopping(any_trainer):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"loss_type": ["ipo"]}, "plain DPO"),
+        ({"loss_type": ["nonsense"]}, "Choose from"),
+        ({"loss_type": ["sft"]}, "ignore the rejected"),
         ({"group_pairs": 2}, "ready pairs"),
         ({"epsilon": -1}, "epsilon"),
         ({"train_dataset": graded().remove_columns("correct")}, "correct"),

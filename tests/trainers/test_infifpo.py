@@ -237,7 +237,7 @@ class NeverTrains(TrainerCallback):
     ("options", "message"),
     [
         ({"source_models": []}, "nothing to fuse"),
-        ({"loss_type": "hinge"}, "loss_type"),
+        ({"loss_type": "nonsense"}, "loss_type"),
         ({"fusion": "maxmargin"}, "max_margin"),
         ({"loss_type": "wrpo"}, "chosen_pivot"),
         ({"train_dataset": tiny.pairs().to_iterable_dataset(), "max_steps": 1}, "hf-optim score"),

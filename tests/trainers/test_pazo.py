@@ -300,6 +300,24 @@ def test_an_option_that_would_be_ignored_is_refused(settings, message, tmp_path)
         build(tmp_path, completion_rows(), settings=settings)
 
 
+@pytest.mark.parametrize("column", ["text", "messages"])
+def test_whole_texts_have_the_loss_of_trls_sft_even_when_cut(column, saved, tmp_path):
+    pairs = tiny.pairs(6, conversational=column == "messages")
+    rows = Dataset.from_list([{column: row["prompt"] + row["chosen"]} for row in pairs])
+    settings = tiny.settings(tmp_path, max_length=14 if column == "text" else 38)
+    ours, theirs = (
+        kind(saved["pivot"], SFTConfig(**settings), train_dataset=rows, eval_dataset=rows).evaluate()["eval_loss"]
+        for kind in (PaZOTrainer, SFTTrainer)
+    )
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.mark.parametrize("option", [{"packing": True}, {"assistant_only_loss": True}, {"completion_only_loss": False}])
+def test_what_only_trls_sft_can_do_is_refused(option, saved, tmp_path):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}.*PaZOMixin"):
+        PaZOTrainer(saved["pivot"], SFTConfig(**tiny.settings(tmp_path, **option)), train_dataset=completion_rows())
+
+
 def test_the_wrong_pairing_of_trainer_and_optimizer_is_refused(tmp_path):
     model = tiny.model()
     with pytest.raises(ValueError, match="AdamW needs gradients"):

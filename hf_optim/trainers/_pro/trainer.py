@@ -20,9 +20,9 @@ from hf_optim.losses._pro import binary_loss, exact_hyper_reward, has_minimum, p
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.trainers._config import default_output_dir
 from hf_optim.trainers._feedback import FEEDBACK_COLUMNS, KINDS, Census, describe_feedback, grade_feedback, unpair
-from hf_optim.trainers._metrics import RunningMeans, ScoredRows
-from hf_optim.trainers._preference import PreferenceTrainer
-from hf_optim.trainers._pro_config import PROConfig, as_pro_config
+from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._preference.trainer import PreferenceTrainer
+from hf_optim.trainers._pro.config import PROConfig, as_pro_config
 from hf_optim.trainers._rows import Row, Rows
 
 logger = get_logger(__name__)

@@ -16,9 +16,9 @@ from hf_optim._shards import is_sharded
 from hf_optim.reporting._record import RunRecord
 from hf_optim.trainers._checks import check_adapter
 from hf_optim.trainers._config import default_output_dir
-from hf_optim.trainers._constrained_barrier import BarrierCallback, check_fit
-from hf_optim.trainers._constrained_config import ConstrainedConfig, as_constrained_config
-from hf_optim.trainers._constrained_rows import RetainedRows, as_groups
+from hf_optim.trainers._constrained.barrier import BarrierCallback, check_fit
+from hf_optim.trainers._constrained.config import ConstrainedConfig, as_constrained_config
+from hf_optim.trainers._constrained.rows import RetainedRows, as_groups
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer
 from hf_optim.trainers._recording import Recording
@@ -40,6 +40,8 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, SFTTrainer):
         args: A `ConstrainedConfig`. With an `SFTConfig`, the limit is the initial robust loss.
         retained_dataset: Rows in any of the parent's layouts, tokenised as its evaluation rows are, but never packed,
             cut or given to `data_collator`. For the worst group and not the worst row, a mapping of names to rows.
+
+    The other arguments are `SFTTrainer`'s.
     """
 
     _method = "constrained"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_optim.optim._noise import Direction, normal, spans
+from hf_optim.optim._pazo.noise import Direction, normal, spans
 from hf_optim.optim._precision import derive_seed, working_dtype, zeros_for
 from hf_optim.optim._state import Slot
 

@@ -9,9 +9,9 @@ from transformers import TrainerCallback
 
 from hf_optim.solvers.sip import robust_loss, worst_case_weights
 from hf_optim.solvers.sip._barrier import inner, multiplier, proportional_travel
-from hf_optim.trainers._constrained_config import ConstrainedConfig, unfit_optimizer
-from hf_optim.trainers._constrained_rows import RetainedRows
-from hf_optim.trainers._optimizers import layers_of, method_of, optimizer_name
+from hf_optim.trainers._constrained.config import UNFIT_OPTIMIZERS, ConstrainedConfig, unfit_optimizer
+from hf_optim.trainers._constrained.rows import RetainedRows
+from hf_optim.trainers._optimizers import layers_of
 
 
 class BarrierCallback(TrainerCallback):
@@ -103,8 +103,8 @@ def check_fit(optimizer: Any) -> None:
     for layer in layers_of(optimizer):
         if getattr(layer, "_per_layer", False):
             raise unfit_optimizer("`per_layer`")
-        if method_of(name := optimizer_name(layer)) in ("MSAM", "SADL", "PaZO") or "ScheduleFree" in str(name):
-            raise unfit_optimizer(str(name))
+        if isinstance(layer, UNFIT_OPTIMIZERS) or "ScheduleFree" in type(layer).__name__:
+            raise unfit_optimizer(type(layer).__name__)
 
 
 def _add(tensors: list[Tensor], others: list[Tensor], factor: float) -> None:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
@@ -16,60 +15,21 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorM
 from trl import DPOConfig
 
 from hf_optim._logging import get_logger
-from hf_optim.losses._infifpo import FUSION_RULES, Fusion, fuse, ipo_loss, sigmoid_loss, wrpo_margin
+from hf_optim.losses._infifpo import Fusion, fuse, wrpo_chosen
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._sources import SourceLike, resolve_sources
-from hf_optim.trainers._config import PreferenceConfig, default_output_dir
-from hf_optim.trainers._metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._config import default_output_dir
+from hf_optim.trainers._infifpo.config import InfiFPOConfig, as_infifpo_config, loss_named
 from hf_optim.trainers._pairs import grade_pair, standard_pairs
-from hf_optim.trainers._preference import REFERENCE_COLUMN, PreferenceTrainer
-from hf_optim.trainers._rows import Rows
+from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._preference.trainer import PreferenceTrainer
+from hf_optim.trainers._rows import REFERENCE_COLUMN, Rows
 from hf_optim.trainers._source_scores import MEAN, SOURCE_COLUMN, SUM, Roster, SourceScorer
 
 logger = get_logger(__name__)
 
-# Whether each loss compares summed log-probabilities or means per token.
-_NORMALISATION = {"sigmoid": SUM, "sigmoid_norm": MEAN, "ipo": MEAN, "wrpo": MEAN}
 _SURVEYED_ROWS = 4096
 _DOMINANT_SHARE = 0.95
-
-
-@dataclass
-class InfiFPOConfig(PreferenceConfig):
-    """`trl.DPOConfig` with InfiFPO's defaults (`loss_type="sigmoid_norm"`, `beta=2.5`) and its own options."""
-
-    loss_type: list[str] = field(
-        default_factory=lambda: ["sigmoid_norm"],
-        metadata={"help": "sigmoid sums log-probabilities; sigmoid_norm, ipo and wrpo average them per token."},
-    )
-    beta: float = field(default=2.5, metadata={"help": "About 2.5 for the averaged losses, and 0.1 for sigmoid."})
-    fusion: str = field(
-        default="max_margin",
-        metadata={"help": "How the sources' scores become one reference.", "choices": FUSION_RULES},
-    )
-    clip_probabilities: bool = field(
-        default=True,
-        metadata={"help": "Let a source only raise the chosen answer's reference, and only lower the rejected one's."},
-    )
-    wrpo_lambda: float = field(
-        default=0.1, metadata={"help": "The wrpo loss's weight on `chosen`; the rest is on `chosen_pivot`."}
-    )
-    wrpo_ramp: bool = field(default=True, metadata={"help": "Raise `wrpo_lambda` linearly from 0 over training."})
-
-    @property
-    def _sides(self) -> list[str]:
-        return ["chosen", "rejected", *(["chosen_pivot"] if "wrpo" in self.loss_type else [])]
-
-    def _check(self) -> None:
-        super()._check()
-        if isinstance(self.loss_type, str):
-            self.loss_type = [self.loss_type]
-        if not self.loss_type or not set(self.loss_type) <= set(_NORMALISATION):
-            raise ValueError(f"`loss_type={self.loss_type}` is not supported. Choose from {list(_NORMALISATION)}.")
-        if self.fusion not in FUSION_RULES:
-            raise ValueError(f"`fusion={self.fusion!r}` is unknown. Choose from {list(FUSION_RULES)}.")
-        if not 0 <= self.wrpo_lambda <= 1:
-            raise ValueError(f"`wrpo_lambda` must lie between 0 and 1, got {self.wrpo_lambda}.")
 
 
 class InfiFPOTrainer(PreferenceTrainer):
@@ -111,7 +71,7 @@ class InfiFPOTrainer(PreferenceTrainer):
         source_models: Sequence[SourceLike] | None = None,
         optimizer_cls_and_kwargs: tuple[Callable[..., Any], dict[str, Any]] | None = None,
     ) -> None:
-        args = _as_infifpo_config(InfiFPOConfig(default_output_dir(model, "InfiFPO")) if args is None else args)
+        args = as_infifpo_config(InfiFPOConfig(default_output_dir(model, "InfiFPO")) if args is None else args)
         self._sources = resolve_sources(source_models, args.trust_remote_code)
         self._roster: Roster = {}
         self._pivot_is_a_source = any(source.model is model for source in self._sources)
@@ -138,7 +98,7 @@ class InfiFPOTrainer(PreferenceTrainer):
 
     def _annotate(self, splits: dict[str, Rows]) -> dict[str, Rows]:
         args = self.args
-        needed = {_NORMALISATION[name] for name in args.loss_type}
+        needed = {_score_kind(name) for name in args.loss_type}
         scorer = SourceScorer(
             self._sources,
             self._row_encoder,
@@ -160,21 +120,18 @@ class InfiFPOTrainer(PreferenceTrainer):
             return scorer(splits, self._roster)
 
     def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
-        args = self.args
         losses: list[Tensor] = []
-        for name, weight in zip(args.loss_type, args.loss_weights or [1.0] * len(args.loss_type), strict=True):
+        for name, weight in self.args._weighted_losses:
             fusion, ratios = self._fuse(name, inputs[SOURCE_COLUMN], rows.reference_logps, rows.logps, rows.num_tokens)
-            margin = ratios[:, 0] - ratios[:, 1]
-            if name == "wrpo":
-                margin = wrpo_margin(ratios[:, 0], ratios[:, 2], ratios[:, 1], self._wrpo_lambda())
+            chosen = wrpo_chosen(ratios[:, 0], ratios[:, 2], self._wrpo_lambda()) if name == "wrpo" else ratios[:, 0]
             if not losses:
-                self._log_fusion(fusion, margin, rows.counted, means)
-            losses.append(weight * (ipo_loss if name == "ipo" else sigmoid_loss)(margin, args.beta))
+                self._log_fusion(fusion, chosen - ratios[:, 1], rows.counted, means)
+            losses.append(weight * loss_named(name).formula(chosen, ratios[:, 1], self.args.beta))
         return torch.stack(losses).sum(0)
 
     def _fuse(self, loss: str, sources: Tensor, initial: Tensor, now: Tensor, lengths: Tensor) -> tuple[Fusion, Tensor]:
         """The fused reference of each completion, and the pivot's log-ratio to it."""
-        kind = _NORMALISATION[loss]
+        kind = _score_kind(loss)
         if kind == MEAN:
             initial, now = initial / lengths, now / lengths
         is_chosen = torch.arange(initial.shape[1], device=initial.device) != 1
@@ -224,20 +181,5 @@ class InfiFPOTrainer(PreferenceTrainer):
         return digest([super()._reference_digest(), sources])
 
 
-def _as_infifpo_config(args: DPOConfig) -> InfiFPOConfig:
-    if not isinstance(args, DPOConfig):
-        raise TypeError(f"`args` must be an `InfiFPOConfig` or a `trl.DPOConfig`, not {type(args).__name__}.")
-    if not isinstance(args, InfiFPOConfig):
-        logger.warning(
-            "Keeping the DPOConfig's loss_type=%s and beta=%s. The paper's, and InfiFPOConfig's defaults, are "
-            "'sigmoid_norm' and 2.5.",
-            *(args.loss_type, args.beta),
-        )
-        args = InfiFPOConfig._adopt(args)
-    args._check()
-    for name in args.loss_type:
-        if _NORMALISATION[name] == SUM and args.beta > 1:
-            logger.warning("beta=%s is large for %r, which sums log-probabilities; 0.1 is usual.", args.beta, name)
-        elif _NORMALISATION[name] == MEAN and args.beta < 0.5:
-            logger.warning("beta=%s is small for %r, which averages per token; 2.5 is usual.", args.beta, name)
-    return args
+def _score_kind(loss_type: str) -> int:
+    return MEAN if loss_named(loss_type).per_token else SUM

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
+from hf_optim.scoring._architecture import keep_4bit_layout
 from hf_optim.scoring._ranks import require_same_on_all_ranks
 from hf_optim.trainers._upstream import prepared_rows
 
@@ -45,10 +46,7 @@ class RetainedRows:
         self._case_of = torch.arange(len(sizes)).repeat_interleave(self._sizes)
         self.digest = hashlib.sha256(repr((sizes, self._rows)).encode()).hexdigest()
         require_same_on_all_ranks(self.digest, "`retained_dataset`")
-        for module in trainer.model.modules():
-            # On some CPUs a 4-bit layer repacks its weights at its first pass in eval mode, which spoils gradients.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+        keep_4bit_layout(trainer.model)
 
     def __len__(self) -> int:
         return len(self._rows)

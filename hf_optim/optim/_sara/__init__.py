@@ -13,11 +13,11 @@ from hf_optim.optim._adam import adamw_update
 from hf_optim.optim._base import GradientOptimizer, first_non_finite, gradient
 from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_groups
 from hf_optim.optim._hooks import Hooks, Replicas
-from hf_optim.optim._inner import INNER, bitsandbytes, corrected_eps, fira_residual, transport_momentum
 from hf_optim.optim._precision import add_scaled, widened, without_autocast, working_dtype
+from hf_optim.optim._sara.inner import INNER, bitsandbytes, corrected_eps, fira_residual, transport_momentum
+from hf_optim.optim._sara.subspace import choose_basis, is_flipped, overlap, upright
+from hf_optim.optim._sara.targets import is_matrix, projected_names
 from hf_optim.optim._state import Slot
-from hf_optim.optim._subspace import choose_basis, is_flipped, overlap, upright
-from hf_optim.optim._targets import is_matrix, projected_names
 
 _GALORE_KEYS = {"update_proj_gap": "Call it `update_interval`.", "proj_type": "The shorter side is always projected."}
 
@@ -131,14 +131,22 @@ class SARA(GradientOptimizer):
         return {**super()._options(), "per_layer": self._per_layer, "target_modules": self._target_modules}
 
     def subspaces(self) -> dict[str, Tensor]:
-        """Each projected parameter's current basis, by name. A later refresh leaves these tensors as they are."""
+        """The current subspaces. A later refresh leaves these tensors as they are.
+
+        Returns:
+            Each projected parameter's basis, as orthonormal columns, by the parameter's name.
+        """
         states = {slot.name: self.state.get(slot.weight, {}) for slot in self._slots()}
         return {name: state["basis"] for name, state in states.items() if "basis" in state}
 
     def subspace_overlap(self, anchor: Mapping[str, Tensor] | None = None) -> float | None:
-        """The mean of ‖PᵀQ‖² / r over the projected matrices, from 0 to 1; None until there is a Q.
+        """How much each current basis P shares with an earlier one, Q.
 
-        Q is the basis before the latest refresh, or the one in `anchor`, an earlier result of `subspaces()`.
+        Args:
+            anchor: An earlier result of `subspaces()`. By default Q is the basis before the latest refresh.
+
+        Returns:
+            The mean of ‖PᵀQ‖² / r over the projected matrices, from 0 to 1; None until there is a Q.
         """
         if anchor is None:
             values = [state["overlap"] for state in self.state.values() if "overlap" in state]
@@ -261,7 +269,7 @@ class SARA(GradientOptimizer):
         self._hook_parameters()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_per_layer": self._per_layer}
+        return {**super().__getstate__(), "_per_layer": self._per_layer, "_target_modules": self._target_modules}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,4 +1,4 @@
-"""The noise of `_noise.py` as Numba kernels: hashed, scaled and added in one vectorised sweep."""
+"""The noise of `noise.py` as Numba kernels: hashed, scaled and added in one vectorised sweep."""
 
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from numba import float32, int32, prange, uint32
 from torch import Tensor
 
 from hf_optim._compiled import compiled
-from hf_optim.optim._noise_constants import CUBIC, LINEAR, MIXERS, STEP
+from hf_optim.optim._pazo.noise_constants import CUBIC, LINEAR, MIXERS, STEP
 from hf_optim.optim._precision import DITHER_STRIDE
 
 _kernel = partial(compiled, parallel=True)

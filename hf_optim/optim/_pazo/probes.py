@@ -19,7 +19,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from hf_optim._shards import reshard
-from hf_optim.optim._noise import Direction, shift_range, shift_rows
+from hf_optim.optim._pazo.noise import Direction, shift_range, shift_rows
 
 _CPU_TILE, _ACCELERATOR_TILE = 1 << 21, 1 << 26
 _PROPERTIES = "shape dtype device ndim layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta is_sparse"

@@ -22,22 +22,31 @@ from hf_optim.scoring._passes import ScoringPass
 from hf_optim.scoring._ranks import require_same_on_all_ranks
 from hf_optim.scoring._reasoning_encoder import LosslessEncoder
 from hf_optim.scoring._sources import Source, SourceModel
-from hf_optim.trainers._checks import check_arguments, disable_functional_dropout
+from hf_optim.trainers._checks import disable_functional_dropout
 from hf_optim.trainers._config import PreferenceConfig
 from hf_optim.trainers._divergence import non_finite_loss
-from hf_optim.trainers._metrics import RunningMeans, ScoredRows, by_row, usual_metrics, with_margin
 from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer
 from hf_optim.trainers._policy import Policy
+from hf_optim.trainers._preference.checks import check_arguments
+from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows, by_row, usual_metrics, with_margin
+from hf_optim.trainers._preference.reference import GivenReference, InitialPolicy
 from hf_optim.trainers._pushing import check_hub_access
 from hf_optim.trainers._recording import Recording
-from hf_optim.trainers._reference import GivenReference, InitialPolicy
-from hf_optim.trainers._rows import ENCODED_COLUMNS, Collator, Grader, Row, Rows, Tally, encoded_rows, with_column
+from hf_optim.trainers._rows import (
+    ENCODED_COLUMNS,
+    REFERENCE_COLUMN,
+    Collator,
+    Grader,
+    Row,
+    Rows,
+    Tally,
+    encoded_rows,
+    with_column,
+)
 from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import BareDPOTrainer, prepared_inputs
 
 logger = get_logger(__name__)
-
-REFERENCE_COLUMN = "reference_logps"
 
 
 class PreferenceTrainer(Recording, BareDPOTrainer):
@@ -57,11 +66,15 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
         grader: Grader,
         precise: bool = False,
         train_dataset: Any,
-        eval_dataset: Any,
-        data_collator: Any,
-        compute_metrics: Any,
-        optimizer_cls_and_kwargs: Any,
-        **parent_kwargs: Any,
+        data_collator: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: Any = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        optimizer_cls_and_kwargs: Any = None,
     ) -> None:
         model = model if isinstance(model, nn.Module) else os.fspath(model)
         args._check()
@@ -72,15 +85,15 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
             eval_dataset=eval_dataset,
             data_collator=data_collator,
             compute_metrics=compute_metrics,
-            peft_config=parent_kwargs["peft_config"],
-            quantization_config=parent_kwargs["quantization_config"],
-            has_optimizer=parent_kwargs["optimizers"][0] is not None or optimizer_cls_and_kwargs is not None,
+            peft_config=peft_config,
+            quantization_config=quantization_config,
+            has_optimizer=optimizers[0] is not None or optimizer_cls_and_kwargs is not None,
         )
-        optimizer_cls_and_kwargs = choose_optimizer(args, parent_kwargs["optimizers"][0], optimizer_cls_and_kwargs)
+        optimizer_cls_and_kwargs = choose_optimizer(args, optimizers[0], optimizer_cls_and_kwargs)
         self.args = args
         args.accelerator_config.dispatch_batches = False  # a stream's default, and packed batches cannot be split
         self._cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
-        policy = Policy(model, args, parent_kwargs["processing_class"], parent_kwargs["peft_config"])
+        policy = Policy(model, args, processing_class, peft_config)
         self._shards = asks_for(args, "fsdp") or (isinstance(model, nn.Module) and is_sharded(model))
         if ref_model is None and asks_for(args, "deepspeed"):  # it owns the policy's weights, which cannot be swapped
             ref_model = model
@@ -102,7 +115,11 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
             columns=[*ENCODED_COLUMNS, *columns, args.length_column_name],
             train_dataset=splits["train"],
             eval_dataset=_eval_splits(splits, eval_dataset),
-            **parent_kwargs,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            quantization_config=quantization_config,
+            peft_config=peft_config,
         )
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         if self.optimizer is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from trl import DPOConfig, KTOConfig
 
+from hf_optim._fields import option
 from hf_optim.losses._pro import ALPHA_FLOOR, DEFAULT_ALPHA
 from hf_optim.trainers._config import PreferenceConfig
 
@@ -23,24 +24,20 @@ class PROConfig(PreferenceConfig):
             "and scalar (JSON in a flag). By default 2.25, 2.5 and 2.5."
         },
     )
-    desirable_weight: float | None = field(
-        default=None,
-        metadata={"help": "The weight of desired binary rows. With neither weight set, the labels are balanced."},
+    desirable_weight: float | None = option(
+        None, "The weight of desired binary rows. With neither weight set, the labels are balanced."
     )
-    undesirable_weight: float | None = field(default=None, metadata={"help": "The weight of undesired binary rows."})
+    undesirable_weight: float | None = option(None, "The weight of undesired binary rows.")
     score_range: list[float] | None = field(
         default=None,
         metadata={
             "help": "The lowest and highest possible score. By default those of the train data, at least 1 apart."
         },
     )
-    exact_hyper_response: bool = field(
-        default=False,
-        metadata={"help": "Compute the reward of all unlabelled responses, which is 0 otherwise. For short answers."},
+    exact_hyper_response: bool = option(
+        False, "Compute the reward of all unlabelled responses, which is 0 otherwise. For short answers."
     )
-    unpair: bool = field(
-        default=False, metadata={"help": "Turn each pair into two binary rows, as `trl.KTOTrainer` does."}
-    )
+    unpair: bool = option(False, "Turn each pair into two binary rows, as `trl.KTOTrainer` does.")
 
     @property
     def _alphas(self) -> dict[str, float]:
@@ -61,7 +58,7 @@ class PROConfig(PreferenceConfig):
 
     def _check(self) -> None:
         super()._check()
-        if self.loss_type not in ("sigmoid", ["sigmoid"]) or self.loss_weights is not None:
+        if self.loss_type != ["sigmoid"] or self.loss_weights is not None:
             raise ValueError("`loss_type` and `loss_weights` are not supported: the columns choose it. Remove them.")
         if unknown := sorted(self._alphas.keys() - DEFAULT_ALPHA.keys()):
             raise ValueError(f"`alpha` has the unknown keys {unknown}. The kinds are {list(DEFAULT_ALPHA)}.")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_optim.optim._noise_constants import CUBIC, LINEAR, MIXERS, STEP
+from hf_optim.optim._pazo.noise_constants import CUBIC, LINEAR, MIXERS, STEP
 from hf_optim.optim._precision import DITHER_STRIDE, HALF, derive_seed, round_with_dither, working_dtype
 
 _RUN = 1 << 13  # elements that a thread takes at a time
@@ -123,11 +123,11 @@ def _kernels_for(weight: Tensor, direction: Direction) -> ModuleType | None:
 @cache
 def _cpu_kernels() -> ModuleType | None:
     try:
-        from hf_optim.optim import _noise_cpu
+        from hf_optim.optim._pazo import noise_cpu
     except ImportError as error:
         warnings.warn(f"PaZO's noise is many times slower without Numba ({error}).", RuntimeWarning, stacklevel=2)
         return None
-    return _noise_cpu
+    return noise_cpu
 
 
 def _fused(values: Tensor, integers: Tensor, numbers: Tensor) -> Tensor:

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SWITCH, WHOLE, Rule, one_of, optional
 from hf_optim._shards import is_distributed, local, own_rows
 from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_groups
-from hf_optim.optim._noise import Direction, shift_range
-from hf_optim.optim._precision import HALF, flattened, without_autocast
-from hf_optim.optim._preconditioners import (
+from hf_optim.optim._pazo.noise import Direction, shift_range
+from hf_optim.optim._pazo.preconditioners import (
     PRECONDITIONERS,
     Directions,
     Given,
@@ -24,7 +23,8 @@ from hf_optim.optim._preconditioners import (
     Preconditioner,
     hessian_operator,
 )
-from hf_optim.optim._probing import probing, probing_shards
+from hf_optim.optim._pazo.probes import probing, probing_shards
+from hf_optim.optim._precision import HALF, flattened, without_autocast
 from hf_optim.optim._state import BaseOptimizer, Slot
 
 Closure = Callable[[], Tensor | float]
@@ -134,10 +134,15 @@ class PaZO(BaseOptimizer):
 
     @torch.no_grad()
     def probe(self, closure: Closure) -> Tensor:
-        """Add a micro-batch to the coming step, and return its loss. All micro-batches share the step's directions.
+        """Add a micro-batch to the coming step. All micro-batches share the step's directions.
 
-        `closure` returns the loss and calls no `backward`. It runs two or three times, with the same torch random
-        numbers each time. The step follows the sum of the losses, so scale them as you would for a backward pass.
+        Args:
+            closure: Returns the loss and calls no `backward`. It runs twice for each direction, and once more for
+                some preconditioners, with the same torch random numbers each time. The step follows the sum of the
+                micro-batches' losses, so scale them as you would for a backward pass.
+
+        Returns:
+            The micro-batch's loss: at the weights if a pass ran there, and otherwise the mean of the probes.
         """
         step, self._current = self._current or self._begin(), None  # an exception discards the step
         size, losses = self._shared["probe_size"], []
@@ -160,9 +165,13 @@ class PaZO(BaseOptimizer):
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Tensor:  # type: ignore[override]
-        """Probe `closure`, if there is one, and update the weights. Returns the loss, averaged over the ranks.
+        """Update the weights. A step whose loss is not finite is skipped, with a warning.
 
-        A step whose loss is not finite is skipped, with a warning.
+        Args:
+            closure: As for `probe`. Leave it out if the step's micro-batches have all been probed.
+
+        Returns:
+            The sum of the micro-batches' losses, averaged over the ranks.
         """
         if closure is not None:
             self.probe(closure)
@@ -184,7 +193,11 @@ class PaZO(BaseOptimizer):
         return self._central(losses, step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the micro-batches probed since the last step."""
+        """Discard the micro-batches probed since the last step.
+
+        Args:
+            set_to_none: As in torch, for any gradients that the parameters hold.
+        """
         super().zero_grad(set_to_none)
         self._current = None
 
@@ -194,9 +207,6 @@ class PaZO(BaseOptimizer):
         if self._shared["preconditioner"] in ("element", "hizoo", None):
             return "a probe would need a curvature for every weight on every rank. Use the `block` preconditioner"
         return None
-
-    def _trained(self) -> list[Slot]:
-        return [slot for slot in self._slots() if slot.weight.requires_grad]
 
     def _begin(self) -> _Step:
         slots, options = self._trained(), self._shared

@@ -1,16 +1,21 @@
 """The config of training under a limit on the retained data's loss."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 
 from transformers import TrainingArguments
 from trl import SFTConfig
 
+from hf_optim._fields import option
 from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE, optional
+from hf_optim.optim import PaZO
+from hf_optim.optim._displacing import DisplacingOptimizer
+from hf_optim.optim._names import optimizer_class
 from hf_optim.solvers.sip._minimize import SHARE
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig
 from hf_optim.trainers._sharding import asks_for
 
 _OWN_BACKWARD = "it does not apply the whole gradient in one step, at the weights where it was taken"
+UNFIT_OPTIMIZERS = (DisplacingOptimizer, PaZO)
 _UNFIT_OPTIM = ("lomo", "layerwise", "schedule_free")
 
 
@@ -23,25 +28,13 @@ class ConstrainedConfig(NamedOptimizerSFTConfig):
         "torch_compile": "the retained batches would be compiled again and again",
     }
 
-    loss_limit: float | None = field(default=None, metadata={"help": "The limit. By default, see `allowed_increase`."})
-    allowed_increase: float = field(
-        default=0.0, metadata={"help": "Without `loss_limit`, the limit is the initial robust loss times 1 + this."}
-    )
-    limit_tolerance: float = field(
-        default=0.01, metadata={"help": "The share of the limit by which the loss may exceed it uncorrected."}
-    )
-    regularization: float = field(
-        default=0.1, metadata={"help": "Near 0 the robust loss is the worst row's; for large values, the rows' mean."}
-    )
-    barrier_share: float = field(
-        default=0.5, metadata={"help": "The share of a violation that a step removes, or of the room that it may use."}
-    )
-    max_corrections: int = field(
-        default=3, metadata={"help": "Extra moves towards the limit after a step that ends beyond the tolerance."}
-    )
-    retained_batch_size: int = field(
-        default=8, metadata={"help": "Retained rows in one pass on one device. It affects only memory and speed."}
-    )
+    loss_limit: float | None = option(None, "The limit. By default, see `allowed_increase`.")
+    allowed_increase: float = option(0.0, "Without `loss_limit`, the limit is the initial robust loss times 1 + this.")
+    limit_tolerance: float = option(0.01, "The share of the limit by which the loss may exceed it uncorrected.")
+    regularization: float = option(0.1, "Near 0 the robust loss is the worst row's; for large values, the rows' mean.")
+    barrier_share: float = option(0.5, "The share of a violation that a step removes, or of the room that it may use.")
+    max_corrections: int = option(3, "Extra moves towards the limit after a step that ends beyond the tolerance.")
+    retained_batch_size: int = option(8, "Retained rows in one pass on one device. It affects only memory and speed.")
 
     def _check(self) -> None:
         optional(POSITIVE).check("loss_limit", self.loss_limit)
@@ -59,7 +52,7 @@ class ConstrainedConfig(NamedOptimizerSFTConfig):
             raise ValueError(f"`{name}` is not supported: the barrier needs whole gradients. Use DDP, with an adapter.")
         if any(part in str(self.optim).lower() for part in _UNFIT_OPTIM):
             raise unfit_optimizer(f"`optim={getattr(self.optim, 'value', self.optim)!r}`")
-        if self._named_optimizer in ("msam", "sadl"):
+        if self._named_optimizer and issubclass(optimizer_class(self._named_optimizer), UNFIT_OPTIMIZERS):
             raise unfit_optimizer(f"`optimizer={self.optimizer!r}`")
         super()._check()
 

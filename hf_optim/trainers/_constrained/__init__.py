@@ -1,0 +1,1 @@
+"""Fine-tuning under a limit on the worst-case loss of retained data."""

@@ -1,0 +1,1 @@
+"""PRO: alignment on pairs, thumbs and scores."""
