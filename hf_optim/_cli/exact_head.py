@@ -16,7 +16,6 @@ from hf_optim._cli.arguments import RecipeArguments
 from hf_optim._cli.multilabel_columns import matching
 from hf_optim._cli.splits import load_splits
 from hf_optim._cli.targets import Targets, read_targets, read_texts
-from hf_optim._fields import option
 from hf_optim._logging import get_logger
 from hf_optim._options import one_of
 from hf_optim.scoring._checkpoints import Checkpoint

@@ -157,7 +157,7 @@ def test_a_network_learns_smiths_rule_without_labels():
 
 def test_a_network_whose_matrix_has_collapsed_still_trains():
     network = birkhoff.OrderingNetwork(6, 2)
-    network.places[-1].weight.data *= 1e6
+    network._places[-1].weight.data *= 1e6
     assert np.isfinite(birkhoff.train_network(network, jobs, max_steps=2, batch_size=4).history["loss"]).all()
 
 
