@@ -1,9 +1,9 @@
 """Column names: those with a meaning, their spellings, and the user's own mapping."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from hf_optim.data._errors import Row, RowError
+from hf_optim.data._errors import MissingColumnError, Row, RowError
 
 Columns = Mapping[str, str | None]
 
@@ -42,21 +42,21 @@ class ColumnNames:
         self._displaced = {_plain(ours) for ours in self.columns}
         self._renamings: dict[tuple[str, ...], list[str]] = {}
 
-    def check(self, found: Collection[str]) -> None:
+    def check(self, found: Collection[str], source: str) -> None:
         """Refuse a mapping that names a column the data lacks, or a meaning that we do not have."""
         spellings = {_plain(name) for name in found}
         wanted = [theirs for theirs in self.columns.values() if theirs is not None]
         missing = [theirs for theirs in wanted if _plain(theirs) not in spellings]
         if missing and all(_plain(ours) in spellings and theirs in KNOWN for ours, theirs in self.columns.items()):
             turned = {theirs: ours for ours, theirs in self.columns.items()}
-            raise RowError(f"`columns` is the other way round: it maps our name to yours. Pass columns={turned}.")
+            raise ValueError(f"`columns` is the other way round: it maps our name to yours. Pass columns={turned}.")
         if missing:
-            raise RowError(f"`columns` names {missing}, but the columns found are {list(found)}. Use one of those.")
+            raise MissingColumnError(source, missing, found)
         meant = [ours for ours, theirs in self.columns.items() if theirs is not None or _plain(ours) not in spellings]
         if unknown := [ours for ours in meant if ours not in KNOWN and not is_score_column(ours)]:
-            raise RowError(f"the keys {unknown} of `columns` mean nothing here. Choose from {sorted(KNOWN)}.")
+            raise ValueError(f"The keys {unknown} of `columns` mean nothing here. Choose from {sorted(KNOWN)}.")
         if len(set(wanted)) < len(wanted):
-            raise RowError(f"`columns` gives one column two meanings: {self.columns}. Name each column once.")
+            raise ValueError(f"`columns` gives one column two meanings: {self.columns}. Name each column once.")
 
     @property
     def prompt_is_instruction(self) -> bool:
@@ -87,6 +87,17 @@ class ColumnNames:
         if plain in self._displaced:
             return SET_ASIDE + name
         return plain if plain in KNOWN else name
+
+
+def spelled_in(name: str, found: Collection[str]) -> str | None:
+    """`name` if it is there, or else the one column that differs from it in case or spaces alone."""
+    alike = [name] if name in found else [other for other in found if _plain(other) == _plain(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def unfinished_among(row: Row, sides: Sequence[str]) -> frozenset[int]:
+    """Which of these columns hold a response that was cut off, by the row's list `unfinished`."""
+    return frozenset(index for index, side in enumerate(sides) if side in (row.get("unfinished") or ()))
 
 
 def is_score_column(name: str) -> bool:

@@ -49,10 +49,7 @@ def make_plan(records: Records, names: ColumnNames, source: str, *, streaming: b
         raise ValueError(f"{source} has no rows. Add some, or check the split and any filter that was applied.")
     found = list(dict.fromkeys(name for _, row in sample for name in row))
     if names.columns:
-        try:
-            names.check(found if streaming else _all_columns(records, names, found))
-        except RowError as error:
-            raise ValueError(f"{source}: {error}") from None
+        names.check(found if streaming else _all_columns(records, names, found), source)
     converter = RowConverter(names)
     converter.rankings_are_pairs = _all_two(sample, names) and (streaming or _all_two(records(), names))
     rows = [converter(place, row) for place, row in sample]

@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import logging
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,9 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
+from hf_optim._logging import get_logger
 from hf_optim.data._errors import error_at
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _CHUNK = 1 << 20
 _MARKS = (

@@ -1,11 +1,12 @@
 """The errors and warnings of this package, and the way they point at a row."""
 
-import logging
 import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-logger = logging.getLogger(__name__)
+from hf_optim._logging import get_logger
+
+logger = get_logger(__name__)
 
 Row = dict[str, Any]
 Place = tuple[str, int]  # ("pairs.csv, line", 7)
@@ -22,6 +23,16 @@ class MissingSplitError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.source} has no split {self.split!r}. Its splits are {self.available}: pass one as `split`."
+
+
+class MissingColumnError(ValueError):
+    """A mapping of column names asks for one that the data lacks."""
+
+    def __init__(self, source: str, missing: Iterable[str], found: Iterable[str]) -> None:
+        super().__init__(source, list(missing), list(found))
+
+    def __str__(self) -> str:
+        return "{}: `columns` names {}, but the columns found are {}. Use one of those.".format(*self.args)
 
 
 class RowError(ValueError):

@@ -57,8 +57,8 @@ def as_stream(records: Records, plan: Plan) -> IterableDataset:
 
 def _split_columns(dataset: Dataset, names: ColumnNames, source: str) -> tuple[Dataset, Dataset | None]:
     """The columns to read, and those that are copied without being decoded."""
+    names.check(dataset.column_names, source)
     try:
-        names.check(dataset.column_names)
         resolved = names.resolve(dataset.column_names)
     except RowError as error:
         raise ValueError(f"{source}: {error}") from None

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from datasets import Dataset, IterableDataset
 
-from hf_optim.data._columns import ColumnNames, Columns
+from hf_optim.data._columns import SET_ASIDE, ColumnNames, Columns, spelled_in
 from hf_optim.data._decoding import open_text
-from hf_optim.data._errors import Place, Row, RowError, error_at
+from hf_optim.data._errors import MissingColumnError, Place, Row, RowError, error_at
 from hf_optim.data._load import encodings_of, locate, records_of
 from hf_optim.data._splits import FORMATS, file_format
-from hf_optim.data._store import publish, scratch_folder, write_rows
+from hf_optim.data._store import store_rows
 
 _FORMATS = {**FORMATS, ".txt": "text"}
 # A file without blank lines would otherwise be one row, which no tokenizer handles in little memory.
@@ -34,13 +34,20 @@ def load_rows(
     return rows.to_iterable_dataset() if streaming and isinstance(rows, Dataset) else rows
 
 
+def column_names(rows: Dataset | IterableDataset) -> list[str]:
+    """A stream may not know them before it is read."""
+    return rows.column_names or list(next(iter(rows)))
+
+
 def renamed(rows: Dataset | IterableDataset, columns: Columns | None, source: str) -> Dataset | IterableDataset:
-    names = rows.column_names or list(next(iter(rows)))
-    columns = columns or {}
-    if missing := [theirs for ours, theirs in columns.items() if (theirs or ours) not in names]:
-        raise ValueError(f"`columns` names {missing}, but {source} has the columns {names}. Use one of those.")
-    mapping = {theirs: ours for ours, theirs in columns.items() if theirs is not None}
-    mapping |= {ours: f"original_{ours}" for ours in columns if ours in names and ours not in mapping}
+    """The rows under our names. A column that this displaces, or that is mapped to None, is set aside."""
+    names, columns = column_names(rows), columns or {}
+    if missing := [theirs or ours for ours, theirs in columns.items() if not spelled_in(theirs or ours, names)]:
+        raise MissingColumnError(source, missing, names)
+    mapping = {
+        spelled_in(theirs or ours, names): ours if theirs else SET_ASIDE + ours for ours, theirs in columns.items()
+    }
+    mapping |= {ours: SET_ASIDE + ours for ours in columns if ours in names and ours not in mapping}
     mapping = {old: new for old, new in mapping.items() if old != new}
     return rows.rename_columns(mapping) if mapping else rows
 
@@ -59,9 +66,7 @@ def _from_files(files: list[Path], source: str, encoding: str | None) -> Dataset
 
     if next(rows(), None) is None:
         raise ValueError(f"{source} has no rows. Add some, or check the split.")
-    with scratch_folder() as folder:
-        write_rows(folder / "rows.arrow", rows)
-        return publish(folder / "rows.arrow")
+    return store_rows(rows)
 
 
 def _paragraphs(encodings: dict[Path, str]) -> Iterator[tuple[Place, Row]]:

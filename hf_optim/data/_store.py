@@ -1,5 +1,6 @@
 """Writes rows to memory-mapped Arrow files, with types that change no value."""
 
+import hashlib
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ from hf_optim._files import cache_root
 from hf_optim.data._columns import STANDARD
 from hf_optim.data._errors import Row
 
+FORMAT_VERSION = 1
 BATCH_ROWS = 1000
 
 # A shape is None (only nulls so far), an Arrow type, [the items' shape], {key: shape}, or _ANY.
@@ -25,10 +27,21 @@ Shape = Any
 _ANY = "any"
 
 
+def store_rows(rows: Callable[[], Iterable[Row]], carried: Dataset | None = None) -> Dataset:
+    """One or more rows as a data set in the cache, beside the columns of `carried`. `rows` may be called twice."""
+    with scratch_folder() as folder:
+        write_rows(folder / "rows.arrow", rows, carried)
+        return publish(folder / "rows.arrow")
+
+
+def _cache_folder() -> Path:
+    return cache_root() / "data" / f"v{FORMAT_VERSION}"
+
+
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A folder of this process's own, on the same disk as the cache."""
-    root = cache_root() / "data"
+    root = _cache_folder()
     try:
         root.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=root, prefix="_", ignore_cleanup_errors=True)
@@ -42,17 +55,15 @@ def scratch_folder() -> Iterator[Path]:
 
 def publish(path: Path) -> Dataset:
     """Move a finished file into the cache. It is named by its content, so it is never stale and ranks agree on it."""
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    destination = cache_root() / "data" / f"{digest.hexdigest()}.arrow"
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    destination = _cache_folder() / f"{digest}.arrow"
     try:
         path.replace(destination)
     except PermissionError:  # Windows does not replace a file that is mapped
         if not destination.exists():
             raise
-    return open_arrow(destination, digest.hexdigest())
+    return open_arrow(destination, digest)
 
 
 def open_arrow(path: Path, fingerprint: str = "scratch") -> Dataset:

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Any, Self
 
+from datasets import Dataset
+
 from hf_optim.data._errors import brief
+from hf_optim.data._plain import column_names
+from hf_optim.data._store import store_rows
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,14 @@ class Template:
         return cls(prompt, choices)
 
     def apply(self, rows: Any, name: str) -> Any:
-        columns = rows.column_names or list(next(iter(rows)))
+        columns = column_names(rows)
         if missing := [column for column in (*self._fields(), "label") if column not in columns]:
             raise ValueError(
                 f"The template needs the columns {missing}, but the {name} data has {columns}. Map yours with "
                 f"`--dataset_columns {missing[0]}=NAME`."
             )
+        if isinstance(rows, Dataset) and len(rows):  # `map` would draw a bar for an instant's work
+            return store_rows(lambda: (self._fill(row, index, name) for index, row in enumerate(rows)))
         return rows.map(self._fill, with_indices=True, fn_kwargs={"name": name}, remove_columns=columns)
 
     def _fields(self) -> list[str]:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import datasets
@@ -92,3 +94,8 @@ def test_split_may_be_the_name_of_a_file():
     assert prompts("set", "train_prefs") == ["train_prefs"]
     with pytest.raises(ValueError, match=r"several data sets.*as `split`"):
         load_feedback("set")
+
+
+def test_reading_a_table_needs_no_datasets():
+    code = "import sys, hf_optim.data._csv; sys.exit('datasets' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
