@@ -14,6 +14,8 @@ _WORDS = re.compile(r"[A-Za-z][A-Za-z ]{2,}\.?|N/A")
 _UNIT = re.compile(r"^([-$\d.,]+) [A-Za-z]{3}[A-Za-z ]*\.?$")
 _HASHES = re.compile(r"^\s*####\s*(\S.*)", re.MULTILINE)
 _BOX = "\\boxed"
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:[ \u00a0\u2009\u202f]|\\,)\d{3})+(?!\d)")
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))")
 
 
 def math_verify() -> Any:
@@ -25,7 +27,7 @@ def verdict(completion: str, reference: Any, is_truncated: bool = False) -> str:
     expected = parse_reference(reference)
     if not expected:
         return NO_REFERENCE
-    text = split_reasoning(completion)[1]
+    text = _joined_thousands(split_reasoning(completion)[1])
     if is_truncated and not is_marked(text.rpartition("\n")[0] if _BOX not in text else text):
         return NO_ANSWER
     given = _parse(text if _BOX in text else _after_hashes(text) or _conclusion(text))
@@ -40,13 +42,28 @@ def is_marked(text: str) -> bool:
 
 def parse_reference(reference: Any) -> list[Any]:
     """From a number, bare LaTeX, or a whole solution that marks its answer. Empty if there is none."""
-    text = f"{Decimal(repr(reference)):f}" if isinstance(reference, float) else str(reference).strip()
+    text = _joined_thousands(reference_text(reference))
     if not text or _WORDS.fullmatch(text):
         return []
     text = text if _BOX in text else _after_hashes(text) or _UNIT.sub(r"\1", text)
     is_delimited = _BOX in text or (text.startswith("$") and text.endswith("$"))
     parsed = _parse(text if is_delimited else f"{_BOX}{{{text}}}")
+    if _DECIMAL_COMMA.fullmatch(text):  # a list of two, or a decimal: either reading is accepted
+        parsed = [*parsed, *parse_reference(text.replace(",", "."))]
     return parsed if any(not isinstance(item, str) for item in parsed) else []
+
+
+def reference_text(reference: Any) -> str:
+    """A float is written without an exponent, whose `e` would be read as a symbol."""
+    reference = reference.item() if hasattr(reference, "item") else reference
+    if isinstance(reference, float):
+        return f"{Decimal(repr(reference)):f}"
+    return "" if reference is None else str(reference).strip()
+
+
+def _joined_thousands(text: str) -> str:
+    """`math-verify` would read "1 000" as a sum, or as its last part."""
+    return _SPACED_THOUSANDS.sub(lambda number: re.sub(r"\D", "", number[0]), text)
 
 
 def _after_hashes(text: str) -> str | None:

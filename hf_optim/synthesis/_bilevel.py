@@ -54,6 +54,7 @@ def build_bilevel_pairs(
 
     Args:
         samples: Rows of `prompt`, `completion`, `style` ("long" or "short"), `correct` and `num_tokens`.
+        seed: Chooses among the pairs across styles, where a problem has more than `group_pairs`.
         group_pairs: The most pairs of a problem that set the preferred style against the other (M1).
         instance_pairs: The most that set its shortest correct response against its longest ones (M2).
         epsilon: The long style is preferred if its accuracy is higher by more than this. By default half a sample.

@@ -1,31 +1,28 @@
 """Checked access to the columns of prompts and samples."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from datasets import Dataset
 
+from hf_optim.data._columns import TEMPLATE
 from hf_optim.data._errors import Row, brief
-from hf_optim.data._store import publish, scratch_folder, write_rows
+from hf_optim.data._store import store_rows
 from hf_optim.scoring._encoding import Text
 from hf_optim.scoring._fingerprint import digest
 
 # What a pair keeps of its samples, since it decides how the prompt is rendered.
-PROMPT_COLUMNS = ("prompt", "tools", "chat_template_kwargs")
+PROMPT_COLUMNS = ("prompt", *TEMPLATE)
 
 
-def as_dataset(rows: Dataset | Iterable[Any], name: str, needs: Sequence[str]) -> Dataset:
+def as_dataset(rows: Dataset | Sequence[Any], name: str, needs: Sequence[str]) -> Dataset:
     """A data set that has these columns, from one or from a list of rows or of bare prompts."""
-    if isinstance(rows, list | tuple):
-        rows = (
-            stored([row if isinstance(row, dict) else {"prompt": row} for row in rows])
-            if rows
-            else Dataset.from_list([])
-        )
-    if not isinstance(rows, Dataset):
+    if not isinstance(rows, Dataset | list | tuple):
         raise TypeError(f"`{name}` must be a `datasets.Dataset` or a list, not {type(rows).__name__}.")
     if len(rows) == 0:
         raise ValueError(f"There are no {name}. Check the file and the split.")
+    if not isinstance(rows, Dataset):
+        rows = stored([row if isinstance(row, dict) else {"prompt": row} for row in rows])
     if missing := [column for column in needs if column not in rows.column_names]:
         raise ValueError(f"The {name} lack the columns {missing}, and have {rows.column_names}. Add or rename them.")
     return rows.with_format(None)
@@ -36,9 +33,7 @@ def stored(rows: Sequence[Row], carried: Dataset | None = None) -> Dataset:
     if carried is not None:
         kept = [name for name in carried.column_names if name not in rows[0]]
         carried = carried.select_columns(kept) if kept else None
-    with scratch_folder() as folder:
-        write_rows(folder / "rows.arrow", lambda: rows, carried)
-        return publish(folder / "rows.arrow")
+    return store_rows(lambda: rows, carried)
 
 
 def check_text(value: Any, column: str, index: int, may_be_empty: bool = False) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import nn
-from tqdm.auto import tqdm
 
 from hf_optim._files import cache_root
 from hf_optim._journal import Journal
@@ -24,7 +23,7 @@ from hf_optim.scoring._sources import SourceLike
 from hf_optim.synthesis._answers import NO_ANSWER, NO_REFERENCE, RIGHT, WRONG, is_marked, math_verify, verdict
 from hf_optim.synthesis._columns import as_dataset, check_text, stored, text_of
 from hf_optim.synthesis._rewards import RewardModel
-from hf_optim.synthesis._work import Progress, complete, process_device
+from hf_optim.synthesis._work import Progress, complete, process_device, progress_bar
 
 logger = get_logger(__name__)
 
@@ -40,19 +39,24 @@ def judge_responses(
     *,
     batch_size: int = 8,
     cache_dir: str | os.PathLike[str] | None = None,
+    progress: bool = True,
 ) -> Dataset:
     """Add `reward` to rows with a `prompt` and a `completion`. Under a launcher every rank must call this.
 
     Args:
+        samples: A data set or a list of such rows, as `sample_responses` gives them.
         judge: `"math"` compares each final answer with the column `answer`. A sequence-classification model is given
             as a Hub id, a folder, a model or a `SourceModel`. A function is called as TRL calls a reward function:
             with `prompts`, `completions` and the other columns as keywords, each a list. It returns a number, a bool
             or None for each. Only the first two kinds are cached.
+        batch_size: Rows for each call to a model or a function.
+        cache_dir: The cache. By default `$HF_OPTIM_CACHE`, or `hf_optim` in the Hugging Face home.
+        progress: Draw a bar.
 
     Returns:
         The rows with `reward`, which is None where the judge cannot tell. If all rewards are 0 or 1, also `correct`.
     """
-    return run_judge(as_judge(judge), samples, batch_size, cache_root(cache_dir), process_device())
+    return run_judge(as_judge(judge), samples, batch_size, cache_root(cache_dir), process_device(), progress)
 
 
 def as_judge(judge: SourceLike | RewardFunction, trust_remote_code: bool = False) -> Judge:
@@ -64,24 +68,28 @@ def as_judge(judge: SourceLike | RewardFunction, trust_remote_code: bool = False
     return judge
 
 
-def run_judge(judge: Judge, samples: Dataset, batch_size: int, cache_dir: Path, device: torch.device) -> Dataset:
+def run_judge(
+    judge: Judge, samples: Dataset, batch_size: int, cache_dir: Path, device: torch.device, progress: bool = True
+) -> Dataset:
     COUNT.check("batch_size", batch_size)
     samples = as_dataset(samples, "samples", ["prompt", "completion", *["answer"] * (judge == MATH)])
     for index, row in enumerate(samples.select_columns(["prompt", "completion"])):
         check_text(row["prompt"], "prompt", index)
         check_text(row["completion"], "completion", index, may_be_empty=True)
-    folder = cache_dir / "rewards" / f"v{FORMAT_VERSION}"
+    folder, title = cache_dir / "rewards" / f"v{FORMAT_VERSION}", "Judging" if progress else None
     rewards: Sequence[float | None]
     if isinstance(judge, RewardModel):
-        rewards = _by_model(judge, samples, batch_size, folder, device)
+        rewards = _by_model(judge, samples, batch_size, folder, device, title)
+    elif callable(judge):
+        rewards = _by_function(judge, samples, batch_size, title)
     else:
-        rewards = _by_function(judge, samples, batch_size) if callable(judge) else _by_answer(samples, folder)
+        rewards = _by_answer(samples, folder, title)
     is_binary = all(reward in (0, 1, None) for reward in rewards)
     rows = [{"reward": r, **({"correct": None if r is None else r == 1} if is_binary else {})} for r in rewards]
     return stored(rows, samples.remove_columns([name for name in ("correct",) if name in samples.column_names]))
 
 
-def _by_answer(samples: Dataset, folder: Path) -> list[float | None]:
+def _by_answer(samples: Dataset, folder: Path, title: str | None) -> list[float | None]:
     columns = [name for name in ("completion", "answer", "is_truncated") if name in samples.column_names]
     cases = [
         (text_of(row["completion"]), row["answer"], bool(row.get("is_truncated")))
@@ -93,7 +101,7 @@ def _by_answer(samples: Dataset, folder: Path) -> list[float | None]:
             yield {index: verdict(*cases[index]) for index in indices[start : start + 64]}
 
     journal = Journal[str](folder / f"math-verify-{version('math-verify')}")
-    verdicts = complete(journal, [digest(case) for case in cases], work, "Checking answers")
+    verdicts = complete(journal, [digest(case) for case in cases], work, title)
     counts = Counter(verdicts)
     if counts[NO_REFERENCE] == len(cases):
         raise ValueError(f"No `answer` can be read as mathematics; row 0 has {cases[0][1]!r:.80}. Use another judge.")
@@ -116,27 +124,31 @@ def _by_answer(samples: Dataset, folder: Path) -> list[float | None]:
     return [None if name == NO_REFERENCE else float(name == RIGHT) for name in verdicts]
 
 
-def _by_model(judge: RewardModel, samples: Dataset, batch_size: int, folder: Path, device: torch.device) -> list[float]:
-    rows, keys, cut = samples.select_columns(["prompt", "completion"]), [], 0
-    for row in rows:
+def _by_model(
+    judge: RewardModel, samples: Dataset, batch_size: int, folder: Path, device: torch.device, title: str | None
+) -> list[float]:
+    journal, keys, unjudged, cut = Journal[float](folder / judge.source.fingerprint), list[str](), {}, 0
+    for index, row in enumerate(samples.select_columns(["prompt", "completion"])):
         inputs, is_cut = judge.encode(**row)
         keys.append(digest(inputs))
         cut += is_cut
+        if keys[-1] not in journal.entries:
+            unjudged[index] = inputs
     if cut:
         logger.warning(
-            "%d of %d samples are longer than %s reads, so it judges their start.", cut, len(rows), judge.source.name
+            "%d of %d samples are longer than %s reads, so it judges their start.", cut, len(keys), judge.source.name
         )
 
     def work(indices: list[int]) -> Progress[float]:
-        return judge.rewards({index: judge.encode(**rows[index])[0] for index in indices}, batch_size, device)
+        return judge.rewards({index: unjudged[index] for index in indices}, batch_size, device)
 
-    return complete(Journal[float](folder / judge.source.fingerprint), keys, work, f"Judging with {judge.source.name}")
+    return complete(journal, keys, work, title)
 
 
-def _by_function(judge: RewardFunction, samples: Dataset, batch_size: int) -> list[float | None]:
+def _by_function(judge: RewardFunction, samples: Dataset, batch_size: int, title: str | None) -> list[float | None]:
     rank, world_size = rank_and_world_size()
     rewards: dict[int, float | None] = {}
-    for start in tqdm(range(0, len(samples), batch_size)[rank::world_size], "Judging", delay=1, disable=rank > 0):
+    for start in progress_bar(title, iterable=range(0, len(samples), batch_size)[rank::world_size]):
         batch = samples[start : start + batch_size]
         prompts, completions = batch.pop("prompt"), batch.pop("completion")
         try:

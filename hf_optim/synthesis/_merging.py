@@ -47,6 +47,7 @@ def merge_models(long: nn.Module | Name, short: nn.Module | Name, *, weight: flo
     Args:
         long: A model, a Hub id or a folder.
         short: The same, or a LoRA adapter: a `PeftModel`, or its Hub id or folder.
+        weight: The share of `long`, from 0 to 1.
     """
     WEIGHT.check("weight", weight)
     # Both are loaded, since some architectures name their tensors differently on disk.
@@ -65,26 +66,34 @@ def merge_models(long: nn.Module | Name, short: nn.Module | Name, *, weight: flo
     return merged
 
 
-def merge_checkpoints(long: Name, short: Name, output_dir: Name, *, weight: float = 0.8) -> Path:
+def merge_checkpoints(long: Name, short: Name, output_dir: Name, *, weight: float = 0.8, progress: bool = True) -> Path:
     """`merge_models` from disk to disk, in the memory of one shard and one tensor.
 
-    `output_dir` must be new or empty. It gets `long`'s shards, config and tokenizer, and appears only once complete.
+    Args:
+        long: The Hub id or folder of a model.
+        short: The same, or those of a LoRA adapter.
+        output_dir: A new or empty folder. It gets `long`'s shards, config and tokenizer, and appears once complete.
+        weight: The share of `long`, from 0 to 1.
+        progress: Draw a bar.
+
+    Returns:
+        `output_dir`, as a path.
     """
     WEIGHT.check("weight", weight)
     folder = Path(output_dir)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ValueError(f"{folder} is not empty. Choose another `output_dir`, or empty it.")
-    write_merge(_checkpoint(long, "long"), _checkpoint(short, "short"), folder, weight)
+    write_merge(_checkpoint(long, "long"), _checkpoint(short, "short"), folder, weight, progress)
     return folder
 
 
-def write_merge(first: Checkpoint, second: Checkpoint, folder: Path, weight: float) -> None:
+def write_merge(first: Checkpoint, second: Checkpoint, folder: Path, weight: float, progress: bool = True) -> None:
     own, other = stored_weights(first), stored_weights(second)
     _check_compatible(own, other)
-    tokenizer = common_tokenizer(first, second)
+    tokenizer = _common_tokenizer(first, second)
     with atomic_path(folder.resolve()) as scratch:
         scratch.mkdir()
-        for shard in tqdm(shards := shards_of(first), "Merging", unit="shard", delay=1):
+        for shard in tqdm(shards := shards_of(first), "Merging", unit="shard", delay=1, disable=not progress):
             _merge_shard(shard, own, other, weight, scratch / shard.name)
         for name in ("config.json", "generation_config.json", *[INDEX_NAME] * (shards[0].name != "model.safetensors")):
             if file := first.file(name):
@@ -93,7 +102,7 @@ def write_merge(first: Checkpoint, second: Checkpoint, folder: Path, weight: flo
             tokenizer.save_pretrained(scratch)
 
 
-def common_tokenizer(long: Checkpoint, short: Checkpoint) -> Any:
+def _common_tokenizer(long: Checkpoint, short: Checkpoint) -> Any:
     """The long model's, if it has one. The short model's must number its tokens alike."""
     first, second = (_tokenizer(checkpoint) for checkpoint in (long, short))
     if first is not None and second is not None:
@@ -151,10 +160,8 @@ def _merge_shard(shard: Path, own: Weights, other: Weights, weight: float, desti
 def _blend_into(long: Tensor, short: Tensor, weight: float) -> None:
     if not long.is_floating_point():
         return
-    dtype, rows = (
-        torch.promote_types(long.dtype, torch.float32),
-        max(_CHUNK * len(torch.atleast_1d(long)) // max(long.numel(), 1), 1),
-    )
+    dtype = torch.promote_types(long.dtype, torch.float32)
+    rows = max(_CHUNK * len(torch.atleast_1d(long)) // max(long.numel(), 1), 1)
     for ours, theirs in zip(*(torch.atleast_1d(tensor).split(rows) for tensor in (long, short)), strict=True):
         ours.copy_(torch.lerp(theirs.to(ours.device, dtype), ours.to(dtype), weight))
 

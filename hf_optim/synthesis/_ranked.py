@@ -18,6 +18,11 @@ def build_ranked_pairs(samples: Dataset, *, pivot: str | None = None, seed: int 
         samples: Rows of `prompt`, `completion` and `reward`, and for `pivot` also `model`, which names their author.
         pivot: Build WRPO's three responses instead: `chosen` is the best of the other models, and `chosen_pivot` and
             `rejected` are this model's best and worst.
+        seed: Breaks the ties.
+
+    Returns:
+        `prompt`, `chosen` and `rejected`, and with `pivot` also `chosen_pivot`. If the samples have `is_truncated`,
+        `unfinished` names the sides that were cut off.
     """
     samples = as_dataset(samples, "samples", ["prompt", "completion", "reward", *["model"] * (pivot is not None)])
     rewards, texts = list(samples["reward"]), [hash(str(text)) for text in samples["completion"]]

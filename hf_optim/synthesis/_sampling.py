@@ -43,6 +43,7 @@ def sample_responses(
     seed: int = 0,
     batch_size: int = BATCH_SIZE,
     cache_dir: str | os.PathLike[str] | None = None,
+    progress: bool = True,
 ) -> Dataset:
     """Draw responses, and cache each as it ends, so that a second call draws only those that are missing.
 
@@ -52,9 +53,15 @@ def sample_responses(
     Args:
         model: A Hub id, a folder, a model, a `SourceModel` (to give a tokenizer or loading options), or a `Server`.
         prompts: Conversations, or strings, which are continued as they are; or a data set with a `prompt` column.
+        num_responses: How many to draw for each prompt.
         temperature: 0 is greedy. Of the model's own generation config, only the stop tokens are used.
-        top_k: 0 keeps all tokens.
+        top_p: Draw from the likeliest tokens that together have this probability.
+        top_k: Draw from this many of the likeliest tokens; 0 keeps all.
+        max_new_tokens: A response is cut off after so many tokens.
+        seed: Another seed gives other responses.
         batch_size: Responses under way at once.
+        cache_dir: The cache. By default `$HF_OPTIM_CACHE`, or `hf_optim` in the Hugging Face home.
+        progress: Draw a bar.
 
     Returns:
         `num_responses` rows for each prompt, in order: its columns, `completion`, `num_tokens`, and `is_truncated`
@@ -62,7 +69,7 @@ def sample_responses(
     """
     sampling = Sampling(temperature, top_p, top_k, max_new_tokens, seed)
     sampler = Sampler(model if isinstance(model, Server) else Source.of(model), prompts, sampling)
-    return sampler.draw(num_responses, batch_size, cache_dir)
+    return sampler.draw(num_responses, batch_size, cache_dir, progress=progress)
 
 
 class Sampler:
@@ -98,6 +105,7 @@ class Sampler:
         batch_size: int = BATCH_SIZE,
         cache_dir: str | os.PathLike[str] | None = None,
         device: torch.device | None = None,
+        progress: bool = True,
     ) -> Dataset:
         COUNT.check("num_responses", count)
         COUNT.check("batch_size", batch_size)
@@ -107,7 +115,7 @@ class Sampler:
             self._ask if isinstance(self._model, Server) else partial(self._generate, device), keys, batch_size
         )
         journal = Journal[Response](cache_root(cache_dir) / "samples" / f"v{FORMAT_VERSION}" / self.fingerprint)
-        responses = complete(journal, keys, work, f"Sampling {self.name}", count)
+        responses = complete(journal, keys, work, f"Sampling {self.name}" if progress else None, count)
         rows = [
             {
                 "completion": shaped_like(self._examples[index // count].prompt, text),

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -25,16 +26,22 @@ def process_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def progress_bar(description: str | None, **options: Any) -> tqdm:
+    """It shows on the first rank, if it has a description and the work takes more than a second."""
+    is_hidden = description is None or rank_and_world_size()[0] > 0
+    return tqdm(desc=description, delay=1, mininterval=1, disable=is_hidden, **options)
+
+
 def complete(
     journal: Journal[Value],
     keys: Sequence[str],
     work: Callable[[list[int]], Progress[Value]],
-    description: str,
+    description: str | None,
     run_length: int = 1,
 ) -> list[Value]:
     """The value of every key, on every rank. `work` gets this rank's share of the indices that no journal holds.
 
-    Runs of `run_length` indices go to the same rank.
+    Runs of `run_length` indices go to the same rank. Without a `description` there is no bar.
     """
     rank, world_size = rank_and_world_size()
     require_same_on_all_ranks(digest(keys), "rows")
@@ -43,8 +50,7 @@ def complete(
     own = [index for index in missing if index // run_length % world_size == rank]
     if own:
         total = len(own) + len(held) // world_size
-        bar = tqdm(desc=description, total=total, initial=total - len(own), delay=1, disable=rank > 0, mininterval=1)
-        with bar, closing(work(own)) as batches:
+        with progress_bar(description, total=total, initial=total - len(own)) as bar, closing(work(own)) as batches:
             for batch in batches:
                 journal.add({keys[index]: value for index, value in batch.items()})
                 bar.update(len(batch))

@@ -3,10 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from datasets import Dataset
+from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hf_optim import SourceModel
-from hf_optim.synthesis import judge_responses
+from hf_optim.synthesis import _work, judge_responses
 from hf_optim.synthesis._answers import NO_ANSWER, NO_REFERENCE, RIGHT, WRONG, verdict
 from tests import tiny
 
@@ -28,6 +29,13 @@ from tests import tiny
         ("**Step 1**\nHe spends **\\$75** over 30 days.", "75 dollars", False, RIGHT),
         ("#### 1.\nAdd.\n#### 2\nSo the answer is 40.", "40", False, RIGHT),
         ("\\boxed{0.00001}", 1e-5, False, RIGHT),
+        ("So 1000 in all.", "1 000", False, RIGHT),
+        ("So 12\u202f345 678 in all.", 12345678, False, RIGHT),
+        ("\\boxed{1}", "1 000", False, WRONG),
+        ("\\boxed{1\\,000}", "1000", False, RIGHT),
+        ("It is 2.5.", "2,5", False, RIGHT),
+        ("\\boxed{5, 2}", "2,5", False, RIGHT),
+        ("It is 1.2.", "1,200", False, WRONG),
         ("#### 7", "7", True, NO_ANSWER),
         ("Paris", "Paris", False, NO_REFERENCE),
         ("I cannot say.", "7", False, NO_ANSWER),
@@ -84,6 +92,15 @@ def test_an_encoder_reads_a_pair_is_cached_and_counts_what_it_cuts(warned):
             expected, abs=1e-5
         )
     assert len(calls) == 1 and warned("1 of 2 samples are longer")
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_the_bar_can_be_switched_off(monkeypatch, capsys, progress):
+    monkeypatch.setattr(_work, "tqdm", lambda **options: tqdm(**{**options, "delay": 0}))
+    rows = [{"prompt": "p", "completion": "4", "answer": "4"}]
+    for judge in ("math", lambda completions, **columns: [1.0]):
+        judge_responses(rows, judge, progress=progress)
+        assert ("Judging" in capsys.readouterr().err) == progress
 
 
 def test_a_function_is_called_as_trl_calls_it():
