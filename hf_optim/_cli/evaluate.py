@@ -15,7 +15,7 @@ from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, optional
 from hf_optim.data import load_feedback
 from hf_optim.data._demo import GENERATED
-from hf_optim.data._errors import MissingSplitError
+from hf_optim.data._errors import MissingColumnError, MissingSplitError
 from hf_optim.data._plain import load_rows
 from hf_optim.reporting._card_results import publish_evaluation, read_card
 from hf_optim.reporting._harness import HarnessTasks
@@ -36,6 +36,14 @@ _KINDS = {
     "answers": "prompts with an `answer`, for answer accuracy and mean tokens",
     "perplexity": "`text`, or `prompt` and `completion`",
 }
+_SAMPLING = {
+    "temperature": "0 is greedy",
+    "top_p": "draw from the likeliest tokens that together have this probability",
+    "top_k": "draw from this many tokens; 0 keeps all",
+    "max_new_tokens": "cut a response off after so many",
+    "seed": "of the responses",
+    "num_responses": "to each problem",
+}
 
 
 def main(argv: list[str]) -> None:
@@ -52,11 +60,8 @@ def main(argv: list[str]) -> None:
     before = Source.of(SourceModel(before_name, model_init_kwargs=loading), role) if before_name else None
     if record and record.dataset in GENERATED and not any(getattr(options, kind) for kind in (*_KINDS, "tasks")):
         columns = GENERATED[record.dataset]("test").column_names
-        setattr(
-            options,
-            "preferences" if "chosen" in columns else "answers" if "answer" in columns else "perplexity",
-            [record.dataset],
-        )
+        kind = "preferences" if "chosen" in columns else "answers" if "answer" in columns else "perplexity"
+        getattr(options, kind).append(record.dataset)
     suites = _suites(options, after)
     updates_card = folder.is_dir() and not options.no_card
     evaluation = Evaluation.of(folder) if updates_card else Evaluation(after.fingerprint)
@@ -109,9 +114,8 @@ def _data(options: argparse.Namespace, kind: str, loader: Any) -> list[tuple[str
         columns = column_mapping(options.dataset_columns)
         try:
             rows = _load(source, loader, options, columns)
-        except ValueError as error:
-            is_one_of_several = sum(len(getattr(options, name)) for name in _KINDS) > 1
-            if not is_one_of_several or "`columns` names" not in str(error):
+        except MissingColumnError:
+            if sum(len(getattr(options, name)) for name in _KINDS) == 1:
                 raise
             logger.warning("`--dataset_columns` does not fit %s, so that is read as it is.", source)
             rows = _load(source, loader, options, None)
@@ -155,16 +159,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--no_card", action="store_true", help="write nothing into the model's folder")
     add("--batch_size", type=int, default=BATCH_SIZE, help="for generating, and for tasks")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="by default each checkpoint's own")
-    add("--trust_remote_code", action="store_true")
+    add("--trust_remote_code", action="store_true", help="run the code that comes with the models")
     add("--cache_dir", help="for scores and samples")
     add = parser.add_argument_group("data").add_argument
     add("--split", help="by default `test`, or the only one")
-    add("--dataset_config")
-    add("--dataset_columns", nargs="+", metavar="OURS=YOURS")
-    add("--dataset_encoding")
+    add("--dataset_config", help="the configuration of a data set on the Hub")
+    add("--dataset_columns", nargs="+", metavar="OURS=YOURS", help="other column names")
+    add("--dataset_encoding", help="of a text file, where it cannot be detected")
     add = parser.add_argument_group("answers").add_argument
     for name, default in {**vars(Sampling(temperature=0)), "num_responses": 1}.items():
-        add(f"--{name}", type=type(default), default=default, help="default: %(default)s")
+        add(f"--{name}", type=type(default), default=default, help=f"{_SAMPLING[name]} (default: %(default)s)")
     for option in fields(PromptArguments):
         is_switch = option.name == "chat_prompts"
         add(
@@ -174,7 +178,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     add = parser.add_argument_group("tasks").add_argument
     add("--include_path", help="a folder of your own task files")
-    add("--num_fewshot", type=int)
-    add("--apply_chat_template", action="store_true")
+    add("--num_fewshot", type=int, help="solved examples before each question; by default each task's own")
+    add("--apply_chat_template", action="store_true", help="put each question through the model's chat template")
     add("--allow_code_execution", action="store_true", help="for tasks that run the model's code; use a sandbox")
     return parser

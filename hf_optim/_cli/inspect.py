@@ -10,34 +10,33 @@ from tqdm.auto import tqdm
 
 from hf_optim._cli.splits import column_mapping
 from hf_optim.data import load_feedback
-from hf_optim.data._layouts import row_kind
+from hf_optim.data._columns import STANDARD, TEMPLATE, unfinished_among
+from hf_optim.data._errors import Row
+from hf_optim.data._rows import row_kind
 from hf_optim.scoring._architecture import context_length
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.scoring._encoding import Encoded, Encoder, Example, template_kwargs_of
 from hf_optim.scoring._fingerprint import digest
+from hf_optim.scoring._reasoning_encoder import LosslessEncoder
 from hf_optim.scoring._truncation import truncate
 from hf_optim.trainers._feedback import Census, grade_feedback
-from hf_optim.trainers._rows import Row
 
-_READ_COLUMNS = {
-    *("prompt", "chosen", "rejected", "chosen_pivot", "completion", "label", "completions", "scores"),
-    *("weight", "tools", "chat_template_kwargs"),
-}
+_READ_COLUMNS = (*STANDARD, *TEMPLATE, "unfinished")
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser("hf-optim inspect", description="Show what a feedback file is understood to hold.")
     parser.add_argument("file", help="anything that load_feedback reads")
-    parser.add_argument("--split")
+    parser.add_argument("--split", help="by default `train`, or the only one")
     parser.add_argument("--dataset_config", help="the configuration of a data set on the Hub")
     parser.add_argument("--dataset_columns", nargs="+", metavar="OURS=YOURS", help="other column names")
-    parser.add_argument("--dataset_encoding")
+    parser.add_argument("--dataset_encoding", help="of a text file, where it cannot be detected")
     parser.add_argument(
         "--model_name_or_path",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="whose tokenizer and chat template to use; no weights are loaded (default: %(default)s)",
     )
-    parser.add_argument("--max_length", type=int, default=1024)
+    parser.add_argument("--max_length", type=int, default=1024, help="in tokens, as in training (default: %(default)s)")
     parser.add_argument("--row", type=int, default=0, help="the row to render, counted from 0")
     parser.add_argument("--sample", type=int, default=5000, help="tokenise at most so many rows, evenly spaced")
     options = parser.parse_args(argv)
@@ -52,7 +51,7 @@ def main(argv: list[str]) -> None:
         raise ValueError(f"There is no row {options.row}: choose `--row` from 0 to {len(rows) - 1}.")
     _show(_contents(rows))
     checkpoint = Checkpoint(options.model_name_or_path)
-    encoder = Encoder(checkpoint.tokenizer())
+    encoder = LosslessEncoder(checkpoint.tokenizer())
     limit = min(options.max_length, context_length(checkpoint.config) or options.max_length)
     _show([f"{'Tokenizer':<13}{options.model_name_or_path}"])
     _show(_lengths(rows, encoder, limit, options.sample))
@@ -99,8 +98,9 @@ def _contents(rows: Dataset) -> Iterator[str]:
 
 
 def _encode(row: Row, index: int, encoder: Encoder) -> Encoded:
+    unfinished = unfinished_among(row, ("chosen", "rejected"))
     try:
-        return encoder.encode(Example(row["prompt"], grade_feedback(row)[0], template_kwargs_of(row)))
+        return encoder.encode(Example(row["prompt"], grade_feedback(row)[0], template_kwargs_of(row), unfinished))
     except ValueError as error:
         raise ValueError(f"Row {index}: {error}") from error
 

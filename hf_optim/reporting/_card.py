@@ -1,5 +1,6 @@
 """Model cards, from a run's record and the templates in `model_cards/`."""
 
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from hf_optim.reporting._record import RunRecord
 from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
 
 _HEADLINE_METRICS = ("preference_accuracy", "rewards/accuracies", "accuracy", "map", "rare_f1", "loss")
-_WITHOUT_TRL = ("pazo", "mat_agent", "exact_head")
 
 
 def write_card(
@@ -24,7 +24,7 @@ def write_card(
     *,
     name: str | None = None,
     repo_id: str | None = None,
-    tags: list[str] | None = None,
+    tags: Iterable[str] = (),
 ) -> None:
     """Write `README.md`. Local paths appear by their last part alone, and never in the metadata."""
     name = name or (repo_id or folder.resolve().name).split("/")[-1]
@@ -37,13 +37,12 @@ def write_card(
         for metric, value in result.items()
         if metric in _HEADLINE_METRICS
     ]
-    trl = ["trl"] * (record.method not in _WITHOUT_TRL)
     metadata = ModelCardData(
         base_model=base_model,
         datasets=dataset and [dataset],
         library_name="peft" if (folder / "adapter_config.json").exists() else "transformers",
         pipeline_tag=pipeline,
-        tags=sorted({"generated_from_trainer", "hf_optim", *trl, record.method, *(tags or ())}),
+        tags=sorted({"generated_from_trainer", "hf_optim", record.method, *tags}),
         model_name=name,
         eval_results=measured or None,
     )

@@ -1,14 +1,18 @@
 """Tasks of EleutherAI's `lm-eval`."""
 
 import json
+import logging
 import math
 import os
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from hf_optim._extras import require
@@ -48,11 +52,19 @@ class HarnessTasks:
         names: Sequence[str],
         include_path: str | None = None,
         allow_code_execution: bool = False,
-        **options: Any,
+        *,
+        limit: int | None = None,
+        num_fewshot: int | None = None,
+        apply_chat_template: bool = False,
     ) -> None:
         tasks = require("lm_eval.tasks", extra="lm-eval", purpose="Running `lm-eval` tasks")
         self._names = list(dict.fromkeys(task for name in names for task in TASK_LISTS.get(name, [name])))
-        self._options = {**options, "confirm_run_unsafe_code": allow_code_execution}
+        self._options = {
+            "limit": limit,
+            "num_fewshot": num_fewshot,
+            "apply_chat_template": apply_chat_template,
+            "confirm_run_unsafe_code": allow_code_execution,
+        }
         if include_path is not None and not Path(include_path).is_dir():
             raise ValueError(f"`include_path={include_path!r}` is not a folder of task files. Check the spelling.")
         self._own_files = (
@@ -73,16 +85,21 @@ class HarnessTasks:
                 )
         if allow_code_execution:
             os.environ["HF_ALLOW_CODE_EVAL"] = "1"
-        for name in self._names:
-            try:
-                self._manager.load([name])
-            except Exception as error:
-                raise ValueError(
-                    f"Cannot load the task {name!r}, or its data. Leave it out, or fix this: {error}"
-                ) from error
+        self._tasks = [self._load(name) for name in self._names]
+
+    def _load(self, name: str) -> list[Any]:
+        """The group of this name, or else its task, or all the tasks with this tag."""
+        try:
+            with _seeded():
+                loaded = self._manager.load([name])
+        except Exception as error:
+            raise ValueError(
+                f"Cannot load the task {name!r}, or its data. Leave it out, or fix this: {error}"
+            ) from error
+        return [loaded["groups"][name]] if name in loaded["groups"] else list(loaded["tasks"].values())
 
     def check(self, model: Source) -> None:
-        if self._options.get("apply_chat_template") and model.tokenizer.chat_template is None:
+        if self._options["apply_chat_template"] and model.tokenizer.chat_template is None:
             raise ValueError(f"{model.name} has no chat template. Remove `apply_chat_template`.")
 
     def compare(self, before: Source | None, after: Source, place: Workplace) -> list[Result]:
@@ -103,19 +120,45 @@ class HarnessTasks:
     def _measure(self, model: Source, place: Workplace) -> dict[tuple[str, str], tuple[float, float | None, int]]:
         def work(indices: list[int]) -> Progress[str]:
             from lm_eval import simple_evaluate
-            from lm_eval.models.huggingface import HFLM
 
             with model.loaded(place.device, generates=True) as loaded, torch.no_grad():
-                wrapped = HFLM(loaded, tokenizer=model.tokenizer, batch_size=place.batch_size)
+                wrapped = _wrapped(loaded, model.tokenizer, place.batch_size)
                 for index in indices:
                     options = {"task_manager": self._manager, "log_samples": False, "bootstrap_iters": 1000}
-                    output = simple_evaluate(wrapped, tasks=[self._names[index]], **options, **self._options)
+                    output = simple_evaluate(wrapped, tasks=self._tasks[index], **options, **self._options)
                     yield {index: json.dumps(_figures(output))}
 
         journal = Journal[str](place.cache_dir / "tasks" / f"v{FORMAT_VERSION}" / model.fingerprint)
         shared = [version("lm_eval"), self._options, self._own_files, model.tokenizer.chat_template]
         found = complete(journal, [digest([name, shared]) for name in self._names], work, f"Tasks for {model.name}")
         return {(task, metric): tuple(rest) for text in found for task, metric, *rest in json.loads(text)}
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """As `lm-eval` seeds before it loads tasks, of which some shuffle their choices."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(1234)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _wrapped(model: torch.nn.Module, tokenizer: Any, batch_size: int) -> Any:
+    """`lm-eval` warns twice that it is given a loaded model, which is our doing and not the user's."""
+    from lm_eval.models.huggingface import HFLM
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "`pretrained`" not in record.getMessage()
+
+    (logger := logging.getLogger(HFLM.__module__)).addFilter(is_news)
+    try:
+        return HFLM(model, tokenizer=tokenizer, batch_size=batch_size)
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _figures(output: dict[str, Any]) -> list[tuple[str, str, float, float | None, int]]:

@@ -6,7 +6,7 @@ import evaluate
 from datasets import Features, Value
 
 from hf_optim.reporting._estimates import Observed, preferences
-from hf_optim.synthesis._answers import NO_ANSWER, NO_REFERENCE, RIGHT, verdict
+from hf_optim.synthesis._answers import NO_ANSWER, NO_REFERENCE, RIGHT, reference_text, verdict
 
 
 class _Metric(evaluate.Metric):
@@ -28,9 +28,10 @@ def _named(**observed: Observed) -> dict[str, Any]:
 
 
 class PreferenceAccuracy(_Metric):
-    """`compute(chosen_logps=..., rejected_logps=...)` takes log-probabilities per token, such as `Scores.mean_logps`.
+    """How often the chosen answer is the likelier one, as an `evaluate.Metric`.
 
-    It returns `preference_accuracy`, and its 95% interval as `preference_accuracy_ci`.
+    `compute(chosen_logps=..., rejected_logps=...)` takes log-probabilities per token, such as `Scores.mean_logps`.
+    It returns `preference_accuracy`, and its 95% interval as `preference_accuracy_ci`. A tie counts as wrong.
     """
 
     _inputs: ClassVar[dict[str, str]] = {"chosen_logps": "float64", "rejected_logps": "float64"}
@@ -40,12 +41,24 @@ class PreferenceAccuracy(_Metric):
 
 
 class AnswerAccuracy(_Metric):
-    """`compute(predictions=..., references=..., num_tokens=...)` takes responses and answers as text, and lengths.
+    """How often a response gives the reference answer, as an `evaluate.Metric`. It needs the `math` extra.
 
-    It returns `answer_accuracy` and `mean_tokens`, each with a `_ci`, and how many responses gave `no_answer`.
+    `compute(predictions=..., references=..., num_tokens=...)` takes the responses, the answers as numbers or text, and
+    the responses' lengths. It returns `answer_accuracy` and `mean_tokens`, each with a 95% interval whose name ends in
+    `_ci`, and how many responses gave `no_answer`.
     """
 
     _inputs: ClassVar[dict[str, str]] = {"predictions": "string", "references": "string", "num_tokens": "int64"}
+
+    def add(self, *, prediction: str | None = None, reference: Any = None, **kwargs: Any) -> None:
+        """Note one response (`prediction`), its answer (`reference`) and its `num_tokens` for the next `compute`."""
+        given = kwargs.pop("references", reference)  # as `evaluate.combine` names it
+        super().add(prediction=prediction, reference=reference_text(given), **kwargs)
+
+    def add_batch(self, *, predictions: Any = None, references: Any = None, **kwargs: Any) -> None:
+        """Note responses (`predictions`), their answers (`references`) and `num_tokens` for the next `compute`."""
+        texts = None if references is None else list(map(reference_text, references))
+        super().add_batch(predictions=predictions, references=texts, **kwargs)
 
     def _compute(
         self, predictions: list[str], references: list[str], num_tokens: list[int], **others: Any
@@ -61,9 +74,10 @@ class AnswerAccuracy(_Metric):
 
 
 class Perplexity(_Metric):
-    """`compute(logps=..., num_tokens=...)` takes each text's summed log-probability and length, as in `Scores`.
+    """The perplexity over all tokens of some texts, as an `evaluate.Metric`.
 
-    It returns `perplexity` over all tokens, and `perplexity_ci`.
+    `compute(logps=..., num_tokens=...)` takes each text's summed log-probability and length, as in `Scores`. It returns
+    `perplexity`, and its 95% interval as `perplexity_ci`.
     """
 
     _inputs: ClassVar[dict[str, str]] = {"logps": "float64", "num_tokens": "int64"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from hf_optim import __version__
-from hf_optim._files import write_text
+from hf_optim._formats import read_record, write_record
 from hf_optim.scoring._ranks import gather_over_ranks
 
 RECORD_NAME = "hf_optim_run.json"
@@ -19,6 +19,10 @@ _STACK = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tok
 
 def _versions() -> dict[str, str]:
     return {"hf_optim": __version__, "python": platform.python_version(), **{name: version(name) for name in _STACK}}
+
+
+def _plain(item: object) -> Any:
+    return sorted(item) if isinstance(item, set) else str(item)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class RunRecord:
     details: dict[str, Any]
     results: dict[str, dict[str, float]]  # the latest evaluation under each metric prefix
     optimizer_options: dict[str, Any] = field(default_factory=dict)
+    scheduler: str | None = None  # the config's `lr_scheduler_type`, or the class of the one that replaced it
     versions: dict[str, str] = field(default_factory=_versions)
     run_key: str | None = None  # by which a recipe knows its own checkpoints
 
@@ -48,9 +53,7 @@ class RunRecord:
         return self.details.get("base_model", self.model)
 
     def save(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
-        text = json.dumps(content, indent=2, default=lambda item: sorted(item) if isinstance(item, set) else str(item))
-        write_text(folder / RECORD_NAME, text + "\n")
+        write_record(folder / RECORD_NAME, FORMAT_VERSION, asdict(self), default=_plain)
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
@@ -58,13 +61,8 @@ class RunRecord:
         file = folder / RECORD_NAME
         if not file.exists():
             return None
-        try:
-            content = json.loads(file.read_text(encoding="utf-8"))
-            if content.pop("format_version") <= FORMAT_VERSION:
-                return cls(**content)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{file} is damaged ({error!r}). Restore it, or delete it to go on without.") from error
-        raise ValueError(f"{file} was written by a later version of hf_optim. Upgrade to read it.")
+        with read_record(file, FORMAT_VERSION) as content:
+            return cls(**content)
 
 
 def complete_checkpoints(output_dir: Path) -> list[Path]:

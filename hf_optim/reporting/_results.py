@@ -1,11 +1,10 @@
 """`hf_optim_evaluation.json`: what was measured on a saved model, and how it reads as a table."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from hf_optim._files import write_text
+from hf_optim._formats import read_record, write_record
 from hf_optim.reporting._estimates import Estimate
 from hf_optim.scoring._fingerprint import digest_files
 
@@ -42,15 +41,10 @@ class Evaluation:
 
     @classmethod
     def load(cls, file: Path) -> Self:
-        try:
-            content = json.loads(file.read_text(encoding="utf-8"))
-            if content.pop("format_version") <= FORMAT_VERSION:
-                for result in content["results"]:
-                    result |= {key: Estimate(**result[key]) for key in ("after", "before", "change") if result[key]}
-                return cls(**{**content, "results": [Result(**result) for result in content["results"]]})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{file} is damaged ({error!r}). Restore it, or delete it to go on without.") from error
-        raise ValueError(f"{file} was written by a later version of hf_optim. Upgrade to read it.")
+        with read_record(file, FORMAT_VERSION) as content:
+            for result in content["results"]:
+                result |= {key: Estimate(**result[key]) for key in ("after", "before", "change") if result[key]}
+            return cls(**{**content, "results": [Result(**result) for result in content["results"]]})
 
     def add(self, results: list[Result]) -> None:
         """A new measurement replaces an earlier one of the same metric on the same data."""
@@ -59,10 +53,10 @@ class Evaluation:
         )
 
     def save(self, file: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        content = asdict(self)
         for result in content["results"]:
             result |= {key: value._asdict() for key, value in result.items() if isinstance(value, Estimate)}
-        write_text(file, json.dumps(content, indent=2) + "\n")
+        write_record(file, FORMAT_VERSION, content)
 
 
 def results_table(results: list[Result]) -> Table:

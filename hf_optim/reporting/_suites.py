@@ -10,9 +10,10 @@ import torch
 from datasets import Dataset
 
 from hf_optim._logging import get_logger
+from hf_optim.data._columns import unfinished_among
 from hf_optim.reporting._estimates import Observed, change, preferences
 from hf_optim.reporting._results import Result
-from hf_optim.scoring._encoding import Encoded, Example, template_kwargs_of
+from hf_optim.scoring._encoding import Example, template_kwargs_of
 from hf_optim.scoring._fingerprint import digest_rows
 from hf_optim.scoring._sources import Source
 from hf_optim.synthesis._columns import check_text, shaped_like
@@ -41,9 +42,14 @@ class Suite(Protocol):
 class _RowSuite:
     name: str
     rows: Dataset
+    _checked: dict[Source, Any] = field(default_factory=dict, init=False, repr=False)
 
     def check(self, model: Source) -> None:
-        self._encoded(model)
+        self._checked[model] = self._prepare(model)
+
+    def _prepared(self, model: Source) -> Any:
+        """What `check` made, which is held only until it is used."""
+        return self._checked.pop(model) if model in self._checked else self._prepare(model)
 
     def compare(self, before: Source | None, after: Source, place: Workplace) -> list[Result]:
         old = {} if before is None else self._measure(before, place)
@@ -70,7 +76,7 @@ class _RowSuite:
     def _settings(self) -> dict[str, Any]:
         return {}
 
-    def _encoded(self, model: Source) -> list[Encoded]:
+    def _prepare(self, model: Source) -> Any:
         try:
             return [model.encoder.encode(self._example(row, index := number)) for number, row in enumerate(self.rows)]
         except ValueError as error:
@@ -78,18 +84,17 @@ class _RowSuite:
 
     def _scores(self, model: Source, place: Workplace) -> tuple[torch.Tensor, torch.Tensor]:
         score = model.scoring_pass(place.cache_dir, place.device, None)
-        return score(self._encoded(model), len(self.rows), f"{model.name} on {self.name}")
+        return score(self._prepared(model), len(self.rows), f"{model.name} on {self.name}")
 
 
 class Preferences(_RowSuite):
     def _example(self, row: dict[str, Any], index: int) -> Example:
-        sides = [row.get("chosen"), row.get("rejected")]
-        if None in sides:
+        sides = ("chosen", "rejected")
+        if any(row.get(side) is None for side in sides):
             raise ValueError("Preference accuracy needs `chosen` and `rejected`. Remove the rows that are not pairs.")
-        unfinished = frozenset(
-            i for i, side in enumerate(("chosen", "rejected")) if side in (row.get("unfinished") or ())
+        return Example(
+            row["prompt"], [row[side] for side in sides], template_kwargs_of(row), unfinished_among(row, sides)
         )
-        return Example(row["prompt"], sides, template_kwargs_of(row), unfinished)  # type: ignore[arg-type]
 
     def _measure(self, model: Source, place: Workplace) -> dict[str, Observed]:
         logps, lengths = self._scores(model, place)
@@ -120,12 +125,11 @@ class Answers(_RowSuite):
     judge: Judge = MATH
     prompting: dict[str, Any] = field(default_factory=dict)
 
-    def check(self, model: Source) -> None:
-        Sampler(model, self.rows, self.sampling)
+    def _prepare(self, model: Source) -> Sampler:
+        return Sampler(model, self.rows, self.sampling)
 
     def graded(self, model: Source, place: Workplace) -> Dataset:
-        sampler = Sampler(model, self.rows, self.sampling)
-        samples = sampler.draw(self.num_responses, place.batch_size, place.cache_dir, place.device)
+        samples = self._prepared(model).draw(self.num_responses, place.batch_size, place.cache_dir, place.device)
         return run_judge(self.judge, samples, place.batch_size, place.cache_dir, place.device)
 
     def _measure(self, model: Source, place: Workplace) -> dict[str, Observed]:
@@ -135,13 +139,10 @@ class Answers(_RowSuite):
             """The responses to one problem are not independent, so they count as one row."""
             return np.reshape([value or 0 for value in graded[column]], (-1, self.num_responses)).mean(1)
 
-        is_binary = "correct" in graded.column_names
-        return {
-            "answer_accuracy" if is_binary else "mean_reward": Observed(
-                "share" if is_binary else "mean", per_problem("reward")
-            ),
-            "mean_tokens": Observed("mean", per_problem("num_tokens")),
-        }
+        rewards, tokens = per_problem("reward"), {"mean_tokens": Observed("mean", per_problem("num_tokens"))}
+        if "correct" in graded.column_names:
+            return {"answer_accuracy": Observed("share", rewards), **tokens}
+        return {"mean_reward": Observed("mean", rewards), **tokens}
 
     def _settings(self) -> dict[str, Any]:
         return {**asdict(self.sampling), "num_responses": self.num_responses, **self.prompting}

@@ -1,12 +1,13 @@
 """What our trainers leave beside the weights: a record of the run, its curves, and a model card."""
 
 import os
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
+from transformers import SchedulerType
 from transformers.trainer import OPTIMIZER_NAME
 
 from hf_optim._logging import get_logger
@@ -45,6 +46,8 @@ class Recording(Checkpointing, Sharding):
         self._dataset_name: str | None = None
         self._run_key: str | None = None
         self._origin: dict[str, Any] = {}  # what a recipe did before this trainer
+        self._saves_curves = False
+        self._has_configured_schedule = False
         super().__init__(*args, **kwargs)
         self.add_callback(FlushAtLastStep)
         # Noted now, as a recipe may replace the model with its merged form.
@@ -62,6 +65,11 @@ class Recording(Checkpointing, Sharding):
     def _reference_digest(self) -> str:
         """A digest of every model that the loss compares the policy with."""
         return ""
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """As in `Trainer`. The record notes whether the schedule is the config's."""
+        self._has_configured_schedule |= self.lr_scheduler is None
+        return super().create_scheduler(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -132,8 +140,7 @@ class Recording(Checkpointing, Sharding):
         self._saves_curves = output_dir is None or not _internal_call  # not for a checkpoint
         super().save_model(output_dir and os.fspath(output_dir), _internal_call)
         if self.args.should_save:  # last, as PEFT writes a card of its own
-            folder = Path(output_dir or self.args.output_dir)
-            write_card(folder, self._record(), repo_id=self.hub_model_id or self.args.hub_model_id)
+            self._write_card(Path(output_dir or self.args.output_dir), self._record())
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         at_hub(partial(super().init_hf_repo, *args, **kwargs), "create the repository")
@@ -157,13 +164,29 @@ class Recording(Checkpointing, Sharding):
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
     ) -> None:
-        """Write `README.md` to `output_dir`. `dataset_name` is remembered for later cards."""
+        """Write `README.md` and the run's record to `output_dir`.
+
+        Args:
+            model_name: The card's title. By default the name of the repository or the folder.
+            dataset_name: The training data's name. It is remembered for later cards.
+            tags: Hub tags to add to ours.
+        """
         self._dataset_name = dataset_name or self._dataset_name
         if self.is_world_process_zero():
             folder, record = Path(self.args.output_dir), self._record()
             record.save(folder)
-            tags = [tags] if isinstance(tags, str) else tags
-            write_card(folder, record, name=model_name, repo_id=self.hub_model_id or self.args.hub_model_id, tags=tags)
+            self._write_card(folder, record, model_name, [tags] if isinstance(tags, str) else tags or ())
+
+    def _write_card(self, folder: Path, record: RunRecord, name: str | None = None, tags: Iterable[str] = ()) -> None:
+        libraries = {parent.__module__.partition(".")[0] for parent in type(self).__mro__} & {"trl"}
+        repo_id = self.hub_model_id or self.args.hub_model_id
+        write_card(folder, record, name=name, repo_id=repo_id, tags=[*libraries, *tags])
+
+    def _scheduler_name(self) -> str | None:
+        if self._has_configured_schedule:
+            return SchedulerType(self.args.lr_scheduler_type).value
+        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)  # without Accelerate's wrapper
+        return None if scheduler is None else type(scheduler).__name__
 
     def _save_curves(self, scratch: Path, folder: Path) -> None:
         self.state.save_to_json(str(scratch / "trainer_state.json"))
@@ -186,6 +209,7 @@ class Recording(Checkpointing, Sharding):
             global_batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
             optimizer=optimizer_name(self.optimizer),
             optimizer_options=optimizer_options(self.optimizer),
+            scheduler=self._scheduler_name(),
             dtype=str(next(weights).dtype).removeprefix("torch."),
             args=args.to_dict(),
             adapter=adapter and adapter.to_dict(),

@@ -3,6 +3,7 @@ import math
 import shutil
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import yaml
@@ -64,7 +65,9 @@ def test_results_last_as_long_as_their_weights(hf_optim, config, trained, tmp_pa
     assert "## Evaluation" not in (trained / "README.md").read_text() and not (trained / EVALUATION_NAME).exists()
 
 
-def test_a_task_of_lm_eval_goes_into_a_foreign_card(hf_optim, saved, tmp_path):
+def test_a_task_of_lm_eval_goes_into_a_foreign_card(hf_optim, saved, tmp_path, monkeypatch, caplog):
+    loads, load = [], datasets.load_dataset
+    monkeypatch.setattr(datasets, "load_dataset", lambda *args, **kwargs: loads.append(1) or load(*args, **kwargs))
     folder, rows = Path(shutil.copytree(saved["pivot"], tmp_path / "model")), tiny.pairs(10)
     (folder / "README.md").write_text("---\nlicense: mit\n---\n# Mine\n")
     rows.to_json(tmp_path / "rows.jsonl")
@@ -101,9 +104,27 @@ def test_a_task_of_lm_eval_goes_into_a_foreign_card(hf_optim, saved, tmp_path):
         result.after.value
         == sum(logp(r["prompt"], r["chosen"]) >= logp(r["prompt"], r["rejected"]) for r in rows.take(8)) / 8
     )
+    assert len(loads) == 1 and "`pretrained`" not in caplog.text
     assert result.rows == 8 and result.change.value == result.after.value - result.before.value
     card = ModelCard.load(folder / "README.md")
     assert card.data.license == "mit" and "# Mine" in card.text and card.data.eval_results[0].metric_type == "acc"
+
+
+def test_a_column_mapping_may_fit_only_some_of_the_data(hf_optim, saved, tmp_path, warned):
+    (tmp_path / "a.csv").write_text("id,Body\n1,a cat\n")
+    (tmp_path / "b.txt").write_text("a dog")
+    flags = (
+        "evaluate",
+        saved["pivot"],
+        "--no_card",
+        "--dataset_columns",
+        "text=body",
+        "--perplexity",
+        tmp_path / "b.txt",
+    )
+    assert hf_optim(*flags, tmp_path / "a.csv").count("perplexity") >= 2 and len(warned("does not fit")) == 1
+    with pytest.raises(SystemExit, match=r"names \['body'\]"):
+        hf_optim(*flags)
 
 
 def test_lm_eval_has_the_shipped_tasks():

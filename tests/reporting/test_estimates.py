@@ -33,6 +33,13 @@ def test_the_metrics_work_as_evaluates_do():
     assert result["perplexity"] == pytest.approx(math.exp(1.5)) and result["answer_accuracy"] == 1
 
 
+def test_references_may_be_numbers():
+    metric = AnswerAccuracy()
+    metric.add(prediction="It is 4.", reference=4, num_tokens=4)
+    metric.add_batch(predictions=["\\boxed{0.00001}", "3"], references=np.array([1e-5, 2]), num_tokens=[4, 2])
+    assert metric.compute()["answer_accuracy"] == pytest.approx(2 / 3)
+
+
 def test_intervals_cover_the_truth_about_95_times_in_100():
     rng, covered = np.random.default_rng(0), []
     for _ in range(400):
