@@ -6,23 +6,19 @@ accelerate launch recipes/hybrid_cot.py              # a small demo, into runs/h
 accelerate launch recipes/hybrid_cot.py --config run.yaml --stages sample grade
 """
 
-import sys
-
 from trl import ModelConfig
 
 from hf_optim import HybridCoTConfig
 from hf_optim._cli.arguments import parse_recipe
 from hf_optim._cli.hybrid_cot import HybridArguments, HybridPipeline
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import use_all_cores
+from hf_optim._cli.main import launch
+
+ARGUMENTS = HybridArguments, HybridCoTConfig, ModelConfig
 
 
 def main(argv: list[str]) -> None:
-    pipeline = HybridPipeline(*parse_recipe(argv, "hybrid_cot", (HybridArguments, HybridCoTConfig, ModelConfig)))
-    pipeline.run(pipeline.stages())
+    HybridPipeline(*parse_recipe(argv, "hybrid_cot", ARGUMENTS)).run()
 
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

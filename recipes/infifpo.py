@@ -4,21 +4,18 @@ accelerate launch recipes/infifpo.py                  # a small demo, into runs/
 accelerate launch recipes/infifpo.py --config recipes/configs/infifpo_phi4.yaml --dataset_name pairs.jsonl
 """
 
-import sys
-
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from hf_optim import InfiFPOConfig, InfiFPOTrainer
-from hf_optim._cli.arguments import FusionArguments, parse_recipe
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import check_export, train_and_export, use_all_cores
+from hf_optim._cli.arguments import FusionArguments
+from hf_optim._cli.main import launch
+from hf_optim._cli.run import training_command
 from hf_optim._cli.splits import load_splits
 
 ARGUMENTS = FusionArguments, InfiFPOConfig, ModelConfig
 
 
 def make_trainer(recipe: FusionArguments, args: InfiFPOConfig, model: ModelConfig) -> InfiFPOTrainer:
-    check_export(recipe, args, model)
     train_dataset, eval_dataset = load_splits(recipe, args.seed)
     return InfiFPOTrainer(
         model.model_name_or_path,
@@ -31,12 +28,7 @@ def make_trainer(recipe: FusionArguments, args: InfiFPOConfig, model: ModelConfi
     )
 
 
-def main(argv: list[str]) -> None:
-    recipe, args, model = parse_recipe(argv, "infifpo", ARGUMENTS)
-    train_and_export(make_trainer(recipe, args, model), recipe)
-
+main = training_command("infifpo", ARGUMENTS, make_trainer)
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

@@ -6,25 +6,19 @@ accelerate launch recipes/infifpo_pipeline.py        # a small demo, into runs/i
 accelerate launch recipes/infifpo_pipeline.py --config recipes/configs/infifpo_pipeline_phi4.yaml --dataset_name p.jsonl
 """
 
-import sys
-
 from trl import ModelConfig
 
 from hf_optim import InfiFPOConfig
 from hf_optim._cli.arguments import parse_recipe
 from hf_optim._cli.infifpo_pipeline import FusionPipeline, FusionPipelineArguments
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import use_all_cores
+from hf_optim._cli.main import launch
+
+ARGUMENTS = FusionPipelineArguments, InfiFPOConfig, ModelConfig
 
 
 def main(argv: list[str]) -> None:
-    pipeline = FusionPipeline(
-        *parse_recipe(argv, "infifpo_pipeline", (FusionPipelineArguments, InfiFPOConfig, ModelConfig))
-    )
-    pipeline.run(pipeline.stages())
+    FusionPipeline(*parse_recipe(argv, "infifpo_pipeline", ARGUMENTS)).run()
 
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

@@ -4,21 +4,17 @@ accelerate launch recipes/pazo.py    # a small demo, into runs/pazo
 accelerate launch recipes/pazo.py --config recipes/configs/pazo_sst2.yaml
 """
 
-import sys
-
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from hf_optim import PaZOConfig, PaZOTrainer
-from hf_optim._cli.arguments import parse_recipe
 from hf_optim._cli.classification import ClassificationArguments, prompted_splits, template_for
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import check_export, train_and_export, use_all_cores
+from hf_optim._cli.main import launch
+from hf_optim._cli.run import training_command
 
 ARGUMENTS = ClassificationArguments, PaZOConfig, ModelConfig
 
 
 def make_trainer(recipe: ClassificationArguments, args: PaZOConfig, model: ModelConfig) -> PaZOTrainer:
-    check_export(recipe, args, model)
     template = template_for(recipe, args, model)
     train_dataset, eval_dataset = prompted_splits(recipe, template, args.seed)
     trainer = PaZOTrainer(
@@ -33,12 +29,7 @@ def make_trainer(recipe: ClassificationArguments, args: PaZOConfig, model: Model
     return trainer
 
 
-def main(argv: list[str]) -> None:
-    recipe, args, model = parse_recipe(argv, "pazo", ARGUMENTS)
-    train_and_export(make_trainer(recipe, args, model), recipe)
-
+main = training_command("pazo", ARGUMENTS, make_trainer)
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

@@ -4,11 +4,9 @@ accelerate launch recipes/pretrain.py --optimizer sara    # a small demo, into r
 accelerate launch recipes/pretrain.py --config recipes/configs/pretrain_60m.yaml --dataset_name corpus.txt
 """
 
-import sys
-
-from hf_optim._cli.arguments import DataArguments, parse_recipe
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import train_and_export, use_all_cores
+from hf_optim._cli.arguments import DataArguments
+from hf_optim._cli.main import launch
+from hf_optim._cli.run import training_command
 from hf_optim._cli.splits import load_splits
 from hf_optim._cli.text import ArchitectureArguments, make_llama, make_tokenizer, with_layout
 from hf_optim.trainers._sft import PretrainingConfig, PretrainingTrainer
@@ -31,12 +29,7 @@ def make_trainer(
     )
 
 
-def main(argv: list[str]) -> None:
-    recipe, args, architecture = parse_recipe(argv, "pretrain", ARGUMENTS)
-    train_and_export(make_trainer(recipe, args, architecture), recipe)
-
+main = training_command("pretrain", ARGUMENTS, make_trainer)
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

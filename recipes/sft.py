@@ -4,13 +4,11 @@ accelerate launch recipes/sft.py --optimizer msam    # a small demo, into runs/s
 accelerate launch recipes/sft.py --model_name_or_path org/model --dataset_name chats.jsonl --output_dir out
 """
 
-import sys
-
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from hf_optim._cli.arguments import RecipeArguments, parse_recipe
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.run import check_export, train_and_export, use_all_cores
+from hf_optim._cli.arguments import RecipeArguments
+from hf_optim._cli.main import launch
+from hf_optim._cli.run import training_command
 from hf_optim._cli.splits import load_splits
 from hf_optim._cli.text import with_layout
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
@@ -19,7 +17,6 @@ ARGUMENTS = RecipeArguments, NamedOptimizerSFTConfig, ModelConfig
 
 
 def make_trainer(recipe: RecipeArguments, args: NamedOptimizerSFTConfig, model: ModelConfig) -> RecordedSFTTrainer:
-    check_export(recipe, args, model)
     layouts = [("prompt", "completion"), ("messages",), ("conversations",), (args.dataset_text_field,), ("input_ids",)]
     splits = zip(load_splits(recipe, args.seed, feedback=False), ("train", "eval"), strict=True)
     train_dataset, eval_dataset = (with_layout(rows, name, layouts) for rows, name in splits)
@@ -33,12 +30,7 @@ def make_trainer(recipe: RecipeArguments, args: NamedOptimizerSFTConfig, model: 
     )
 
 
-def main(argv: list[str]) -> None:
-    recipe, args, model = parse_recipe(argv, "sft", ARGUMENTS)
-    train_and_export(make_trainer(recipe, args, model), recipe)
-
+main = training_command("sft", ARGUMENTS, make_trainer)
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

@@ -10,31 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from hf_optim._cli.commands import RECIPES
+from hf_optim._cli.help import RecipeParser
+from hf_optim._fields import option
 from hf_optim._files import shipped
 from hf_optim.scoring._sources import as_source_model
 
 
 @dataclass
 class DataArguments(ScriptArguments, DatasetMixtureConfig):
-    eval_dataset_name: str | None = field(
-        default=None, metadata={"help": "Held-out data, where it is not a split of `dataset_name`."}
-    )
+    eval_dataset_name: str | None = option(None, "Held-out data, where it is not a split of `dataset_name`.")
     dataset_columns: list[str] | None = field(
         default=None, metadata={"help": "Other column names, as `prompt=question chosen=good`; in YAML, a mapping."}
     )
-    dataset_encoding: str | None = field(
-        default=None, metadata={"help": "The encoding of the data files, where it cannot be detected."}
-    )
+    dataset_encoding: str | None = option(None, "The encoding of the data files, where it cannot be detected.")
 
 
 @dataclass
 class RecipeArguments(DataArguments):
-    merge_adapter: bool = field(
-        default=False, metadata={"help": "Save and push the model with its LoRA adapter merged in."}
-    )
+    merge_adapter: bool = option(False, "Save and push the model with its LoRA adapter merged in.")
 
 
 @dataclass
@@ -88,7 +84,11 @@ def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], flags: l
     os.environ.update({name: str(value) for name, value in environment.items()})
     parser = make_parser(classes, prog)
     parser.set_defaults_with_config(**settings)
-    parsed = parser.parse_args_into_dataclasses(flags)
+    if unknown := parser.parse_known_args(flags)[1]:
+        named = (flag[2:].partition("=")[0].replace("-", "_") for flag in unknown if flag.startswith("--"))
+        check_keys(named, keys_of(classes), "The command line")
+        raise ValueError(f"`{unknown[0]}` belongs to no flag. Write each setting as `--name value`.")
+    parsed = parser.parse_args_into_dataclasses(flags, look_for_args_file=False)
     if isinstance(model := parsed[-1], ModelConfig):  # a recipe with further classes makes its model itself
         if model.model_name_or_path is None:
             raise ValueError("No model is named. Set `model_name_or_path`.")
@@ -101,8 +101,8 @@ def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], flags: l
     return parsed
 
 
-def make_parser(classes: tuple[type, ...], prog: str) -> TrlParser:
-    parser = TrlParser(classes, prog=prog, usage="%(prog)s [--config FILE.yaml] [--flag ...]")
+def make_parser(classes: tuple[type, ...], prog: str) -> RecipeParser:
+    parser = RecipeParser(classes, prog=prog, usage="%(prog)s [--config FILE.yaml] [--flag ...]", allow_abbrev=False)
     for action in parser._actions:
         if action.dest == "source_models":
             action.nargs = "*"  # so that a bare flag empties the YAML's list
@@ -110,7 +110,7 @@ def make_parser(classes: tuple[type, ...], prog: str) -> TrlParser:
 
 
 def keys_of(classes: tuple[type, ...]) -> list[str]:
-    return [option.name for cls in classes for option in fields(cls) if option.init]
+    return [entry.name for cls in classes for entry in fields(cls) if entry.init]
 
 
 def keys_that_replace_demo(classes: tuple[type, ...]) -> list[str]:
@@ -144,11 +144,10 @@ def read_yaml(file: Path) -> dict[str, Any]:
     return settings
 
 
-def check_keys(given: Iterable[Any], known: list[str], where: str) -> None:
+def check_keys(given: Iterable[Any], known: list[str], where: str, lister: str | None = None) -> None:
     for key in given:
         if key not in known:
             hint = "".join(f" Did you mean `{match}`?" for match in get_close_matches(str(key), known, n=1))
-            listing = (
-                f"The keys are {', '.join(known)}." if len(known) < 25 else "The recipe's `--help` lists the keys."
-            )
+            in_help = f"`{lister} --help` lists the keys." if lister else "The recipe's `--help` lists the keys."
+            listing = f"The keys are {', '.join(known)}." if len(known) < 25 else in_help
             raise ValueError(f"{where} has the unknown key `{key}`.{hint} {listing}")

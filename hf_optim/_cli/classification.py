@@ -8,6 +8,7 @@ from trl import ModelConfig
 
 from hf_optim._cli.arguments import RecipeArguments
 from hf_optim._cli.splits import load_splits
+from hf_optim._fields import option
 from hf_optim.data._templates import Template
 from hf_optim.trainers._pazo import checkpoint_of
 from hf_optim.trainers._pazo_config import PaZOConfig
@@ -15,9 +16,9 @@ from hf_optim.trainers._pazo_config import PaZOConfig
 
 @dataclass
 class ClassificationArguments(RecipeArguments):
-    template: str | None = field(default=None, metadata={"help": "sst2 or rte, for rows with those tasks' columns."})
-    prompt_template: str | None = field(
-        default=None, metadata={"help": "Your own, with columns in braces: '{review} It was'. It replaces `template`."}
+    template: str | None = option(None, "sst2 or rte, for rows with those tasks' columns.")
+    prompt_template: str | None = option(
+        None, "Your own, with columns in braces: '{review} It was'. It replaces `template`."
     )
     choices: list[str] | None = field(
         default=None, metadata={"help": "The words for the labels 0, 1, ..., with their leading spaces."}

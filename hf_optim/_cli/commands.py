@@ -17,8 +17,8 @@ class Command(NamedTuple):
 # Each has a `main(argv)` in recipes/NAME.py.
 RECIPES = {
     "infifpo": Command("fuse source models into a pivot with InfiFPO", is_tunable=True),
-    "infifpo_pipeline": Command("run InfiFPO from prompts alone, sampling and judging first", "math"),
-    "hybrid_cot": Command("teach a model to think at length only where that helps", "math"),
+    "infifpo_pipeline": Command("run InfiFPO from prompts alone, sampling and judging first"),
+    "hybrid_cot": Command("teach a model to think at length only where that helps"),
     "pro": Command("align a model with PRO on pairs, thumbs or scores", is_tunable=True),
     "dpo": Command("align a model with plain DPO, as a baseline", is_tunable=True),
     "pazo": Command("fine-tune with forward passes only", is_tunable=True),

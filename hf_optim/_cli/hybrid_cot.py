@@ -1,18 +1,19 @@
 """The stages of `recipes/hybrid_cot.py`."""
 
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from datasets import Dataset
 from trl import ModelConfig
 
-from hf_optim._cli.pipeline import MODEL_FILES, Pipeline, PipelineArguments
+from hf_optim._cli.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
 from hf_optim._cli.problems import as_problems
 from hf_optim._cli.run import train_and_save
 from hf_optim._cli.splits import column_mapping
 from hf_optim._cli.stages import Stage
+from hf_optim._fields import option
 from hf_optim.data._demo import demo_problems
 from hf_optim.data._plain import load_rows, renamed
 from hf_optim.reporting._difficulty import DIFFICULTY_PICTURE, by_difficulty, draw_difficulty, summary
@@ -20,7 +21,7 @@ from hf_optim.reporting._results import EVALUATION_NAME, aligned, difficulty_tab
 from hf_optim.scoring._fingerprint import digest_rows
 from hf_optim.scoring._reasoning_encoder import ReasoningEncoder
 from hf_optim.scoring._sources import Source
-from hf_optim.synthesis._bilevel import STYLES
+from hf_optim.synthesis._bilevel import STYLES, build_bilevel_pairs
 from hf_optim.synthesis._merging import WEIGHT, write_merge
 from hf_optim.synthesis._rewards import RewardModel
 from hf_optim.trainers import HybridCoTConfig, HybridCoTTrainer
@@ -30,20 +31,18 @@ _DIFFICULTY_COLUMNS = ("difficulty", "level")
 
 @dataclass
 class HybridArguments(PipelineArguments):
-    short_model_name_or_path: str | None = field(
-        default=None, metadata={"help": "A model that answers briefly, or a LoRA adapter on the long one."}
+    short_model_name_or_path: str | None = option(
+        None, "A model that answers briefly, or a LoRA adapter on the long one."
     )
-    short_dataset_name: str | None = field(
-        default=None, metadata={"help": "Or else short solutions (`prompt`, `completion`) to make that model from."}
+    short_dataset_name: str | None = option(
+        None, "Or else short solutions (`prompt`, `completion`) to make that model from."
     )
-    merge_weight: float = field(default=0.8, metadata={"help": "The long model's share of the merge."})
-    num_responses: int = field(default=12, metadata={"help": "From each of the two models, to each problem."})
-    temperature: float = 0.6
-    top_p: float = 0.95
-    max_new_tokens: int = 16384
-    difficulty_column: str | None = field(
-        default=None, metadata={"help": "For the report. By default `difficulty` or `level`, if there is one."}
-    )
+    merge_weight: float = option(0.8, "The long model's share of the merge.")
+    num_responses: int = option(12, "From each of the two models, to each problem.")
+    temperature: float = option(0.6, "For sampling; 0 is greedy.")
+    top_p: float = option(0.95, "Sample from the likeliest tokens that have this much probability.")
+    max_new_tokens: int = option(16384, "A response is cut off there.")
+    difficulty_column: str | None = option(None, "For the report. By default `difficulty` or `level`, if there is one.")
 
 
 class HybridPipeline(Pipeline):
@@ -59,7 +58,9 @@ class HybridPipeline(Pipeline):
         WEIGHT.check("merge_weight", recipe.merge_weight)
         super().__init__(recipe, args, model)
         if isinstance(self.judge, RewardModel):
-            raise ValueError("Responses must be graded right or wrong. As `judge`, give `math` or a function.")
+            raise ValueError(
+                "Responses must be graded right or wrong. As `judge`, give `math`, `last_number` or a function."
+            )
         self.start.name = "long"
         self.check_servers(list(STYLES))
         self._problems = self.load_problems(drop_choices=True)
@@ -130,9 +131,10 @@ class HybridPipeline(Pipeline):
 
     def _train(self, folder: Path) -> None:
         samples = self.read("grade", "train")
-        trainer = HybridCoTTrainer(
-            str(self.folder("merge")), args=self.args, train_dataset=samples, **self.adapter_options()
-        )
+        with counted_by_stage(build_bilevel_pairs):
+            trainer = HybridCoTTrainer(
+                str(self.folder("merge")), args=self.args, train_dataset=samples, **self.adapter_options()
+            )
         self.say(
             "Of {problems} problems, {long} prefer the long style, {short} the short one, and {unsolved} are unsolved. "
             "They give {group} group-level and {instance} instance-level pairs, of which {truncated} are "
@@ -141,7 +143,6 @@ class HybridPipeline(Pipeline):
         origin = {"short_model": self.recipe.short_model_name_or_path, "merge_weight": self.recipe.merge_weight}
         trainer._origin = {"base_model": self.start.origin, **origin}
         train_and_save(trainer, self.recipe)
-        self.say(f"Saved the model to {self.output_dir}")
 
     def _report(self, folder: Path) -> None:
         problems, trained = self._problems["test"], self.source(self.output_dir, "trained")

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from trl import ModelConfig
 
 from hf_optim._cli.arguments import FusionArguments
-from hf_optim._cli.pipeline import MODEL_FILES, Pipeline, PipelineArguments
+from hf_optim._cli.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
 from hf_optim._cli.run import train_and_save
 from hf_optim._cli.score import save_scored
 from hf_optim._cli.splits import scored_splits
 from hf_optim._cli.stages import Stage
+from hf_optim._fields import option
 from hf_optim._options import DECAY_RATE
 from hf_optim.reporting._harness import HarnessTasks
 from hf_optim.reporting._results import EVALUATION_NAME
@@ -29,12 +31,9 @@ _TASK_OPTIONS = ("include_path", "allow_code_execution", "limit", "num_fewshot",
 
 @dataclass
 class FusionPipelineArguments(PipelineArguments, FusionArguments):
-    source_num_responses: int = field(default=4, metadata={"help": "From each source, to each prompt."})
-    pivot_num_responses: int = 8
-    temperature: float = 0.8
-    warm_up_share: float = field(
-        default=0.5, metadata={"help": "The share of the pairs for the supervised stage; 0 leaves that out."}
-    )
+    source_num_responses: int = option(4, "From each source, to each prompt.")
+    pivot_num_responses: int = option(8, "From the pivot, to each prompt.")
+    warm_up_share: float = option(0.5, "The share of the pairs for the supervised stage; 0 leaves that out.")
     tasks: list[str] | None = field(default=None, metadata={"help": "`lm-eval` tasks; `infifpo` is the paper's list."})
     task_args: dict[str, Any] | str | None = field(
         default=None, metadata={"help": f"For the tasks: {', '.join(_TASK_OPTIONS)}. JSON in a flag."}
@@ -96,8 +95,7 @@ class FusionPipeline(Pipeline):
             self.save(folder / f"{split}.jsonl", self.judged(self.read("sample", split)))
 
     def _pair(self, folder: Path) -> None:
-        options = {"pivot": PIVOT if "chosen_pivot" in self.args._sides else None, "seed": self.args.seed}
-        pairs, share = build_ranked_pairs(self.read("judge", "train"), **options), self.recipe.warm_up_share
+        pairs, share = self._pairs("train"), self.recipe.warm_up_share
         if share and len(pairs) < 2:
             raise ValueError("There is only one pair, and two stages to train. Add prompts, or set `warm_up_share=0`.")
         order = random.Random(self.args.seed).sample(range(len(pairs)), len(pairs))
@@ -105,12 +103,20 @@ class FusionPipeline(Pipeline):
         for split, part in (("warm_up", order[:boundary]), ("train", order[boundary:])):
             if part:
                 self.save(folder / f"{split}.jsonl", pairs.select(part))
-        self.say(f"{len(pairs)} pairs: {boundary} for the warm-up, and {len(pairs) - boundary} for InfiFPO")
+        self.say(f"{boundary} pairs are for the warm-up, and {len(pairs) - boundary} for InfiFPO")
         if "test" in self._problems:
             try:
-                self.save(folder / "test.jsonl", build_ranked_pairs(self.read("judge", "test"), **options))
+                self.save(folder / "test.jsonl", self._pairs("test"))
             except ValueError as error:
                 self.say(f"There will be no held-out preference accuracy. {error}")
+
+    def _pairs(self, split: str) -> Dataset:
+        pivot = PIVOT if "chosen_pivot" in self.args._sides else None
+        with counted_by_stage(build_ranked_pairs):
+            pairs = build_ranked_pairs(self.read("judge", split), pivot=pivot, seed=self.args.seed)
+        prompts = len(self._problems[split])
+        self.say(f"{len(pairs)} of {prompts} {split} prompts have a better and a worse response, and so give a pair")
+        return pairs
 
     def _warm_up_stage(self) -> Stage:
         paper = {"learning_rate": 1e-6, "num_train_epochs": 3, "lr_scheduler_type": "cosine", "warmup_steps": 0.1}
@@ -135,7 +141,6 @@ class FusionPipeline(Pipeline):
         )
         trainer._origin = {"base_model": self.start.origin, "warm_up_share": self.recipe.warm_up_share}
         train_and_save(trainer, self.recipe)
-        self.say(f"Saved the model to {self.output_dir}")
 
     def _evaluate(self, folder: Path) -> None:
         suites: list[Suite] = []

@@ -1,84 +1,70 @@
-"""`hf-optim COMMAND`: the recipes and tools of an installed package."""
+"""How a command starts: as `hf-optim COMMAND`, or as a recipe's script."""
 
 import argparse
 import os
-import re
 import runpy
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from difflib import get_close_matches
 from importlib import import_module
 
-from hf_optim import __version__
-from hf_optim._files import DISK_ERRORS, shipped
+import psutil
 
-_RECIPES = {
-    "infifpo": "fuse source models into a pivot with InfiFPO",
-    "infifpo_pipeline": "InfiFPO from prompts alone: sample, judge, warm up, train, evaluate",
-    "hybrid_cot": "teach a reasoning model to think at length only where that helps",
-    "pro": "align a model with PRO on pairs, thumbs or scores",
-    "dpo": "align a model with plain DPO, as a baseline",
-    "pazo": "fine-tune with forward passes only",
-    "mat_agent": "train a multi-label classifier while agents choose its recipe",
-    "restore_image": "denoise, deblur or inpaint an image file with a diffusion model",
-    "rank_models": "rank models by the equilibrium of their win rates against each other",
-    "exact_head": "fine-tune an encoder while its linear head is solved exactly",
-    "order_examples": "find the order of few-shot examples that gives a model its lowest loss",
-    "pretrain": "pretrain a Llama from scratch, with any of our optimizers",
-    "sft": "fine-tune a model on text or conversations, with any of our optimizers",
-}
-_TOOLS = {
-    "tune": "search for a recipe's best settings, or for the best of several recipes",
-    "cooling": "train, compare and draw controllers of a liquid-cooled data centre",
-    "score": "score pairs with source models, and save the scores as columns",
-    "evaluate": "measure a model beside the one it was trained from",
-    "inspect": "show what a feedback file is understood to hold",
-    "report": "draw the training curves of one or several runs",
-}
-# The data layer's errors name `load_feedback`'s arguments.
-_AS_FLAGS = {
-    "`columns": "As a flag, `columns={'ours': 'yours'}` is `--dataset_columns ours=yours`.",
-    "`encoding": "As a flag, `encoding` is `--dataset_encoding`.",
-}
-_RERUN = "The same command then goes on from what was saved."
-_UNWRITABLE = f"Free some space, or choose another `output_dir` or $HF_OPTIM_CACHE. {_RERUN}"
-_LOST_PEER = re.compile(
-    r"^Dist(Network|Store)Error|gloo.*(by peer|Broken pipe|Timed out)|remote process exited", re.DOTALL
-)
+from hf_optim import __version__
+from hf_optim._cli.commands import COMMANDS, RECIPES, TOOLS, Command, recipe_file
+from hf_optim._cli.console import plain_errors
 
 
 def main() -> None:
-    commands = {**_RECIPES, **_TOOLS}
     parser = argparse.ArgumentParser(
         prog="hf-optim",
-        epilog="commands:\n" + "\n".join(f"  {name:<18}{purpose}" for name, purpose in commands.items()),
+        usage="%(prog)s COMMAND [--help] [--flag ...]",
+        description=f"recipes, which run a small demo unless flags say otherwise:\n{_listing(RECIPES)}\n\n"
+        f"tools:\n{_listing(TOOLS)}\n\nIn brackets stands the extra that a command's default needs.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("command", choices=commands, help="`hf-optim COMMAND --help` lists its options")
-    command = parser.parse_args(sys.argv[1:2]).command
-    sys.argv[:2] = [f"hf-optim {command}"]
+    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    name = sys.argv[1] if sys.argv[1:] else "--help"
+    if name not in (*COMMANDS, "-h", "--help", "--version"):
+        hint = "".join(f" Did you mean `{match}`?" for match in get_close_matches(name.lower(), COMMANDS, n=1))
+        parser.error(f"there is no command `{name}`.{hint} `hf-optim --help` lists them.")
+    parser.parse_args([name])
+    sys.argv[:2] = [f"hf-optim {name}"]
+    launch(lambda argv: _main_of(name)(argv))  # a missing extra may fail the import
+
+
+def launch(command: Callable[[list[str]], None]) -> None:
+    """Run a command's `main` on this process's arguments."""
+    use_all_cores()
     with plain_errors():
-        if command in _RECIPES:
-            runpy.run_path(str(shipped("recipes") / f"{command}.py"))["main"](sys.argv[1:])
-        else:
-            import_module(f"hf_optim._cli.{command}").main(sys.argv[1:])
+        command(sys.argv[1:])
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """End on bad input with its message alone. HF_OPTIM_DEBUG=1 keeps the traceback."""
-    try:
-        yield
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
-        if os.environ.get("HF_OPTIM_DEBUG"):
-            raise
-        hints = [hint for argument, hint in _AS_FLAGS.items() if argument in str(error)]
-        hints += [_UNWRITABLE] * (getattr(error, "errno", None) in DISK_ERRORS)
-        sys.exit("\n".join([f"error: {error}", *hints]))
-    except RuntimeError as error:
-        if os.environ.get("HF_OPTIM_DEBUG") or not _LOST_PEER.search(f"{type(error).__name__}: {error}"):
-            raise
-        sys.exit(
-            f"error: another process has stopped or cannot be reached; see its output. {_RERUN} Cause: {error!s:.200}"
-        )
+def use_all_cores() -> None:
+    """Undo the single thread that `accelerate launch` gives a lone CPU process when nobody asked for it."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return
+    with suppress(psutil.Error):
+        launcher = psutil.Process(os.getppid())
+        command = " ".join(launcher.cmdline())
+        was_asked = "OMP_NUM_THREADS" in launcher.environ() or "threads" in command
+        if "accelerate" in command and "launch" in command and not was_asked:
+            import torch
+
+            cores = psutil.cpu_count(logical=False) or 1
+            torch.set_num_threads(min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores)
+
+
+def _main_of(name: str) -> Callable[[list[str]], None]:
+    if name in RECIPES:
+        return runpy.run_path(str(recipe_file(name)))["main"]
+    return import_module(f"hf_optim._cli.{name}").main
+
+
+def _listing(commands: dict[str, Command]) -> str:
+    return "\n".join(
+        f"  {name:<18}{command.purpose}" + (f" [{command.extra}]" if command.extra else "")
+        for name, command in commands.items()
+    )

@@ -1,9 +1,10 @@
 """What the recipes that start from bare prompts share: their options, and the stages that sample, judge and push."""
 
+import logging
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,24 @@ from huggingface_hub import create_branch
 from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from hf_optim._cli.arguments import RecipeArguments
-from hf_optim._cli.problems import PromptArguments, as_problems, judge_file, load_judge, with_readable_answers
+from hf_optim._cli.arguments import RecipeArguments, check_keys, keys_of
+from hf_optim._cli.problems import (
+    LAST_NUMBER,
+    PromptArguments,
+    as_problems,
+    check_plain_numbers,
+    judge_code,
+    load_judge,
+    with_readable_answers,
+)
 from hf_optim._cli.run import check_export, train_and_save
 from hf_optim._cli.splits import load_splits
 from hf_optim._cli.stages import STAGES_FOLDER, Stage, Stages, read_rows, save_rows
+from hf_optim._fields import option
 from hf_optim._files import cache_root
 from hf_optim._logging import get_logger
-from hf_optim._options import COUNT
+from hf_optim._options import COUNT, NOT_NEGATIVE
+from hf_optim.data._columns import unfinished_among
 from hf_optim.reporting._card_results import publish_evaluation
 from hf_optim.reporting._markdown import label
 from hf_optim.reporting._results import Evaluation, Result, aligned, results_table
@@ -58,23 +69,34 @@ _SHARED_WITH_SFT = (
 @dataclass
 class PipelineArguments(PromptArguments, RecipeArguments):
     stages: list[str] | None = field(default=None, metadata={"help": "Run only these stages. By default all."})
-    judge: str = field(
-        default=MATH,
-        metadata={"help": "math, a reward model (in YAML also as a mapping), or a function as FILE.py:NAME."},
-    )
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    max_new_tokens: int = 2048
-    sampling_batch_size: int = field(default=BATCH_SIZE, metadata={"help": "Responses under way at once."})
-    judging_batch_size: int = 8
-    eval_num_responses: int = field(default=1, metadata={"help": "Responses to each held-out problem."})
+    judge: str = option(MATH, "math, last_number, a reward model (in YAML also a mapping), or FILE.py:FUNCTION.")
+    temperature: float = option(0.8, "For sampling; 0 is greedy.")
+    top_p: float = option(1.0, "Sample from the likeliest tokens that have this much probability.")
+    top_k: int = option(0, "Sample from so many tokens; 0 for all.")
+    max_new_tokens: int = option(2048, "A response is cut off there.")
+    sampling_batch_size: int = option(BATCH_SIZE, "Responses under way at once.")
+    judging_batch_size: int = option(8, "Responses in a call to the judge.")
+    eval_num_responses: int = option(1, "Responses to each held-out problem.")
     servers: dict[str, Any] | str | None = field(
         default=None, metadata={"help": "`Server` arguments by a model's name, to sample there. JSON in a flag."}
     )
     sft_args: dict[str, Any] | str | None = field(
         default=None, metadata={"help": "`SFTConfig` options of the supervised stage. JSON in a flag."}
     )
+
+
+@dataclass
+class _GradedOnce(Answers):
+    """Judged as the training samples are. A second table reuses a model's grades, as a judge may be costly."""
+
+    judged: Callable[[Dataset], Dataset] = field(kw_only=True)
+    _graded: dict[str, Dataset] = field(default_factory=dict, init=False)
+
+    def graded(self, model: Source, place: Workplace) -> Dataset:
+        if model.name not in self._graded:
+            samples = self._prepared(model).draw(self.num_responses, place.batch_size, place.cache_dir, place.device)
+            self._graded[model.name] = self.judged(samples)
+        return self._graded[model.name]
 
 
 class Pipeline:
@@ -108,13 +130,20 @@ class Pipeline:
             )
         self._pushes = args.push_to_hub
 
-    def run(self, stages: Iterable[Stage]) -> None:
-        args, stages = self.args, list(stages)
+    def stages(self) -> list[Stage]:
+        raise NotImplementedError
+
+    def run(self) -> None:
+        args, stages = self.args, self.stages()
         if self._pushes and "push" in (self.recipe.stages or ["push"]):
             args.hub_model_id = gather_over_ranks(check_hub_access(args))[0]
         args.push_to_hub = False  # the last stage pushes, once the card has the results
         push = Stage("push", self._push, [args.hub_model_id, args.hub_revision], ["train", stages[-1].name])
         Stages([*stages, *[push] * self._pushes], self.output_dir, args.should_save, self.say).run(self.recipe.stages)
+        if "train" in (self.recipe.stages or ["train"]):
+            self.say(f"The model and its card are in {self.output_dir}")
+        else:
+            self.say(f"The stages' files are in {self.output_dir / STAGES_FOLDER}")
         args.distributed_state.destroy_process_group()
 
     def say(self, text: str) -> None:
@@ -138,7 +167,10 @@ class Pipeline:
 
     def problems(self, rows: Any, name: str, drop_choices: bool = False) -> Dataset:
         rows = as_problems(rows, name, self.recipe, self.start.tokenizer)
-        rows = with_readable_answers(rows, name, drop_choices) if self.judge == MATH else rows
+        if self.judge == MATH:
+            rows = with_readable_answers(rows, name, drop_choices)
+        elif self.recipe.judge == LAST_NUMBER:
+            check_plain_numbers(rows, name)
         Sampler(self.start, rows, self.sampling)
         return rows
 
@@ -164,9 +196,8 @@ class Pipeline:
     def judge_settings(self) -> Any:
         if isinstance(self.judge, RewardModel):
             return self.judge.source.fingerprint
-        return (
-            self.recipe.judge if self.judge == MATH else [self.recipe.judge, judge_file(self.recipe.judge).read_text()]
-        )
+        setting = self.recipe.judge
+        return setting if setting in (MATH, LAST_NUMBER) else [setting, judge_code(setting)]
 
     def save(self, file: Path, rows: Iterable[dict[str, Any]]) -> None:
         if self.args.should_save:
@@ -177,15 +208,11 @@ class Pipeline:
         return read_rows(file) if file.exists() else None
 
     def sft_config(self, stage: str, **defaults: Any) -> NamedOptimizerSFTConfig:
-        given, known = as_mapping("sft_args", self.recipe.sft_args), [f.name for f in fields(NamedOptimizerSFTConfig)]
-        for key, value in given.items():
-            if key not in known or key in ("output_dir", "push_to_hub"):
-                hint = "".join(
-                    f" Did you mean `{match}`?" for match in get_close_matches(key, known, 1) if match != key
-                )
-                raise ValueError(f"`sft_args` cannot set `{key}`.{hint}")
-            if key == "learning_rate" and isinstance(value, str):
-                raise ValueError(f"`learning_rate` in `sft_args` is the text {value!r}. In YAML, write 1e-5 as 1.0e-5.")
+        given, known = as_mapping("sft_args", self.recipe.sft_args), keys_of((NamedOptimizerSFTConfig,))
+        check_keys(given, known, "`sft_args`", lister="hf-optim sft")
+        if reserved := sorted({"output_dir", "push_to_hub"} & set(given)):
+            raise ValueError(f"`sft_args` cannot set `{reserved[0]}`. Remove it.")
+        NOT_NEGATIVE.check("sft_args.learning_rate", given.get("learning_rate", 0))
         shared = {name: getattr(self.args, name) for name in _SHARED_WITH_SFT if name in known}
         shared["save_strategy"] = "no" if self.args.save_strategy == "best" else self.args.save_strategy
         return NamedOptimizerSFTConfig(**{**shared, **defaults, **given, "output_dir": str(self.folder(stage))})
@@ -195,10 +222,8 @@ class Pipeline:
         encoded = []
         for index, row in enumerate(rows):
             check_text(row[column], column, index, may_be_empty=True)
-            unfinished = frozenset([0] if column in (row.get("unfinished") or ()) else [])
-            example = Example(
-                row["prompt"], [shaped_like(row["prompt"], row[column])], template_kwargs_of(row), unfinished
-            )
+            texts = [shaped_like(row["prompt"], row[column])]
+            example = Example(row["prompt"], texts, template_kwargs_of(row), unfinished_among(row, [column]))
             prompt, (answer,) = encoder.encode(example)
             encoded.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
         limit = as_mapping("sft_args", self.recipe.sft_args).get("max_length", self.args.max_length)
@@ -229,11 +254,13 @@ class Pipeline:
     def answers(self, problems: Dataset) -> Answers:
         recipe = self.recipe
         name = f"{label(recipe.eval_dataset_name or recipe.dataset_name)} (held out)"
-        prompting = {option.name: getattr(recipe, option.name) for option in fields(PromptArguments)}
-        return Answers(name, problems, self.sampling, recipe.eval_num_responses, self.judge, prompting)
+        prompting = {entry.name: getattr(recipe, entry.name) for entry in fields(PromptArguments)}
+        return _GradedOnce(
+            name, problems, self.sampling, recipe.eval_num_responses, self.judge, prompting, judged=self.judged
+        )
 
     def publish(self, results: list[Result], by_difficulty: list[dict[str, Any]] | None = None) -> None:
-        self.say(f"\n{aligned(results_table(results))}\n")
+        self.say(f"\n{aligned(results_table(results))}\n\nBrackets hold 95% confidence intervals.")
         if self.args.should_save:
             evaluation = Evaluation.of(self.output_dir)
             evaluation.add(results)
@@ -249,9 +276,24 @@ class Pipeline:
             self.say(f"Pushed {self.output_dir} to {args.hub_model_id}")
 
 
+@contextmanager
+def counted_by_stage(build_pairs: Callable[..., Dataset]) -> Iterator[None]:
+    """Some prompts give no pair in every run. The stage prints their count with its result, in place of a warning."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "no pair" not in str(record.msg)
+
+    library = logging.getLogger(build_pairs.__module__)
+    library.addFilter(is_news)
+    try:
+        yield
+    finally:
+        library.removeFilter(is_news)
+
+
 def _server(name: str, options: Any) -> Server:
     try:
         return Server(**options)
     except TypeError as error:
-        keys = [option.name for option in fields(Server)]
+        keys = [entry.name for entry in fields(Server)]
         raise ValueError(f"The server of {name!r} must be a mapping with the first two of {keys}: {error}") from error

@@ -1,13 +1,10 @@
 """What every recipe does around its trainer: check, train, evaluate, save and push."""
 
 import math
-import os
-import sys
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from peft import PeftModel
 from torch.distributed.fsdp import FSDPModule
@@ -15,7 +12,9 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig
 
-from hf_optim._cli.arguments import DataArguments, RecipeArguments
+from hf_optim._cli.arguments import DataArguments, RecipeArguments, parse_recipe
+from hf_optim._cli.main import use_all_cores  # noqa: F401
+from hf_optim._cli.progress import show_briefly
 from hf_optim._cli.resuming import checkpoint_to_resume, run_key
 from hf_optim._shards import is_sharded
 from hf_optim.scoring._architecture import base_model
@@ -23,17 +22,16 @@ from hf_optim.scoring._sharding import loading_whole
 from hf_optim.trainers._recording import Recording
 
 
-def use_all_cores() -> None:
-    """Undo the single thread that `accelerate launch` gives a lone CPU process when nobody asked for it."""
-    if os.environ.get("OMP_NUM_THREADS") != "1" or int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        return
-    with suppress(psutil.Error):
-        launcher = psutil.Process(os.getppid())
-        command = " ".join(launcher.cmdline())
-        was_asked = "OMP_NUM_THREADS" in launcher.environ() or "threads" in command
-        if "accelerate" in command and "launch" in command and not was_asked:
-            cores = psutil.cpu_count(logical=False) or 1
-            torch.set_num_threads(min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores)
+def training_command(name: str, classes: tuple[type, ...], make_trainer: Callable[..., Recording]) -> Callable:
+    """The `main(argv)` of a recipe whose `make_trainer` takes an instance of each of the `classes`."""
+
+    def main(argv: list[str]) -> None:
+        recipe, args, model = parse_recipe(argv, name, classes)
+        if isinstance(model, ModelConfig):
+            check_export(recipe, args, model)
+        train_and_export(make_trainer(recipe, args, model), recipe)
+
+    return main
 
 
 def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelConfig) -> None:
@@ -54,7 +52,7 @@ def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelC
 def train_and_export(trainer: Recording, recipe: DataArguments) -> None:
     metrics, args, say = train_and_save(trainer, recipe), trainer.args, trainer.accelerator.print
     say(_summary(metrics, trainer.state.log_history))
-    say(f"Saved the model to {args.output_dir}")
+    say(f"Saved the model and its card to {args.output_dir}")
     if args.push_to_hub:
         say(f"Pushed it to {trainer.hub_model_id}")
     trainer.accelerator.end_training()
@@ -70,6 +68,8 @@ def train_and_save(trainer: Recording, recipe: DataArguments) -> dict[str, Any]:
     trainer._run_key = run_key(trainer)
     if checkpoint := checkpoint_to_resume(args, trainer._run_key):
         trainer.accelerator.print(f"Going on from {checkpoint}. `--resume_from_checkpoint false` starts afresh.")
+    args.eval_on_start &= trainer.eval_dataset is not None  # a demo's file may set it; the summary says what is lacking
+    show_briefly(trainer)
     result = trainer.train(resume_from_checkpoint=checkpoint)
     metrics = {} if trainer.eval_dataset is None else trainer.evaluate()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry] or [result.training_loss]
@@ -103,13 +103,16 @@ def _save_merged(trainer: Recording) -> None:
 def _summary(metrics: dict[str, Any], history: list[dict[str, Any]]) -> str:
     if not metrics:
         return "Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`."
+    at_start = next((entry for entry in history if entry["step"] == 0 and "eval_loss" in entry), {})
+
+    def change(name: str, form: str, before: float | None) -> str:
+        return f"{metrics[name]:{form}}" if before is None else f"{before:{form}} before, {metrics[name]:{form}} after"
+
     if "eval_accuracy" in metrics:
-        at_start = (entry["eval_accuracy"] for entry in history if entry["step"] == 0 and "eval_accuracy" in entry)
-        before = "".join(f"{accuracy:.1%} before, " for accuracy in at_start)
-        return f"Held-out accuracy: {before}{metrics['eval_accuracy']:.1%} after"
-    if "eval_preference_accuracy" not in metrics:
-        accuracy = metrics.get("eval_rewards/accuracies")
-        agreement = "" if accuracy is None else f"; {accuracy:.1%} of the rewards have their label's sign"
-        return f"Held-out loss: {metrics['eval_loss']:.4f}{agreement}"
-    before, after = metrics["eval_reference_preference_accuracy"], metrics["eval_preference_accuracy"]
-    return f"Held-out preference accuracy: {before:.1%} before, {after:.1%} after"
+        return f"Held-out accuracy: {change('eval_accuracy', '.1%', at_start.get('eval_accuracy'))}"
+    if "eval_preference_accuracy" in metrics:
+        before = metrics["eval_reference_preference_accuracy"]
+        return f"Held-out preference accuracy: {change('eval_preference_accuracy', '.1%', before)}"
+    accuracy = metrics.get("eval_rewards/accuracies")
+    agreement = "" if accuracy is None else f"; {accuracy:.1%} of the rewards have their label's sign"
+    return f"Held-out loss: {change('eval_loss', '.4f', at_start.get('eval_loss'))}{agreement}"

@@ -1,6 +1,6 @@
 """`hf-optim score`: InfiFPO's scoring step alone, with the scores saved as columns of the data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from trl import ModelConfig
 
 from hf_optim._cli.arguments import FusionArguments, parse_recipe
 from hf_optim._cli.splits import load_splits
+from hf_optim._fields import option
 from hf_optim._files import atomic_path, cache_root
 from hf_optim.scoring._sources import Source, SourceModel, resolve_sources
 from hf_optim.trainers import InfiFPOConfig
@@ -22,12 +23,8 @@ from hf_optim.trainers._source_scores import MEAN, SUM, SourceScorer
 
 @dataclass
 class ScoreArguments(FusionArguments):
-    output_dataset: str = field(
-        default="runs/scored", metadata={"help": "The folder that gets train.parquet, and test.parquet."}
-    )
-    score_reference: bool = field(
-        default=False, metadata={"help": "Also store the pivot's own scores, which speeds up training on a stream."}
-    )
+    output_dataset: str = option("runs/scored", "The folder that gets train.parquet, and test.parquet.")
+    score_reference: bool = option(False, "Also store the pivot's own scores, which speeds up training on a stream.")
 
 
 def main(argv: list[str]) -> None:

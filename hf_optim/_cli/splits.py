@@ -31,10 +31,11 @@ def load_splits(arguments: DataArguments, seed: int, feedback: bool = True) -> t
     load = partial(loader, columns=columns, streaming=streaming, encoding=arguments.dataset_encoding)
     if _is_scored_folder(arguments.dataset_name):
         # One YAML file serves scoring and training, and its data settings must not be applied a second time.
-        logger.warning(
-            "%s holds rows as `hf-optim score` mapped and split them, so they are used as they are.",
-            arguments.dataset_name,
-        )
+        if columns or arguments.test_split_size or arguments.eval_dataset_name:
+            logger.warning(
+                "%s holds rows as `hf-optim score` mapped and split them, so they are used as they are.",
+                arguments.dataset_name,
+            )
         return scored_splits(Path(arguments.dataset_name), streaming)
     held_out = None
     if arguments.datasets and arguments.dataset_name:

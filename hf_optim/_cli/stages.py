@@ -11,9 +11,10 @@ from typing import Any
 from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 
-from hf_optim._files import atomic_path, write_text
+from hf_optim._files import atomic_path
+from hf_optim._formats import LaterFormatError, read_record, write_record
 from hf_optim.data._errors import Row
-from hf_optim.data._store import publish, scratch_folder, write_rows
+from hf_optim.data._store import store_rows
 from hf_optim.scoring._fingerprint import digest, digest_files
 from hf_optim.scoring._ranks import gather_over_ranks
 
@@ -101,19 +102,17 @@ class Stages:
         return record.get("output") if is_whole and record.get("key") == self._key(stage) else None
 
     def _record(self, stage: Stage) -> dict[str, Any]:
-        file = self._root / f"{stage.name}.json"
+        """Empty if it is absent or damaged, so that the stage runs again."""
         try:
-            record = dict(json.loads(file.read_text(encoding="utf-8")))
-        except (FileNotFoundError, ValueError, TypeError):
+            with read_record(self._root / f"{stage.name}.json", FORMAT_VERSION) as record:
+                return record
+        except LaterFormatError:
+            raise
+        except (FileNotFoundError, ValueError):
             return {}
-        if record.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise ValueError(f"{file} was written by a later version of hf_optim. Upgrade to go on with this run.")
-        return record
 
     def _write(self, stage: Stage, record: dict[str, Any]) -> None:
-        write_text(
-            self._root / f"{stage.name}.json", json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1)
-        )
+        write_record(self._root / f"{stage.name}.json", FORMAT_VERSION, record)
 
 
 def save_rows(file: Path, rows: Iterable[Row]) -> None:
@@ -126,6 +125,4 @@ def read_rows(file: Path) -> Dataset:
         with file.open("rb") as stream:
             yield from map(json.loads, stream)
 
-    with scratch_folder() as folder:
-        write_rows(folder / "rows.arrow", rows)
-        return publish(folder / "rows.arrow")
+    return store_rows(rows)

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
 from hf_optim._cli.resuming import checkpoint_to_resume
+from hf_optim._fields import option
 from hf_optim._options import COUNT
 from hf_optim.data._errors import brief
 
@@ -22,17 +23,17 @@ _STREAM_ROWS_CHECKED = 100
 class ArchitectureArguments:
     """The Llama to pretrain. The defaults are those of GaLore's 60M model."""
 
-    hidden_size: int = 512
-    intermediate_size: int | None = field(default=None, metadata={"help": "By default 8/3 of `hidden_size`."})
-    num_hidden_layers: int = 8
-    num_attention_heads: int = 8
-    num_key_value_heads: int | None = None
-    tie_word_embeddings: bool = False
-    tokenizer_name: str | None = field(
-        default=None, metadata={"help": "A tokenizer to use. By default a byte-level BPE is learnt from the data."}
+    hidden_size: int = option(512, "The Llama's width.")
+    intermediate_size: int | None = option(None, "By default 8/3 of `hidden_size`.")
+    num_hidden_layers: int = option(8, "Its depth.")
+    num_attention_heads: int = option(8, "Its attention heads.")
+    num_key_value_heads: int | None = option(None, "By default as many as `num_attention_heads`.")
+    tie_word_embeddings: bool = option(False, "Share the input and output embeddings.")
+    tokenizer_name: str | None = option(
+        None, "A tokenizer to use. By default a byte-level BPE is learnt from the data."
     )
-    vocab_size: int = field(default=32000, metadata={"help": "The most tokens that a learnt tokenizer gets."})
-    dtype: str = field(default="float32", metadata={"choices": ["float32", "bfloat16"]})
+    vocab_size: int = option(32000, "The most tokens that a learnt tokenizer gets.")
+    dtype: str = field(default="float32", metadata={"help": "Of the weights.", "choices": ["float32", "bfloat16"]})
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

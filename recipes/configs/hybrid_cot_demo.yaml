@@ -6,7 +6,9 @@ output_dir: runs/hybrid_cot
 
 sft_args: {learning_rate: 5.0e-5}
 num_responses: 4
-max_new_tokens: 64
+max_new_tokens: 256
+instruction: Answer in one short sentence.
+judge: last_number
 
 learning_rate: 2.0e-6
 num_train_epochs: 1

@@ -7,7 +7,9 @@ output_dir: runs/infifpo_pipeline
 
 source_num_responses: 2
 pivot_num_responses: 2
-max_new_tokens: 64
+max_new_tokens: 256
+instruction: Answer in one short sentence.
+judge: last_number
 sft_args: {learning_rate: 1.0e-5, num_train_epochs: 1}
 
 learning_rate: 5.0e-6

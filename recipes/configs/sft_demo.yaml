@@ -10,5 +10,6 @@ max_steps: 12
 per_device_train_batch_size: 8
 per_device_eval_batch_size: 16
 activation_checkpointing: false
+eval_on_start: true
 logging_steps: 3
 save_strategy: "no"

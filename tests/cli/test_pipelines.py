@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from datasets import Dataset
 from huggingface_hub import ModelCard, constants, hf_api
 from safetensors.torch import load_file
 
+from hf_optim._cli.problems import check_plain_numbers, last_number
 from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
 from tests import tiny
 from tests.cli import hub
@@ -19,6 +21,12 @@ def is_even(completions, **columns):
 
 def length(completions, **columns):
     return [len(completion[0]["content"]) for completion in completions]
+
+def is_even_in_fives(completions, **columns):
+    assert len(completions) <= 5
+    with open(__file__ + ".log", "a") as log:
+        log.write("." * len(completions))
+    return is_even(completions)
 
 def never(completions, **columns):
     return [False] * len(completions)
@@ -52,7 +60,9 @@ def recipe(hf_optim, saved, tmp_path):
             tmp_path, **{"sft_args": {"learning_rate": 0.01, "num_train_epochs": 1}, **own[name], **changes}
         )
         settings["judge"] = (
-            settings["judge"] if settings["judge"] == "math" else f"{tmp_path}/judges.py:{settings['judge']}"
+            settings["judge"]
+            if settings["judge"] in ("math", "last_number")
+            else f"{tmp_path}/judges.py:{settings['judge']}"
         )
         (tmp_path / "run.yaml").write_text(yaml.safe_dump({k: v for k, v in settings.items() if v is not None}))
         printed = hf_optim(name, "--config", tmp_path / "run.yaml", *flags)
@@ -83,11 +93,16 @@ def test_hybrid_cot_runs_its_stages_alone_and_repeats_only_what_changed(recipe, 
     assert recipe("hybrid_cot", logging_steps=2)[0] == []
     assert recipe("hybrid_cot", "--stages", "merge", "train", merge_weight=0.5)[0] == ["merge", "train"]
     shutil.rmtree(tmp_path / "out" / "_stages" / "sample")
-    assert recipe("hybrid_cot", merge_weight=0.5)[0] == ["sample", "report"]
+    (tmp_path / "out" / "_stages" / "grade.json").write_text("{")
+    assert recipe("hybrid_cot", merge_weight=0.5)[0] == ["sample", "grade", "report"]
+    (tmp_path / "out" / "_stages" / "grade.json").write_text('{"format_version": 2}')
+    with pytest.raises(SystemExit, match="later version"):
+        recipe("hybrid_cot", merge_weight=0.5)
 
 
-def test_hybrid_cot_with_lora_exports_a_whole_model(recipe, tmp_path):
-    recipe("hybrid_cot", "--stages", "short", "merge", "sample", "grade", "train", use_peft=True)
+def test_hybrid_cot_with_lora_exports_a_whole_model_and_judges_each_response_once(recipe, tmp_path, warned):
+    recipe("hybrid_cot", use_peft=True, judge="is_even_in_fives", judging_batch_size=5)
+    assert len((tmp_path / "judges.py.log").read_text()) == 2 * 6 * 3 + 4 * 6 and not warned("no pair")
     assert (tmp_path / "out" / "_stages" / "short" / "adapter_config.json").exists()
     assert (tmp_path / "out" / "model.safetensors").exists()
 
@@ -127,6 +142,16 @@ def test_infifpo_from_prompts_to_the_hub(recipe, tmp_path, monkeypatch):
     assert "model.safetensors" in uploads and not any("/" in name for name in uploads)
     assert "mean_reward" in [entry.metric_type for entry in ModelCard(uploads["README.md"].decode()).data.eval_results]
     assert not any(b"hf_secret" in file.read_bytes() for file in tmp_path.glob("out/**/*") if file.is_file())
+
+
+def test_the_last_number_is_a_judge_that_needs_no_extra(recipe, monkeypatch):
+    texts = ["8 + 9 is 17.", "17 + 1 = 18", "So 1,200.50", "It is 3-17", "It is -17", "No idea", "17"]
+    answers = [17, "17", 1200.5, "17", "-17", "17", "17"]
+    assert last_number(texts, answers, [False] * 6 + [True]) == [True, False, True, True, True, False, False]
+    with pytest.raises(ValueError, match=r"Row 1 .* `--judge math`"):
+        check_plain_numbers(Dataset.from_dict({"answer": ["4", "1/2"]}), "the rows")
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    assert recipe("infifpo_pipeline", "--stages", "sample", "judge", judge="last_number")[0] == ["sample", "judge"]
 
 
 def test_all_equal_rewards_end_in_an_error(recipe):

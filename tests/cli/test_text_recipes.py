@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ SMALL = [
 
 
 def held_out_loss(printed):
-    return float(printed.split("Held-out loss: ")[1].split()[0])
+    return float(re.search(r"Held-out loss: (?:\S+ before, )?(\S+)", printed)[1])
 
 
 @pytest.mark.parametrize("name", ["adamw", "sara", "sadl", "msam", "alto"])
