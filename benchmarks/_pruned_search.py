@@ -9,15 +9,15 @@ PEERS = ("Random search", "TPE + ASHA", "TPE + Hyperband")
 
 
 def peer_order(peer: str, task: Curves, budget: int, seed: int) -> list[int]:
-    """The configuration that each step of the budget goes to. No peer looks at the cost, so one order serves all."""
-    steps = task.scores.shape[1]
+    """The configuration that each segment of the budget goes to. No peer looks at the cost, so one order serves all."""
+    segments = task.scores.shape[1]
     if peer == "Random search":
-        return np.random.default_rng(seed).permutation(len(task.configs)).repeat(steps)[:budget].tolist()
+        return np.random.default_rng(seed).permutation(len(task.configs)).repeat(segments)[:budget].tolist()
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     pruners = {
         "TPE + ASHA": optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
-        "TPE + Hyperband": optuna.pruners.HyperbandPruner(min_resource=1, max_resource=steps),
+        "TPE + Hyperband": optuna.pruners.HyperbandPruner(min_resource=1, max_resource=segments),
     }
     sampler = optuna.samplers.TPESampler(seed=seed)
     # Hyperband hashes the study's name to choose brackets.
@@ -29,10 +29,10 @@ def peer_order(peer: str, task: Curves, budget: int, seed: int) -> list[int]:
         trial = study.ask({**space})
         point = np.array([trial.params[name] for name in space])
         index = untried.pop(int(((task.configs[untried] - point) ** 2).sum(1).argmin()))
-        for step, score in enumerate(task.scores[index], 1):
+        for segment, score in enumerate(task.scores[index], 1):
             order.append(index)
-            trial.report(score, step)
-            if step < steps and trial.should_prune():
+            trial.report(score, segment)
+            if segment < segments and trial.should_prune():
                 study.tell(trial, state=optuna.trial.TrialState.PRUNED)
                 break
         else:

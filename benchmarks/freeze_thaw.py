@@ -20,7 +20,7 @@ from _learning_curves import nmtlc, taskset
 from _pruned_search import PEERS, peer_order
 
 from hf_optim._extras import require
-from hf_optim.tuning._acquisition import acquisition, step_charges, stopping_threshold
+from hf_optim.tuning._acquisition import acquisition, segment_charges, stopping_threshold
 from hf_optim.tuning._curves import Curves, CurveSampler, GaussianProcessSampler, TransformerSampler
 from hf_optim.tuning._curves._base import Array
 from hf_optim.tuning._freeze_thaw import FreezeThaw
@@ -39,7 +39,7 @@ DEVELOPMENT = {
 }
 DEFAULT, TRANSFER, TRANSFORMER = "Freeze-thaw, default", "Freeze-thaw, other tasks", "Freeze-thaw, transformer"
 
-# By stopping rule, for each penalty: regret × 100 and the steps spent.
+# By stopping rule, for each penalty: regret × 100 and the segments spent.
 Outcomes = dict[str, list[tuple[float, float]]]
 
 
@@ -47,10 +47,10 @@ class Replay:
     """One search of a table. Stopping changes no earlier choice, so it runs on until both rules have stopped it."""
 
     def __init__(self, task: Curves, penalty: float, sampler: CurveSampler, seed: int) -> None:
-        self._task, self.utility, steps = task, Utility(penalty), task.scores.shape[1]
+        self._task, self.utility, segments = task, Utility(penalty), task.scores.shape[1]
         self.search = FreezeThaw(
             task.configs,
-            steps,
+            segments,
             BUDGET,
             utility=self.utility,
             sampler=sampler,
@@ -58,7 +58,7 @@ class Replay:
             samples=SAMPLES,
             seed=seed,
         )
-        self._ideal = self.utility(np.arange(1, steps + 1) / BUDGET, task.scores).max()
+        self._ideal = self.utility(np.arange(1, segments + 1) / BUDGET, task.scores).max()
         self._worst = self.utility(1.0, task.scores[:, 0]).min()
         self.stops: dict[str, tuple[float, float]] = {}
 
@@ -66,7 +66,7 @@ class Replay:
     def over(self) -> bool:
         return len(self.stops) == len(RULES)
 
-    def step(self, index: int, chance: Callable[[], float]) -> None:
+    def segment(self, index: int, chance: Callable[[], float]) -> None:
         regret = self.search._regret()
         if regret > FIXED_THRESHOLD:
             self._stop("fixed")
@@ -94,7 +94,7 @@ def replay_ours(task: Curves, sampler: CurveSampler, seed: int) -> Outcomes:
     replays = [Replay(task, penalty, sampler, seed) for penalty in PENALTIES.values()]
     for replay in replays:
         while not replay.over and (proposal := replay.search._propose()):
-            replay.step(proposal[0], partial(float, proposal[1]))
+            replay.segment(proposal[0], partial(float, proposal[1]))
     return by_rule(replays)
 
 
@@ -110,14 +110,14 @@ def replay_peer(task: Curves, peer: str, sampler: CurveSampler, seed: int) -> Ou
 
     def chance(utility: Utility, spent: int) -> float:
         done = np.array([order[:spent].count(order[spent])])
-        charges = step_charges(utility, spent, BUDGET, done, np.ones(1), task.scores.shape[1])
+        charges = segment_charges(utility, spent, BUDGET, done, np.ones(1), task.scores.shape[1])
         return float(acquisition(futures(spent), search._best_score, charges)[1][0])
 
     for spent, index in enumerate(order):
-        # Backwards, so that `search`, which has no penalty and never stops early, is the last to see this step.
+        # Backwards, so that `search`, which has no penalty and never stops early, is the last to see this segment.
         for replay in reversed(replays):
             if not replay.over:
-                replay.step(index, partial(chance, replay.utility, spent))
+                replay.segment(index, partial(chance, replay.utility, spent))
     return by_rule(replays)
 
 
@@ -127,7 +127,7 @@ def from_other_tasks(tasks: dict[str, Curves], name: str) -> GaussianProcessSamp
 
 def from_even_tasks(tasks: dict[str, Curves], output: Path) -> dict[str, CurveSampler]:
     past = list(tasks.values())[::2]
-    transformer = TransformerSampler.fit(past, checkpoint=output / "freeze_thaw_transformer.safetensors")
+    transformer = TransformerSampler.fit(past, checkpoint_path=output / "freeze_thaw_transformer.safetensors")
     return {TRANSFORMER: transformer, TRANSFER: GaussianProcessSampler(past)}
 
 
@@ -157,7 +157,7 @@ def decision_seconds(task: Curves, sampler: CurveSampler) -> list[float]:
 
 
 def gather(runs: dict[str, Any], suite: str) -> dict[tuple[str, str], dict[str, Array]]:
-    """(searcher, rule) -> task -> [seeds, penalties, (regret, steps)]."""
+    """(searcher, rule) -> task -> [seeds, penalties, (regret, segments)]."""
     found: dict[tuple[str, str], dict[str, list[Any]]] = {}
     for key, outcomes in runs.items():
         if key.startswith(f"{suite}|"):
@@ -168,18 +168,18 @@ def gather(runs: dict[str, Any], suite: str) -> dict[tuple[str, str], dict[str, 
 
 
 def summary(tasks: dict[str, Array]) -> list[str]:
-    regrets, steps = np.mean([seeds.mean(0) for seeds in tasks.values()], axis=0).T
+    regrets, segments = np.mean([seeds.mean(0) for seeds in tasks.values()], axis=0).T
     costly = {task: seeds[:, 1:, 0].mean(1) for task, seeds in tasks.items()}
     overall = f"{regrets[1:].mean():.1f}"
     if min(map(len, costly.values())) > 1:
         overall += f" ± {np.sqrt(sum(seeds.var(ddof=1) / len(seeds) for seeds in costly.values())) / len(costly):.1f}"
     held_out = np.mean([seeds.mean() for task, seeds in costly.items() if task not in DEVELOPMENT])
-    return [*(f"{regret:.1f}" for regret in regrets), overall, f"{held_out:.1f}", f"{steps[1:].mean():.0f}"]
+    return [*(f"{regret:.1f}" for regret in regrets), overall, f"{held_out:.1f}", f"{segments[1:].mean():.0f}"]
 
 
 def report(runs: dict[str, Any], suite: str) -> None:
     rows = ([*row, *summary(outcomes)] for row, outcomes in gather(runs, suite).items())
-    print_table([suite, "Rule", *PENALTIES, "Mean with a cost", "Held out", "Steps"], rows)
+    print_table([suite, "Rule", *PENALTIES, "Mean with a cost", "Held out", "Segments"], rows)
 
 
 def draw(runs: dict[str, Any], file: Path) -> None:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hf_optim.tuning._choices import ask_choices, read_choices
     from hf_optim.tuning._curves import Curves, CurveSampler, GaussianProcessSampler, TransformerSampler
     from hf_optim.tuning._estimators import MaxUCBSearchCV
-    from hf_optim.tuning._freeze_thaw import FreezeThaw
+    from hf_optim.tuning._freeze_thaw import FreezeThaw, ScoredSegment
     from hf_optim.tuning._max_ucb import MaxUCB
     from hf_optim.tuning._preferences import Choice, fit_utility
     from hf_optim.tuning._scores import ScoreScale
@@ -30,6 +30,7 @@ __all__ = [
     "MaxUCBSearchCV",
     "Observation",
     "ScoreScale",
+    "ScoredSegment",
     "Study",
     "TransformerSampler",
     "Utility",
@@ -45,9 +46,9 @@ _HOME = {
     **dict.fromkeys(("CurveSampler", "Curves", "GaussianProcessSampler", "TransformerSampler"), "_curves"),
     **dict.fromkeys(("ask_choices", "read_choices"), "_choices"),
     **dict.fromkeys(("Choice", "fit_utility"), "_preferences"),
+    **dict.fromkeys(("FreezeThaw", "ScoredSegment"), "_freeze_thaw"),
     **dict.fromkeys(("Observation", "Study"), "_study"),
     "Arm": "_arms",
-    "FreezeThaw": "_freeze_thaw",
     "MaxUCB": "_max_ucb",
     "MaxUCBSearchCV": "_estimators",
     "ScoreScale": "_scores",

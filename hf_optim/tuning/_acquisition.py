@@ -1,7 +1,7 @@
 """The acquisition and the stopping rule of cost-sensitive freeze-thaw search, as pure functions.
 
-`charges[n, t]` is the utility that running configuration n on to step t would cost, beyond what is spent already. It is
-infinite where that step was run or is out of the budget's reach.
+`charges[n, t]` is the utility that running configuration n on to segment t would cost, beyond what is spent already.
+It is infinite where that segment was run or is out of the budget's reach.
 """
 
 import math
@@ -16,10 +16,14 @@ BETA = math.exp(-1)
 GAMMA = math.log2(5)
 
 
-def step_charges(utility: Utility, spent: float, budget: float, done: Array, step_costs: Array, steps: int) -> Array:
-    """[N, T] charges, for configurations that have `done` steps behind them and cost `step_costs` a step."""
-    ahead = np.arange(1, steps + 1) - done[:, None]
-    charges = utility.cost((spent + np.maximum(ahead, 0) * step_costs[:, None]) / budget) - utility.cost(spent / budget)
+def segment_charges(
+    utility: Utility, spent: float, budget: float, done: Array, segment_costs: Array, segments: int
+) -> Array:
+    """[N, T] charges, for configurations that have `done` segments behind them, at `segment_costs` each."""
+    ahead = np.arange(1, segments + 1) - done[:, None]
+    charges = utility.cost((spent + np.maximum(ahead, 0) * segment_costs[:, None]) / budget) - utility.cost(
+        spent / budget
+    )
     return np.where(ahead > 0, charges, np.inf)
 
 
@@ -32,21 +36,21 @@ def acquisition(futures: Array, best: float, charges: Array) -> tuple[Array, Arr
     gains, chances = np.zeros((2, *charges.shape))
     bars = (best + charges).astype(futures.dtype)
     ahead = np.isfinite(charges)
-    for step in np.flatnonzero(ahead.any(0)):
-        np.maximum(reached, futures[:, step], out=reached, where=ahead[:, step, None])
-        margin = reached - bars[:, step, None]
-        chances[:, step] = (margin >= 0).sum(1, dtype=np.int32)
-        gains[:, step] = np.maximum(margin, 0).sum(1)
+    for segment in np.flatnonzero(ahead.any(0)):
+        np.maximum(reached, futures[:, segment], out=reached, where=ahead[:, segment, None])
+        margin = reached - bars[:, segment, None]
+        chances[:, segment] = (margin >= 0).sum(1, dtype=np.int32)
+        gains[:, segment] = np.maximum(margin, 0).sum(1)
     return gains.max(1) / futures.shape[2], chances.max(1) / futures.shape[2]
 
 
 def promise(mean: Array, deviation: Array, best: float, charges: Array) -> Array:
-    """A cheap stand-in for the acquisition: the Gaussian expected gain at the one step where it looks highest."""
+    """A cheap stand-in for the acquisition: the Gaussian expected gain at the one segment where it looks highest."""
     ahead = np.isfinite(charges)
     deviation = np.where(ahead, np.maximum(deviation, 1e-6), 1.0)
     margin = np.where(ahead, mean - best - charges, -np.inf)
-    step = (margin + 2 * deviation).argmax(1)[:, None]
-    margin, deviation = (np.take_along_axis(table, step, 1)[:, 0] for table in (margin, deviation))
+    segment = (margin + 2 * deviation).argmax(1)[:, None]
+    margin, deviation = (np.take_along_axis(table, segment, 1)[:, 0] for table in (margin, deviation))
     z = np.maximum(margin / deviation, -30)
     gain = deviation * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
     # Where the gain underflows, the nearest miss ranks first.

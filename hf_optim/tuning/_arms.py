@@ -1,7 +1,7 @@
 """MaxUCB over arms that each have an inner tuner, whatever a trial is."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,15 @@ class Arm:
     """A model class or method, with its own search space and inner tuner.
 
     Args:
-        model: For `tune_max_ucb`, a function from a dict of parameters to a new trainer. For `MaxUCBSearchCV`, a
+        candidate: For `tune_max_ucb`, a function from a dict of parameters to a new trainer. For `MaxUCBSearchCV`, a
             scikit-learn estimator.
         space: For each parameter an Optuna distribution, a list of choices, or `{"low", "high", "log", "step"}`.
         sampler: "tpe", "random", or a function from a seed to an Optuna sampler.
     """
 
-    model: Any
+    candidate: Any
     space: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
     sampler: str | SamplerFactory = "tpe"
 
 
@@ -38,7 +39,7 @@ class ArmSearch:
     def __init__(self, arms: Mapping[str, Arm], trials: int, alpha: float, burn_in: int, seed: int) -> None:
         is_mapping = isinstance(arms, Mapping) and len(arms) > 0
         if not is_mapping or not all(isinstance(name, str) and isinstance(arm, Arm) for name, arm in arms.items()):
-            raise ValueError(f"`arms` must map each arm's name to an `Arm(model, space)`, got {arms!r}.")
+            raise ValueError(f"`arms` must map each arm's name to an `Arm(candidate, space)`, got {arms!r}.")
         self._bandit = MaxUCB(len(arms), alpha, burn_in=burn_in)
         COUNT.check("trials", trials)
         check_enough_pulls("trials", trials, len(arms), burn_in)

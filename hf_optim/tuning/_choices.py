@@ -17,42 +17,48 @@ _OCTAVES = 7
 Outcome = tuple[float, float]
 
 
-def ask_choices(count: int = 20, *, file: str | os.PathLike[str] | None = None, seed: int = 0) -> list[Choice]:
+def ask_choices(count: int = 20, *, path: str | os.PathLike[str] | None = None, seed: int = 0) -> list[Choice]:
     """Ask in the terminal which of two outcomes is better, where the higher score also costs more.
 
-    With a `file`, each answer is saved there as CSV, and questions that it already answers are not asked again.
+    Args:
+        count: The number of questions.
+        path: A CSV file in which each answer is saved. Questions that it already answers are not asked again.
+        seed: Of the questions.
+
+    Returns:
+        The answers, for `fit_utility`.
     """
     COUNT.check("count", count)
     WHOLE.check("seed", seed)
-    if file is not None and Path(file).suffix != ".csv":
-        raise ValueError(f"The answers are saved as CSV, so `file` must end in .csv; got {file}.")
-    choices = read_choices(file) if file is not None and Path(file).exists() else []
+    if path is not None and Path(path).suffix != ".csv":
+        raise ValueError(f"The answers are saved as CSV, so `path` must end in .csv; got {path}.")
+    choices = read_choices(path) if path is not None and Path(path).exists() else []
     for number, (cheap, dear) in list(enumerate(questions(count, seed), start=1))[len(choices) :]:
         print(f"\nQuestion {number} of {count}. Scores run from 0 to 100.")
         for label, (spent, score) in enumerate((cheap, dear), start=1):
             print(f"  {label}: a score of {100 * score:.1f} for {spent:.0%} of the budget")
         choices.append(Choice(*cheap, *dear) if _answer() == "1" else Choice(*dear, *cheap))
-        if file is not None:
+        if path is not None:
             rows = [_COLUMNS, *map(astuple, choices)]
-            write_text(Path(file), "".join(",".join(map(str, row)) + "\n" for row in rows))
+            write_text(Path(path), "".join(",".join(map(str, row)) + "\n" for row in rows))
     return choices
 
 
-def read_choices(file: str | os.PathLike[str]) -> list[Choice]:
-    """A table with the columns of `Choice`, in any format that `load_feedback` reads."""
+def read_choices(path: str | os.PathLike[str]) -> list[Choice]:
+    """The choices in the table at `path`, which has the columns of `Choice` and any format of `load_feedback`."""
     from hf_optim.data._plain import load_rows
 
-    if not Path(file).is_file():
-        raise FileNotFoundError(f"There is no file {file}. Give a table with the columns {_COLUMNS}.")
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {path}. Give a table with the columns {_COLUMNS}.")
     choices = []
-    for number, row in enumerate(load_rows(os.fspath(file)), start=1):
+    for number, row in enumerate(load_rows(os.fspath(path)), start=1):
         row = {name.strip().lower().replace(" ", "_"): value for name, value in row.items()}
         if missing := [name for name in _COLUMNS if name not in row]:
-            raise ValueError(f"{file} lacks the columns {missing}. It has {list(row)}.")
+            raise ValueError(f"{path} lacks the columns {missing}. It has {list(row)}.")
         try:
             choices.append(Choice(*(_number(row[name]) for name in _COLUMNS)))
         except ValueError as error:
-            raise ValueError(f"{file}, row {number} below the header: {error}") from None
+            raise ValueError(f"{path}, row {number} below the header: {error}") from None
     return choices
 
 

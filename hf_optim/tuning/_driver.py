@@ -19,7 +19,7 @@ from hf_optim._logging import get_logger
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.trainers._checkpointing import saving_live_names
 from hf_optim.trainers._identity import data_key, decisive_settings, weights_key
-from hf_optim.tuning._pausing import Pause, check_pausable, last_update
+from hf_optim.tuning._pausing import Pause, check_pausable, last_step
 from hf_optim.tuning._space import Params
 
 logger = get_logger(__name__)
@@ -34,13 +34,13 @@ class Driver:
     def __init__(self, folder: Path, metric: str, seed: int) -> None:
         self._folder, self._metric, self._seed = folder, metric, seed
 
-    def probe(self, build: Build, params: Params, steps: int = 1) -> tuple[float, dict[str, Any]]:
+    def probe(self, build: Build, params: Params, segments: int = 1) -> tuple[float, dict[str, Any]]:
         """Refuse what cannot work. Returns the metric before training, and what identifies the run."""
         trainer = self._built(build, params)
         if trainer.args.load_best_model_at_end:
             logger.warning("Trials are judged where they stop, so `load_best_model_at_end` is switched off for them.")
-        if steps > 1:
-            check_pausable(trainer, steps)
+        if segments > 1:
+            check_pausable(trainer, segments)
         held_out = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
         optimizer = trainer.optimizer
         identity = {
@@ -56,7 +56,7 @@ class Driver:
     def train(
         self, build: Build, params: Params, trial: int, report: Callable[[str], None], part: tuple[int, int] = (1, 1)
     ) -> tuple[float, Callable[[Path], None]]:
-        """Train up to the end of a `part`, such as the 2nd of 5, from the trial's checkpoint if it has one.
+        """Train up to the end of a `part`, such as segment 2 of 5, from the trial's checkpoint if it has one.
 
         Returns the metric, and a function that saves the model.
         """
@@ -118,7 +118,7 @@ class _Reporter(TrainerCallback):
         self._report = report
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self._report(f"update {state.global_step}/{state.max_steps}")
+        self._report(f"step {state.global_step}/{state.max_steps}")
 
 
 def _save(trainer: Trainer, destination: Path) -> None:
@@ -126,12 +126,12 @@ def _save(trainer: Trainer, destination: Path) -> None:
         trainer.save_model(str(destination))
 
 
-def _ends(checkpoint: Path, step: int, steps: int) -> bool:
+def _ends(checkpoint: Path, segment: int, segments: int) -> bool:
     try:
         state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME))
     except (OSError, ValueError):
         return False
-    return state.global_step == last_update(state.max_steps, step, steps)
+    return state.global_step == last_step(state.max_steps, segment, segments)
 
 
 @contextmanager

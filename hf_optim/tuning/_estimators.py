@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from hf_optim._options import WHOLE
 from hf_optim.tuning._arms import Arm, ArmSearch
-from hf_optim.tuning._plot import draw_study
+from hf_optim.tuning._plot import draw_study, require_plotting
 from hf_optim.tuning._recorder import recording
 from hf_optim.tuning._space import Params, plain
 from hf_optim.tuning._study import Study, resumed_or_new, sole_use_of
@@ -28,7 +28,7 @@ def _offered(method: str) -> Callable[["MaxUCBSearchCV"], bool]:
     def is_offered(search: "MaxUCBSearchCV") -> bool:
         if hasattr(search, "best_estimator_"):
             return hasattr(search.best_estimator_, method)
-        return all(hasattr(arm.model, method) for arm in search.arms.values())
+        return all(hasattr(arm.candidate, method) for arm in search.arms.values())
 
     return is_offered
 
@@ -37,16 +37,22 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
     """Chooses among scikit-learn estimators and their settings with `MaxUCB`, and refits the best on all the data.
 
     Args:
-        arms: By name. Each `model` is an estimator: all of them classifiers, or all regressors.
+        arms: By name. Each `candidate` is an estimator: all of them classifiers, or all regressors.
         trials: The number of cross-validations, failed ones included.
-        scoring, cv, n_jobs: As in `cross_val_score`. All trials see the same folds.
-        alpha, burn_in: As in `MaxUCB`.
+        scoring: As in `cross_val_score`.
+        cv: As in `cross_val_score`. All trials see the same folds.
+        n_jobs: The folds to fit at once.
+        alpha: The weight of exploration, as in `MaxUCB`.
+        burn_in: Trials of each arm that come first, and that the bandit ignores.
         output_dir: A folder for the journal, from which a killed fit resumes, and for the plot.
         progress: Whether to show a progress bar.
         seed: Of the inner tuners.
 
     Attributes:
-        best_arm_, best_params_, best_score_, best_estimator_: The winner.
+        best_arm_: The name of the winner's arm.
+        best_params_: Its parameters.
+        best_score_: Its mean score over the folds.
+        best_estimator_: The winner, fitted to all the data.
         cv_results_: Each trial's `arm`, `params` and `mean_test_score`, which is NaN for a failure.
         study_: The `Study`, with every trial.
     """
@@ -69,11 +75,16 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         self.alpha, self.burn_in, self.output_dir, self.progress, self.seed = alpha, burn_in, output_dir, progress, seed
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, **fit_params: Any) -> Self:
-        """`fit_params`, such as `sample_weight`, go to every estimator's `fit`."""
+        """Search on the features `X` and the targets `y`, refit the best, and return this object.
+
+        `groups` goes to the splitter, and `fit_params`, such as `sample_weight`, to every estimator's `fit`.
+        """
         WHOLE.check("seed", self.seed)
         search = ArmSearch(self.arms, self.trials, self.alpha, self.burn_in, self.seed)
         check_consistent_length(X, y, groups)
         self._check_arms(search)
+        if self.output_dir is not None:
+            require_plotting()
         folds = list(check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y, groups))
 
         def score(estimator: Any, params: dict[str, Any] = fit_params) -> float:
@@ -87,13 +98,13 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         study, folder = Study(settings, chance), None if self.output_dir is None else Path(self.output_dir)
         with nullcontext() if folder is None else sole_use_of(folder):
             if folder is not None:
-                estimators = {name: plain(arm.model.get_params()) for name, arm in self.arms.items()}
+                estimators = {name: plain(arm.candidate.get_params()) for name, arm in self.arms.items()}
                 settings |= {
                     "data": joblib.hash((X, y, fit_params)),
                     "cv": joblib.hash(folds),
                     "estimators": estimators,
+                    "scoring": self.scoring,
                 }
-                settings["scoring"] = self.scoring
                 study = resumed_or_new(folder, study)
             with recording(study, folder, self.trials, "trials", self.progress) as recorder:
                 search.run(
@@ -117,26 +128,30 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> Any:
+        """The best estimator's predictions for the rows of `X`."""
         return self._fitted.predict(X)
 
     @available_if(_offered("predict_proba"))
     def predict_proba(self, X: Any) -> Any:
+        """The best estimator's probabilities for the rows of `X`, if it has any."""
         return self._fitted.predict_proba(X)
 
     @available_if(_offered("decision_function"))
     def decision_function(self, X: Any) -> Any:
+        """The best estimator's decision function on the rows of `X`, if it has one."""
         return self._fitted.decision_function(X)
 
     def score(self, X: Any, y: Any) -> float:
-        """By `scoring`."""
+        """The best estimator's score on the features `X` and the targets `y`, by `scoring`."""
         return check_scoring(self._fitted, self.scoring)(self._fitted, X, y)
 
     @property
     def classes_(self) -> Any:
+        """The best classifier's labels."""
         return self._fitted.classes_
 
     def __sklearn_tags__(self) -> Tags:
-        return get_tags(next(iter(self.arms.values())).model)
+        return get_tags(next(iter(self.arms.values())).candidate)
 
     @property
     def _fitted(self) -> Any:
@@ -144,12 +159,12 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         return self.best_estimator_
 
     def _estimator(self, arm: str, params: Params) -> Any:
-        return clone(self.arms[arm].model).set_params(**clone(params, safe=False))
+        return clone(self.arms[arm].candidate).set_params(**clone(params, safe=False))
 
     def _check_arms(self, search: ArmSearch) -> None:
-        if others := [name for name, arm in self.arms.items() if not isinstance(arm.model, BaseEstimator)]:
+        if others := [name for name, arm in self.arms.items() if not isinstance(arm.candidate, BaseEstimator)]:
             raise ValueError(f"The arms {others} hold no scikit-learn estimator. Trainers go to `tune_max_ucb`.")
-        kinds = {name: get_tags(arm.model).estimator_type for name, arm in self.arms.items()}
+        kinds = {name: get_tags(arm.candidate).estimator_type for name, arm in self.arms.items()}
         if set(kinds.values()) not in ({"classifier"}, {"regressor"}):
             raise ValueError(f"The arms must be all classifiers or all regressors, got {kinds}.")
         for name, space in search.spaces.items():

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any
 
+from hf_optim._formats import VERSION_KEY, check_version
 from hf_optim._options import COUNT, NOT_NEGATIVE, WHOLE, optional
 
 _FORMAT_VERSION = 1
@@ -44,12 +45,13 @@ class MaxUCB:
         burn_in: Pulls of each arm that come first and that the index ignores, for arms that improve slowly.
         horizon: The number of pulls planned. If given, exploration shrinks towards it: t is the rounds left.
 
-    >>> bandit = MaxUCB(2)
-    >>> for _ in range(20):
-    ...     arm = bandit.ask()
-    ...     bandit.tell(arm, [0.3, 0.7][arm])
-    >>> bandit.pulls, bandit.best
-    ([2, 18], (1, 0.7))
+    Examples:
+        >>> bandit = MaxUCB(2)
+        >>> for _ in range(20):
+        ...     arm = bandit.ask()
+        ...     bandit.tell(arm, [0.3, 0.7][arm])
+        >>> bandit.pulls, bandit.best
+        ([2, 18], (1, 0.7))
     """
 
     def __init__(self, n_arms: int, alpha: float = 0.5, *, burn_in: int = 0, horizon: int | None = None) -> None:
@@ -66,12 +68,12 @@ class MaxUCB:
 
     @property
     def pulls(self) -> list[int]:
-        """Of each arm, with its burn-in and its failures."""
+        """The pulls of each arm, with its burn-in and its failures."""
         return [arm.burnt + arm.pulls for arm in self._arms]
 
     @property
     def best(self) -> tuple[int, float] | None:
-        """The arm that gave the highest reward, and that reward."""
+        """The arm that gave the highest reward, and that reward; None while there is none."""
         return self._best
 
     def ask(self) -> int:
@@ -94,7 +96,7 @@ class MaxUCB:
         return max(index, key=index.__getitem__)
 
     def tell(self, arm: int, reward: float | None) -> None:
-        """Higher is better. None, or a reward that is not finite, is a failed trial: it counts only as a pull."""
+        """Record a pull of `arm`. A higher `reward` is better; None, or one that is not finite, counts as a failure."""
         state = self._arm(arm)
         reward = None if reward is None or not math.isfinite(reward) else float(reward)
         if reward is not None and (self._best is None or reward > self._best[1]):
@@ -108,17 +110,17 @@ class MaxUCB:
             state.lowest, state.highest = min(seen), max(seen)
 
     def retire(self, arm: int) -> None:
-        """Never ask for this arm again, as when all its configurations have been tried."""
+        """Never ask for `arm` again, as when all its configurations have been tried."""
         self._arm(arm).is_retired = True
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values, fit for JSON."""
+        """The options and all that was learnt, as plain values that are fit for JSON."""
         arms = [asdict(arm) for arm in self._arms]
-        return {"format_version": _FORMAT_VERSION, "options": dict(self._options), "arms": arms, "best": self._best}
+        return {VERSION_KEY: _FORMAT_VERSION, "options": dict(self._options), "arms": arms, "best": self._best}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["format_version"] > _FORMAT_VERSION:
-            raise ValueError("This state was written by a later version of hf_optim. Upgrade to read it.")
+        """Go on from `state`, which `state_dict` of a bandit with the same options gave."""
+        check_version(state[VERSION_KEY], _FORMAT_VERSION, "This state of MaxUCB")
         if state["options"] != self._options:
             raise ValueError(f"This state is of a MaxUCB with {state['options']}. Build one with those options.")
         self._arms = [_Arm(**arm) for arm in state["arms"]]

@@ -36,7 +36,7 @@ def scale_for(baseline: float | None, settings: dict[str, Any]) -> ScoreScale:
     """From the user's bounds, else from 0 and 1 for an accuracy, or from 0 and the untrained value for a loss."""
     is_rising, bounds = settings["greater_is_better"], settings["bounds"]
     if bounds is not None:
-        return ScoreScale(bounds, bounds, is_rising)
+        return ScoreScale(bounds, bounds, greater_is_better=is_rising)
     # A margin is 0 before training too, and has no upper bound.
     if (
         baseline is not None

@@ -41,12 +41,12 @@ def draw_study(study: Study, folder: Path, utilities: Sequence[float] | None = N
 def _draw_curves(axes: Any, study: Study) -> None:
     assert study.best is not None
     for trial in dict.fromkeys(seen.trial for seen in study.observations):
-        points = [(0, study.baseline), *((s.step, s.value) for s in study.observations if s.trial == trial)]
+        points = [(0, study.baseline), *((s.segment, s.value) for s in study.observations if s.trial == trial)]
         is_best = trial == study.best.trial
         style = {"color": "C0", "zorder": 3, "label": f"trial {trial}"} if is_best else {"color": "grey", "alpha": 0.5}
         axes.plot(*zip(*points, strict=True), marker=".", **style)
-    axes.plot(study.best.step, study.best.value, "*", color="C3", markersize=13, zorder=4, label="best")
-    axes.set(title="Learning curves", xlabel="step")
+    axes.plot(study.best.segment, study.best.value, "*", color="C3", markersize=13, zorder=4, label="best")
+    axes.set(title="Learning curves", xlabel="segment")
 
 
 def _draw_arms(axes: Any, study: Study) -> None:

@@ -22,7 +22,11 @@ _NEGLIGIBLE = 1e-6
 class Choice:
     """An outcome that a user preferred, and the one that they rejected. All four numbers lie between 0 and 1.
 
-    `spent` is a share of the budget, and `score` is on the scale of `ScoreScale`.
+    Attributes:
+        preferred_spent: The share of the budget that the preferred outcome took.
+        preferred_score: Its score, on the scale of `ScoreScale`.
+        rejected_spent: The share that the other took.
+        rejected_score: Its score.
     """
 
     preferred_spent: float
@@ -37,7 +41,7 @@ class Choice:
 
 
 def fit_utility(
-    choices: Iterable[Choice], form: str = "linear", *, edges: Sequence[float] = (0.2, 0.4, 0.6, 0.8)
+    choices: Iterable[Choice], *, form: str = "linear", edges: Sequence[float] = (0.2, 0.4, 0.6, 0.8)
 ) -> Utility:
     """The utility under which the choices are likeliest, if a ≻ b has the probability sigmoid((U(a) − U(b))/τ).
 
@@ -50,7 +54,7 @@ def fit_utility(
     """
     FORM.check("form", form)
     table = np.array([list(vars(choice).values()) for choice in choices], dtype=np.float64).reshape(-1, 4)
-    parts = [Utility(1.0, power) for power in _POWERS[form]]
+    parts = [Utility(1.0, power=power) for power in _POWERS[form]]
     parts += [Utility(stairs=[(edge, 1.0)]) for edge in edges if form in ("staircase", "mixture")]
     extra_costs = np.array([part.cost(table[:, 0]) - part.cost(table[:, 2]) for part in parts]).T
     if not extra_costs.any():

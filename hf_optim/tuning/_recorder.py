@@ -83,7 +83,7 @@ class Recorder:
             if self._pending().exists():
                 shutil.rmtree(self._folder / BEST_NAME, ignore_errors=True)
                 self._pending().rename(self._folder / BEST_NAME)
-            shown = {name: asdict(best)[name] for name in ("arm", "params", "value", "trial", "step")}
+            shown = {name: asdict(best)[name] for name in ("arm", "params", "value", "trial", "segment")}
             write_text(self._folder / "best.yaml", yaml.safe_dump(shown, sort_keys=False, allow_unicode=True))
         for unjournalled in self._folder.glob("_best-*"):
             shutil.rmtree(unjournalled)
@@ -92,7 +92,7 @@ class Recorder:
         """Where the best model waits until the journal names it."""
         best = self.study.best
         assert self._folder is not None and best is not None
-        return self._folder / f"_best-{best.trial}-{best.step}"
+        return self._folder / f"_best-{best.trial}-{best.segment}"
 
     def _is_the_disks_fault(self, error: BaseException | None) -> bool:
         """Then every later trial would fail too, and be remembered as a bad configuration."""
@@ -103,7 +103,7 @@ class Recorder:
 
 
 @contextmanager
-def recording(study: Study, folder: Path | None, budget: float, unit: str, progress: bool = True) -> Iterator[Recorder]:
+def recording(study: Study, folder: Path | None, budget: float, unit: str, progress: bool) -> Iterator[Recorder]:
     form = "{l_bar}{bar}| {n:.0f}/{total:.0f} {unit} [{elapsed}{postfix}]"
     options = {"desc": "Tuning", "unit": unit, "bar_format": form, "mininterval": 1, "miniters": 0}
     with tqdm(total=budget, initial=min(study.spent, budget), disable=not progress, **options) as bar:

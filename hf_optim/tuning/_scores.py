@@ -1,7 +1,7 @@
 """Metrics as scores between 0 and 1, where higher is better."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
 import numpy as np
@@ -24,6 +24,7 @@ class ScoreScale:
 
     soft: tuple[float, float]
     hard: tuple[float, float] = (-math.inf, math.inf)
+    _: KW_ONLY
     greater_is_better: bool = True
 
     def __post_init__(self) -> None:
@@ -37,6 +38,7 @@ class ScoreScale:
             raise ValueError(f"The soft bounds {self.soft} must be finite and lie within the hard ones, {self.hard}.")
 
     def __call__(self, values: ArrayLike) -> NDArray[np.float64]:
+        """The score of each of the metric's `values`."""
         values = np.asarray(values, dtype=np.float64)
         low, high = self._squashed(np.array(self.hard))
         rising = np.clip((self._squashed(values) - low) / (high - low), 0.0, 1.0)

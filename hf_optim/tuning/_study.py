@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from filelock import FileLock, Timeout
 
-from hf_optim._files import write_text
+from hf_optim._formats import read_record, write_record
 from hf_optim.tuning._metric import scale_for
 from hf_optim.tuning._scores import ScoreScale
 from hf_optim.tuning._space import Params, Point, Space, plain
@@ -33,10 +33,10 @@ class Observation:
         arm: Its arm's name in MaxUCB; else None.
         params: Its configuration.
         point: The same with each choice as its index.
-        step: How many of the study's steps it had trained for; always 1 in MaxUCB.
+        segment: How many segments of its run it had trained; always 1 in MaxUCB.
         value: The metric; None if the trial failed.
         score: The metric as the searcher saw it; None if the trial failed.
-        cost: In the study's unit: steps, seconds or trials.
+        cost: In the study's unit: segments, seconds or trials.
         seconds: On the clock.
         error: Why it failed.
     """
@@ -45,7 +45,7 @@ class Observation:
     arm: str | None
     params: Params
     point: Point
-    step: int
+    segment: int
     value: float | None
     score: float | None
     cost: float
@@ -83,15 +83,16 @@ class Study:
         """The sum of the costs."""
         return sum(seen.cost for seen in self.observations)
 
+    @property
     def curves(self) -> "Curves":
         """A freeze-thaw study as a past study, for a curve sampler to learn from."""
         from hf_optim.tuning._curves import Curves
 
         if not self.pool:
             raise ValueError("Only a freeze-thaw study has learning curves; this one is MaxUCB's.")
-        scores = np.full((len(self.pool), self.settings["steps"]), np.nan)
+        scores = np.full((len(self.pool), self.settings["segments"]), np.nan)
         for seen in self.observations:
-            scores[seen.trial, seen.step - 1] = seen.score or 0.0
+            scores[seen.trial, seen.segment - 1] = seen.score or 0.0
         return Curves(Space(self.settings["space"]).encode(self.pool), scores, self._initial_score)
 
     @property
@@ -108,19 +109,15 @@ class Study:
 
     @classmethod
     def load(cls, output_dir: str | os.PathLike[str]) -> Self:
+        """The study whose journal is in `output_dir`."""
         file = Path(output_dir, STUDY_NAME)
         if not file.is_file():
             raise FileNotFoundError(f"{output_dir} holds no {STUDY_NAME}. Give the `output_dir` of a study.")
-        try:
-            content = json.loads(file.read_text(encoding="utf-8"))
-            if content.pop("format_version") <= FORMAT_VERSION:
-                return cls(**{**content, "observations": [Observation(**seen) for seen in content["observations"]]})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{file} is damaged ({error!r}). Restore it, or choose another `output_dir`.") from error
-        raise ValueError(f"{file} was written by a later version of hf_optim. Upgrade to read it.")
+        with read_record(file, FORMAT_VERSION, "Restore it, or choose another `output_dir`.") as content:
+            return cls(**{**content, "observations": [Observation(**seen) for seen in content["observations"]]})
 
     def _save(self, folder: Path) -> None:
-        write_text(folder / STUDY_NAME, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
+        write_record(folder / STUDY_NAME, FORMAT_VERSION, asdict(self), indent=1)
 
 
 def resumed_or_new(folder: Path, fresh: Study) -> Study:

@@ -25,15 +25,16 @@ def tune_freeze_thaw(
     output_dir: str | os.PathLike[str],
     *,
     budget: float,
-    steps: int = 5,
-    configurations: int = 64,
+    segments: int = 5,
+    pool_size: int = 64,
     utility: Utility = Utility(),  # noqa: B008
-    cost: Literal["steps", "seconds"] = "steps",
+    cost: Literal["segments", "seconds"] = "segments",
     sampler: CurveSampler | None = None,
     max_checkpoints: int = 8,
     metric: str = "eval_loss",
     greater_is_better: bool | None = None,
     bounds: tuple[float, float] | None = None,
+    progress: bool = True,
     seed: int = 0,
 ) -> Study:
     """Tune a Trainer with `FreezeThaw`, pausing and resuming its trials. Called again, it resumes the study.
@@ -45,43 +46,47 @@ def tune_freeze_thaw(
         space: For each parameter an Optuna distribution, a list of choices, or `{"low", "high", "log", "step"}`.
         output_dir: The study's folder.
         budget: The most to spend, in the unit of `cost`.
-        steps: The number of equal parts that a run is cut into. A trial is evaluated, and may pause, after each.
-        configurations: The size of the pool drawn from the space. Untried ones cost nothing.
+        segments: A run is cut into so many equal parts. A trial is evaluated, and may pause, after each.
+        pool_size: How many configurations are drawn from the space. Untried ones cost nothing.
         utility: What a score is worth at a given cost. The default spends the whole budget.
-        cost: "steps", or "seconds" on the clock, which include building, saving and evaluating.
-        sampler: The model of learning curves.
+        cost: "segments", or "seconds" on the clock, which include building, saving and evaluating.
+        sampler: The model of learning curves; by default `GaussianProcessSampler()`.
         max_checkpoints: The most paused trials kept on disk. The worst are dropped; one that is wanted again is
             trained anew to the same weights, and pays for that.
         metric: A key of `trainer.evaluate()`.
         greater_is_better: By default False for names that end in loss, error, perplexity and the like.
         bounds: The metric's lowest and highest values that matter. Not needed for a share or a positive loss.
+        progress: Whether to show a bar.
         seed: Of the pool, the searcher, and whatever `build` draws at random.
+
+    Returns:
+        The study, whose `best` is the winner.
     """
-    COUNT.check("configurations", configurations)
+    COUNT.check("pool_size", pool_size)
     COUNT.check("max_checkpoints", max_checkpoints)
     settings = metric_settings(metric, greater_is_better, bounds, seed)
     searched, folder = Space(space), Path(output_dir)
     if searched.size < 2:
         raise ValueError("The space has a single configuration, so there is nothing to tune. Add a range or choices.")
     make_searcher = partial(
-        FreezeThaw, steps=steps, budget=budget, utility=utility, sampler=sampler, cost=cost, seed=seed
+        FreezeThaw, segments=segments, budget=budget, utility=utility, sampler=sampler, cost=cost, seed=seed
     )
-    pool = searched.pool(configurations, seed)
+    pool = searched.pool(pool_size, seed)
     make_searcher(searched.encode(pool))  # which checks its options
     require_plotting()
     with sole_use_of(folder):
         driver = Driver(folder, settings["metric"], seed)
-        baseline, identity = driver.probe(build, searched.params(searched.reference(highest=SHORTENING)), steps)
+        baseline, identity = driver.probe(build, searched.params(searched.reference(highest=SHORTENING)), segments)
         settings |= {"searcher": "freeze_thaw", "space": searched.describe(), "trainer": identity}
-        settings |= {"steps": steps, "configurations": configurations, "cost": cost}
+        settings |= {"segments": segments, "pool_size": pool_size, "cost": cost}
         study = resumed_or_new(folder, Study(settings, finite_or_none(baseline), pool))
         searcher = make_searcher(searched.encode(study.pool), initial_score=study._initial_score)
         for seen in study.observations:
             searcher.tell(seen.trial, seen.score, seen.cost)
-        with recording(study, folder, budget, cost) as recorder:
+        with recording(study, folder, budget, cost, progress) as recorder:
             _keep_best_checkpoints(driver, study, max_checkpoints)
             while (trial := searcher.ask()) is not None:
-                if cost == "steps" and study.spent + _steps_to_train(driver, study, trial) > budget:
+                if cost == "segments" and study.spent + _segments_to_train(driver, study, trial) > budget:
                     break
                 seen = _advance(driver, recorder, build, searched, trial)
                 searcher.tell(trial, seen.score, seen.cost)
@@ -93,35 +98,35 @@ def tune_freeze_thaw(
 
 
 def _advance(driver: Driver, recorder: Recorder, build: Build, space: Space, trial: int) -> Observation:
-    """Train one more step of a trial, and journal it."""
+    """Train one more segment of a trial, and journal it."""
     study = recorder.study
-    steps, point = study.settings["steps"], study.pool[trial]
-    step, params = 1 + sum(seen.trial == trial for seen in study.observations), space.params(point)
-    steps_trained = _steps_to_train(driver, study, trial)
-    run = partial(driver.train, build, params, trial, recorder.report, (step, steps))
-    outcome = recorder.attempt(f"trial {trial}, step {step}/{steps}", run)
+    segments, point = study.settings["segments"], study.pool[trial]
+    segment, params = 1 + sum(seen.trial == trial for seen in study.observations), space.params(point)
+    trained = _segments_to_train(driver, study, trial)
+    run = partial(driver.train, build, params, trial, recorder.report, (segment, segments))
+    outcome = recorder.attempt(f"trial {trial}, segment {segment}/{segments}", run)
     score = None if outcome.value is None else float(study._scale(outcome.value))
-    cost = outcome.seconds if study.settings["cost"] == "seconds" else steps_trained
+    cost = outcome.seconds if study.settings["cost"] == "seconds" else trained
     seen = Observation(
-        trial, None, plain(params), point, step, outcome.value, score, cost, outcome.seconds, outcome.error
+        trial, None, plain(params), point, segment, outcome.value, score, cost, outcome.seconds, outcome.error
     )
     recorder.record(seen, outcome)
     return seen
 
 
-def _steps_to_train(driver: Driver, study: Study, trial: int) -> int:
+def _segments_to_train(driver: Driver, study: Study, trial: int) -> int:
     """One, and the earlier ones again if the trial has lost its checkpoint."""
     return 1 if driver.checkpoints(trial) else 1 + sum(seen.trial == trial for seen in study.observations)
 
 
 def _keep_best_checkpoints(driver: Driver, study: Study, count: int) -> None:
-    """Those of the paused trials with the best latest scores. A killed step's checkpoint goes too."""
-    steps = study.settings["steps"]
+    """Those of the paused trials with the best latest scores. A killed segment's checkpoint goes too."""
+    segments = study.settings["segments"]
     latest = {seen.trial: seen for seen in study.observations}
-    paused = [seen for seen in latest.values() if seen.score is not None and seen.step < steps]
+    paused = [seen for seen in latest.values() if seen.score is not None and seen.segment < segments]
     paused = [seen for seen in paused if driver.checkpoints(seen.trial)]
     # The trial that just ran is the likeliest to run next.
     paused.sort(key=lambda seen: (seen is study.observations[-1], seen.score), reverse=True)
-    kept = {seen.trial: (seen.step, steps) for seen in paused[:count]}
+    kept = {seen.trial: (seen.segment, segments) for seen in paused[:count]}
     for trial in range(len(study.pool)):
         driver.keep_checkpoint(trial, kept.get(trial))

@@ -23,21 +23,30 @@ def tune_max_ucb(
     metric: str = "eval_loss",
     greater_is_better: bool | None = None,
     bounds: tuple[float, float] | None = None,
+    progress: bool = True,
     seed: int = 0,
 ) -> Study:
     """Choose a method and its settings with `MaxUCB`. A trial is a whole run. Called again, it resumes the study.
 
     Args:
-        arms: By name. Each `model` makes a new trainer, with a new model and an `eval_dataset`, from parameters.
-        output_dir: The study's folder.
+        arms: By name. Each `candidate` makes a new trainer, with a new model and an `eval_dataset`, from parameters.
+        output_dir: The study's folder, with the same files as that of `tune_freeze_thaw`.
         trials: The number of runs, failed ones included. It may be raised later.
-        alpha, burn_in: As in `MaxUCB`.
-        metric, greater_is_better, bounds, seed: As in `tune_freeze_thaw`. The metric must mean the same in all arms,
-            which the losses of different methods do not.
+        alpha: The weight of exploration, as in `MaxUCB`.
+        burn_in: Trials of each arm that come first, and that the bandit ignores.
+        metric: A key of `trainer.evaluate()`. It must mean the same in all arms, which the losses of different
+            methods do not.
+        greater_is_better: By default False for names that end in loss, error, perplexity and the like.
+        bounds: The metric's lowest and highest values that matter. Not needed for a share or a positive loss.
+        progress: Whether to show a bar.
+        seed: Of the inner tuners, and whatever a candidate draws at random.
+
+    Returns:
+        The study, whose `best` is the winner.
     """
     settings = metric_settings(metric, greater_is_better, bounds, seed)
     search, folder = ArmSearch(arms, trials, alpha, burn_in, seed), Path(output_dir)
-    if others := [name for name, arm in arms.items() if not callable(arm.model)]:
+    if others := [name for name, arm in arms.items() if not callable(arm.candidate)]:
         raise ValueError(
             f"The arms {others} hold no function that builds a trainer. Estimators go to `MaxUCBSearchCV`."
         )
@@ -45,17 +54,17 @@ def tune_max_ucb(
     with sole_use_of(folder):
         driver = Driver(folder, settings["metric"], seed)
         probes = {
-            name: driver.probe(arms[name].model, space.params(space.reference()))
+            name: driver.probe(arms[name].candidate, space.params(space.reference()))
             for name, space in search.spaces.items()
         }
         settings |= search.settings | {"trainer": {name: identity for name, (_, identity) in probes.items()}}
         worst = (min if settings["greater_is_better"] else max)(baseline for baseline, _ in probes.values())
         study = resumed_or_new(folder, Study(settings, finite_or_none(worst)))
         scale = study._scale
-        with recording(study, folder, trials, "trials") as recorder:
+        with recording(study, folder, trials, "trials", progress) as recorder:
 
             def run_trial(arm: str, params: Params, trial: int) -> tuple[float, Callable[[Path], None]]:
-                return driver.train(arms[arm].model, params, trial, recorder.report)
+                return driver.train(arms[arm].candidate, params, trial, recorder.report)
 
             search.run(recorder, run_trial, lambda value: float(scale(value)))
         draw_study(study, folder)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,13 @@ class Utility:
         stairs: `(edge, drop)` pairs. Spending more than the share `edge` costs `drop` more.
         terms: Further `(penalty, power)` pairs, added to the first. `Utility.mixture` fills them.
 
-    >>> float(Utility(penalty=0.5)(0.2, 0.5))
-    0.4
+    Examples:
+        >>> float(Utility(penalty=0.5)(0.2, 0.5))
+        0.4
     """
 
     penalty: float = 0.0
+    _: KW_ONLY
     power: float = 1.0
     stairs: Sequence[tuple[float, float]] = ()
     terms: Sequence[tuple[float, float]] = ()
@@ -47,19 +49,18 @@ class Utility:
 
     @classmethod
     def mixture(cls, parts: Mapping["Utility", float]) -> "Utility":
-        """The weighted mean of utilities. The weights add up to 1."""
+        """The weighted mean of utilities. `parts` maps each to its weight, and the weights add up to 1."""
         for weight in parts.values():
             NOT_NEGATIVE.check("weight", weight)
         if not math.isclose(sum(parts.values()), 1.0, abs_tol=1e-6):
             raise ValueError(f"The weights of a mixture must add up to 1, got {list(parts.values())}.")
         stairs = [(edge, weight * drop) for part, weight in parts.items() for edge, drop in part.stairs]
-        first, *others = [(weight * a, power) for part, weight in parts.items() for a, power in part._powers] or [
-            (0, 1)
-        ]
-        return cls(*first, stairs=stairs, terms=others)
+        terms = [(weight * penalty, power) for part, weight in parts.items() for penalty, power in part._powers]
+        (penalty, power), *others = terms or [(0, 1)]
+        return cls(penalty, power=power, stairs=stairs, terms=others)
 
     def cost(self, spent: ArrayLike) -> NDArray[np.float64]:
-        """The score that spending this share of the budget takes away."""
+        """The score that spending the share `spent` of the budget takes away."""
         spent = np.asarray(spent, dtype=np.float64)
         cost = np.zeros_like(spent)
         for penalty, power in self._powers:
@@ -69,6 +70,7 @@ class Utility:
         return np.where(spent > 1, np.inf, cost)
 
     def __call__(self, spent: ArrayLike, score: ArrayLike) -> NDArray[np.float64]:
+        """What `score` is worth after the share `spent` of the budget."""
         return np.asarray(score, dtype=np.float64) - self.cost(spent)
 
     def __str__(self) -> str:

@@ -9,6 +9,6 @@ space:
   weight_decay: [0.0, 0.1]
 
 metric: eval_loss
-steps: 5                  # a trial is evaluated, and may pause, after each fifth of its run
-budget: 30                # in such steps
+segments: 5               # a trial is evaluated, and may pause, after each fifth of its run
+budget: 30                # in such segments
 utility: {penalty: 0.1}   # the whole budget is worth a tenth of the score's range

@@ -42,11 +42,11 @@ def test_freeze_thaw_leaves_a_model_that_its_config_trains_again(study, hf_optim
     )
     flags += "--model_init_kwargs", '{"token": "hf_secret"}'
     monkeypatch.setenv("SOME_TOKEN", "")  # so that it is undone
-    plan = {"space": space, "budget": 4, "steps": 2, "utility": {"choices": "ask"}}
+    plan = {"space": space, "budget": 4, "segments": 2, "utility": {"choices": "ask"}}
     plan["settings"] = {"env": {"SOME_TOKEN": "hf_secret"}}
     printed = study(*flags, **plan)
     folder = tmp_path / "study"
-    assert "your utility is score\n" in printed and "after step 2 of 2" in printed
+    assert "your utility is score\n" in printed and "after segment 2 of 2" in printed
     assert (folder / "study.png").read_bytes().startswith(b"\x89PNG") and (folder / "best" / "README.md").exists()
     assert not any(b"hf_secret" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
     hf_optim("pro", "--config", folder / "best_config.yaml")
@@ -57,12 +57,12 @@ def test_freeze_thaw_leaves_a_model_that_its_config_trains_again(study, hf_optim
 
 def test_a_transformer_is_fitted_to_a_past_study_and_serves_the_next(study, tmp_path, monkeypatch):
     fit = TransformerSampler.fit
-    monkeypatch.setattr(TransformerSampler, "fit", lambda past, **options: fit(past, steps=2, width=8, **options))
-    plan = {"recipe": "dpo", "space": RATE, "budget": 1, "steps": 2, "configurations": 4}
+    monkeypatch.setattr(TransformerSampler, "fit", lambda past, **options: fit(past, steps=2, hidden_size=8, **options))
+    plan = {"recipe": "dpo", "space": RATE, "budget": 1, "segments": 2, "pool_size": 4}
     study(**plan)
     past = (tmp_path / "study").rename(tmp_path / "past")
     study(**plan, past=[str(past)], sampler="transformer")
-    assert "Cost in steps: 3." in study(**{**plan, "budget": 3}, sampler=str(tmp_path / "study" / "sampler"))
+    assert "Cost in segments: 3." in study(**{**plan, "budget": 3}, sampler=str(tmp_path / "study" / "sampler"))
     with pytest.raises(SystemExit, match="has `metric: eval_loss`"):
         study(**plan, past=[str(past)], metric="preference_accuracy")
     with pytest.raises(SystemExit, match="another space"):
@@ -102,7 +102,7 @@ def test_max_ucb_chooses_among_the_three_methods(study, saved, tmp_path, warned)
 )
 def test_bad_input_is_refused_before_the_first_trial(study, tmp_path, plan, message):
     with pytest.raises(SystemExit, match=message):
-        study(**{"recipe": "pro", "space": RATE, "budget": 2, "steps": 2, **plan})
+        study(**{"recipe": "pro", "space": RATE, "budget": 2, "segments": 2, **plan})
     assert not list(tmp_path.glob("study/trials/*"))
 
 
@@ -117,7 +117,7 @@ def test_each_arm_is_what_its_name_and_settings_say(study, monkeypatch):
     monkeypatch.setattr("hf_optim.tuning.tune_max_ucb", lambda arms, *args, **kwargs: sys.exit(arms))
     with pytest.raises(SystemExit) as stop:
         study("dpo", arms=arms, space=RATE, trials=4)
-    made = [(arm.model.name, list(arm.space)) for arm in stop.value.code.values()]
+    made = [(arm.candidate.name, list(arm.space)) for arm in stop.value.code.values()]
     assert made == [("dpo", ["learning_rate"]), ("pro", ["learning_rate"]), ("dpo", [])]
 
 

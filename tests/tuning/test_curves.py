@@ -13,8 +13,8 @@ from hf_optim.tuning._freeze_thaw import FreezeThaw
 NO_SQUASH = Squash(0.0, 1.0)
 
 
-def hill(configs, steps, height=0.5):
-    return 0.2 + height * np.exp(-20 * (configs[:, :1] - 0.7) ** 2) * np.sqrt(np.arange(1, steps + 1) / steps)
+def hill(configs, segments, height=0.5):
+    return 0.2 + height * np.exp(-20 * (configs[:, :1] - 0.7) ** 2) * np.sqrt(np.arange(1, segments + 1) / segments)
 
 
 @pytest.fixture
@@ -26,19 +26,19 @@ def problem():
 
 
 def dense_covariance(configs, prior, kernel):
-    count, steps = prior.mean.shape
+    count, segments = prior.mean.shape
     distance = np.sqrt(3) * np.linalg.norm((configs[:, None] - configs) / kernel.lengths, axis=-1)
     scopes = np.ones((count, count)), (1 + distance) * np.exp(-distance), np.eye(count)
-    curves = kernel.noise * np.eye(count * steps)
+    curves = kernel.noise * np.eye(count * segments)
     for scope, variances in zip(scopes, kernel.variances, strict=True):
-        curves += sum(v * np.kron(scope, shape) for v, shape in zip(variances, time_kernels(steps), strict=True))
-    features = prior.features.reshape(count * steps, -1)
+        curves += sum(v * np.kron(scope, shape) for v, shape in zip(variances, time_kernels(segments), strict=True))
+    features = prior.features.reshape(count * segments, -1)
     return np.outer(prior.spread, prior.spread) * curves + kernel.feature_variance * features @ features.T
 
 
 def test_the_posterior_matches_the_textbook_formula(problem):
     configs, prior, cells, point = problem
-    full, seen = dense_covariance(configs, prior, Kernel.at(point)), cells.rows * 4 + cells.steps
+    full, seen = dense_covariance(configs, prior, Kernel.at(point)), cells.rows * 4 + cells.segments
     gain = full[:, seen] @ np.linalg.inv(full[np.ix_(seen, seen)] + JITTER * np.eye(6))
     mean = (0.5 + gain @ (cells.values - 0.5)).reshape(5, 4)
     blocks = (full - gain @ full[seen]).reshape(5, 4, 5, 4)[range(5), :, range(5)]
@@ -57,7 +57,7 @@ def test_the_posterior_matches_the_textbook_formula(problem):
 
 def test_the_likelihood_matches_scipy_and_its_gradient_finite_differences(problem):
     configs, prior, cells, point = problem
-    seen = cells.rows * 4 + cells.steps
+    seen = cells.rows * 4 + cells.segments
     covariance = dense_covariance(configs, prior, Kernel.at(point))[np.ix_(seen, seen)] + JITTER * np.eye(6)
     expected = -multivariate_normal(np.full(6, 0.5), covariance).logpdf(cells.values) - 3 * np.log(2 * np.pi)
     loss = Evidence(configs, prior, cells).loss
@@ -90,10 +90,10 @@ def test_untried_configurations_keep_a_chance_after_many_that_learnt_nothing():
 
 def test_sparse_past_studies_of_other_pools_and_lengths_guide_the_first_choice():
     rng, past = np.random.default_rng(0), []
-    for steps, height in ((3, 0.4), (8, 0.6)):
+    for segments, height in ((3, 0.4), (8, 0.6)):
         configs = rng.random((20, 2))
-        run_for = rng.integers(0, steps + 1, (20, 1))
-        past.append(Curves(configs, np.where(np.arange(steps) < run_for, hill(configs, steps, height), np.nan)))
+        run_for = rng.integers(0, segments + 1, (20, 1))
+        past.append(Curves(configs, np.where(np.arange(segments) < run_for, hill(configs, segments, height), np.nan)))
     pool = rng.random((100, 2))
     for seed in range(3):
         first = FreezeThaw(pool, 5, 30, sampler=GaussianProcessSampler(past), seed=seed).ask()
@@ -128,7 +128,9 @@ def test_resampling_goes_by_the_share_of_training():
 
 def test_thinning_keeps_the_ends_of_each_run():
     kept = _prepare(Cells(*np.divmod(np.arange(200), 20), np.ones(200)), NO_SQUASH, 30)
-    assert sorted(zip(kept.rows, kept.steps, strict=True)) == [(row, step) for row in range(10) for step in (0, 3, 19)]
+    assert sorted(zip(kept.rows, kept.segments, strict=True)) == [
+        (row, segment) for row in range(10) for segment in (0, 3, 19)
+    ]
 
 
 def test_a_sampler_shared_by_two_studies_mixes_nothing_up():

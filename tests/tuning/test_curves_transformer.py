@@ -12,7 +12,7 @@ from hf_optim.tuning._curves._tasks import _shapes, mix_configs, mix_tasks, mixu
 from hf_optim.tuning._freeze_thaw import FreezeThaw
 
 FIXTURE = Path(__file__).parent / "curve_sampler_v1"
-TINY = {"width": 16, "layers": 1, "bins": 16}
+TINY = {"hidden_size": 16, "layers": 1, "bins": 16}
 POOL = np.linspace(0, 1, 12)[:, None]
 
 
@@ -116,12 +116,12 @@ def test_an_interrupted_fit_resumes_exactly_and_leaves_the_global_generator_alon
     monkeypatch.setattr(_training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(_training, "episode", interrupting)
     with pytest.raises(KeyboardInterrupt):
-        TransformerSampler.fit(checkpoint=tmp_path / "fit", **options)
-    resumed = TransformerSampler.fit(checkpoint=tmp_path / "fit", **options)
+        TransformerSampler.fit(checkpoint_path=tmp_path / "fit", **options)
+    resumed = TransformerSampler.fit(checkpoint_path=tmp_path / "fit", **options)
     assert len(calls) == 13
     torch.testing.assert_close(resumed._network.state_dict(), whole._network.state_dict(), atol=0, rtol=0)
     with pytest.raises(ValueError, match="other studies or settings"):
-        TransformerSampler.fit([slope(1)], checkpoint=tmp_path / "fit", **options)
+        TransformerSampler.fit([slope(1)], checkpoint_path=tmp_path / "fit", **options)
 
     whole.save_pretrained(tmp_path / "saved")
     np.testing.assert_array_equal(samples(TransformerSampler.from_pretrained(tmp_path / "saved")), samples(whole))
@@ -140,7 +140,7 @@ def test_bad_folders_are_refused(tmp_path):
     with pytest.raises(ValueError, match="damaged"):
         TransformerSampler.from_pretrained(folder)
     (folder / "curve_sampler.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="Upgrade hf-optim"):
+    with pytest.raises(ValueError, match="Upgrade hf_optim"):
         TransformerSampler.from_pretrained(folder)
 
 
@@ -148,6 +148,6 @@ def test_bad_options_are_refused():
     with pytest.raises(ValueError, match="give `dimensions`"):
         TransformerSampler.fit()
     with pytest.raises(ValueError, match="multiple of 4"):
-        TransformerSampler.fit(dimensions=1, width=10)
+        TransformerSampler.fit(dimensions=1, hidden_size=10)
     with pytest.raises(ValueError, match="fitted to 1 columns"):
         FreezeThaw([[0.5, 0.5]], 2, 5, sampler=TransformerSampler.from_pretrained(FIXTURE)).ask()

@@ -70,14 +70,14 @@ def best_weights(folder):
 @pytest.mark.parametrize("changes", [{}, {"eval_strategy": "epoch"}, {"gradient_accumulation_steps": 2}])
 @pytest.mark.parametrize("max_checkpoints", [1, 2])
 def test_a_paused_trial_equals_an_unbroken_run(build, tmp_path, monkeypatch, changes, max_checkpoints):
-    """Pauses fall within epochs and at their ends. With one checkpoint, the other trial's step evicts it."""
+    """Pauses fall within epochs and at their ends. With one checkpoint, the other trial's segment evicts it."""
     script(monkeypatch, [1, 1, 1, 0, 1, 1, 1])
-    options = {"budget": 20, "steps": 6, "max_checkpoints": max_checkpoints}
+    options = {"budget": 20, "segments": 6, "max_checkpoints": max_checkpoints}
     study = tune_freeze_thaw(lambda p: build(p, **changes), {"learning_rate": [0.0, 0.02]}, tmp_path / "s", **options)
     set_seed(0)
     unbroken = build({"learning_rate": 0.02}, **changes)
     unbroken.train()
-    assert (study.best.trial, study.best.step, study.best.value) == (1, 6, unbroken.evaluate()["eval_loss"])
+    assert (study.best.trial, study.best.segment, study.best.value) == (1, 6, unbroken.evaluate()["eval_loss"])
     assert best_weights(tmp_path / "s") == {name: w.tolist() for name, w in unbroken.model.state_dict().items()}
     assert [seen.cost for seen in study.observations] == [1, 1, 1, 1, 4 if max_checkpoints == 1 else 1, 1, 1]
 
@@ -91,7 +91,7 @@ def test_a_model_that_is_saved_under_older_names_resumes_whole(build, tmp_path, 
         model = ViTForImageClassification(ViTConfig(image_size=4, patch_size=2, **sizes))
         return Trainer(model, build(params).args, train_dataset=rows, eval_dataset=rows)
 
-    study = tune_freeze_thaw(build_vit, {"learning_rate": [0.01, 0.0]}, tmp_path / "s", budget=2, steps=2)
+    study = tune_freeze_thaw(build_vit, {"learning_rate": [0.01, 0.0]}, tmp_path / "s", budget=2, segments=2)
     set_seed(0)
     unbroken = build_vit({"learning_rate": 0.01})
     unbroken.train()
@@ -106,13 +106,13 @@ def test_disk_use_is_bounded(build, tmp_path, monkeypatch):
         counts.append(len(list(tmp_path.glob("s/trials/*/checkpoint-*"))))
         return build(params)
 
-    tune_freeze_thaw(watching, SPACE, tmp_path / "s", budget=20, steps=4, max_checkpoints=2)
+    tune_freeze_thaw(watching, SPACE, tmp_path / "s", budget=20, segments=4, max_checkpoints=2)
     assert max(counts) == 2 and not list(tmp_path.glob("s/**/checkpoint-*"))
 
 
 def test_a_kill_at_any_point_changes_nothing(build, tmp_path, monkeypatch):
     def run(name):
-        return tune_freeze_thaw(build, SPACE, tmp_path / name, budget=6, steps=3, configurations=8, max_checkpoints=2)
+        return tune_freeze_thaw(build, SPACE, tmp_path / name, budget=6, segments=3, pool_size=8, max_checkpoints=2)
 
     expected, calls = run("straight"), count()
 
@@ -124,7 +124,7 @@ def test_a_kill_at_any_point_changes_nothing(build, tmp_path, monkeypatch):
 
         return call
 
-    for owner, name in ((_study, "write_text"), (_recorder, "write_text"), (shutil, "rmtree"), (_driver, "_save")):
+    for owner, name in ((_study, "write_record"), (_recorder, "write_text"), (shutil, "rmtree"), (_driver, "_save")):
         monkeypatch.setattr(owner, name, fragile(getattr(owner, name)))
     for fatal in count(1):  # noqa: B007
         calls = count()
@@ -138,19 +138,19 @@ def test_a_kill_at_any_point_changes_nothing(build, tmp_path, monkeypatch):
 
 
 def test_a_search_improves_stops_early_and_teaches_the_next(build, tmp_path):
-    study = tune_freeze_thaw(build, SPACE, tmp_path / "s", budget=40, steps=3, utility=Utility(0.9))
+    study = tune_freeze_thaw(build, SPACE, tmp_path / "s", budget=40, segments=3, utility=Utility(0.9))
     assert study.best.value < 0.2 * study.baseline and study.spent < 25 and "worth its cost" in study.stop_reason
-    curves = Study.load(tmp_path / "s").curves()
-    assert curves.scores[study.best.trial, study.best.step - 1] == study.best.score
+    curves = Study.load(tmp_path / "s").curves
+    assert curves.scores[study.best.trial, study.best.segment - 1] == study.best.score
     again = tune_freeze_thaw(
-        build, SPACE, tmp_path / "t", budget=3, steps=3, sampler=GaussianProcessSampler([curves]), seed=1
+        build, SPACE, tmp_path / "t", budget=3, segments=3, sampler=GaussianProcessSampler([curves]), seed=1
     )
     assert again.best.value < 0.3 * again.baseline
 
 
 def test_costs_in_seconds(build, tmp_path, monkeypatch):
     monkeypatch.setattr(_recorder, "time", type("Clock", (), {"perf_counter": count(0, 7).__next__}))
-    study = tune_freeze_thaw(build, SPACE, tmp_path / "s", budget=30, steps=3, cost="seconds")
+    study = tune_freeze_thaw(build, SPACE, tmp_path / "s", budget=30, segments=3, cost="seconds")
     assert [seen.cost for seen in study.observations] == [7] * 4
 
 
@@ -175,7 +175,7 @@ def test_a_full_disk_is_not_held_against_a_configuration(build, tmp_path, monkey
 
     monkeypatch.setattr(Trainer, "_save_checkpoint", full)
     with pytest.raises(OSError, match="No space"):
-        tune_freeze_thaw(build, SPACE, tmp_path / "s", budget=3, steps=3)
+        tune_freeze_thaw(build, SPACE, tmp_path / "s", budget=3, segments=3)
     assert not Study.load(tmp_path / "s").observations
 
 
@@ -183,7 +183,7 @@ def test_a_full_disk_is_not_held_against_a_configuration(build, tmp_path, monkey
     ("options", "changes", "message"),
     [
         ({"metric": "eval_los"}, {}, "Did you mean `eval_loss`"),
-        ({"steps": 13}, {}, "12 optimizer steps"),
+        ({"segments": 13}, {}, "12 optimizer steps"),
         ({"greater_is_better": True}, {}, "`bounds`"),
         ({"cost": "hours"}, {}, "cost"),
         ({}, {"save_only_model": True}, "save_only_model"),
@@ -213,7 +213,7 @@ def test_training_anew_stays_within_the_budget(build, tmp_path, monkeypatch):
 def test_version_1_of_the_journal_opens(tmp_path):
     folder = Path(__file__).with_name("study_v1")
     study = Study.load(folder)
-    assert (study.spent, study.best.step, study.curves().scores.shape) == (3, 2, (2, 2))
+    assert (study.spent, study.best.segment, study.curves.scores.shape) == (3, 2, (2, 2))
     content = json.loads((folder / "study.json").read_text())
     for text, message in ((json.dumps({**content, "format_version": 2}), "later version"), ("{", "damaged")):
         (tmp_path / "study.json").write_text(text)

@@ -13,7 +13,7 @@ from hf_optim.tuning import Arm, MaxUCBSearchCV
 X, y = make_moons(120, noise=0.2, random_state=0)
 ARMS = {
     "linear": Arm(LogisticRegression(), {"C": {"low": 1e-3, "high": 1e3, "log": True}}),
-    "broken": Arm(SVC(), {"C": {"low": -2.0, "high": -1.0}}, "random"),
+    "broken": Arm(SVC(), {"C": {"low": -2.0, "high": -1.0}}, sampler="random"),
     "kernel": Arm(SVC(), {"gamma": {"low": 0.5, "high": 10.0, "log": True}}),
 }
 

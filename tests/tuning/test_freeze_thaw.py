@@ -1,9 +1,12 @@
+import json
 import math
+from dataclasses import astuple
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from hf_optim.tuning._acquisition import acquisition, estimated_regret, step_charges, stopping_threshold
+from hf_optim.tuning._acquisition import acquisition, estimated_regret, segment_charges, stopping_threshold
 from hf_optim.tuning._curves import Curves, GaussianProcessSampler
 from hf_optim.tuning._freeze_thaw import FreezeThaw
 from hf_optim.tuning._utility import Utility
@@ -26,22 +29,22 @@ class Known:
 
 
 def known(table, budget, chance=1.0, **options):
-    count, steps = np.shape(table)
-    return FreezeThaw(np.linspace(0, 1, count)[:, None], steps, budget, sampler=Known(table, chance), **options)
+    count, segments = np.shape(table)
+    return FreezeThaw(np.linspace(0, 1, count)[:, None], segments, budget, sampler=Known(table, chance), **options)
 
 
-def study(count=16, steps=5, seed=0, low=0.37, span=0.03):
+def study(count=16, segments=5, seed=0, low=0.37, span=0.03):
     rng = np.random.default_rng(seed)
     configs = rng.random((count, 2))
     quality = np.exp(-8 * (configs[:, :1] - 0.6) ** 2) * (0.7 + 0.3 * configs[:, 1:])
-    rise = 1 - np.exp(-2.5 * np.arange(1, steps + 1) / steps)
-    return configs, low + span * (quality * rise + rng.normal(0, 0.01, (count, steps)))
+    rise = 1 - np.exp(-2.5 * np.arange(1, segments + 1) / segments)
+    return configs, low + span * (quality * rise + rng.normal(0, 0.01, (count, segments)))
 
 
 def run(search, table, costs=None):
     while (index := search.ask()) is not None:
-        step = sum(entry.index == index for entry in search.history)
-        search.tell(index, table[index][step], 1.0 if costs is None else costs[index])
+        segment = sum(entry.index == index for entry in search.history)
+        search.tell(index, table[index][segment], 1.0 if costs is None else costs[index])
     return search
 
 
@@ -53,7 +56,7 @@ def test_the_threshold_has_the_worked_values_and_limits():
 
 
 def test_the_worked_example_of_the_acquisition():
-    charges = step_charges(Utility(0.5), 2, 10, np.zeros(2, int), np.ones(2), 3)
+    charges = segment_charges(Utility(0.5), 2, 10, np.zeros(2, int), np.ones(2), 3)
     gains, chances = acquisition(np.array([[0.52, 0.70, 0.71], [0.60, 0.61, 0.62]])[..., None], 0.5, charges)
     assert gains == pytest.approx([0.10, 0.05])
     assert chances.tolist() == [1, 1]
@@ -70,11 +73,13 @@ def test_the_worked_example_of_the_stopping_rule(chance, choice):
     assert search.stop_reason == (None if choice else "more training is unlikely to be worth its cost")
 
 
-@pytest.mark.parametrize("utility", [Utility(0.3, 0.5), Utility(0.2, 2), Utility(stairs=[(0.7, 0.1)]), Utility()])
+@pytest.mark.parametrize(
+    "utility", [Utility(0.3, power=0.5), Utility(0.2, power=2), Utility(stairs=[(0.7, 0.1)]), Utility()]
+)
 def test_the_acquisition_matches_a_transcription_of_the_formula(utility):
     futures = np.random.default_rng(0).random((4, 6, 40))
     done, costs, spent, budget, best = np.array([0, 2, 5, 1]), np.array([1, 0.5, 1, 3]), 8, 12, 0.7
-    gains, chances = acquisition(futures, best, step_charges(utility, spent, budget, done, costs, 6))
+    gains, chances = acquisition(futures, best, segment_charges(utility, spent, budget, done, costs, 6))
     for n in range(4):
         changes = [
             utility((spent + ahead * costs[n]) / budget, futures[n, done[n] : done[n] + ahead].max(0, initial=best))
@@ -95,7 +100,7 @@ def test_without_a_penalty_the_whole_budget_is_used_and_no_finished_run_is_picke
     search = run(known(table, 7), table)
     assert (search.spent, search.stop_reason) == (7, "the budget is spent")
     assert [entry.index for entry in search.history[:4]] == [0, 0, 2, 2]  # Nothing gains: the nearest miss goes first.
-    assert search.best[:3] == (0, 1, 0.9)
+    assert astuple(search.best)[:3] == (0, 1, 0.9)
     assert run(known(table, 99), table).stop_reason == "every configuration has finished or failed"
 
 
@@ -108,7 +113,7 @@ def test_a_samplers_nan_is_ignored_in_the_past_and_refused_in_the_future():
     search = known([[math.nan, 0.9], *[[0.2, 0.2]] * 30], 5)
     search.tell(0, 0.1)
     assert search.ask() == 0
-    with pytest.raises(ValueError, match="NaN for a future step of configuration 1"):
+    with pytest.raises(ValueError, match="NaN for the future of configuration 1"):
         known([[0.5], [math.nan]], 5).ask()
 
 
@@ -132,7 +137,7 @@ def test_failures_alone_do_not_stop_the_search():
 
 def test_in_seconds_the_cheaper_of_equal_configurations_wins_even_untried():
     table = [[0.1, 0.1], [0.8, 0.8], [0.1, 0.1], [0.79, 0.79], [0.1, 0.1]]
-    searches = [known(table, 200, utility=Utility(0.5), cost=unit) for unit in ("steps", "seconds")]
+    searches = [known(table, 200, utility=Utility(0.5), cost=unit) for unit in ("segments", "seconds")]
     for search in searches:
         search.tell(0, 0.1, 20)
         search.tell(4, 0.1, 1)
@@ -176,11 +181,11 @@ def test_a_small_study_in_a_narrow_band_finds_the_top_and_a_penalty_shortens_it(
     assert costly.spent < free.spent == 30
 
 
-@pytest.mark.parametrize(("count", "steps"), [(1, 1), (1, 4), (3, 1), (3, 3)])
+@pytest.mark.parametrize(("count", "segments"), [(1, 1), (1, 4), (3, 1), (3, 3)])
 @pytest.mark.parametrize("score", [0.0, 0.5, 1.0])
-def test_degenerate_studies_run_to_their_end(count, steps, score):
-    search = run(FreezeThaw(np.zeros((count, 1)), steps, 20), np.full((count, steps), score))
-    assert search.spent == count * steps
+def test_degenerate_studies_run_to_their_end(count, segments, score):
+    search = run(FreezeThaw(np.zeros((count, 1)), segments, 20), np.full((count, segments), score))
+    assert search.spent == count * segments
     assert (search.curves.scores == score).all()
 
 
@@ -190,7 +195,7 @@ def test_degenerate_studies_run_to_their_end(count, steps, score):
         ({"configs": [0.1, 0.2]}, r"`configs` must be \[configurations"),
         ({"configs": [[0.1], [32]]}, r"`configs\[1, 0\]` is 32"),
         ({"configs": [[math.nan]]}, "is nan"),
-        ({"steps": 0}, "`steps` must be"),
+        ({"segments": 0}, "`segments` must be"),
         ({"budget": 0.5}, "pays for none"),
         ({"cost": "hours"}, "`cost` must be one of"),
         ({"initial_score": 2.3}, "`initial_score` is 2.3"),
@@ -201,7 +206,7 @@ def test_degenerate_studies_run_to_their_end(count, steps, score):
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        FreezeThaw(**{"configs": [[0.5]], "steps": 2, "budget": 5, **options})
+        FreezeThaw(**{"configs": [[0.5]], "segments": 2, "budget": 5, **options})
 
 
 @pytest.mark.parametrize(
@@ -213,3 +218,29 @@ def test_a_bad_observation_is_refused_and_leaves_no_trace(told, message):
     with pytest.raises(ValueError, match=message):
         search.tell(*told)
     assert (search.history, search.spent) == ((), 0)
+
+
+def test_a_state_replaces_what_was_told_and_keeps_failures():
+    configs, table = study()
+    search, restored = FreezeThaw(configs, 5, 12), FreezeThaw(configs, 5, 12)
+    for index, score in ((3, 0.0), (3, None), (4, 0.0), (5, 0.38)):
+        search.tell(index, score)
+    restored.tell(9, 0.9)
+    restored.load_state_dict(json.loads(json.dumps(search.state_dict())))
+    np.testing.assert_array_equal(restored.curves.scores, search.curves.scores)
+    assert run(restored, table).history == run(search, table).history
+    with pytest.raises(ValueError, match="failed already"):
+        restored.tell(3, 0.5)
+
+
+def test_version_1_of_the_state_opens():
+    state, search = (
+        json.loads(Path(__file__).with_name("freeze_thaw_v1.json").read_text()),
+        FreezeThaw([[0], [1]], 2, 9),
+    )
+    search.load_state_dict(state)
+    assert (search.spent, search.best.score, search.ask()) == (2, 0.5, 0)
+    with pytest.raises(ValueError, match="later version"):
+        search.load_state_dict({**state, "format_version": 2})
+    with pytest.raises(ValueError, match="differs in `configs`"):
+        FreezeThaw([[1], [0]], 2, 9).load_state_dict(state)

@@ -27,7 +27,7 @@ def answers(utility, pairs):
         (Utility(0.4, power=0.5), [0.2, 0.32, 0.4]),
         (Utility(stairs=[(0.25, 0.1), (0.7, 0.2)]), [0, 0.1, 0.3]),
         (
-            Utility.mixture({Utility(0.4): 0.5, Utility(0.4, 0.5): 0.25, Utility(stairs=[(0.5, 1)]): 0.25}),
+            Utility.mixture({Utility(0.4): 0.5, Utility(0.4, power=0.5): 0.25, Utility(stairs=[(0.5, 1)]): 0.25}),
             [0.1, 0.458, 0.55],
         ),
     ],
@@ -66,14 +66,14 @@ def test_a_user_who_minds_cost_a_little_is_not_fitted_as_blind_to_it(penalty):
 @pytest.mark.parametrize(
     ("form", "truth"),
     [
-        ("quadratic", Utility(0.3, 2)),
-        ("sqrt", Utility(0.3, 0.5)),
+        ("quadratic", Utility(0.3, power=2)),
+        ("sqrt", Utility(0.3, power=0.5)),
         ("staircase", Utility(stairs=[(0.4, 0.1), (0.8, 0.2)])),
-        ("mixture", Utility(0.2, 2, stairs=[(0.6, 0.1)], terms=[(0.1, 0.5)])),
+        ("mixture", Utility(0.2, power=2, stairs=[(0.6, 0.1)], terms=[(0.1, 0.5)])),
     ],
 )
 def test_every_form_is_recovered(form, truth):
-    fitted = fit_utility(answers(truth, uniform_pairs(2000, np.random.default_rng(1))), form)
+    fitted = fit_utility(answers(truth, uniform_pairs(2000, np.random.default_rng(1))), form=form)
     spent = np.linspace(0.05, 0.95, 10)
     assert fitted.cost(spent) == pytest.approx(truth.cost(spent), abs=0.015)
 
@@ -89,10 +89,10 @@ def test_users_at_the_extremes_and_a_careless_one():
 def test_the_terminal_asks_until_it_understands_and_not_twice(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("maybe\n1\n 2 \n"))
     with pytest.raises(ValueError, match="input ended"):
-        ask_choices(3, file=tmp_path / "choices.csv")
+        ask_choices(3, path=tmp_path / "choices.csv")
     assert "Type 1 or 2" in capsys.readouterr().out
     monkeypatch.setattr("sys.stdin", io.StringIO("2\n"))
-    choices = ask_choices(3, file=tmp_path / "choices.csv")
+    choices = ask_choices(3, path=tmp_path / "choices.csv")
     assert [choice.preferred_spent < choice.rejected_spent for choice in choices] == [True, False, False]
     assert read_choices(tmp_path / "choices.csv") == choices and "Question 2" not in capsys.readouterr().out
 
@@ -116,7 +116,7 @@ def test_a_spreadsheets_choices(tmp_path):
         (lambda: Utility.mixture({Utility(): 0.5}), "add up to 1"),
         (lambda: ScoreScale((1, 0)), "lower one first"),
         (lambda: fit_utility([Choice(0.5, 0.9, 0.5, 0.1)]), "different cost"),
-        (lambda: fit_utility([], "cubic"), "form"),
+        (lambda: fit_utility([], form="cubic"), "form"),
     ],
 )
 def test_bad_input(call, message):

@@ -15,7 +15,7 @@ class Curves:
 
     Args:
         configs: [N, d] hyperparameters scaled to [0, 1], categorical ones one-hot.
-        scores: [N, T] scores in [0, 1] after each step, higher being better, and NaN where a step was never run.
+        scores: [N, T] scores in [0, 1] after each segment, higher being better, and NaN where it was never run.
         initial_score: The score before any training, if it is known.
     """
 
@@ -26,7 +26,7 @@ class Curves:
     def __init__(self, configs: ArrayLike, scores: ArrayLike, initial_score: float | None = None) -> None:
         pool, table = as_configs(configs), np.array(scores, dtype=float)
         if table.ndim != 2 or len(table) != len(pool) or not table.size:
-            raise ValueError(f"`scores` must be [{len(pool)} configurations, steps], got shape {table.shape}.")
+            raise ValueError(f"`scores` must be [{len(pool)} configurations, segments], got shape {table.shape}.")
         if len(outside := np.argwhere((table < 0) | (table > 1))):
             row, column = outside[0]
             raise ValueError(f"`scores[{row}, {column}]` is {table[row, column]}. Scale scores to [0, 1].")
@@ -38,7 +38,7 @@ class Curves:
 
 
 class Forecast(Protocol):
-    """A belief about every score of a study. Entries for steps that were already run are not read."""
+    """A belief about every score of a study. Entries for segments that were already run are not read."""
 
     def moments(self) -> tuple[Array, Array]:
         """Each score's mean and standard deviation, [N, T]. They only draw up a shortlist, so rough ones do."""
@@ -52,11 +52,15 @@ class CurveSampler(Protocol):
     """A model of learning curves for `FreezeThaw`."""
 
     def forecast(self, curves: Curves, order: Array) -> Forecast:
-        """The belief after seeing `curves`, whose steps were run on the configurations `order[0]`, `order[1]`, ...
+        """The belief about all scores. It must depend on the arguments alone, or a restored study will go astray.
 
-        The result has `moments()`, which gives rough [N, T] means and standard deviations, and
-        `sample(indices, count, rng)`, which gives [len(indices), T, count] curves. It must depend on the arguments
-        alone, or a restored study will not go on as it would have.
+        Args:
+            curves: The study so far.
+            order: The configuration of each segment, in the order in which they were run.
+
+        Returns:
+            An object with `moments()`, which gives rough [N, T] means and standard deviations, and
+                `sample(indices, count, rng)`, which gives [len(indices), T, count] curves.
         """
 
 
@@ -85,9 +89,9 @@ def check_past(past: tuple[Curves, ...], dimensions: int | None = None) -> None:
             )
 
 
-def resample(table: Array, steps: int) -> Array:
-    """Interpolate [N, any] curves at `steps` even shares of their length."""
+def resample(table: Array, segments: int) -> Array:
+    """Interpolate [N, any] curves at `segments` even shares of their length."""
     length = table.shape[1]
-    position = np.clip(np.arange(1, steps + 1) * length / steps - 1, 0, length - 1)
+    position = np.clip(np.arange(1, segments + 1) * length / segments - 1, 0, length - 1)
     below, above = np.floor(position).astype(int), np.ceil(position).astype(int)
     return table[:, below] + (position - below) * (table[:, above] - table[:, below])

@@ -21,7 +21,7 @@ GAIN = 0.3
 
 
 class GaussianProcessSampler:
-    """A Gaussian process over configurations and steps, which needs no training beforehand.
+    """A Gaussian process over configurations and segments, which needs no training beforehand.
 
     Curves are expected to rise with diminishing returns, and to resemble those of similar configurations. How much,
     how noisily and which hyperparameters matter is fitted to the study as it grows.
@@ -29,7 +29,7 @@ class GaussianProcessSampler:
     Args:
         past: Studies of related tasks in the same search space, with scores on a like scale. Their mean becomes the
             prior mean, and the ways in which they differ become part of the covariance. They may have other pools,
-            other numbers of steps and any share of unobserved cells.
+            other numbers of segments and any share of unobserved cells.
     """
 
     def __init__(self, past: Iterable[Curves] = ()) -> None:
@@ -38,7 +38,7 @@ class GaussianProcessSampler:
         self._memory: dict[str, tuple[Hashable, Any]] = {}
 
     def forecast(self, curves: Curves, order: Array) -> Forecast:
-        """See `CurveSampler`."""
+        """The belief after `curves`, whose segments ran in `order`, as `CurveSampler.forecast` describes it."""
         check_past(self._past, curves.configs.shape[1])
         configs, length = curves.configs, curves.scores.shape[1]
         cells = _in_order(curves.scores, order)
@@ -74,8 +74,8 @@ def complete(study: Curves, configs: Array) -> tuple[Array, Array]:
 
     pool = np.concatenate([study.configs, configs[matches < 0]])
     matches[matches < 0] = np.arange(len(study.configs), len(pool))
-    rows, steps = np.nonzero(~np.isnan(study.scores))
-    cells = Cells(rows, steps, study.scores[rows, steps])
+    rows, segments = np.nonzero(~np.isnan(study.scores))
+    cells = Cells(rows, segments, study.scores[rows, segments])
     prior, squash = _plain_prior(len(pool), length, cells, study.initial_score)
     kernel = fit_kernel(pool, prior, _prepare(cells, squash, MOST_FITTED))
     posterior = Posterior(pool, prior, _prepare(cells, squash, MOST_CONDITIONED), kernel, squash)
@@ -109,9 +109,9 @@ def _past_prior(past: tuple[Curves, ...], curves: Curves) -> tuple[Prior, Squash
 def _in_order(scores: Array, order: Array) -> Cells:
     rows = np.asarray(order, dtype=int)
     by_row = np.argsort(rows, kind="stable")
-    steps = np.empty_like(rows)
-    steps[by_row] = np.arange(len(rows)) - np.searchsorted(rows[by_row], rows[by_row])
-    return Cells(rows, steps, scores[rows, steps])
+    segments = np.empty_like(rows)
+    segments[by_row] = np.arange(len(rows)) - np.searchsorted(rows[by_row], rows[by_row])
+    return Cells(rows, segments, scores[rows, segments])
 
 
 def _last_refit(count: int) -> int:
@@ -123,15 +123,15 @@ def _last_refit(count: int) -> int:
 
 
 def _prepare(cells: Cells, squash: Squash, most: int) -> Cells:
-    """Squash the scores and keep at most `most`: each run's latest, then its first, then ever finer grids of steps."""
+    """Squash the scores and keep at most `most`: each run's latest, then its first, then ever finer grids."""
     keep = np.arange(len(cells.rows))
     if len(keep) > most:
         latest = np.zeros(cells.rows.max() + 1, dtype=int)
-        np.maximum.at(latest, cells.rows, cells.steps)
-        back = latest[cells.rows] - cells.steps
-        coarseness = np.select([back == 0, cells.steps == 0], [2**31, 2**30], back & -back)
-        # With very many runs, the latest steps alone would fill the quota and show nothing of a curve's shape.
+        np.maximum.at(latest, cells.rows, cells.segments)
+        back = latest[cells.rows] - cells.segments
+        coarseness = np.select([back == 0, cells.segments == 0], [2**31, 2**30], back & -back)
+        # With very many runs, the latest segments alone would fill the quota and show nothing of a curve's shape.
         runs = np.random.default_rng(0).permutation(np.unique(cells.rows))
         longest = runs[np.argsort(-latest[runs], kind="stable")[: most // 2]]
         keep = np.sort(np.lexsort((-cells.values, -coarseness, ~np.isin(cells.rows, longest)))[:most])
-    return Cells(cells.rows[keep], cells.steps[keep], squash(cells.values[keep]))
+    return Cells(cells.rows[keep], cells.segments[keep], squash(cells.values[keep]))

@@ -37,22 +37,22 @@ class Prior(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """Observations; steps count from 0."""
+    """Observations; segments count from 0."""
 
     rows: Array
-    steps: Array
+    segments: Array
     values: Array
 
 
-def progress(steps: int) -> Array:
-    """Time as learning curves feel it, from 0 before training to 1 at the end: early steps count for more."""
-    return np.log1p(10 * np.arange(1, steps + 1) / steps) / np.log(11)
+def progress(segments: int) -> Array:
+    """Time as learning curves feel it, from 0 before training to 1 at the end: early segments count for more."""
+    return np.log1p(10 * np.arange(1, segments + 1) / segments) / np.log(11)
 
 
 @lru_cache(4)
-def time_kernels(steps: int) -> Array:
+def time_kernels(segments: int) -> Array:
     """[4, T, T]: a level, a steady rise, smooth bends (Matérn 3/2) and a drift (Brownian motion)."""
-    time = progress(steps)
+    time = progress(segments)
     bends, _ = matern(time[:, None] / BEND, time[:, None] / BEND)
     return np.stack([np.ones_like(bends), np.outer(time, time), bends, np.minimum.outer(time, time)])
 
@@ -84,9 +84,9 @@ class Kernel:
             LENGTH * np.exp(LENGTH_WIDTH * lengths),
         )
 
-    def over_time(self, steps: int) -> Array:
+    def over_time(self, segments: int) -> Array:
         """[3, T, T]: the covariances of the common, the similar and the own curve."""
-        return np.tensordot(self.variances, time_kernels(steps), 1)
+        return np.tensordot(self.variances, time_kernels(segments), 1)
 
 
 class Evidence:
@@ -94,17 +94,17 @@ class Evidence:
 
     def __init__(self, configs: Array, prior: Prior, cells: Cells) -> None:
         self._length = prior.mean.shape[1]
-        self._steps = cells.steps
+        self._segments = cells.segments
         started, self._run = np.unique(cells.rows, return_inverse=True)
         self._configs = configs[started]
         self._same = cells.rows[:, None] == cells.rows
-        spread, features = prior.spread[cells.rows, cells.steps], prior.features[cells.rows, cells.steps]
+        spread, features = prior.spread[cells.rows, cells.segments], prior.features[cells.rows, cells.segments]
         self._spreads, self._linear = np.outer(spread, spread), features @ features.T
-        self.residuals = cells.values - prior.mean[cells.rows, cells.steps]
+        self.residuals = cells.values - prior.mean[cells.rows, cells.segments]
 
     def factor(self, kernel: Kernel) -> Array:
         """The lower Cholesky factor of the covariance."""
-        common, similar, own = (part[self._steps][:, self._steps] for part in kernel.over_time(self._length))
+        common, similar, own = (part[self._segments][:, self._segments] for part in kernel.over_time(self._length))
         likeness, _ = matern(self._configs / kernel.lengths, self._configs / kernel.lengths)
         identity = np.eye(len(self._run))
         curves = common + likeness[self._run][:, self._run] * similar + self._same * own + kernel.noise * identity
@@ -123,12 +123,12 @@ class Evidence:
         by_curves = by_covariance * self._spreads
         scaled = self._configs / kernel.lengths
         likeness, slope = (part[self._run][:, self._run] for part in matern(scaled, scaled))
-        at_step = np.eye(self._length)[self._steps]
-        by_time = np.stack([at_step.T @ (by_curves * scope) @ at_step for scope in (1, likeness, self._same)])
+        at_segment = np.eye(self._length)[self._segments]
+        by_time = np.stack([at_segment.T @ (by_curves * scope) @ at_segment for scope in (1, likeness, self._same)])
         shares = kernel.variances * np.tensordot(by_time, time_kernels(self._length), ((1, 2), (1, 2)))
         noise = kernel.noise * by_curves.trace()
         features = kernel.feature_variance * (by_covariance * self._linear).sum()
-        pull = by_curves * slope * kernel.over_time(self._length)[1][self._steps][:, self._steps]
+        pull = by_curves * slope * kernel.over_time(self._length)[1][self._segments][:, self._segments]
         x = scaled[self._run]
         lengths = 2 * (pull.sum(1) @ x**2 - (x * (pull @ x)).sum(0))
         head = [SIZE_WIDTH * (shares.sum() + noise), SHARE_WIDTH * noise, FEATURE_WIDTH * features]

@@ -14,13 +14,13 @@ def _standardise(values: Tensor) -> Tensor:
 
 
 class _Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, hidden_size: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.attention_norm, self.feed_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width)
-        self.attention_out = nn.Linear(width, width)
-        self.feed_in, self.feed_out = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.attention_norm, self.feed_norm = nn.LayerNorm(hidden_size), nn.LayerNorm(hidden_size)
+        self.query, self.key_value = nn.Linear(hidden_size, hidden_size), nn.Linear(hidden_size, 2 * hidden_size)
+        self.attention_out = nn.Linear(hidden_size, hidden_size)
+        self.feed_in, self.feed_out = nn.Linear(hidden_size, 2 * hidden_size), nn.Linear(2 * hidden_size, hidden_size)
         for parameter in (*self.attention_out.parameters(), *self.feed_out.parameters()):
             nn.init.zeros_(parameter)
 
@@ -42,14 +42,23 @@ class CurveNetwork(nn.Module):
 
     borders: Tensor
 
-    def __init__(self, dimensions: int, width: int, layers: int, heads: int, bins: int) -> None:
+    def __init__(self, dimensions: int, hidden_size: int, layers: int, heads: int, bins: int) -> None:
         super().__init__()
-        self.sizes = {"dimensions": dimensions, "width": width, "layers": layers, "heads": heads, "bins": bins}
-        self.cell, self.score = nn.Linear(dimensions + 1, width), nn.Linear(1, width)
-        self.unknown_start = nn.Parameter(torch.zeros(1, width))
-        self.blocks = nn.ModuleList(_Block(width, heads) for _ in range(layers))
+        self.sizes = {
+            "dimensions": dimensions,
+            "hidden_size": hidden_size,
+            "layers": layers,
+            "heads": heads,
+            "bins": bins,
+        }
+        self.cell, self.score = nn.Linear(dimensions + 1, hidden_size), nn.Linear(1, hidden_size)
+        self.unknown_start = nn.Parameter(torch.zeros(1, hidden_size))
+        self.blocks = nn.ModuleList(_Block(hidden_size, heads) for _ in range(layers))
         self.head = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, bins)
+            nn.LayerNorm(hidden_size),
+            nn.Linear(hidden_size, 2 * hidden_size),
+            nn.GELU(),
+            nn.Linear(2 * hidden_size, bins),
         )
         self.register_buffer("borders", torch.linspace(0, 1, bins + 1))
 

@@ -1,4 +1,4 @@
-"""A Gaussian process over (configuration, step), conditioned on what was observed."""
+"""A Gaussian process over (configuration, segment), conditioned on what was observed."""
 
 from typing import NamedTuple
 
@@ -61,13 +61,13 @@ class Posterior:
         self._surprise_chance = ODDS / (len(started) + 2 * ODDS)
         seen = np.ptp(squash.undo(cells.values.copy())) if len(started) else 1.0
         self._surprise_shape = np.clip(seen / 2, *SURPRISE_BOUNDS) * progress(length)
-        spread = prior.spread[cells.rows, cells.steps]
-        self._features = kernel.feature_variance * prior.features[cells.rows, cells.steps]
-        self._to_cells = self._over_time[:, :, cells.steps] * spread  # [3, T, cells]
+        spread = prior.spread[cells.rows, cells.segments]
+        self._features = kernel.feature_variance * prior.features[cells.rows, cells.segments]
+        self._to_cells = self._over_time[:, :, cells.segments] * spread  # [3, T, cells]
 
         # The kernel is a sum of products, so the mean needs no [N T, cells] matrix.
         pull = np.zeros((len(started), length))
-        pull[self._run, cells.steps] = weights * spread
+        pull[self._run, cells.segments] = weights * spread
         common, similar, own = pull @ self._over_time
         shift = common.sum(0) + self._likeness @ similar
         shift[started] += own
@@ -75,15 +75,15 @@ class Posterior:
         # At an observed cell, this is the score without its noise.
         self.mean = prior.mean + prior.spread * shift + linear.reshape(shift.shape)
 
-    def deviation(self, indices: Array, steps: Array) -> Array:
-        """[len(indices), len(steps)] standard deviations."""
-        cells = np.ix_(indices, steps)
-        variance = self._prior.spread[cells] ** 2 * self._own_covariance.diagonal()[steps]
+    def deviation(self, indices: Array, segments: Array) -> Array:
+        """[len(indices), len(segments)] standard deviations."""
+        cells = np.ix_(indices, segments)
+        variance = self._prior.spread[cells] ** 2 * self._own_covariance.diagonal()[segments]
         variance += self._kernel.feature_variance * (self._prior.features[cells] ** 2).sum(-1)
-        return np.sqrt(np.maximum(variance - (self._explained(indices, steps) ** 2).sum(-1), JITTER))
+        return np.sqrt(np.maximum(variance - (self._explained(indices, segments) ** 2).sum(-1), JITTER))
 
     def moments(self) -> tuple[Array, Array]:
-        """The deviation is exact at the last step, and elsewhere in the prior's proportion to that."""
+        """The deviation is exact at the last segment, and elsewhere in the prior's proportion to that."""
         count, length = self.mean.shape
         shape = self._prior.spread * np.sqrt(self._own_covariance.diagonal())
         everything = np.arange(count)
@@ -111,16 +111,16 @@ class Posterior:
         """[len(indices), T]: how far an untried configuration may stray, should it be unlike all that were tried."""
         return self._untried[indices, None] * self._prior.spread[indices] * self._surprise_shape
 
-    def _explained(self, indices: Array, steps: Array) -> Array:
-        """[len(indices), len(steps), cells]: covariances with the whitened observations."""
-        common, similar, own = self._to_cells[:, steps]
+    def _explained(self, indices: Array, segments: Array) -> Array:
+        """[len(indices), len(segments), cells]: covariances with the whitened observations."""
+        common, similar, own = self._to_cells[:, segments]
         cross = self._likeness[indices][:, None, self._run] * similar
         cross += common
         row, cell = np.nonzero(indices[:, None] == self._cells.rows)
         cross[row, :, cell] += own.T[cell]
-        cross *= self._prior.spread[np.ix_(indices, steps)][..., None]
-        flat = cross.reshape(len(indices) * len(steps), -1)
-        flat += self._prior.features[np.ix_(indices, steps)].reshape(len(flat), -1) @ self._features.T
+        cross *= self._prior.spread[np.ix_(indices, segments)][..., None]
+        flat = cross.reshape(len(indices) * len(segments), -1)
+        flat += self._prior.features[np.ix_(indices, segments)].reshape(len(flat), -1) @ self._features.T
         if flat.size:
             flat = blas.dtrmm(1.0, self._whiten, flat.T, lower=True, overwrite_b=True).T
         return flat.reshape(cross.shape)

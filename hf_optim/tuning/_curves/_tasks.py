@@ -17,8 +17,8 @@ def on_one_pool(past: tuple[Curves, ...]) -> list[Curves]:
     if not all(np.array_equal(study.configs, configs) for study in past):
         configs = np.unique(np.concatenate([study.configs for study in past]), axis=0)
         configs = np.random.default_rng(0).permutation(configs)[:MOST_CONFIGS]
-    steps = max(study.scores.shape[1] for study in past)
-    return [Curves(configs, resample(complete(study, configs)[0], steps), study.initial_score) for study in past]
+    segments = max(study.scores.shape[1] for study in past)
+    return [Curves(configs, resample(complete(study, configs)[0], segments), study.initial_score) for study in past]
 
 
 def mix_tasks(first: Curves, second: Curves, weight: float) -> Curves:
@@ -61,8 +61,8 @@ def synthetic(dimensions: int, rng: np.random.Generator) -> Curves:
     final = initial + final * ((ceiling if rng.random() < 0.25 else 1) - initial)
     weights, ratios = -np.log(weights), -np.log(ratios)
     saturation = 10 ** ndtri(duration) * ratios / ratios.max(0)
-    steps = int(rng.integers(3, 51))
-    time = np.arange(1, steps + 1) / steps / saturation
+    segments = int(rng.integers(3, 51))
+    time = np.arange(1, segments + 1) / segments / saturation
     time = np.where(time <= 1, time, np.maximum(1 + (1 + np.log(recoveries)) * (time - 1), 0))
     remaining = (weights * _shapes(time, 1000**strengths, ndtri(bends))).sum(0) / weights.sum(0)
     scores = final - (final - initial) * remaining + np.exp(ndtri(noise) - 5) * rng.standard_normal(remaining.shape)

@@ -4,15 +4,17 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from hf_optim._files import atomic_path
+from hf_optim._formats import VERSION_KEY, check_version
 from hf_optim.tuning._curves._base import Array, Curves
 from hf_optim.tuning._curves._network import CurveNetwork
 
@@ -23,15 +25,8 @@ SECONDS_BETWEEN_CHECKPOINTS = 30.0
 DrawTask = Callable[[np.random.Generator], Curves]
 
 
-def check_version(version: int, file: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{file} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade hf-optim."
-        )
-
-
-def as_cells(configs: Array, rows: Array, steps: Array, length: int) -> Tensor:
-    return torch.tensor(np.column_stack([configs[rows], (steps + 1) / length]), dtype=torch.float32)
+def as_cells(configs: Array, rows: Array, segments: Array, length: int) -> Tensor:
+    return torch.tensor(np.column_stack([configs[rows], (segments + 1) / length]), dtype=torch.float32)
 
 
 def bin_borders(draw: DrawTask, bins: int, rng: np.random.Generator) -> Tensor:
@@ -65,19 +60,28 @@ def episode(task: Curves, rng: np.random.Generator) -> tuple[Tensor, Tensor, int
     favoured[order[: seen[:, 0].sum() + 8]] = True
     choices = (np.flatnonzero(~seen & favoured), np.flatnonzero(~seen))
     queries = [rng.choice(cells, QUERIES // 2) for cells in choices if len(cells)]
-    rows, steps = np.divmod(np.concatenate([np.flatnonzero(seen), *queries]), length)
-    scores = torch.tensor(task.scores[rows, steps], dtype=torch.float32)
-    return as_cells(task.configs, rows, steps, length), scores, int(seen.sum())
+    rows, segments = np.divmod(np.concatenate([np.flatnonzero(seen), *queries]), length)
+    scores = torch.tensor(task.scores[rows, segments], dtype=torch.float32)
+    return as_cells(task.configs, rows, segments, length), scores, int(seen.sum())
 
 
 def train(
-    network: CurveNetwork, draw: DrawTask, steps: int, peak_rate: float, seed: int, checkpoint: Path | None, stamp: str
+    network: CurveNetwork,
+    draw: DrawTask,
+    *,
+    steps: int,
+    peak_rate: float,
+    checkpoint: Path | None,
+    stamp: str,
+    progress: bool,
+    seed: int,
 ) -> None:
     """Adam, a warm-up over a quarter of the steps, then a cosine. A step's data follow from `seed` and its number."""
     optimizer = torch.optim.Adam(network.parameters(), fused=True)
     first = _restore(checkpoint, network, optimizer, stamp) if checkpoint and checkpoint.exists() else 0
     device, warmup, saved_at = network.borders.device, max(steps // 4, 1), time.monotonic()
-    bar = tqdm(range(first, steps), "Fitting the curve sampler", total=steps, initial=first, delay=2, mininterval=1)
+    style: dict[str, Any] = {"delay": 2, "mininterval": 1, "disable": not progress}
+    bar = tqdm(range(first, steps), "Fitting the curve sampler", total=steps, initial=first, **style)
     for step in bar:
         decay = (1 + math.cos(math.pi * max(step - warmup, 0) / max(steps - warmup, 1))) / 2
         optimizer.param_groups[0]["lr"] = peak_rate * min((step + 1) / warmup, decay)
@@ -105,19 +109,22 @@ def _save(file: Path, network: CurveNetwork, optimizer: torch.optim.Optimizer, s
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"{index}/{name}": tensor for name, tensor in state.items()}
     with atomic_path(file) as scratch:
-        save_file(tensors, scratch, {"format_version": str(FORMAT_VERSION), "stamp": stamp, "step": str(step)})
+        save_file(tensors, scratch, {VERSION_KEY: str(FORMAT_VERSION), "stamp": stamp, "step": str(step)})
 
 
 def _restore(file: Path, network: CurveNetwork, optimizer: torch.optim.Optimizer, stamp: str) -> int:
+    try:
+        with safe_open(file, "pt") as stored:
+            metadata = stored.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(f"{file} is no checkpoint of a fit ({error}). Delete it, or name another file.") from error
+    check_version(int(metadata.get(VERSION_KEY, 0)), FORMAT_VERSION, file)
+    if metadata.get("stamp") != stamp:
+        raise ValueError(f"{file} is from a fit with other studies or settings. Delete it, or name another file.")
     parts: dict[str, dict[str, Tensor]] = {}
-    with safe_open(file, "pt") as stored:
-        metadata = stored.metadata() or {}
-        check_version(int(metadata.get("format_version", 0)), file)
-        if metadata.get("stamp") != stamp:
-            raise ValueError(f"{file} is from a fit with other studies or settings. Delete it, or name another file.")
-        for key in stored.keys():  # noqa: SIM118
-            owner, name = key.split("/")
-            parts.setdefault(owner, {})[name] = stored.get_tensor(key)
+    for key, tensor in load_file(file).items():
+        owner, name = key.split("/")
+        parts.setdefault(owner, {})[name] = tensor
     network.load_state_dict(parts.pop("network"))
     optimizer.load_state_dict({**optimizer.state_dict(), "state": {int(index): part for index, part in parts.items()}})
     return int(metadata["step"])

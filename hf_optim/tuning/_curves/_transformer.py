@@ -1,7 +1,6 @@
 """The paper's curve sampler: a transformer trained beforehand on mixed-up past studies."""
 
 import hashlib
-import json
 import os
 from collections.abc import Iterable
 from functools import partial
@@ -13,12 +12,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from hf_optim._files import atomic_path, write_text
+from hf_optim._files import atomic_path
+from hf_optim._formats import read_record, write_record
 from hf_optim._options import COUNT, POSITIVE, WHOLE, optional
 from hf_optim.tuning._curves._base import Array, Curves, Forecast, check_past
 from hf_optim.tuning._curves._network import CurveNetwork
 from hf_optim.tuning._curves._tasks import mixup, on_one_pool, synthetic
-from hf_optim.tuning._curves._training import FORMAT_VERSION, as_cells, bin_borders, check_version, train
+from hf_optim.tuning._curves._training import FORMAT_VERSION, as_cells, bin_borders, train
 
 CONFIG_FILE, WEIGHTS_FILE = "curve_sampler.json", "curve_sampler.safetensors"
 HEADS = 4
@@ -29,10 +29,13 @@ CHUNK = 4096
 
 
 class TransformerSampler:
-    """A prior-fitted network that reads a study's observations and predicts the rest. Get one from `fit`."""
+    """A prior-fitted network that reads a study's observations and predicts the rest.
 
-    def __init__(self, network: CurveNetwork) -> None:
-        self._network = network.eval()
+    Get one from `fit` or `from_pretrained`.
+    """
+
+    def __init__(self, _network: CurveNetwork) -> None:
+        self._network = _network.eval()
 
     @classmethod
     def fit(
@@ -42,11 +45,12 @@ class TransformerSampler:
         dimensions: int | None = None,
         steps: int = 3000,
         learning_rate: float = 3e-3,
-        width: int = 64,
+        hidden_size: int = 64,
         layers: int = 3,
         bins: int = 200,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_path: str | os.PathLike[str] | None = None,
         device: str | torch.device = "cpu",
+        progress: bool = True,
         seed: int = 0,
     ) -> Self:
         """Train a network on `past` with learning-curve mixup, or on synthetic curves if there is no past.
@@ -56,21 +60,22 @@ class TransformerSampler:
             dimensions: The columns of a configuration. Needed only without `past`.
             steps: Optimizer steps.
             learning_rate: Adam's peak rate. Lower it for a larger network.
-            width: A multiple of 4, the number of heads.
+            hidden_size: A multiple of 4, the number of heads.
             layers: Transformer blocks.
             bins: The parts into which [0, 1] is cut for the predicted distribution.
-            checkpoint: A file to save progress in every 30 seconds. The same call then goes on from it exactly.
+            checkpoint_path: A file that is saved every 30 seconds. The same call then goes on from it exactly.
             device: Where to train. The sampler itself runs on the CPU.
+            progress: Whether to show a bar.
             seed: Decides the initial weights and the training tasks.
         """
         past = tuple(past)
-        for name, count in (("steps", steps), ("width", width), ("layers", layers), ("bins", bins)):
+        for name, count in (("steps", steps), ("hidden_size", hidden_size), ("layers", layers), ("bins", bins)):
             COUNT.check(name, count)
         optional(COUNT).check("dimensions", dimensions)
         POSITIVE.check("learning_rate", learning_rate)
         WHOLE.check("seed", seed)
-        if width % HEADS:
-            raise ValueError(f"`width` must be a multiple of {HEADS}, the number of heads; got {width}.")
+        if hidden_size % HEADS:
+            raise ValueError(f"`hidden_size` must be a multiple of {HEADS}, the number of heads; got {hidden_size}.")
         check_past(past, dimensions)
         if past:
             dimensions, draw = past[0].configs.shape[1], partial(mixup, on_one_pool(past))
@@ -81,18 +86,26 @@ class TransformerSampler:
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            network = CurveNetwork(dimensions, width, layers, HEADS, bins)
+            network = CurveNetwork(dimensions, hidden_size, layers, HEADS, bins)
         network.borders = bin_borders(draw, bins, np.random.default_rng(seed))
         digest = hashlib.sha256(repr((network.sizes, steps, learning_rate, seed)).encode())
         for study in past:
             digest.update(study.configs.tobytes() + study.scores.tobytes() + repr(study.initial_score).encode())
-        file = None if checkpoint is None else Path(checkpoint)
         with torch.enable_grad():
-            train(network.to(device), draw, steps, learning_rate, seed, file, digest.hexdigest())
+            train(
+                network.to(device),
+                draw,
+                steps=steps,
+                peak_rate=learning_rate,
+                checkpoint=None if checkpoint_path is None else Path(checkpoint_path),
+                stamp=digest.hexdigest(),
+                progress=progress,
+                seed=seed,
+            )
         return cls(network.cpu())
 
     def forecast(self, curves: Curves, order: Array) -> Forecast:
-        """See `CurveSampler`. The order of the observations does not matter to this sampler."""
+        """The belief after `curves`, as `CurveSampler.forecast` describes it. `order` does not matter here."""
         if (columns := curves.configs.shape[1]) != (expected := self._network.sizes["dimensions"]):
             raise ValueError(
                 f"This sampler was fitted to {expected} columns of hyperparameters, and the study has {columns}. "
@@ -100,27 +113,24 @@ class TransformerSampler:
             )
         return _NetworkForecast(self._network, curves)
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write `curve_sampler.safetensors` and `curve_sampler.json` into `folder`."""
-        with atomic_path(Path(folder, WEIGHTS_FILE)) as scratch:
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Write `curve_sampler.safetensors` and `curve_sampler.json` into `save_directory`."""
+        with atomic_path(Path(save_directory, WEIGHTS_FILE)) as scratch:
             save_file(self._network.state_dict(), scratch)
-        config = {"format_version": FORMAT_VERSION, **self._network.sizes}
-        write_text(Path(folder, CONFIG_FILE), json.dumps(config, indent=2) + "\n")
+        write_record(Path(save_directory, CONFIG_FILE), FORMAT_VERSION, self._network.sizes)
 
     @classmethod
-    def from_pretrained(cls, folder: str | os.PathLike[str]) -> Self:
-        """Read what `save_pretrained` wrote into a local folder."""
+    def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
+        """The sampler that `save_pretrained` wrote into the local folder `path`."""
         for name in (CONFIG_FILE, WEIGHTS_FILE):
-            if not Path(folder, name).is_file():
-                raise FileNotFoundError(f"{folder} holds no {name}. Give a folder that `save_pretrained` wrote.")
+            if not Path(path, name).is_file():
+                raise FileNotFoundError(f"{path} holds no {name}. Give a folder that `save_pretrained` wrote.")
+        with read_record(Path(path, CONFIG_FILE), FORMAT_VERSION, "Save it again.") as sizes, torch.device("meta"):
+            network = CurveNetwork(**sizes)
         try:
-            sizes = json.loads(Path(folder, CONFIG_FILE).read_text(encoding="utf-8"))
-            check_version(sizes.pop("format_version"), Path(folder, CONFIG_FILE))
-            with torch.device("meta"):
-                network = CurveNetwork(**sizes)
-            network.load_state_dict(load_file(Path(folder, WEIGHTS_FILE)), assign=True)
-        except (json.JSONDecodeError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-            raise ValueError(f"The sampler in {folder} is damaged ({error!r}). Save it again.") from error
+            network.load_state_dict(load_file(Path(path, WEIGHTS_FILE)), assign=True)
+        except (RuntimeError, SafetensorError) as error:
+            raise ValueError(f"{Path(path, WEIGHTS_FILE)} is damaged ({error!r}). Save it again.") from error
         return cls(network)
 
 
@@ -128,13 +138,15 @@ class _NetworkForecast:
     @torch.no_grad()
     def __init__(self, network: CurveNetwork, curves: Curves) -> None:
         self._network, self._configs, self._length = network, curves.configs, curves.scores.shape[1]
-        rows, steps = np.nonzero(~np.isnan(curves.scores))
-        scores = torch.tensor(curves.scores[rows, steps], dtype=torch.float32)
-        self._memory = network.encode(as_cells(self._configs, rows, steps, self._length), scores, curves.initial_score)
+        rows, segments = np.nonzero(~np.isnan(curves.scores))
+        scores = torch.tensor(curves.scores[rows, segments], dtype=torch.float32)
+        self._memory = network.encode(
+            as_cells(self._configs, rows, segments, self._length), scores, curves.initial_score
+        )
         self._centres = (network.borders[1:] + network.borders[:-1]) / 2
 
     def moments(self) -> tuple[Array, Array]:
-        """Exact at a few steps, and linear between them."""
+        """Exact at a few segments, and linear between them."""
         knots = np.unique(np.linspace(0, 1, KNOTS) ** 2 * (self._length - 1) // 1).astype(int)
         chances = self._chances(np.arange(len(self._configs)), knots)
         mean = chances @ self._centres
@@ -143,7 +155,7 @@ class _NetworkForecast:
         return mean.numpy() @ between, deviation.numpy() @ between
 
     def sample(self, indices: Array, count: int, rng: np.random.Generator) -> Array:
-        """Means of five draws: steps are drawn independently, and the maximum of a jagged curve would be too high."""
+        """Means of five draws: scores are drawn independently, and a jagged curve's maximum would be too high."""
         cumulative = self._chances(indices, np.arange(self._length)).cumsum(-1).flatten(0, 1)
         # A table of quantiles turns each of the millions of draws into one look-up.
         levels = ((torch.arange(QUANTILES) + 0.5) / QUANTILES).repeat(len(cumulative), 1)
@@ -158,8 +170,8 @@ class _NetworkForecast:
         return np.ascontiguousarray(np.moveaxis(total, -1, 0)) / GROUP
 
     @torch.no_grad()
-    def _chances(self, indices: Array, steps: Array) -> torch.Tensor:
-        """[len(indices), len(steps), bins]."""
-        cells = as_cells(self._configs, indices.repeat(len(steps)), np.tile(steps, len(indices)), self._length)
+    def _chances(self, indices: Array, segments: Array) -> torch.Tensor:
+        """[len(indices), len(segments), bins]."""
+        cells = as_cells(self._configs, indices.repeat(len(segments)), np.tile(segments, len(indices)), self._length)
         chances = [self._network(chunk, self._memory).softmax(-1) for chunk in cells.split(CHUNK)]
-        return torch.cat(chances).unflatten(0, (len(indices), len(steps)))
+        return torch.cat(chances).unflatten(0, (len(indices), len(segments)))

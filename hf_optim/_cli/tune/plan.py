@@ -1,21 +1,17 @@
-"""`hf-optim tune`: search for a recipe's best settings, or for the best of several recipes."""
+"""A study's YAML file, checked and turned into a search."""
 
-import argparse
-import re
 from collections.abc import Mapping
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from hf_optim import tuning
 from hf_optim._cli.arguments import check_keys, demo_file, read_yaml
-from hf_optim._cli.tunable import TunableRecipe, tunable_recipes
-from hf_optim._files import write_text
+from hf_optim._cli.commands import tunable_recipes
+from hf_optim._cli.tune.conclusion import conclude
+from hf_optim._cli.tune.recipe import TunableRecipe
 from hf_optim._logging import get_logger
 from hf_optim._options import one_of
-from hf_optim._secrets import redacted
 from hf_optim.tuning._metric import metric_settings
 from hf_optim.tuning._preferences import FORM
 from hf_optim.tuning._space import Space, as_number
@@ -26,37 +22,24 @@ logger = get_logger(__name__)
 
 _METRIC = ["metric", "greater_is_better", "bounds", "seed"]
 _RECIPE = ["recipe", "config", "settings", "space"]
-_FREEZE_THAW = ["budget", "steps", "configurations", "cost", "max_checkpoints"]
+_FREEZE_THAW = ["budget", "segments", "pool_size", "cost", "max_checkpoints"]
 _MAX_UCB = ["trials", "alpha", "burn_in"]
 _OWN_KEYS = {*_METRIC, *_FREEZE_THAW, *_MAX_UCB, "utility", "sampler", "past"} - {"seed", "alpha", "greater_is_better"}
 # Options that change what the loss is, and not only how low it gets.
 _LOSS_OPTIONS = {"beta", "alpha", "loss_type", "loss_weights", "fusion", "source_models", "label_smoothing_factor"}
-_SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
-_CONFIG_NAME = "best_config.yaml"
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "hf-optim tune",
-        usage="%(prog)s [RECIPE] [--space FILE.yaml] [--output_dir DIR] [--config FILE.yaml] [--flag ...]",
-        description="Search with freeze-thaw, or with MaxUCB if the file has `arms`. Run again, it resumes.",
-        epilog="RECIPE is a recipe's name or file, and overrides the study file's. Other flags go to the recipe.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--space", type=Path, help="the study's file; by default a small demo")
-    parser.add_argument("--output_dir", "--output-dir", type=Path, help="the study's folder; by default runs/tune")
-    parser.add_argument("--config", help="the recipe's YAML file")
-    name = argv[0] if argv and not argv[0].startswith("-") else None
-    given, flags = parser.parse_known_args(argv[name is not None :])
+def carry_out(
+    space_file: Path | None, name: str | None, config: str | None, folder: Path | None, flags: list[str]
+) -> None:
+    """The recipe's `name`, its `config` and the `folder` override the file's. The `flags` go to the recipe."""
     for key in {flag.removeprefix("--").partition("=")[0] for flag in flags if flag.startswith("--")} & _OWN_KEYS:
         raise ValueError(f"`{key}` belongs to the study, not the recipe. Write it in the file of `--space`.")
-    if name is not None and given.space is None:
-        raise ValueError(f"Say what to tune in {name} with `--space FILE.yaml`.")
-    file = given.space or demo_file("tune")
-    plan = read_yaml(file) | {key: value for key, value in {"recipe": name, "config": given.config}.items() if value}
-    folder = given.output_dir or Path(plan.get("output_dir", "runs/tune"))
+    file = space_file or demo_file("tune")
+    plan = read_yaml(file) | {key: value for key, value in {"recipe": name, "config": config}.items() if value}
+    folder = folder or Path(plan.get("output_dir", "runs/tune"))
     study, recipe, space = (_max_ucb if "arms" in plan else _freeze_thaw)(plan, str(file), flags, folder)
-    _conclude(study, recipe, Space(space), folder)
+    conclude(study, recipe, Space(space), folder)
 
 
 def _freeze_thaw(plan: dict[str, Any], file: str, flags: list[str], folder: Path) -> tuple[Study, TunableRecipe, Any]:
@@ -74,17 +57,19 @@ def _max_ucb(plan: dict[str, Any], file: str, flags: list[str], folder: Path) ->
     _require(plan, ["trials"], file)
     arms = {str(name): _arm(plan, name, flags, folder) for name in _mapping(plan, "arms")}
     for (first, one), (second, other) in combinations(arms.items(), 2):
-        if one.model.is_like(other.model) and (one.space, one.sampler) == (other.space, other.sampler):
+        if one.candidate.is_like(other.candidate) and (one.space, one.sampler) == (other.space, other.sampler):
             raise ValueError(
                 f"The arms `{first}` and `{second}` are the same. Give one its own `recipe` or `settings`."
             )
-    losses = {repr([arm.model.name, *map(arm.model.settings.get, sorted(_LOSS_OPTIONS))]) for arm in arms.values()}
+    losses = {
+        repr([arm.candidate.name, *map(arm.candidate.settings.get, sorted(_LOSS_OPTIONS))]) for arm in arms.values()
+    }
     _warn_of_unlike_losses(plan, len(losses) > 1 or any(_LOSS_OPTIONS & set(arm.space) for arm in arms.values()))
-    if len(data := {str(arm.model.settings.get("dataset_name")) for arm in arms.values()}) > 1:
+    if len(data := {str(arm.candidate.settings.get("dataset_name")) for arm in arms.values()}) > 1:
         logger.warning("The arms use different data, %s. They compare only if their held-out rows agree.", sorted(data))
     study = tuning.tune_max_ucb(arms, folder, **_options(plan, _METRIC + _MAX_UCB))
     assert study.best is not None
-    return study, arms[str(study.best.arm)].model, arms[str(study.best.arm)].space
+    return study, arms[str(study.best.arm)].candidate, arms[str(study.best.arm)].space
 
 
 def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tuning.Arm:
@@ -99,7 +84,7 @@ def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tun
     recipe, space = _recipe(merged, flags, folder)
     if clashes := sorted(taken & set(recipe.flags)):
         raise ValueError(f"The flag `--{clashes[0]}` would override what the arm `{name}` says. Remove one of the two.")
-    return tuning.Arm(recipe, space, merged.get("sampler", "tpe"))
+    return tuning.Arm(recipe, space, sampler=merged.get("sampler", "tpe"))
 
 
 def _recipe(plan: dict[str, Any], flags: list[str], folder: Path) -> tuple[TunableRecipe, dict[str, Any]]:
@@ -116,8 +101,10 @@ def _utility(entry: Mapping[str, Any], folder: Path) -> Utility:
     check_keys(entry, ["choices", "form"], "`utility`")
     FORM.check("form", form := entry.get("form", "linear"))
     source = str(entry["choices"])
-    choices = tuning.ask_choices(file=folder / "choices.csv") if source == "ask" else tuning.read_choices(source)
-    print(f"With s the share of the budget spent, your utility is {(utility := tuning.fit_utility(choices, form))}")
+    choices = tuning.ask_choices(path=folder / "choices.csv") if source == "ask" else tuning.read_choices(source)
+    print(
+        f"With s the share of the budget spent, your utility is {(utility := tuning.fit_utility(choices, form=form))}"
+    )
     return utility
 
 
@@ -130,7 +117,7 @@ def _sampler(plan: Mapping[str, Any], space: Mapping[str, Any], folder: Path) ->
     past = []
     for name in map(str, folders if isinstance(folders, list) else [folders]):
         study = Study.load(name)
-        past.append(study.curves())
+        past.append(study.curves)
         if study.settings["space"] != Space(space).describe():
             raise ValueError(f"The past study {name} searched another space. Use that space, or leave the study out.")
         for key in (key for key in ("metric", "greater_is_better", "bounds") if study.settings[key] != scale[key]):
@@ -152,32 +139,10 @@ class _FittedAtFirstUse:
 
     def forecast(self, curves: Any, order: Any) -> Any:
         if self._sampler is None:
-            options = {"dimensions": curves.configs.shape[1], "checkpoint": self._folder / "_fitting.safetensors"}
+            options = {"dimensions": curves.configs.shape[1], "checkpoint_path": self._folder / "_fitting.safetensors"}
             self._sampler = tuning.TransformerSampler.fit(self._past, **options)
             self._sampler.save_pretrained(self._folder)
         return self._sampler.forecast(curves, order)
-
-
-def _conclude(study: Study, recipe: TunableRecipe, space: Space, folder: Path) -> None:
-    best, settings = study.best, study.settings
-    assert best is not None
-    config = {**recipe.settings_with(space.params(best.point)), "output_dir": str(folder / "rerun")}
-    if variables := config.get("env"):
-        config["env"] = {name: value for name, value in variables.items() if not _SECRET_VARIABLE.search(name)}
-    command = f"hf-optim {recipe.name}" if not recipe.name.endswith(".py") else f"python {recipe.name}"
-    write_text(folder / _CONFIG_NAME, yaml.safe_dump(redacted(config), sort_keys=False, allow_unicode=True))
-    trials = {seen.trial: seen.error is not None for seen in study.observations}
-    failures = f" ({sum(trials.values())} failed)" if any(trials.values()) else ""
-    pool = f" from a pool of {len(study.pool)}" if study.pool else ""
-    print(f"Stopped, as {study.stop_reason}.")
-    print(f"Trials: {len(trials)}{pool}{failures}. Cost in {settings['cost']}: {study.spent:.0f}.")
-    before = "" if study.baseline is None else f" ({study.baseline:.4g} before training)"
-    where = f"after step {best.step} of {settings['steps']}" if best.arm is None else f"of the arm {best.arm}"
-    print(f"The {study._superlative} {settings['metric']}: {best.value:.4g}{before}, in trial {best.trial} {where}")
-    for name, value in best.params.items():
-        print(f"  {name}: {value:.4g}" if isinstance(value, float) else f"  {name}: {value}")
-    print(f"The model is in {folder / 'best'}, and the plot in {folder / 'study.png'}.")
-    print(f"To train it in full again: {command} --config {folder / _CONFIG_NAME}")
 
 
 def _warn_of_unlike_losses(plan: Mapping[str, Any], losses_differ: bool) -> None:

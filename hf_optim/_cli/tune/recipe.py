@@ -11,7 +11,7 @@ from typing import Any
 from transformers import Trainer
 
 from hf_optim._cli import arguments
-from hf_optim._files import shipped
+from hf_optim._cli.commands import tunable_recipes
 from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE
 from hf_optim.tuning._space import Params, Space, as_number
 
@@ -42,11 +42,7 @@ class TunableRecipe:
         self.flags = self._given(flags)
         arguments.check_keys(settings, self._keys, f"`settings` for {name}")
         own = {**settings, **self.flags}
-        replaces_demo = set(arguments.keys_that_replace_demo(self._classes)) <= set(own)
-        if config is None and not replaces_demo and not name.endswith(".py"):
-            config = arguments.demo_file(name)
-        base = {} if config is None else arguments.read_yaml(Path(str(config)))
-        arguments.check_keys(base, self._keys, str(config))
+        base = arguments.recipe_settings(name, self._classes, config, own)
         base.pop("output_dir", None)
         self.settings = {key: _as_mapping(key, value) for key, value in (base | own).items()}
         _refuse_reserved([key for key, value in self.settings.items() if value])
@@ -144,12 +140,6 @@ def _refuse_reserved(keys: list[str]) -> None:
     for key in keys:
         if key in _RESERVED:
             raise ValueError(f"A trial cannot have `{key}`. {_RESERVED[key]}")
-
-
-def tunable_recipes() -> dict[str, Path]:
-    return {
-        file.stem: file for file in shipped("recipes").glob("*.py") if "def make_trainer" in file.read_text("utf-8")
-    }
 
 
 def _load(name: Any) -> dict[str, Any]:
