@@ -44,7 +44,8 @@ def main() -> None:
     options = parser.parse_args()
     workload, table = cooling.read_workload(options.data, cabinets=5), []
     for valves, pressure, offset in SETTINGS:
-        day = cooling.simulate(cooling.FixedSetpoints(28.0, pressure, offset, valves), workload)
+        rule = cooling.FixedSetpoints(supply=28.0, pressure=pressure, tower_offset=offset, valves=valves)
+        day = cooling.simulate(rule, workload)
         figures = day.readings.blades.mean(), day.peak_temperature, day.fan_power, day.pump_power
         table.append([valves, pressure, f"{offset:.2f}", *(f"{figure:.1f}" for figure in figures)])
     print_table(["Valves", "psi", "Tower offset, K", "Mean °C", "Peak °C", "Fans, kW", "Pumps, kW"], table)

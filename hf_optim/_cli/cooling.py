@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ from huggingface_hub import HfApi
 
 from hf_optim import cooling
 from hf_optim._files import atomic_path, write_text
+from hf_optim._formats import write_record
 from hf_optim._logging import get_logger
-from hf_optim._options import WHOLE
+from hf_optim._options import COUNT, WHOLE, optional
 from hf_optim.cooling._physics import STEP_SECONDS
+from hf_optim.cooling._ppo.roles import KINDS
 
 logger = get_logger(__name__)
 
 _FORMAT_VERSION = 1
-_KINDS = ("shared", "per_unit", "central")
+_MAX_DEPTH = 8
 _FIGURES = ("power", "fan_power", "pump_power", "share_over_limit", "peak_temperature")
 # Added to the seed, so that the day differs from those that the policy and the tree learn from.
 _UNSEEN_SEED = 100
@@ -27,43 +30,39 @@ def main(argv: list[str]) -> None:
     options = _parse(argv)
     folder, limit = options.output_dir, options.temperature_limit
     workload = _workload(options)
-    plant = cooling.ReducedOrderPlant(
-        workload.cabinets, options.towers, cooling.HeatRecovery() if options.heat_recovery else None
-    )
-    step = _step_to_explain(options.explain, len(workload))
-    controllers: dict[str, Any] = {
-        "Guideline 36": cooling.Guideline36(request_above=limit),
-        "Proportional valves": cooling.FixedSetpoints(20, 35, 8, "proportional"),
-        "Full cooling": cooling.FixedSetpoints(20, 38, 3, "proportional"),
-    }
-    policies = {name: _saved(name, limit) for name in options.policy}
-    for policy in policies.values():
-        policy.reset(cooling.Layout(plant.cabinets, plant.towers))
-    if options.push_to_hub:  # a missing token should not cost the training
-        HfApi().create_repo(options.push_to_hub, exist_ok=True)
+    recovery = cooling.HeatRecovery() if options.heat_recovery else None
+    plant = cooling.ReducedOrderPlant(workload.cabinets, options.towers, heat_recovery=recovery)
+    step, rules = _step_to_explain(options.explain, len(workload)), _rules(limit)
+    policies = {name: _saved(name, plant, limit) for name in options.policy}
+    # Neither a wrong name nor a missing token should cost the training.
+    chat = {} if step is None else _chat_model(options.chat_model)
+    repo_id = _created_repository(options.hub_model_id or folder.absolute().name) if options.push_to_hub else None
+
     shared = {"plant": plant, "temperature_limit": limit, "seed": options.seed}
     for kind in options.train:
         steps = {} if options.steps is None else {"steps": options.steps}
         policies[f"PPO, {kind}"] = cooling.train_policy(kind, output_dir=folder / kind, **steps, **shared)
-    controllers |= policies
-    tree = None
-    if policies and options.max_depth:
-        tree = controllers["Tree"] = cooling.distill(
-            next(iter(policies.values())), max_depth=options.max_depth, **shared
-        )
-        tree.save_pretrained(folder / "tree")
-        write_text(folder / "rules.txt", tree.rules() + "\n")
+    trees = [policy for policy in policies.values() if isinstance(policy, cooling.TreePolicy)]
+    depth = (0 if trees else _MAX_DEPTH) if options.max_depth is None else options.max_depth
+    if policies and depth:
+        trees.append(cooling.distill(next(iter(policies.values())), max_depth=depth, **shared))
+        policies["Tree"] = trees[-1]
+        trees[-1].save_pretrained(folder / "tree")
+        write_text(folder / "rules.txt", trees[-1].rules() + "\n")
+    elif (folder / "tree").resolve() not in (Path(name).resolve() for name in options.policy):
+        _remove_earlier_tree(folder)
+
     days = {
-        name: cooling.simulate(c, workload, plant=plant, temperature_limit=limit) for name, c in controllers.items()
+        name: cooling.simulate(controller, workload, plant=plant, temperature_limit=limit)
+        for name, controller in (rules | policies).items()
     }
     _report(days, folder, f"{options.workload or 'A generated day'}, {workload.cabinets} cabinets, limit {limit:g} °C")
-    if options.push_to_hub:
-        next(iter(policies.values())).push_to_hub(options.push_to_hub)
-        print(f"Pushed {next(iter(policies))} to {options.push_to_hub}")
+    if repo_id is not None:
+        _push(*next(iter(policies.items())), repo_id)
     if step is not None:
         name = list(days)[-1]
-        model = {} if options.chat_model is None else {"model": options.chat_model}
-        print(f"\n{name}, at hour {options.explain:g}:\n{cooling.explain(days[name], step, tree=tree, **model)}")
+        explanation = cooling.explain(days[name], step, tree=trees[-1] if trees else None, **chat)
+        print(f"\n{name}, at hour {options.explain:g}:\n{explanation}")
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -75,24 +74,28 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     add("--cabinets", type=int, help="by default 5, or all in the file")
     add("--towers", type=int, help="by default one for every five cabinets")
-    add("--heat_recovery", action="store_true")
+    add("--heat_recovery", action="store_true", help="add an exchanger ahead of the towers")
     add("--temperature_limit", type=float, default=50.0, help="in °C")
-    add("--train", nargs="*", choices=_KINDS, help="the kinds of policy; by default shared, unless --policy is given")
+    add("--train", nargs="*", choices=KINDS, help="the kinds of policy; by default shared, unless --policy is given")
     add("--steps", type=int, help="of training, for each actor")
-    add("--policy", nargs="+", default=[], metavar="NAME", help="saved policies to compare: folders or Hub ids")
-    add("--max_depth", type=int, default=8, help="of the tree distilled from the first policy; 0 for none")
+    add("--policy", nargs="+", default=[], metavar="NAME", help="saved policies or trees: folders or Hub ids")
+    add("--max_depth", type=int, help="of a tree of the first policy; 0 for none; 8 unless --policy names a tree")
     add("--explain", type=float, metavar="HOUR", help="explain the last controller's choice at this hour")
     add("--chat_model", metavar="NAME", help="the model that explains")
-    add("--push_to_hub", metavar="REPO_ID", help="push the first policy there")
-    add("--output_dir", type=Path, default=Path("runs/cooling"))
-    add("--seed", type=int, default=0)
+    add("--push_to_hub", action="store_true", help="push the first policy")
+    add("--hub_model_id", metavar="REPO_ID", help="where to; by default the name of --output_dir")
+    add("--output_dir", type=Path, default=Path("runs/cooling"), help="by default runs/cooling")
+    add("--seed", type=int, default=0, help="of the training, the tree and a generated day")
     options = parser.parse_args(argv)
     options.train = ["shared"] * (not options.policy) if options.train is None else options.train
-    WHOLE.check("max_depth", options.max_depth)
+    optional(COUNT).check("steps", options.steps)
+    optional(WHOLE).check("max_depth", options.max_depth)
     WHOLE.check("seed", options.seed)
     needs = {
         "steps": (options.steps is not None, options.train, "a policy to train"),
         "push_to_hub": (options.push_to_hub, options.train or options.policy, "a policy"),
+        "hub_model_id": (options.hub_model_id, options.push_to_hub, "`--push_to_hub`"),
+        "max_depth": (options.max_depth, options.train or options.policy, "a policy"),
         "chat_model": (options.chat_model, options.explain is not None, "`--explain`"),
         "workload_options": (options.workload_options != "{}", options.workload, "`--workload`"),
     }
@@ -114,16 +117,67 @@ def _workload(options: argparse.Namespace) -> "cooling.Workload":
     if not isinstance(given, dict) or set(given) - set(known):
         raise ValueError(f"`--workload_options` must be a JSON object with some of the keys {known}.")
     try:
-        return cooling.read_workload(options.workload, options.cabinets, **given)
+        return cooling.read_workload(options.workload, cabinets=options.cabinets, **given)
     except TypeError as error:
         raise ValueError(f"`--workload_options` does not fit `read_workload`: {error}") from error
 
 
-def _saved(name: str, limit: float) -> "cooling.Policy":
-    policy = cooling.Policy.from_pretrained(name)
-    if (trained_for := policy._training.get("temperature_limit", limit)) != limit:
+def _rules(limit: float) -> dict[str, Any]:
+    return {
+        "Guideline 36": cooling.Guideline36(request_above=limit),
+        "Proportional valves": cooling.FixedSetpoints(supply=20, pressure=35, tower_offset=8, valves="proportional"),
+        "Full cooling": cooling.FixedSetpoints(supply=20, pressure=38, tower_offset=3, valves="proportional"),
+    }
+
+
+def _saved(name: str, plant: "cooling.Plant", limit: float) -> Any:
+    policy: Any
+    try:
+        policy = cooling.Policy.from_pretrained(name)
+        trained_for = policy._training.get("temperature_limit", limit)
+    except FileNotFoundError as error:
+        try:
+            policy = cooling.TreePolicy.from_pretrained(name)
+        except FileNotFoundError:
+            raise error from None
+        trained_for = policy.fidelity.temperature_limit if policy.fidelity else limit
+    if trained_for != limit:
         logger.warning("%s was trained for %g °C, but is judged at %g °C.", name, trained_for, limit)
+    policy.reset(cooling.Layout(plant.cabinets, plant.towers))  # which refuses a site that it does not fit
     return policy
+
+
+def _chat_model(name: str | None) -> dict[str, Any]:
+    from hf_optim.cooling._explaining._agents import CHAT_MODEL
+    from hf_optim.cooling._explaining._chat import Chat
+
+    chat = Chat(name or CHAT_MODEL, None)
+    return {"model": chat.model, "processing_class": chat.tokenizer}
+
+
+def _created_repository(name: str) -> str:
+    from hf_optim.trainers._pushing import at_hub
+
+    return at_hub(lambda: HfApi().create_repo(name, exist_ok=True), f"create {name}").repo_id
+
+
+def _push(name: str, policy: Any, repo_id: str) -> None:
+    from hf_optim.trainers._pushing import at_hub
+
+    at_hub(lambda: policy.push_to_hub(repo_id), f"update {repo_id}", "The same command tries again without training.")
+    print(f"Pushed {name} to {repo_id}")
+
+
+def _remove_earlier_tree(folder: Path) -> None:
+    """It would pass for the tree of this run's policy."""
+    from hf_optim.cooling._trees._policy import TREES_NAME
+
+    if (folder / "tree" / TREES_NAME).is_file():
+        for file in ("rules.txt", "tree/README.md", f"tree/{TREES_NAME}"):
+            (folder / file).unlink(missing_ok=True)
+        with suppress(OSError):  # the user has put more there
+            (folder / "tree").rmdir()
+        print(f"This run makes no tree, so the earlier one is removed from {folder}")
 
 
 def _step_to_explain(hour: float | None, steps: int) -> int | None:
@@ -138,8 +192,7 @@ def _step_to_explain(hour: float | None, steps: int) -> int | None:
 
 def _report(days: dict[str, "cooling.Day"], folder: Path, title: str) -> None:
     figures = {name: {figure: getattr(day, figure) for figure in _FIGURES} for name, day in days.items()}
-    content = {"format_version": _FORMAT_VERSION, "title": title, "controllers": figures}
-    write_text(folder / "comparison.json", json.dumps(content, indent=1) + "\n")
+    write_record(folder / "comparison.json", _FORMAT_VERSION, {"title": title, "controllers": figures})
     with atomic_path(folder / "day.png") as scratch:
         cooling.plot_days(days).savefig(scratch, dpi=90)
     width = max(map(len, days))

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from hf_optim.cooling._pettingzoo import LiquidCoolingParallelEnv
     from hf_optim.cooling._plant import Controls, HeatRecovery, Plant, Readings, ReducedOrderPlant
     from hf_optim.cooling._plot import plot_days
-    from hf_optim.cooling._ppo import Policy, train_policy
+    from hf_optim.cooling._ppo.policy import Policy
+    from hf_optim.cooling._ppo.training import train_policy
     from hf_optim.cooling._rules import FixedSetpoints, Guideline36
     from hf_optim.cooling._trees import TreePolicy, distill
     from hf_optim.cooling._workload import Workload, generate_workload
@@ -61,7 +62,8 @@ _NAMES = {
     "_pettingzoo": ("LiquidCoolingParallelEnv",),
     "_plant": ("Controls", "HeatRecovery", "Plant", "Readings", "ReducedOrderPlant"),
     "_plot": ("plot_days",),
-    "_ppo": ("Policy", "train_policy"),
+    "_ppo.policy": ("Policy",),
+    "_ppo.training": ("train_policy",),
     "_rules": ("FixedSetpoints", "Guideline36"),
     "_trees": ("TreePolicy", "distill"),
     "_workload": ("Workload", "generate_workload"),

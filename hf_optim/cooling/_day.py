@@ -18,10 +18,10 @@ class Controller(Protocol):
     """Anything that turns observations into actions."""
 
     def reset(self, layout: Layout) -> None:
-        """Forget the past, and refuse a site that it does not fit."""
+        """Forget the past, and refuse a site whose `layout` it does not fit."""
 
     def act(self, observation: NDArray[np.float32]) -> NDArray[np.float32]:
-        """[..., observation_size] to [..., action_size], without exploration."""
+        """The action, [..., action_size], for an `observation`, [..., observation_size], without exploration."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +29,16 @@ class Day:
     """A run in closed loop. The first axis of every array counts the steps.
 
     Attributes:
-        fan_power, pump_power: The site's means, in kW.
+        fan_power: The mean of all the site's fans together, in kW.
+        pump_power: Likewise of its pumps.
         share_over_limit: Of all blade groups' steps.
         peak_temperature: Of any blade group, in °C.
-        observations, actions, controls: What the controller saw and chose before each step.
+        temperature_limit: As given to `simulate`.
+        layout: The site's size.
+        workload: The loads and the weather.
+        observations: What the controller saw before each step.
+        actions: What it chose.
+        controls: The same in physical units.
         readings: What followed.
     """
 
@@ -50,7 +56,7 @@ class Day:
 
     @property
     def power(self) -> float:
-        """Of the fans and the pumps."""
+        """The mean kW of the fans and the pumps."""
         return self.fan_power + self.pump_power
 
 
@@ -62,7 +68,15 @@ def simulate(
     temperature_limit: float = 50.0,
     progress: bool = True,
 ) -> Day:
-    """Run `controller` from the first row of `workload` to its last; by default, through a generated day."""
+    """Run a controller in closed loop from the first row of a workload to its last.
+
+    Args:
+        controller: A rule, a policy, or anything else with `reset(layout)` and `act(observation)`.
+        workload: By default a generated day.
+        plant: By default a `ReducedOrderPlant` of the workload's size. It is reset, and left open.
+        temperature_limit: In °C, for `share_over_limit`.
+        progress: Whether a long run shows a bar.
+    """
     if not isinstance(controller, Controller):
         raise TypeError(f"`controller` must have the methods `reset(layout)` and `act`; got {controller!r:.80}.")
     site = Simulation(plant=plant, workload=workload, temperature_limit=temperature_limit, episode_steps=None)

@@ -31,18 +31,22 @@ class FMUPlant:
     frees the instances and their files; `reset` starts new ones. A copy or a pickle of the plant has none.
 
     Args:
+        path: The .fmu file.
+        cabinets: How many the model has.
+        towers: Likewise.
         inputs: The FMU's variables for "supply", "pressure", "valves", "loads", "wet_bulb", and "tower_offset" or
             "tower_setpoint" (the wet bulb plus the offset). Each is a name in which {cabinet}, {group} and {tower}
             count from 1, or a list of all names with the groups innermost, or None if the FMU has no such input.
         readings: Likewise for the fields of `Readings`, of which the two heats may be left out. A power that is None
             reads 0, and one with several names for each number, such as a tower's cells, is their sum.
-        input_units, reading_units: By the same keys, for variables that declare no unit.
+        input_units: By the keys of `inputs`, for variables that declare no unit.
+        reading_units: Likewise for `readings`.
         substeps: The FMU advances this many times a step. Cold water and the powers are means over their ends.
     """
 
     def __init__(
         self,
-        file: str | os.PathLike[str],
+        path: str | os.PathLike[str],
         cabinets: int = 5,
         towers: int = 1,
         *,
@@ -55,7 +59,7 @@ class FMUPlant:
         for name, value in (("cabinets", cabinets), ("towers", towers), ("substeps", substeps)):
             COUNT.check(name, value)
         self.cabinets, self.towers, self._substeps = cabinets, towers, substeps
-        self._file = Path(file).expanduser().resolve()
+        self._file = Path(path).expanduser().resolve()
         self._description = _describe(self._file)
         wiring = Wiring(self._description, cabinets, towers)
         self._inputs = wiring.inputs(inputs, input_units or {})
@@ -64,6 +68,7 @@ class FMUPlant:
         self._steps = 0
 
     def reset(self, count: int) -> Readings:
+        """Start `count` new instances, and return their first readings."""
         COUNT.check("count", count)
         # New instances, since many exporters implement fmi2Reset badly or not at all.
         self.close()
@@ -73,6 +78,7 @@ class FMUPlant:
             return Readings(**self._read(self._running.fmus))
 
     def step(self, controls: Controls, loads: Array, wet_bulb: Array) -> Readings:
+        """Run for 15 seconds under `controls`, `loads` [E, C, 3] in kW and `wet_bulb` [E] in °C."""
         if self._running is None:
             raise RuntimeError("The FMU is not running. Call `reset` before `step`.")
         fmus, length = self._running.fmus, STEP_SECONDS / self._substeps
@@ -91,6 +97,7 @@ class FMUPlant:
         return Readings(**means | {key: samples[-1][key] for key in _AT_THE_END})
 
     def close(self) -> None:
+        """Free the instances, and remove their files."""
         if self._running is not None:
             running, self._running = self._running, None
             running.release()

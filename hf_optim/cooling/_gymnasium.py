@@ -9,8 +9,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike, NDArray
 
+from hf_optim._options import COUNT, optional
 from hf_optim.cooling._plant import Plant
-from hf_optim.cooling._simulation import Simulation
+from hf_optim.cooling._simulation import PENALTY, Simulation
 from hf_optim.cooling._workload import Workload
 
 # Observations are °C and kW, and stay far inside this.
@@ -37,6 +38,11 @@ def refuse_options(options: Any) -> None:
         raise ValueError(f"`reset` takes no options, got {options!r}. Give them when you make the environment.")
 
 
+def refuse_rendering(render_mode: Any) -> None:
+    if render_mode is not None:
+        raise TypeError("There is no `render_mode`. Draw a run with `plot_days`.")
+
+
 class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
     """`gymnasium.make("hf_optim.cooling:LiquidCooling-v0", ...)`. `Layout` describes its observations and actions.
 
@@ -49,9 +55,12 @@ class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
         reward: "energy" is less the kW of fans and pumps, and less `penalty` for each kelvin of each blade group above
             `temperature_limit`. "published" is the sum of the paper's rewards, which put no price on pumping.
         temperature_limit: In °C.
-        penalty: In kW for each kelvin.
+        penalty: In kW for each kelvin, under "energy" only. `train_policy` charges half as much, from 1 K lower.
         episode_steps: An episode starts at a random row of the workload. With None, it is the whole workload.
         render_mode: Only None.
+
+    Attributes:
+        layout: The site's size, and the places of its units' numbers.
     """
 
     def __init__(
@@ -61,12 +70,11 @@ class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
         workload: Workload | None = None,
         reward: Literal["energy", "published"] = "energy",
         temperature_limit: float = 50.0,
-        penalty: float = 10.0,
+        penalty: float = PENALTY,
         episode_steps: int | None = 200,
         render_mode: None = None,
     ) -> None:
-        if render_mode is not None:
-            raise TypeError("There is no `render_mode`. Draw a run with `plot_days`.")
+        refuse_rendering(render_mode)
         options: dict[str, Any] = {"temperature_limit": temperature_limit, "penalty": penalty}
         self._site = Simulation(plant=plant, workload=workload, reward=reward, episode_steps=episode_steps, **options)
         self.layout = self._site.layout
@@ -74,16 +82,19 @@ class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
         self.action_space = action_space(self.layout.action_size)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """The first observation of an episode, whose row `seed` decides, and an empty `info`. It has no `options`."""
         refuse_options(options)
         super().reset(seed=seed)
         return self._site.reset(self.np_random)[0], {}
 
     def step(self, action: ArrayLike) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Run `action` for 15 seconds. Returns the observation, the reward, False, the truncation and `info`."""
         step = self._site.step(as_action("The action", action, (self.layout.action_size,))[None])
         info = {name: values.item() for name, values in self._site.info(step.readings).items()}
         return step.observation[0], step.reward.item(), False, step.is_over, info
 
     def close(self) -> None:
+        """Close the plant."""
         self._site.plant.close()
 
 
@@ -92,8 +103,14 @@ class LiquidCoolingVectorEnv(VectorEnv[Any, Any, Any]):
 
     metadata: ClassVar[dict[str, Any]] = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # type: ignore[misc]
 
-    def __init__(self, num_envs: int = 1, **options: Any) -> None:
+    def __init__(
+        self, num_envs: int = 1, *, max_episode_steps: int | None = None, render_mode: None = None, **options: Any
+    ) -> None:
+        refuse_rendering(render_mode)
+        optional(COUNT).check("max_episode_steps", max_episode_steps)
         self._site = Simulation(num_envs, **options)
+        if max_episode_steps is not None:  # as the `TimeLimit` that `gymnasium.make` would add
+            self._site.episode_steps = min(self._site.episode_steps, max_episode_steps)
         self.num_envs, self.layout, self._is_over = num_envs, self._site.layout, False
         self.single_observation_space = observation_space(self.layout.observation_size)
         self.single_action_space = action_space(self.layout.action_size)

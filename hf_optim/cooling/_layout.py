@@ -39,49 +39,50 @@ def shares(weights: Array) -> Array:
 
 @dataclass(frozen=True)
 class Layout:
-    """Both are flat: every cabinet's numbers, then every tower's. All methods take any leading axes."""
+    """Where each unit's numbers stand in an observation and in an action.
+
+    Both are flat: every cabinet's numbers, then every tower's. All methods take any leading axes.
+
+    Args:
+        cabinets: Each observes its 3 blade groups' temperatures, their 3 loads, its supply and the cold water. It sets
+            its supply, its pressure and 3 valves.
+        towers: Each observes its fan power and cold water, the hot water, the wet bulb, the hottest blade group, and
+            the highest and the mean load. It sets its offset from the wet bulb.
+    """
 
     cabinets: int = 5
     towers: int = 1
 
     @property
     def observation_size(self) -> int:
+        """The numbers in an observation."""
         return self.cabinets * len(CABINET_FEATURES) + self.towers * len(TOWER_FEATURES)
 
     @property
     def action_size(self) -> int:
+        """The numbers in an action."""
         return self.cabinets * len(CABINET_ACTIONS) + self.towers
 
     @property
     def agents(self) -> list[str]:
+        """The units' names, in order."""
         return [*(f"cabinet_{n}" for n in range(self.cabinets)), *(f"tower_{n}" for n in range(self.towers))]
 
-    def observe(self, readings: Readings, loads: Array, wet_bulb: Array) -> NDArray[np.float32]:
-        """[E, observation_size]. The loads and the wet bulb are those of the coming step."""
-        observation = np.empty((len(loads), self.observation_size), dtype=np.float32)
-        cabinets, towers = self.split_observation(observation)
-        cabinets[..., BLADES], cabinets[..., LOADS], cabinets[..., -2] = readings.blades, loads, readings.supply
-        cabinets[..., -1] = readings.cold_water.sum(1, keepdims=True) / self.towers
-        towers[..., 0], towers[..., 1] = readings.fan_power, readings.cold_water
-        highest = readings.blades.max((1, 2)), loads.max((1, 2))
-        shared = readings.hot_water, wet_bulb, *highest, loads.sum((1, 2)) / (GROUPS * self.cabinets)
-        towers[..., 2:] = np.array(shared).T[:, None]
-        return observation
-
     def split_observation(self, observation: Any) -> tuple[Any, Any]:
-        """Views [..., cabinets, CABINET_FEATURES] and [..., towers, TOWER_FEATURES], of an array or a tensor."""
+        """Views [..., cabinets, 8] and [..., towers, 7] of `observation`, an array or a tensor."""
         return self._split("observation", observation, self.observation_size, len(CABINET_FEATURES))
 
     def split_action(self, action: Any) -> tuple[Any, Any]:
-        """Views [..., cabinets, CABINET_ACTIONS] and [..., towers, 1]."""
+        """Views [..., cabinets, 5] and [..., towers, 1] of `action`."""
         return self._split("action", action, self.action_size, len(CABINET_ACTIONS))
 
     def join_action(self, cabinets: Any, towers: Any) -> NDArray[np.float32]:
+        """The action that `split_action` cuts into `cabinets` and `towers`."""
         lead = cabinets.shape[:-2]
         return np.concatenate([cabinets.reshape(*lead, -1), towers.reshape(*lead, -1)], axis=-1, dtype=np.float32)
 
     def decode(self, action: ArrayLike) -> Controls:
-        """Numbers beyond [−1, 1] are clipped. A cabinet's valves open in proportion to their numbers plus 1."""
+        """`action`, clipped to [−1, 1], in physical units. Valves open in proportion to their numbers plus 1."""
         action = np.asarray(action, dtype=np.float64)
         if not np.isfinite(action).all():
             where = np.argwhere(~np.isfinite(action))[0].tolist()
@@ -91,7 +92,7 @@ class Layout:
         return Controls(*setpoints, shares(cabinets[..., 2:] + 1), unscaled(towers[..., 0], OFFSET_RANGE))
 
     def encode(self, controls: Controls) -> NDArray[np.float32]:
-        """The action that `decode` turns into these controls."""
+        """The action that `decode` turns into `controls`."""
         setpoints = np.stack([scaled(controls.supply, SUPPLY_RANGE), scaled(controls.pressure, PRESSURE_RANGE)], -1)
         cabinets = np.concatenate([setpoints, 2 * controls.valves - 1], -1)
         return self.join_action(cabinets, scaled(controls.tower_offset, OFFSET_RANGE))
@@ -104,3 +105,16 @@ class Layout:
             )
         lead, cut = flat.shape[:-1], self.cabinets * per_cabinet
         return flat[..., :cut].reshape(*lead, self.cabinets, -1), flat[..., cut:].reshape(*lead, self.towers, -1)
+
+
+def observe(layout: Layout, readings: Readings, loads: Array, wet_bulb: Array) -> NDArray[np.float32]:
+    """[E, observation_size]. The loads and the wet bulb are those of the coming step."""
+    observation = np.empty((len(loads), layout.observation_size), dtype=np.float32)
+    cabinets, towers = layout.split_observation(observation)
+    cabinets[..., BLADES], cabinets[..., LOADS], cabinets[..., -2] = readings.blades, loads, readings.supply
+    cabinets[..., -1] = readings.cold_water.sum(1, keepdims=True) / layout.towers
+    towers[..., 0], towers[..., 1] = readings.fan_power, readings.cold_water
+    highest = readings.blades.max((1, 2)), loads.max((1, 2))
+    shared = readings.hot_water, wet_bulb, *highest, loads.sum((1, 2)) / (GROUPS * layout.cabinets)
+    towers[..., 2:] = np.array(shared).T[:, None]
+    return observation

@@ -1,7 +1,7 @@
 """The site as a PettingZoo environment, with an agent for each cabinet and each tower."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 from pettingzoo import ParallelEnv
 
 from hf_optim.cooling._gymnasium import action_space, as_action, observation_space
-from hf_optim.cooling._simulation import Simulation
+from hf_optim.cooling._plant import Plant
+from hf_optim.cooling._simulation import PENALTY, Simulation
+from hf_optim.cooling._workload import Workload
 
 
 class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
@@ -22,8 +24,18 @@ class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
     metadata: ClassVar[dict[str, Any]] = {"name": "liquid_cooling_v0", "render_modes": []}
     render_mode = None
 
-    def __init__(self, **options: Any) -> None:
-        self._site = Simulation(1, **options)
+    def __init__(
+        self,
+        *,
+        plant: Plant | None = None,
+        workload: Workload | None = None,
+        reward: Literal["energy", "published"] = "energy",
+        temperature_limit: float = 50.0,
+        penalty: float = PENALTY,
+        episode_steps: int | None = 200,
+    ) -> None:
+        options: dict[str, Any] = {"temperature_limit": temperature_limit, "penalty": penalty}
+        self._site = Simulation(plant=plant, workload=workload, reward=reward, episode_steps=episode_steps, **options)
         self.layout, self._rng = self._site.layout, np.random.default_rng()
         self.possible_agents = self.layout.agents
         self.agents: list[str] = []
@@ -34,9 +46,11 @@ class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
         self.action_spaces = {agent: action_space(len(part)) for agent, part in actions.items()}
 
     def observation_space(self, agent: str) -> Box:
+        """What `agent` observes, in °C and kW."""
         return self.observation_spaces[agent]
 
     def action_space(self, agent: str) -> Box:
+        """What `agent` sets, from −1 to 1."""
         return self.action_spaces[agent]
 
     def state(self) -> NDArray[np.float32]:
@@ -44,12 +58,16 @@ class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
         return self._state.copy()
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        """There are no `options`. PettingZoo's checker passes some, so they cannot be refused."""
+        """Each agent's first observation of an episode, whose row `seed` decides, and its empty `info`.
+
+        There are no `options`. PettingZoo's checker passes some, so they cannot be refused.
+        """
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._state, self.agents = self._site.reset(self._rng)[0], list(self.possible_agents)
         return self._observations(), {agent: {} for agent in self.agents}
 
     def step(self, actions: Mapping[str, ArrayLike]) -> tuple[Any, Any, Any, Any, Any]:
+        """Run `actions` for 15 s. Returns observations, rewards, terminations, truncations and infos, by agent."""
         if not (agents := self.agents):
             raise RuntimeError("No episode is under way. Call `reset`.")
         if set(actions) != set(agents):
@@ -63,6 +81,7 @@ class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
         return self._observations(), rewards, dict.fromkeys(agents, False), dict.fromkeys(agents, step.is_over), infos
 
     def close(self) -> None:
+        """Close the plant."""
         self._site.plant.close()
 
     def _observations(self) -> dict[str, Any]:

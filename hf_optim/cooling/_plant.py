@@ -16,45 +16,68 @@ _SHARE = Rule(lambda value: NUMBER.holds(value) and 0 <= value <= 1, "a number f
 
 
 class Controls(NamedTuple):
-    """Setpoints in physical units. E counts environments, C cabinets and T towers."""
+    """Setpoints in physical units. E counts environments, C cabinets and T towers.
 
-    supply: Array  # [E, C] °C
-    pressure: Array  # [E, C] psi, which sets the flow
-    valves: Array  # [E, C, 3] shares that add up to 1
-    tower_offset: Array  # [E, T] K above the wet bulb
+    Attributes:
+        supply: [E, C], in °C.
+        pressure: [E, C], in psi. It sets the flow.
+        valves: [E, C, 3], shares that add up to 1.
+        tower_offset: [E, T], in K above the wet bulb.
+    """
+
+    supply: Array
+    pressure: Array
+    valves: Array
+    tower_offset: Array
 
 
 class Readings(NamedTuple):
-    """Temperatures in °C at the end of a step; `cold_water` and the powers, in kW, are means over it."""
+    """What a step led to, in °C and kW. E counts environments, C cabinets and T towers.
 
-    blades: Array  # [E, C, 3]
-    supply: Array  # [E, C]
-    hot_water: Array  # [E] the facility loop before the towers
-    cold_water: Array  # [E, T]
-    fan_power: Array  # [E, T]
-    pump_power: Array  # [E, C]
-    rejected_heat: Array  # [E]
-    recovered_heat: Array  # [E]
+    Attributes:
+        blades: [E, C, 3], the blade groups' temperatures at the end of the step.
+        supply: [E, C], the water that reaches them, at the end.
+        hot_water: [E], the facility loop before the towers, at the end.
+        cold_water: [E, T], the water that leaves the towers. This and the rest are means over the step.
+        fan_power: [E, T].
+        pump_power: [E, C].
+        rejected_heat: [E], by the towers.
+        recovered_heat: [E], by a `HeatRecovery`.
+    """
+
+    blades: Array
+    supply: Array
+    hot_water: Array
+    cold_water: Array
+    fan_power: Array
+    pump_power: Array
+    rejected_heat: Array
+    recovered_heat: Array
 
 
 @runtime_checkable
 class Plant(Protocol):
-    """A batch of identical sites. What it returns is the caller's to keep."""
+    """A batch of identical sites. What it returns is the caller's to keep.
+
+    Attributes:
+        cabinets: How many a site has.
+        towers: Likewise.
+    """
 
     cabinets: int
     towers: int
 
     def reset(self, count: int) -> Readings:
-        """Start `count` sites afresh."""
+        """Start `count` sites afresh, and return their first readings."""
 
     def step(self, controls: Controls, loads: Array, wet_bulb: Array) -> Readings:
-        """Run for 15 seconds under `loads` [E, C, 3] in kW and `wet_bulb` [E] in °C."""
+        """Run for 15 seconds under `controls`, `loads` [E, C, 3] in kW and `wet_bulb` [E] in °C."""
 
     def close(self) -> None:
         """Release whatever it holds."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HeatRecovery:
     """An exchanger ahead of the towers. The defaults describe the source side of a heat pump.
 
@@ -83,7 +106,9 @@ class ReducedOrderPlant:
         heat_recovery: None for none.
     """
 
-    def __init__(self, cabinets: int = 5, towers: int | None = None, heat_recovery: HeatRecovery | None = None) -> None:
+    def __init__(
+        self, cabinets: int = 5, towers: int | None = None, *, heat_recovery: HeatRecovery | None = None
+    ) -> None:
         COUNT.check("cabinets", cabinets)
         optional(COUNT).check("towers", towers)
         if not isinstance(heat_recovery, HeatRecovery | None):
@@ -92,10 +117,11 @@ class ReducedOrderPlant:
         if cabinets * _physics.FACILITY_FLOW > 50 * self.towers * _physics.TOWER_FLOW:  # Euler's step would be unstable
             raise ValueError(f"{self.towers} towers cannot serve {cabinets} cabinets. Raise `towers`.")
         self.heat_recovery = heat_recovery
-        self._recovery = tuple(map(float, vars(heat_recovery or HeatRecovery(0.0)).values()))
+        self._recovery = tuple(map(float, vars(heat_recovery or HeatRecovery(effectiveness=0.0)).values()))
         self.reset(1)
 
     def reset(self, count: int) -> Readings:
+        """Start `count` sites afresh, and return their first readings."""
         COUNT.check("count", count)
         shapes = (count, self.cabinets, GROUPS), (count, self.cabinets), (count,)
         self._state = tuple(np.full(shape, value) for shape, value in zip(shapes, _START, strict=True))
@@ -104,6 +130,7 @@ class ReducedOrderPlant:
         return readings
 
     def step(self, controls: Controls, loads: Array, wet_bulb: Array) -> Readings:
+        """Run for 15 seconds under `controls`, `loads` [E, C, 3] in kW and `wet_bulb` [E] in °C."""
         blades, supply, hot = self._state
         out = self._zeros()
         given = [np.ascontiguousarray(array, dtype=np.float64) for array in (*controls, loads, wet_bulb)]
@@ -115,7 +142,7 @@ class ReducedOrderPlant:
         _physics.advance(self._state, tuple(given[:4]), given[4], given[5], self._recovery, out)
         return self._readings(out)
 
-    def stored_heat(self) -> Array:
+    def _stored_heat(self) -> Array:
         """[E] kJ above 0 °C. It changes by three times the loads, less the rejected and the recovered heat."""
         blades, supply, hot = self._state
         in_blades = _physics.RACKS * _physics.BLADE_CAPACITY * blades.sum((1, 2))
@@ -126,7 +153,7 @@ class ReducedOrderPlant:
         )
 
     def close(self) -> None:
-        pass
+        """It holds nothing that needs releasing."""
 
     def _zeros(self) -> tuple[Array, ...]:
         count = len(self._state[2])

@@ -23,7 +23,7 @@ _PANELS: dict[str, Callable[[Day], Array]] = {
 
 
 def plot_days(days: Mapping[str, Day]) -> Figure:
-    """Temperatures, power and setpoints, with a colour for each name. Temperatures are maxima, and the rest means."""
+    """A figure of the hottest blade group, and the mean power, setpoints and load, with a line for each of `days`."""
     if not isinstance(days, Mapping) or not days:
         raise ValueError("There is nothing to draw. Give a mapping from names to results of `simulate`.")
     with matplotlib.rc_context(STYLE):

@@ -17,7 +17,7 @@ def trim_and_respond(setpoint: Array, requests: Array, trim: float, respond: flo
     return np.clip(setpoint + trim - np.minimum(respond * requests, most), *SUPPLY_RANGE)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FixedSetpoints:
     """Constant setpoints.
 
@@ -40,9 +40,11 @@ class FixedSetpoints:
         self.reset(Layout())
 
     def reset(self, layout: Layout) -> None:
+        """Run a site of this `layout` from now on."""
         self._layout = layout
 
     def act(self, observation: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The action for `observation`, or for each of a batch."""
         cabinets, towers = self._layout.split_observation(np.asarray(observation, dtype=np.float64))
         valves = shares(cabinets[..., LOADS] * (self.valves == "proportional"))
         pressure, offset = np.full(cabinets.shape[:-1], self.pressure), np.full(towers.shape[:-1], self.tower_offset)
@@ -52,7 +54,7 @@ class FixedSetpoints:
         return np.full(blades.shape[:-1], self.supply)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Guideline36(FixedSetpoints):
     """ASHRAE Guideline 36's trim-and-respond logic on each cabinet's supply temperature, which starts at `supply`.
 
@@ -83,6 +85,7 @@ class Guideline36(FixedSetpoints):
         super().__post_init__()
 
     def reset(self, layout: Layout) -> None:
+        """Start again from `supply`, on a site of this `layout`."""
         super().reset(layout)
         self._setpoint, self._seconds = np.array(self.supply), 0.0
 

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, one_of, optional
-from hf_optim.cooling._layout import Layout
+from hf_optim.cooling._layout import Layout, observe
 from hf_optim.cooling._physics import Array
 from hf_optim.cooling._plant import Controls, Plant, Readings, ReducedOrderPlant
 from hf_optim.cooling._rewards import energy_rewards, published_rewards, with_cabinets_share
 from hf_optim.cooling._workload import Workload, generate_workload
 
+PENALTY = 10.0
 _GENERATED_DAYS = 14
 _LAST_TO_RESET: "WeakValueDictionary[int, Simulation]" = WeakValueDictionary()
 
@@ -28,6 +29,12 @@ class Transition(NamedTuple):
     readings: Readings
 
 
+def refuse_idle(reward: str, **is_changed: bool) -> None:
+    """Takes the energy reward's options, by whether each differs from its default."""
+    for name in (name for name, changed in is_changed.items() if changed and reward == "published"):
+        raise ValueError(f"`{name}` changes nothing under `reward='published'`. Remove it, or use 'energy'.")
+
+
 class Simulation:
     """See `LiquidCoolingEnv` for the arguments."""
 
@@ -39,23 +46,24 @@ class Simulation:
         workload: Workload | None = None,
         reward: Literal["energy", "published"] = "energy",
         temperature_limit: float = 50.0,
-        penalty: float = 10.0,
+        penalty: float = PENALTY,
         episode_steps: int | None = 200,
     ) -> None:
         COUNT.check("num_envs", count)
         one_of("energy", "published").check("reward", reward)
         NUMBER.check("temperature_limit", temperature_limit)
         NOT_NEGATIVE.check("penalty", penalty)
+        refuse_idle(reward, penalty=penalty != PENALTY)
         optional(COUNT).check("episode_steps", episode_steps)
         if not isinstance(workload, Workload | None):
-            raise TypeError(f"`workload` must be a `Workload`, such as `read_workload(file)`; got {workload!r:.80}.")
+            raise TypeError(f"`workload` must be a `Workload`, such as `read_workload(path)`; got {workload!r:.80}.")
         if not (plant is None or isinstance(plant, Plant)):
             raise TypeError(f"`plant` must be a `Plant`, such as `ReducedOrderPlant()`; got {plant!r:.80}.")
         self.plant = plant or ReducedOrderPlant(5 if workload is None else workload.cabinets)
         if type(self.plant) is ReducedOrderPlant:  # a vector wrapper hands the same one to each environment
             self.plant = copy.copy(self.plant)
         days = 1 if episode_steps is None else _GENERATED_DAYS
-        self.workload = workload or generate_workload(self.plant.cabinets, days)
+        self.workload = workload or generate_workload(self.plant.cabinets, days=days)
         if self.workload.cabinets != self.plant.cabinets:
             raise ValueError(
                 f"The workload is for {self.workload.cabinets} cabinets, and the plant has {self.plant.cabinets}. "
@@ -102,4 +110,4 @@ class Simulation:
 
     def _observe(self, readings: Readings, rows: NDArray[np.int64]) -> NDArray[np.float32]:
         self._loads, self._wet_bulb = self.workload.loads[rows], self.workload.wet_bulb[rows]
-        return self.layout.observe(readings, self._loads, self._wet_bulb)
+        return observe(self.layout, readings, self._loads, self._wet_bulb)

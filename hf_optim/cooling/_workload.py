@@ -50,6 +50,7 @@ class Workload:
 
     @property
     def cabinets(self) -> int:
+        """How many it has loads for."""
         return self.loads.shape[1]
 
 
@@ -59,10 +60,15 @@ def from_cdu_loads(cdu_loads: Array, wet_bulb: Array) -> Workload:
     return Workload(np.stack(groups, axis=-1) / (RACKS * GROUPS), wet_bulb)
 
 
-def generate_workload(cabinets: int = 5, days: int = 1, seed: int = 0) -> Workload:
+def generate_workload(cabinets: int = 5, *, days: int = 1, seed: int = 0) -> Workload:
     """Jobs that come and go between idle and about 145 kW a group, and a wet bulb of about 0 to 16 °C.
 
     As in a supercomputer, large jobs move the same group of every cabinet almost in step.
+
+    Args:
+        cabinets: How many to make loads for.
+        days: Of 5,760 steps each.
+        seed: Of the jobs and the weather.
     """
     COUNT.check("cabinets", cabinets)
     COUNT.check("days", days)

@@ -1,13 +1,13 @@
 """`read_workload`: from a user's CSV file to a workload."""
 
 import codecs
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, SWITCH, optional
 from hf_optim.cooling._physics import GROUPS, RACKS, Array
 from hf_optim.cooling._times import resample, seconds_of_dates
@@ -18,16 +18,16 @@ from hf_optim.data._decoding import detect_encoding
 from hf_optim.data._errors import Place, RowError, error_at
 from hf_optim.data._values import to_number
 
-logger = logging.getLogger(__name__)
+logger = get_logger(__name__)
 
 _DAY, _MOST_DAYS = 24 * 3600, 366
 _LONG_GAP = 10  # usual intervals
 
 
 def read_workload(
-    file: str | os.PathLike[str],
-    cabinets: int | None = None,
+    path: str | os.PathLike[str],
     *,
+    cabinets: int | None = None,
     columns: Mapping[str, str | Sequence[str]] | None = None,
     units: Mapping[str, str] | None = None,
     day_first: bool | None = None,
@@ -41,6 +41,7 @@ def read_workload(
     next row and is averaged over each step, and the wet bulb is interpolated.
 
     Args:
+        path: The file.
         cabinets: Read only this many, those with the lowest numbers or the first in `columns`.
         columns: Your names for "time", "date" (if it stands apart) and "wet_bulb", and a list of them for either
             "cdus" or "groups" (three for each cabinet in turn).
@@ -54,7 +55,7 @@ def read_workload(
     for name, option in (("columns", columns), ("units", units)):
         if not isinstance(option, Mapping | None):
             raise TypeError(f"`{name}` must be a dictionary with keys such as 'wet_bulb', got {option!r}.")
-    path, found = Path(file).expanduser(), WorkloadColumns(cabinets, columns or {}, units or {})
+    path, found = Path(path).expanduser(), WorkloadColumns(cabinets, columns or {}, units or {})
     places, cells = _read_cells(path, found, encoding)
     if found.unread and not found.names_loads():
         logger.warning("%s: the columns %s are not read. To choose the loads, pass `columns`.", path, found.unread)

@@ -2,8 +2,10 @@ import json
 from functools import partial
 
 import pytest
+from huggingface_hub import constants
 
 from hf_optim import cooling
+from tests.cli import hub
 
 
 @pytest.fixture
@@ -16,8 +18,9 @@ def run(hf_optim, tmp_path):
 def test_it_trains_distils_compares_draws_and_explains(run, saved, tmp_path, monkeypatch):
     monkeypatch.setattr(cooling, "train_policy", partial(cooling.train_policy, num_envs=4), raising=False)
     monkeypatch.setattr(cooling, "distill", partial(cooling.distill, rounds=1, steps=400), raising=False)
-    monkeypatch.setattr(cooling, "explain", partial(cooling.explain, model=None), raising=False)
-    printed, out = run("--steps", 128, "--max_depth", 2, "--explain", 0.05), tmp_path / "out"
+    monkeypatch.setattr("hf_optim.cooling._explaining._chat.Chat.__call__", lambda *said: "All is well.")
+    printed = run("--steps", 128, "--max_depth", 2, "--explain", 0.05, "--chat_model", saved["qwen"])
+    out = tmp_path / "out"
     figures = json.loads((out / "comparison.json").read_text())["controllers"]
     assert (
         list(figures) == ["Guideline 36", "Proportional valves", "Full cooling", "PPO, shared", "Tree"]
@@ -28,10 +31,27 @@ def test_it_trains_distils_compares_draws_and_explains(run, saved, tmp_path, mon
         cooling.TreePolicy.from_pretrained(out / "tree"), cooling.read_workload(tmp_path / "day.csv")
     )
     assert day.power == figures["Tree"]["power"]
+    run("--policy", out / "shared", out / "tree")
+    again = json.loads((out / "comparison.json").read_text())["controllers"]
+    assert list(again.values()) == list(figures.values()) and (out / "rules.txt").exists()
     run("--policy", out / "shared", "--max_depth", 0)
-    assert (
-        json.loads((out / "comparison.json").read_text())["controllers"][str(out / "shared")] == figures["PPO, shared"]
-    )
+    assert sorted(path.name for path in out.iterdir()) == ["comparison.json", "day.png", "shared"]
+
+
+def test_a_model_that_cannot_chat_is_refused_before_training(run, saved, tmp_path):
+    with pytest.raises(SystemExit, match="no chat template"):
+        run("--explain", 0, "--chat_model", saved["gpt2"])
+    assert not (tmp_path / "out").exists()
+
+
+def test_it_pushes_the_first_policy(run, tmp_path, monkeypatch):
+    cooling.Policy("shared", cooling.Layout()).save_pretrained(tmp_path / "policy")
+    monkeypatch.setattr("hf_optim._cli.cooling._report", lambda *args: None)
+    with hub.serve() as server:
+        for name, value in (("ENDPOINT", server.url), ("HF_HUB_OFFLINE", False), ("HF_HUB_DISABLE_XET", True)):
+            monkeypatch.setattr(constants, name, value)
+        printed = run("--policy", tmp_path / "policy", "--max_depth", 0, "--push_to_hub", "--hub_model_id", "cooler")
+    assert "to someone/cooler" in printed and "cooling_policy.safetensors" in dict(server.uploads)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +61,8 @@ def test_it_trains_distils_compares_draws_and_explains(run, saved, tmp_path, mon
         (["--train", "--steps", 5], "needs a policy to train"),
         (["--workload_options", '{"unit": 1}'], "some of the keys"),
         (["--workload_options", '{"units": "kW"}'], "does not fit"),
+        (["--hub_model_id", "a/b"], "needs `--push_to_hub`"),
+        (["--policy", "./nowhere"], "holds no cooling_policy.json"),
         (["--towers", 0], "towers"),
         (["--temperature_limit", "nan"], "must be a number"),
     ],

@@ -97,3 +97,17 @@ def test_environments_that_are_handed_one_plant_do_not_share_it():
     batch.reset()
     with pytest.raises(RuntimeError, match="a plant of its own"):
         batch.step(np.zeros((2, 26)))
+
+
+@pytest.mark.parametrize(("most", "length"), [(3, 3), (9, 5)])
+def test_max_episode_steps_cuts_a_batch_as_it_does_one_environment(most, length):
+    options = {"workload": WORKLOAD, "episode_steps": 5, "max_episode_steps": most}
+    for env in (gymnasium.make(NAME, **options), gymnasium.make_vec(NAME, 2, **options)):
+        env.reset(seed=0)
+        ends = [np.all(env.step(env.action_space.sample())[3]) for _ in range(length)]
+        assert ends == [False] * (length - 1) + [True]
+
+
+def test_the_published_reward_refuses_a_penalty():
+    with pytest.raises(ValueError, match="`penalty` changes nothing"):
+        LiquidCoolingParallelEnv(reward="published", penalty=3)

@@ -46,7 +46,7 @@ def scripted(*answers):
         return torch.tensor([input_ids[0].tolist() + answer])
 
     model.generate = generate
-    return {"model": model, "tokenizer": TOKENIZER}
+    return {"model": model, "processing_class": TOKENIZER}
 
 
 @pytest.mark.parametrize(
@@ -135,15 +135,15 @@ def test_changes_have_their_direction(day):
 def test_every_fact_passes_the_guard_itself(day, tree):
     for step in range(0, 300, 13):
         explanation = explain(day, step, tree=tree, model=None)
-        given = explanation.facts + explanation.path
+        given = explanation.facts + explanation.decision_path
         assert all(is_grounded(sentence, numbers_in(given)) for sentence in given)
 
 
 def test_the_path_says_whether_the_tree_was_in_control(day, steady, tree):
-    path = explain(day, 40, tree=tree, cabinet=1, model=None).path
+    path = explain(day, 40, tree=tree, cabinet=1, model=None).decision_path
     assert path[0].startswith(f"The tree gives supply setpoint {day.controls.supply[40, 1]:.0f} °C, because")
     assert "not in control" not in path[-1]
-    assert "not in control" in explain(steady, 40, tree=tree, model=None).path[-1]
+    assert "not in control" in explain(steady, 40, tree=tree, model=None).decision_path[-1]
 
 
 def test_agents_hear_the_facts_the_path_and_only_checked_messages(day, tree):
@@ -157,7 +157,7 @@ def test_agents_hear_the_facts_the_path_and_only_checked_messages(day, tree):
     assert str(display).startswith("[The model left out the figures. Plain facts:] Cabinet")
     prompts = chat["model"].prompts
     assert not re.search("987|ninety", repr(explanation) + str(explanation) + "".join(prompts))
-    assert all(given in prompt for prompt in prompts for given in explanation.facts + explanation.path)
+    assert all(given in prompt for prompt in prompts for given in explanation.facts + explanation.decision_path)
     assert ["It is calm." in prompt for prompt in prompts] == [False, False, True, True]
     assert all(message.text in prompts[-1] for message in (control, sensor, maintenance))
 
@@ -204,10 +204,10 @@ def test_bad_input_is_named(day, saved):
         ({"cabinet": 2}, "`cabinet`.*0 to 1"),
         ({"tree": FixedSetpoints()}, "`tree`"),
         ({"model": 3}, "`model`"),
-        ({"tokenizer": TOKENIZER}, "both or neither"),
-        ({"model": tiny.model()}, "`tokenizer`"),
+        ({"processing_class": TOKENIZER}, "both or neither"),
+        ({"model": tiny.model()}, "`processing_class`"),
         ({"model": saved["gpt2"]}, "chat template"),
-        ({"model": tiny.model(max_position_embeddings=99), "tokenizer": TOKENIZER}, "longer context"),
+        ({"model": tiny.model(max_position_embeddings=99), "processing_class": TOKENIZER}, "longer context"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             explain(**{"day": day, "step": 0, "model": None, **options})

@@ -29,14 +29,14 @@ def test_a_constant_load_settles_where_the_worked_example_does():
 @pytest.mark.parametrize("sizes", [(1, 1), (5, None), (7, 3)])
 @pytest.mark.parametrize("recovery", [None, HeatRecovery()])
 def test_energy_is_conserved_and_no_water_is_colder_than_the_wet_bulb(sizes, recovery):
-    plant, rng = ReducedOrderPlant(*sizes, recovery), np.random.default_rng(0)
+    plant, rng = ReducedOrderPlant(*sizes, heat_recovery=recovery), np.random.default_rng(0)
     readings = plant.reset(4)
     for _ in range(100):
         controls, loads, wet_bulb = random_inputs(plant, 4, rng)
-        before, is_above = plant.stored_heat(), readings.hot_water > wet_bulb + 1
+        before, is_above = plant._stored_heat(), readings.hot_water > wet_bulb + 1
         readings = plant.step(controls, loads, wet_bulb)
         net = 3 * loads.sum((1, 2)) - readings.rejected_heat - readings.recovered_heat
-        assert plant.stored_heat() - before == pytest.approx(15 * net, abs=1e-6)
+        assert plant._stored_heat() - before == pytest.approx(15 * net, abs=1e-6)
         assert (readings.cold_water >= wet_bulb[:, None])[is_above].all()
 
 

@@ -10,7 +10,6 @@ import torch
 from scipy import stats
 
 from hf_optim.cooling import FixedSetpoints, Layout, Policy, ReducedOrderPlant, Workload, simulate, train_policy
-from hf_optim.cooling._ppo import policy as policy_module
 from hf_optim.cooling._ppo.actor import Actor
 from hf_optim.cooling._ppo.learner import Learner, Seat
 from hf_optim.cooling._simulation import Simulation
@@ -67,7 +66,10 @@ def test_the_log_density_is_a_gaussians_plus_a_dirichlets_and_peaks_at_the_deter
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_untrained_policy_opens_the_valves_in_proportion_to_the_loads(kind):
     layout = Layout(3, 2)
-    rule, seen = FixedSetpoints(30.0, 31.5, 9.0, "proportional"), observations(layout, 2, 4)
+    rule, seen = (
+        FixedSetpoints(supply=30, pressure=31.5, tower_offset=9, valves="proportional"),
+        observations(layout, 2, 4),
+    )
     rule.reset(layout)
     np.testing.assert_allclose(Policy(kind, layout).act(seen), rule.act(seen), atol=0.08)
 
@@ -185,6 +187,12 @@ def test_a_bad_option_is_named(options):
         train_policy(**TINY | options)
 
 
+@pytest.mark.parametrize("name", ["temperature_limit", "margin", "penalty"])
+def test_the_published_reward_refuses_what_it_would_ignore(name):
+    with pytest.raises(ValueError, match=f"`{name}` changes nothing"):
+        train_policy(reward="published", **{name: 10.0}, **TINY)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_saved_policy_acts_the_same(kind, tmp_path):
     policy = random_policy(kind, Layout(3, 2))
@@ -233,8 +241,8 @@ def test_a_pushed_policy_has_a_card_whose_example_loads_it(tmp_path, monkeypatch
         (tmp_path / name).write_bytes(files[name])
         return tmp_path / name
 
-    monkeypatch.setattr(policy_module, "hf_hub_download", download)
-    monkeypatch.setattr("hf_optim.cooling._simulation.generate_workload", lambda *_: STEADY)
+    monkeypatch.setattr("hf_optim.cooling._pretrained.hf_hub_download", download)
+    monkeypatch.setattr("hf_optim.cooling._simulation.generate_workload", lambda *_, **__: STEADY)
     example = {}
     exec(card.text.split("```python")[1].split("```")[0], example)
     assert same_actions(example["policy"], policy)

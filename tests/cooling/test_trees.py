@@ -160,7 +160,7 @@ def test_the_first_format_opens_and_gives_its_path():
     policy = fixture()
     controls = Layout(1, 1).decode(policy.act(OBSERVATION))
     np.testing.assert_allclose(np.concatenate([c.ravel() for c in controls]), [27, 26, 0.25, 0.5, 0.25, 9], rtol=1e-6)
-    path = policy.path(OBSERVATION)
+    path = policy.decision_path(OBSERVATION)
     assert str(path["supply"]) == (
         "supply setpoint 27 °C, because the cabinet's hottest group (48 °C) is above 45 °C but at most 48 °C"
     )
@@ -173,7 +173,9 @@ def test_the_first_format_opens_and_gives_its_path():
 def test_a_batch_gives_what_its_rows_do(tree):
     day = simulate(tree, SHORT)
     np.testing.assert_array_equal(tree.act(day.observations.reshape(4, 50, -1)), day.actions.reshape(4, 50, -1))
-    assert tree.path(day.observations[70], cabinet=1)["supply"].value == pytest.approx(day.controls.supply[70, 1])
+    assert tree.decision_path(day.observations[70], cabinet=1)["supply"].value == pytest.approx(
+        day.controls.supply[70, 1]
+    )
 
 
 def test_saving_over_other_trees_keeps_actions_and_renews_the_card(tree, tmp_path, caplog):
@@ -196,7 +198,7 @@ def test_a_push_uploads_the_trees_and_a_card_but_no_token(monkeypatch, tmp_path)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         fixture().push_to_hub("someone/trees", token="hf_secret")
     uploads = dict(hub.uploads)
-    assert set(uploads) == {"README.md", "config.json", "tree_policy.json"}
+    assert set(uploads) == {"README.md", "tree_policy.json"}
     assert json.loads(uploads["tree_policy.json"]) == json.loads((FIXTURE / "tree_policy.json").read_text())
     assert b"if the cabinet's hottest group is at most 45" in uploads["README.md"]
     assert not any(b"hf_secret" in content for content in uploads.values())
@@ -205,7 +207,7 @@ def test_a_push_uploads_the_trees_and_a_card_but_no_token(monkeypatch, tmp_path)
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "version 2.*Upgrade"),
+        ('"format_version": 1', '"format_version": 2', "format is 2.*Upgrade"),
         ('"cabinet_hottest"', '"fan_power"', "damaged.*cannot ask"),
         ('"pressure": 26.0', '"pressure": NaN', "damaged.*leaf"),
         ('"pressure": 26.0', '"pressure": 260', "damaged.*leaf"),
@@ -239,6 +241,6 @@ def test_other_bad_input(tmp_path):
     with pytest.raises(ValueError, match="not finite"):
         fixture().act(OBSERVATION * np.nan)
     with pytest.raises(ValueError, match="one observation"):
-        fixture().path(OBSERVATION[None])
+        fixture().decision_path(OBSERVATION[None])
     with pytest.raises(ValueError, match="`cabinet`"):
-        fixture().path(OBSERVATION, cabinet=1)
+        fixture().decision_path(OBSERVATION, cabinet=1)

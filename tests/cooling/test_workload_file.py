@@ -13,9 +13,9 @@ GROUPS = "cabinet1_group1_kw,cabinet1_group2_kw,cabinet1_group3_kw,wet_bulb_c"
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, *arguments, **options):
+    def read(content, **options):
         (tmp_path / "day.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_workload(tmp_path / "day.csv", *arguments, **options)
+        return read_workload(tmp_path / "day.csv", **options)
 
     return read
 
@@ -47,7 +47,7 @@ def test_every_spelling_gives_the_same_workload(read, content):
 
 def test_a_cdus_load_is_shared_with_the_published_delays(read, caplog):
     rows = "".join(f"{15 * row},{9000 + 90 * row},broken,5\n" for row in range(3700))
-    workload = read("time_s,cdu01_w,cdu02_w,wetbulb_c\n" + rows, 1)
+    workload = read("time_s,cdu01_w,cdu02_w,wetbulb_c\n" + rows, cabinets=1)
     expected = 1 + (np.arange(3700)[:, None] - [0, 1800, 3600]) % 3700 / 100
     np.testing.assert_allclose(workload.loads, expected[:, None])
     assert not caplog.text
@@ -57,7 +57,7 @@ def test_groups_are_ordered_by_their_numbers(read):
     names = [f"Rack {rack} blade group {group} (kW)" for group in (2, 1, 0) for rack in (10, 9)]
     content = f"t_s,{','.join(names)},wb_c\n0,6,3,5,2,4,1,7\n"
     assert read(content).loads.tolist() == [[[1, 2, 3], [4, 5, 6]]]
-    assert read(content, 1).loads.tolist() == [[[1, 2, 3]]]
+    assert read(content, cabinets=1).loads.tolist() == [[[1, 2, 3]]]
 
 
 def test_options_name_columns_and_units(read, caplog):

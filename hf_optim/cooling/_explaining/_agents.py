@@ -15,6 +15,7 @@ from hf_optim.cooling._trees._policy import TreePolicy, index_below
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _AGENTS = {
     "control": (_facts.control_facts, "Tell the operator what the controller did."),
     "sensor": (_facts.sensor_facts, "Tell the operator what the sensors read."),
@@ -44,11 +45,13 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it. It holds no number beyond those of `facts` and `path`.
+    """What `explain` says, to be printed. It holds no number beyond those of `facts` and `decision_path`.
 
     Attributes:
+        step: The step that it explains.
+        cabinet: The cabinet.
         facts: Computed sentences about this cabinet at this step.
-        path: The tree's reasons; empty without a tree.
+        decision_path: The tree's reasons; empty without a tree.
         messages: By agent: "control", "sensor", "maintenance", "display". Each has its `text`, the model's sentences
             that were `kept`, the count of those `dropped`, and the `fallback` facts that stand in for them.
     """
@@ -56,12 +59,12 @@ class Explanation:
     step: int
     cabinet: int
     facts: tuple[str, ...]
-    path: tuple[str, ...]
+    decision_path: tuple[str, ...]
     messages: dict[str, Message]
 
     def __str__(self) -> str:
         spoken = (f"{agent.capitalize()}: {message}" for agent, message in self.messages.items())
-        return "\n".join([f"Cabinet {self.cabinet} at step {self.step}", *spoken, *self.path])
+        return "\n".join([f"Cabinet {self.cabinet} at step {self.step}", *spoken, *self.decision_path])
 
 
 def explain(
@@ -69,8 +72,8 @@ def explain(
     step: int,
     *,
     tree: TreePolicy | None = None,
-    model: "str | os.PathLike[str] | PreTrainedModel | None" = "HuggingFaceTB/SmolLM2-360M-Instruct",
-    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    model: "str | os.PathLike[str] | PreTrainedModel | None" = CHAT_MODEL,
+    processing_class: "PreTrainedTokenizerBase | None" = None,
     cabinet: int | None = None,
     progress: bool = True,
 ) -> Explanation:
@@ -86,7 +89,7 @@ def explain(
         step: Counted from 0.
         tree: From `distill`. Its path gives the reasons for the setpoints.
         model: A chat model, or its name or folder (safetensors, no remote code). None gives the plain facts.
-        tokenizer: By default, that of the model's name or folder.
+        processing_class: Its tokenizer; by default, that of the model's name or folder.
         cabinet: By default, the one with the hottest group after the step.
         progress: Whether to show a bar.
     """
@@ -94,8 +97,8 @@ def explain(
         raise TypeError(f"`day` must be what `simulate` returns, got {day!r:.80}.")
     if not isinstance(tree, TreePolicy | None):
         raise TypeError(f"`tree` must be a `TreePolicy`, such as `distill(controller)`; got {tree!r:.80}.")
-    if model is None and tokenizer is not None:
-        raise ValueError("`tokenizer` has no use without a `model`. Pass both or neither.")
+    if model is None and processing_class is not None:
+        raise ValueError("`processing_class` has no use without a `model`. Pass both or neither.")
     index_below(len(day.actions)).check("step", step)
     optional(index_below(day.layout.cabinets)).check("cabinet", cabinet)
     place = _facts.locate(day, step, cabinet)
@@ -110,7 +113,7 @@ def explain(
     else:
         from hf_optim.cooling._explaining._chat import Chat
 
-        chat, known, messages = Chat(model, tokenizer), numbers_in(facts + path), {}
+        chat, known, messages = Chat(model, processing_class), numbers_in(facts + path), {}
         for agent in tqdm(_AGENTS, desc="Explaining", unit="agent", delay=2, disable=not progress):
             answer = chat(*_turns(agent, own[agent], facts, path, messages))
             messages[agent] = _checked(answer, own[agent], known, messages)

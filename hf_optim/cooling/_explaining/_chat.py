@@ -17,15 +17,17 @@ class Chat:
             raise TypeError(f"`model` must be a chat model, its name or folder, or None; got {model!r:.80}.")
         name = os.fspath(model) if is_name else model.name_or_path
         if tokenizer is None and not name:
-            raise ValueError("This model was not loaded from a name or a folder. Pass its `tokenizer` too.")
-        self._tokenizer: Any = tokenizer or AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if self._tokenizer.chat_template is None:
+            raise ValueError(
+                "This model was not loaded from a name or a folder. Pass its tokenizer as `processing_class`."
+            )
+        self.tokenizer: Any = tokenizer or AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if self.tokenizer.chat_template is None:
             raise ValueError(f"The tokenizer of {name or 'the model'} has no chat template. Use a chat model.")
-        self._model: Any = _load(name) if is_name else model
+        self.model: Any = _load(name) if is_name else model
 
     def __call__(self, *said: str) -> str:
         """The user and the assistant have `said` these in turn. Greedy; a sentence cut short is left out."""
-        model, tokenizer = self._model, self._tokenizer
+        model, tokenizer = self.model, self.tokenizer
         turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(said)]
         inputs = tokenizer.apply_chat_template(
             turns, add_generation_prompt=True, enable_thinking=False, return_dict=True, return_tensors="pt"

@@ -89,7 +89,7 @@ def tree_path(day: Day, place: Place, tree: TreePolicy) -> list[str]:
     tree = copy.copy(tree)
     tree.reset(day.layout)
     observation = day.observations[place.step]
-    decisions = tree.path(observation, cabinet=place.cabinet, tower=place.tower)
+    decisions = tree.decision_path(observation, cabinet=place.cabinet, tower=place.tower)
     names = "supply", "pressure", f"valve_{place.group}", "tower_offset"
     path = [f"The tree gives {decisions[name]}." for name in names]
     if not np.array_equal(tree.act(observation), day.actions[place.step]):

@@ -8,15 +8,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from hf_optim._files import atomic_path
+from hf_optim._formats import VERSION_KEY, check_version
 from hf_optim.cooling._ppo.learner import Learner
-from hf_optim.cooling._ppo.policy import CONFIG_NAME, FORMAT_VERSION, check_version
+from hf_optim.cooling._ppo.policy import CONFIG_NAME, FORMAT_VERSION
 
 CHECKPOINT_NAME = "checkpoint.safetensors"
 
 
 def save_checkpoint(folder: Path, learners: dict[str, Learner], settings: dict[str, Any], rollouts: int) -> None:
     tensors = {f"{name}/{key}": value for name, learner in learners.items() for key, value in learner.state().items()}
-    header = {"format_version": FORMAT_VERSION, "settings": settings, "rollouts": rollouts}
+    header = {VERSION_KEY: FORMAT_VERSION, "settings": settings, "rollouts": rollouts}
     with atomic_path(folder / CHECKPOINT_NAME) as scratch:
         scratch.write_bytes(save(tensors, {"hf_optim": json.dumps(header)}))
 
@@ -36,7 +37,7 @@ def resume(folder: Path, learners: dict[str, Learner], settings: dict[str, Any])
             tensors = {key: stored.get_tensor(key).clone() for key in stored.keys()}  # noqa: SIM118 (it is no dict)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{file} is no checkpoint of a cooling policy. Delete it to start again.") from error
-    check_version(header["format_version"])
+    check_version(header[VERSION_KEY], FORMAT_VERSION, file)
     for key, value in settings.items():
         if (earlier := header["settings"].get(key)) != value:
             raise ValueError(

@@ -1,11 +1,11 @@
 """Which agent answers for which units."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from hf_optim.cooling._layout import CABINET_ACTIONS, CABINET_FEATURES, TOWER_FEATURES, Layout
 
 Kind = Literal["shared", "per_unit", "central"]
-KINDS = ("shared", "per_unit", "central")
+KINDS = get_args(Kind)
 
 
 class Role(NamedTuple):

@@ -20,10 +20,11 @@ from hf_optim.cooling._ppo.checkpoint import resume, save_checkpoint
 from hf_optim.cooling._ppo.learner import ROLLOUT_STEPS, Learner
 from hf_optim.cooling._ppo.policy import Policy
 from hf_optim.cooling._ppo.roles import Kind
-from hf_optim.cooling._simulation import Simulation
+from hf_optim.cooling._simulation import Simulation, refuse_idle
 from hf_optim.cooling._workload import Workload
 
 _ROLLOUTS_A_TURN = 8
+_LIMIT, _MARGIN, _PENALTY = 50.0, 1.0, 5.0
 
 
 def train_policy(
@@ -33,9 +34,9 @@ def train_policy(
     workload: Workload | None = None,
     steps: int = 800_000,
     reward: Literal["energy", "published"] = "energy",
-    temperature_limit: float = 50.0,
-    margin: float = 1.0,
-    penalty: float = 5.0,
+    temperature_limit: float = _LIMIT,
+    margin: float = _MARGIN,
+    penalty: float = _PENALTY,
     learning_rate: float = 2e-3,
     hidden_size: int = 64,
     num_envs: int = 256,
@@ -54,10 +55,11 @@ def train_policy(
         workload: By default 14 generated days.
         steps: The decisions that each actor learns from, rounded up to a multiple of 32 × `num_envs`.
         reward: "energy" trades the fans' and pumps' power against a temperature limit; "published" is the paper's, and
-            has no use for the next three arguments.
+            refuses the next three arguments.
         temperature_limit: Of a blade group, in °C.
         margin: The penalty starts this many kelvins below the limit.
-        penalty: The kW that a kelvin too much costs in one blade group.
+        penalty: The kW that a kelvin too much costs in one blade group. The default is half the environments' 10,
+            which start at the limit itself.
         learning_rate: Adam's at the start. It falls linearly to 0.
         hidden_size: Of both layers of each actor and critic.
         num_envs: How many decisions an actor takes at once. One that five cabinets share needs a fifth as many sites.
@@ -72,7 +74,11 @@ def train_policy(
     NOT_NEGATIVE.check("margin", margin)
     POSITIVE.check("learning_rate", learning_rate)
     WHOLE.check("seed", seed)
-    sites = partial(Simulation, reward=reward, temperature_limit=temperature_limit - margin, penalty=penalty)
+    refuse_idle(
+        reward, temperature_limit=temperature_limit != _LIMIT, margin=margin != _MARGIN, penalty=penalty != _PENALTY
+    )
+    pricing: dict[str, Any] = {"temperature_limit": temperature_limit - margin, "penalty": penalty}
+    sites = partial(Simulation, reward=reward, **(pricing if reward == "energy" else {}))
     site = sites(plant=plant, workload=workload)
     with _seeded(seed):
         policy = Policy(kind, site.layout, hidden_size)

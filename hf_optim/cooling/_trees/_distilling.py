@@ -77,7 +77,7 @@ def distill(
     optional(_LEVELS).check("levels", levels)
     WHOLE.check("seed", seed)
     if workload is None and isinstance(plant, Plant | None):
-        workload = generate_workload(5 if plant is None else plant.cabinets, _GENERATED_DAYS, seed)
+        workload = generate_workload(5 if plant is None else plant.cabinets, days=_GENERATED_DAYS, seed=seed)
     whole = Simulation(plant=plant, workload=workload, temperature_limit=temperature_limit)
     layout, rng, length = whole.layout, np.random.default_rng(seed), min(steps, _EPISODE_STEPS)
     fitting, selecting, testing = (

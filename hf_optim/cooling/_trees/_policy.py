@@ -1,22 +1,23 @@
 """The controller that four trees make, and its files."""
 
-import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from huggingface_hub import ModelCard, ModelHubMixin, hf_hub_download
 from numpy.typing import NDArray
 
 from hf_optim._files import write_text
+from hf_optim._formats import read_record, write_record
 from hf_optim._options import COUNT, WHOLE, Rule, optional
 from hf_optim.cooling._layout import Layout, shares
 from hf_optim.cooling._plant import Controls
+from hf_optim.cooling._pretrained import Pretrained
 from hf_optim.cooling._trees._features import SETPOINTS, features
 from hf_optim.cooling._trees._tree import Decision, Tree
 
-_FILE, _FORMAT_VERSION = "tree_policy.json", 1
+TREES_NAME, _FORMAT_VERSION = "tree_policy.json", 1
 _CARD_DEPTH = 3
 
 
@@ -36,8 +37,8 @@ class Fidelity(NamedTuple):
     temperature_limit: float
 
 
-class TreePolicy(ModelHubMixin):
-    """A `Controller` made by `distill`, with `save_pretrained`, `from_pretrained` and `push_to_hub`.
+class TreePolicy(Pretrained):
+    """A `Controller` made of trees. Get one from `distill` or `TreePolicy.from_pretrained`.
 
     One tree sets every cabinet's supply, one every pressure, one every valve and one every tower, so it runs on a site
     of any size. A cabinet's valve openings are rescaled to add up to 100%.
@@ -47,8 +48,8 @@ class TreePolicy(ModelHubMixin):
             the `trees` and of their `teacher`.
     """
 
-    def __init__(self, trees: dict[str, Tree], layout: Layout, fidelity: Fidelity | None = None) -> None:
-        self._trees, self._layout, self.fidelity = trees, layout, fidelity
+    def __init__(self, _trees: dict[str, Tree], _layout: Layout, _fidelity: Fidelity | None = None) -> None:
+        self._trees, self._layout, self.fidelity = _trees, _layout, _fidelity
 
     def __repr__(self) -> str:
         return f"<TreePolicy of depth {self.depth} with {sum(tree.leaves for tree in self._trees.values())} rules>"
@@ -59,14 +60,16 @@ class TreePolicy(ModelHubMixin):
         return max(tree.depth for tree in self._trees.values())
 
     def reset(self, layout: Layout) -> None:
+        """Run a site of this `layout` from now on."""
         self._layout = layout
 
     def act(self, observation: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The action for `observation`, or for each of a batch."""
         tables = features(self._layout, observation)
         chosen = Controls(**{name: tree.predict(tables[name]) for name, tree in self._trees.items()})
         return self._layout.encode(chosen._replace(valves=shares(chosen.valves)))
 
-    def rules(self, max_depth: int | None = None) -> str:
+    def rules(self, *, max_depth: int | None = None) -> str:
         """The trees as nested conditions in physical units, on readings rounded to a tenth. They are exact.
 
         Args:
@@ -79,13 +82,17 @@ class TreePolicy(ModelHubMixin):
             blocks.append("\n  ".join([f"{SETPOINTS[name].quantity.wording.capitalize()}:", *lines]))
         return "\n\n".join(blocks)
 
-    def path(self, observation: NDArray[np.float32], *, cabinet: int = 0, tower: int = 0) -> dict[str, Decision]:
-        """How one observation leads to "supply", "pressure", "valve_0" to "valve_2" and "tower_offset".
+    def decision_path(
+        self, observation: NDArray[np.float32], *, cabinet: int = 0, tower: int = 0
+    ) -> dict[str, Decision]:
+        """How one `observation` leads to the setpoints of one `cabinet` and one `tower`.
 
-        Each decision prints as a sentence, and has a `value` and `conditions` (`feature`, `value`, `above`, `at_most`).
+        Returns:
+            A decision for "supply", "pressure", "valve_0" to "valve_2" and "tower_offset". Each prints as a sentence,
+                and has a `value` and `conditions` (`feature`, `value`, `above`, `at_most`).
         """
         if np.ndim(observation) != 1:
-            raise ValueError(f"`path` takes one observation, got the shape {np.shape(observation)}. Pass one row.")
+            raise ValueError(f"Give one observation, not an array of the shape {np.shape(observation)}.")
         index_below(self._layout.cabinets).check("cabinet", cabinet)
         index_below(self._layout.towers).check("tower", tower)
         tables, trees = features(self._layout, observation), self._trees
@@ -95,14 +102,14 @@ class TreePolicy(ModelHubMixin):
             "tower_offset": trees["tower_offset"].decide(tables["tower_offset"][tower]),
         }
 
-    def generate_model_card(self) -> ModelCard:
+    def _card(self, source: str) -> str:
         """The fidelity, and the top of each tree."""
         parts = [
             "---\nlibrary_name: hf_optim\ntags:\n- liquid-cooling\n- decision-tree\n---",
             "# Trees that control liquid cooling",
             f"Trees of depth {self.depth}, distilled from a controller of `LiquidCooling-v0`. Load them with "
-            "`hf_optim.cooling.TreePolicy.from_pretrained`. They were fitted in simulation, and guarantee no "
-            "temperature limit.",
+            f'`hf_optim.cooling.TreePolicy.from_pretrained("{source}")`. They were fitted in simulation, and '
+            "guarantee no temperature limit.",
         ]
         if self.fidelity is not None:
             r2, trees, teacher, limit = self.fidelity
@@ -111,38 +118,21 @@ class TreePolicy(ModelHubMixin):
                 table.append(f"| {name} | {score.power:.2f} | {score.share_over_limit:.3%} |")
             fits = ", ".join(f"{setpoint.quantity.wording} {r2[name]:.3f}" for name, setpoint in SETPOINTS.items())
             parts += ["## On steps split off by time", "\n".join(table), f"R²: {fits}."]
-        return ModelCard("\n\n".join([*parts, "## Rules", f"```text\n{self.rules(_CARD_DEPTH)}\n```\n"]))
+        return "\n\n".join([*parts, "## Rules", f"```text\n{self.rules(max_depth=_CARD_DEPTH)}\n```\n"])
 
-    def _save_pretrained(self, save_directory: Path) -> None:
-        stored: dict[str, Any] = {"format_version": _FORMAT_VERSION, "layout": vars(self._layout), "fidelity": None}
+    def _save(self, folder: Path, name: str) -> None:
+        stored: dict[str, Any] = {"layout": vars(self._layout), "fidelity": None}
         if self.fidelity is not None:
             scores = {"trees": self.fidelity.trees._asdict(), "teacher": self.fidelity.teacher._asdict()}
             stored["fidelity"] = self.fidelity._asdict() | scores
-        stored["trees"] = {name: tree.root for name, tree in self._trees.items()}
-        write_text(save_directory / _FILE, json.dumps(stored) + "\n")
-        write_text(save_directory / "config.json", json.dumps({"controller": "TreePolicy"}) + "\n")
-        # The mixin would keep the card of the trees that were here before.
-        write_text(save_directory / "README.md", str(self.generate_model_card()))
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """Without the mixin's config.json of the arguments."""
-        return object.__new__(cls)
+        stored["trees"] = {setpoint: tree.root for setpoint, tree in self._trees.items()}
+        write_record(folder / TREES_NAME, _FORMAT_VERSION, stored, indent=None)
+        write_text(folder / "README.md", self._card(name))
 
     @classmethod
-    def _from_pretrained(cls, *, model_id: str, **download: Any) -> Self:
-        file = Path(model_id, _FILE) if Path(model_id).is_dir() else Path(hf_hub_download(model_id, _FILE, **download))
-        if not file.is_file():
-            raise FileNotFoundError(f"{model_id} has no {_FILE}. Name a folder from `TreePolicy.save_pretrained`.")
-        try:
-            stored = json.loads(file.read_text(encoding="utf-8"))
-            if stored["format_version"] <= _FORMAT_VERSION:
-                return cls._from_stored(stored)
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"{file} is damaged ({error!r}). Save the trees again.") from error
-        raise ValueError(
-            f"{file} has format version {stored['format_version']}, and this release reads up to {_FORMAT_VERSION}. "
-            "Upgrade hf_optim."
-        )
+    def _load(cls, find: Callable[[str], Path]) -> Self:
+        with read_record(find(TREES_NAME), _FORMAT_VERSION, "Save the trees again.") as stored:
+            return cls._from_stored(stored)
 
     @classmethod
     def _from_stored(cls, stored: dict[str, Any]) -> Self:
