@@ -5,15 +5,14 @@ accelerate launch recipes/mat_agent.py --dataset_name table.csv --label_columns 
 accelerate launch recipes/mat_agent.py --dataset_name photos --model_name_or_path microsoft/resnet-50
 """
 
-import sys
-
 from trl import ModelConfig
 
 from hf_optim import MATAgentConfig, MATAgentTrainer
 from hf_optim._cli.arguments import parse_recipe
-from hf_optim._cli.main import plain_errors
-from hf_optim._cli.multilabel import MultiLabelArguments, NetworkArguments, summary, trainer_arguments
-from hf_optim._cli.run import check_export, train_and_export, use_all_cores
+from hf_optim._cli.main import launch
+from hf_optim._cli.mat_agent.arguments import MultiLabelArguments, NetworkArguments
+from hf_optim._cli.mat_agent.training import summary, trainer_arguments
+from hf_optim._cli.run import check_export, train_and_export
 
 ARGUMENTS = MultiLabelArguments, MATAgentConfig, ModelConfig, NetworkArguments
 
@@ -21,19 +20,17 @@ ARGUMENTS = MultiLabelArguments, MATAgentConfig, ModelConfig, NetworkArguments
 def make_trainer(
     recipe: MultiLabelArguments, args: MATAgentConfig, model: ModelConfig, network: NetworkArguments
 ) -> MATAgentTrainer:
-    check_export(recipe, args, model)
     return MATAgentTrainer(args=args, **trainer_arguments(recipe, args, model, network))
 
 
 def main(argv: list[str]) -> None:
-    recipe, *others = parse_recipe(argv, "mat_agent", ARGUMENTS)
-    trainer = make_trainer(recipe, *others)
+    recipe, args, model, network = parse_recipe(argv, "mat_agent", ARGUMENTS)
+    check_export(recipe, args, model)
+    trainer = make_trainer(recipe, args, model, network)
     train_and_export(trainer, recipe)
     if trainer.is_world_process_zero():
         print(summary(trainer.state.log_history))
 
 
 if __name__ == "__main__":
-    use_all_cores()
-    with plain_errors():
-        main(sys.argv[1:])
+    launch(main)

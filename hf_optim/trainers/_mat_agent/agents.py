@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
-FORMAT_VERSION = 1
-
 
 @dataclass(frozen=True)
 class Rates:
@@ -76,12 +74,10 @@ class Agents:
     def state_dict(self) -> dict[str, Any]:
         """Made of JSON's types."""
         arms = {agent: {name: arm._asdict() for name, arm in arms.items()} for agent, arms in self.arms.items()}
-        return {"format_version": FORMAT_VERSION, **vars(self), "rates": asdict(self.rates), "arms": arms}
+        return {**vars(self), "rates": asdict(self.rates), "arms": arms}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        if state["format_version"] > FORMAT_VERSION:
-            raise ValueError("These agents were saved by a later version of hf_optim. Upgrade to read them.")
         agents = cls({}, Rates(**state["rates"]), state["seed"])
         agents.arms = {agent: {name: Arm(**arm) for name, arm in arms.items()} for agent, arms in state["arms"].items()}
         agents.baseline, agents.decisions = state["baseline"], state["decisions"]

@@ -1,15 +1,16 @@
 """MAT-Agent's config."""
 
-# ruff: noqa: RUF009  (`_option` is `field`)
+# ruff: noqa: RUF009  (`option` is `field`)
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 from transformers import TrainingArguments
 
+from hf_optim._fields import option
 from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, Rule, one_of, optional
 from hf_optim.losses._multilabel import asymmetric, binary_cross_entropy, class_balanced, focal, squared_error
 from hf_optim.trainers._arguments import CheckedArguments, as_mapping
@@ -46,45 +47,41 @@ _UNSUPPORTED = {
 }
 
 
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
-
-
 @dataclass
 class MATAgentConfig(CheckedArguments, TrainingArguments):
     """`transformers.TrainingArguments` with the agents' options. An agent with a single option is switched off."""
 
     _unsupported = _UNSUPPORTED
 
-    num_train_epochs: float = _option(50.0, "As in Transformers. The agents need some dozens of decisions.")
-    eval_strategy: str = _option("epoch", "As in Transformers. Each decision evaluates in any case.")
-    logging_nan_inf_filter: bool = _option(False, "True would log a diverged loss as 0.")
-    decision_steps: int | None = _option(None, "Steps between decisions. By default an epoch.")
+    num_train_epochs: float = option(50.0, "As in Transformers. The agents need some dozens of decisions.")
+    eval_strategy: str = option("epoch", "As in Transformers. Each decision evaluates in any case.")
+    logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
+    decision_steps: int | None = option(None, "Steps between decisions. By default an epoch.")
 
-    augmentations: list[str] | None = _option(None, f"By default all that suit the inputs: {OFFERED}.")
-    optimizers: list[str] | None = _option(None, f"By default all of {_OPTIONS['optimizers']}.")
-    schedules: list[str] | None = _option(None, f"Some of {_OPTIONS['schedules']}. By default all but the last.")
-    losses: list[str] | None = _option(None, f"By default all of {_OPTIONS['losses']}.")
-    rate_factors: dict[str, float] | str | None = _option(
+    augmentations: list[str] | None = option(None, f"By default all that suit the inputs: {OFFERED}.")
+    optimizers: list[str] | None = option(None, f"By default all of {_OPTIONS['optimizers']}.")
+    schedules: list[str] | None = option(None, f"Some of {_OPTIONS['schedules']}. By default all but the last.")
+    losses: list[str] | None = option(None, f"By default all of {_OPTIONS['losses']}.")
+    rate_factors: dict[str, float] | str | None = option(
         None, f"Each optimizer's rate over `learning_rate`. It updates {RATE_FACTORS}."
     )
 
-    reward_weights: dict[str, float] | str | None = _option(None, f"It updates {Weights()._asdict()}.")
-    option_costs: dict[str, float] | str | None = _option(None, f"What the reward charges. It updates {_COSTS}.")
-    epsilon: float = _option(Rates.epsilon, "The probability of a random choice. 1 is random switching.")
-    ucb_weight: float = _option(Rates.ucb_weight, "The weight of the bonus for options seldom chosen of late.")
-    fast_rate: float = _option(Rates.fast_rate, "The rate of the average that is an option's value.")
-    slow_rate: float = _option(Rates.slow_rate, "The rate of the average that rewards are compared with.")
-    count_decay: float = _option(Rates.count_decay, "What the options' counts are multiplied by at each decision.")
+    reward_weights: dict[str, float] | str | None = option(None, f"It updates {Weights()._asdict()}.")
+    option_costs: dict[str, float] | str | None = option(None, f"What the reward charges. It updates {_COSTS}.")
+    epsilon: float = option(Rates.epsilon, "The probability of a random choice. 1 is random switching.")
+    ucb_weight: float = option(Rates.ucb_weight, "The weight of the bonus for options seldom chosen of late.")
+    fast_rate: float = option(Rates.fast_rate, "The rate of the average that is an option's value.")
+    slow_rate: float = option(Rates.slow_rate, "The rate of the average that rewards are compared with.")
+    count_decay: float = option(Rates.count_decay, "What the options' counts are multiplied by at each decision.")
 
-    focal_gamma: float = _option(2.0, "The focal loss's exponent.")
-    asl_gamma_positive: float = _option(0.0, "The asymmetric loss's exponent for positives.")
-    asl_gamma_negative: float = _option(4.0, "The asymmetric loss's exponent for negatives.")
-    asl_margin: float = _option(0.05, "The probability below which the asymmetric loss ignores a negative.")
-    class_balanced_beta: float = _option(0.999, "The nearer to 1, the more `class_balanced` favours rare labels.")
+    focal_gamma: float = option(2.0, "The focal loss's exponent.")
+    asl_gamma_positive: float = option(0.0, "The asymmetric loss's exponent for positives.")
+    asl_gamma_negative: float = option(4.0, "The asymmetric loss's exponent for negatives.")
+    asl_margin: float = option(0.05, "The probability below which the asymmetric loss ignores a negative.")
+    class_balanced_beta: float = option(0.999, "The nearer to 1, the more `class_balanced` favours rare labels.")
 
-    model_init_kwargs: dict[str, Any] | str | None = _option(None, "For `from_pretrained`, if the model is a name.")
-    trust_remote_code: bool = _option(False, "Run code from the model's repository.")
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, if the model is a name.")
+    trust_remote_code: bool = option(False, "Run code from the model's repository.")
 
     def _check(self) -> None:
         for back_end in ("fsdp", "deepspeed"):
@@ -145,8 +142,8 @@ def _check_options(name: str, given: Any, known: list[str]) -> None:
         return
     if not isinstance(given, list | tuple) or not given or len(set(map(str, given))) < len(given):
         raise ValueError(f"`{name}` must be a list of distinct names, such as {known[:2]}, got {given!r}.")
-    for option in given:
-        one_of(*known).check(name, option)
+    for choice in given:
+        one_of(*known).check(name, choice)
 
 
 def as_mat_agent_config(args: TrainingArguments) -> MATAgentConfig:

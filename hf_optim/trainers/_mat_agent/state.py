@@ -1,6 +1,5 @@
 """What a run must remember beyond Trainer's own checkpoint."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from hf_optim._files import write_text
+from hf_optim._formats import read_record, write_record
 from hf_optim.trainers._mat_agent.agents import Agents
 from hf_optim.trainers._mat_agent.reward import Measurement
 
@@ -27,22 +26,16 @@ class RunState:
     decisions: list[dict[str, Any]] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **vars(self), "agents": self.agents.state_dict()}
-        write_text(folder / STATE_NAME, json.dumps(content, indent=1) + "\n")
+        write_record(folder / STATE_NAME, FORMAT_VERSION, {**vars(self), "agents": self.agents.state_dict()}, indent=1)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         file = folder / STATE_NAME
         if not file.exists():
             raise ValueError(f"{folder} has no {STATE_NAME}, so it is not MAT-Agent's. Start a new run from it.")
-        try:
-            content = json.loads(file.read_text(encoding="utf-8"))
-            if content.pop("format_version") <= FORMAT_VERSION:
-                agents, before = Agents.from_state_dict(content.pop("agents")), content.pop("before")
-                return cls(agents, before and Measurement(*before), **content)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{file} is damaged ({error!r}). Resume from an earlier checkpoint.") from error
-        raise ValueError(f"{file} was written by a later version of hf_optim. Upgrade to read it.")
+        with read_record(file, FORMAT_VERSION, "Resume from an earlier checkpoint.") as content:
+            agents, before = Agents.from_state_dict(content.pop("agents")), content.pop("before")
+            return cls(agents, before and Measurement(*before), **content)
 
 
 class Fallback:

@@ -42,6 +42,8 @@ class MATAgentTrainer(Recording, MultiLabelTrainer):
     diverges is undone. Evaluation reports `map`, `rare_map`, `micro_f1`, `macro_f1`, `rare_f1` and, as `loss`, the
     cross-entropy.
 
+    The other arguments are `Trainer`'s. Those that would take an agent's place are refused.
+
     Args:
         model: Any module that gives logits, or the name or folder of a Transformers model of images or text.
         args: A `MATAgentConfig`, or plain `TrainingArguments`.
@@ -129,6 +131,7 @@ class MATAgentTrainer(Recording, MultiLabelTrainer):
         return RunState(Agents(options, args._rates(), gather_over_ranks(args.seed)[0]))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As in `Trainer`. Afterwards it fits the `thresholds` to the final weights, and measures `test_dataset`."""
         self._resumed = None
         self.optimizer = self.lr_scheduler = self._thresholds = None
         output = super().train(resume_from_checkpoint, *args, **kwargs)

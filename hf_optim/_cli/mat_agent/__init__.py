@@ -1,0 +1,1 @@
+"""What the recipe `mat_agent` needs beside its trainer."""
