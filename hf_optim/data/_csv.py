@@ -14,6 +14,7 @@ from hf_optim.data._limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
 from hf_optim.data._tables import HEADER_SEARCH_ROWS, Table, is_blank
 
 _SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
 _LONGEST_HEADER = 100_000
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
@@ -27,6 +28,8 @@ def read_csv(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[Pl
     if found is None:
         return
     line, separator, header = found
+    if len(header) == 1:  # a list of prompts, say, whose commas are text
+        separator = _NO_SEPARATOR
     table = Table((unit, line), header, names, decimal_comma=separator == ";")
     with open_text(path, encoding) as file:
         padded = _is_padded(file, line, separator)
@@ -76,10 +79,15 @@ def _is_unquoted(file: TextIO, header_line: int, width: int) -> bool:
 
 
 def _is_padded(file: TextIO, header_line: int, separator: str) -> bool:
-    """Whether every separator, in the header too, is followed by a space, as in a file that was typed."""
+    """Whether every separator, in the header too, is followed by a space or a quote, as in a typed file."""
     lines = islice(iter(lambda: file.readline(_LONGEST_HEADER), ""), header_line - 1, header_line + 20)
     rows = [text.rstrip().split(separator) for text in lines if not is_blank(text.split(separator))]
-    return all(cell.startswith(" ") for cells in rows for cell in cells[1:] if cell)
+    header, body = (rows[0][1:], rows[1:]) if rows else ([], [])
+    return (
+        bool(header)
+        and all(cell.startswith(" ") for cell in header if cell)
+        and all(cell.startswith((" ", '"')) for cells in body for cell in cells[1:] if cell)
+    )
 
 
 def _records(

@@ -14,6 +14,8 @@ from hf_optim.data._splits import FORMATS, file_format
 from hf_optim.data._store import store_rows
 
 _FORMATS = {**FORMATS, ".txt": "text"}
+# Like the columns of feedback, these mark a table's header, and their case does not matter.
+_OWN_COLUMNS = {name: name for name in ("text", "problem", "level", "difficulty")}
 # A file without blank lines would otherwise be one row, which no tokenizer handles in little memory.
 _PARAGRAPH_CHARACTERS = 1 << 16
 
@@ -53,7 +55,7 @@ def renamed(rows: Dataset | IterableDataset, columns: Columns | None, source: st
 
 
 def _from_files(files: list[Path], source: str, encoding: str | None) -> Dataset:
-    encodings, names = encodings_of(files, source, encoding), ColumnNames(None)
+    encodings, names = encodings_of(files, source, encoding), ColumnNames(_OWN_COLUMNS)
     is_text = file_format(files[0], _FORMATS) == "text"
     records = partial(_paragraphs, encodings) if is_text else partial(records_of, encodings, names)
 

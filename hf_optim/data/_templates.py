@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from datasets import Dataset
 
+from hf_optim.data._columns import spelled_in
 from hf_optim.data._errors import brief
 from hf_optim.data._plain import column_names
 from hf_optim.data._store import store_rows
@@ -37,14 +38,19 @@ class Template:
 
     def apply(self, rows: Any, name: str) -> Any:
         columns = column_names(rows)
-        if missing := [column for column in (*self._fields(), "label") if column not in columns]:
+        spellings = {field: spelled_in(field, columns) for field in (*self._fields(), "label")}
+        if missing := [field for field, column in spellings.items() if column is None]:
             raise ValueError(
                 f"The template needs the columns {missing}, but the {name} data has {columns}. Map yours with "
                 f"`--dataset_columns {missing[0]}=NAME`."
             )
+
+        def fill(row: Mapping[Any, Any], index: int) -> dict[str, Any]:
+            return self._fill({field: row[column] for field, column in spellings.items()}, index, name)
+
         if isinstance(rows, Dataset) and len(rows):  # `map` would draw a bar for an instant's work
-            return store_rows(lambda: (self._fill(row, index, name) for index, row in enumerate(rows)))
-        return rows.map(self._fill, with_indices=True, fn_kwargs={"name": name}, remove_columns=columns)
+            return store_rows(lambda: (fill(row, index) for index, row in enumerate(rows)))
+        return rows.map(fill, with_indices=True, remove_columns=columns)
 
     def _fields(self) -> list[str]:
         try:
@@ -58,7 +64,7 @@ class Template:
         return names
 
     def _fill(self, row: Mapping[str, Any], index: int, name: str) -> dict[str, Any]:
-        if any(row[column] is None for column in self._fields()):
+        if any(row[column] is None for column in row if column != "label"):
             raise ValueError(
                 f"Row {index} of the {name} data has an empty cell: {brief(dict(row))}. Fill or remove it."
             )

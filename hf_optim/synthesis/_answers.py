@@ -10,7 +10,11 @@ from hf_optim._extras import require
 from hf_optim.scoring._reasoning import split_reasoning
 
 RIGHT, WRONG, NO_ANSWER, NO_REFERENCE = "right", "wrong", "no answer", "no reference"
-_WORDS = re.compile(r"[A-Za-z][A-Za-z ]{2,}\.?|N/A")
+_WORDS = re.compile(r"[A-Za-z][A-Za-z ]{2,}\.?|#?[Nn]/[Aa]")
+# Such as "about 12", which would be read as a product of letters.
+_PROSE = re.compile(r"(?!(sin|cos|tan|cot|sec|csc|log|exp|sqrt|arc))[A-Za-z]{3,} [A-Za-z\d].*", re.DOTALL)
+_POINTED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}((\.\d{3}){2,}|(\.\d{3})+(?=,\d+$))(,\d+)?")
+_HALF_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _UNIT = re.compile(r"^([-$\d.,]+) [A-Za-z]{3}[A-Za-z ]*\.?$")
 _HASHES = re.compile(r"^\s*####\s*(\S.*)", re.MULTILINE)
 _BOX = "\\boxed"
@@ -42,11 +46,15 @@ def is_marked(text: str) -> bool:
 
 def parse_reference(reference: Any) -> list[Any]:
     """From a number, bare LaTeX, or a whole solution that marks its answer. Empty if there is none."""
-    text = _joined_thousands(reference_text(reference))
+    text = _joined_thousands(reference_text(reference).translate(_HALF_WIDTH))
+    if _POINTED_THOUSANDS.fullmatch(text):
+        text = text.replace(".", "").replace(",", ".")
     if not text or _WORDS.fullmatch(text):
         return []
     text = text if _BOX in text else _after_hashes(text) or _UNIT.sub(r"\1", text)
     is_delimited = _BOX in text or (text.startswith("$") and text.endswith("$"))
+    if not is_delimited and _PROSE.fullmatch(text):
+        return []
     parsed = _parse(text if is_delimited else f"{_BOX}{{{text}}}")
     if _DECIMAL_COMMA.fullmatch(text):  # a list of two, or a decimal: either reading is accepted
         parsed = [*parsed, *parse_reference(text.replace(",", "."))]
