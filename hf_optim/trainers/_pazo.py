@@ -44,6 +44,7 @@ class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
     """
 
     _method = "pazo"
+    _coming_optimizer = PaZOMixin._coming_optimizer  # over that of `Recording`, which comes first
 
     def __init__(
         self,
@@ -192,9 +193,6 @@ class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
             Trainer.create_model_card(self, *args, **kwargs)
         else:
             super().create_model_card(**kwargs)
-
-    def _coming_optimizer(self) -> str:
-        return "PaZO"
 
     def _method_details(self) -> dict[str, Any]:
         generates = is_transformers_model(self.model) and base_model(self.model).can_generate()

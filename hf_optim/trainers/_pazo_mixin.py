@@ -83,6 +83,10 @@ class PaZOMixin(_Parent):
             self.optimizer = PaZO(model, **pazo_options(self.args, adapter, given))
         return self.optimizer
 
+    def _coming_optimizer(self) -> str:
+        """For our trainers, which compare it with a checkpoint's before it is built."""
+        return "PaZO"
+
     def _pazo(self) -> PaZO:
         optimizer = next(layers_of(self.optimizer))
         if not isinstance(optimizer, PaZO):

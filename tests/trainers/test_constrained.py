@@ -78,6 +78,7 @@ def test_it_holds_a_limit_that_plain_fine_tuning_breaks(has_adapter, tmp_path, w
     expected = {"loss": sip.robust_loss(losses, 0.1), "limit": limit, "worst": losses.max(), "mean": losses.mean()}
     for name, value in expected.items():
         assert metrics[f"retained_{name}"] == pytest.approx(float(value), abs=1e-4)
+    assert ours.state.log_history[-1]["retained_loss"] == metrics["retained_loss"]  # in the printed summary
     assert max(tiny.logged(ours, "retained_loss")) <= 1.01 * limit and not warned()
     before, with_limit, without = (row_losses(model, NEW).mean() for model in (start, ours.model, plain.model))
     assert before - with_limit > 0.7 * (before - without)
@@ -166,6 +167,14 @@ def test_the_report_is_of_the_best_model_when_that_is_loaded(tmp_path):
     assert metrics["retained_loss"] == first != last
 
 
+def test_retained_prompts_are_not_scored_whatever_the_train_rows_are(tmp_path):
+    rows = tiny.pairs(3, sides=("completion",))
+    trainer = build(tmp_path, train_dataset=Dataset.from_dict({"text": ["a cat"]}), retained_dataset=rows)
+    scores = [tiny.naive_text_logp(trainer.model, TOKENIZER, **row) for row in rows]
+    expected = sum(-logp.item() / length for logp, length in scores) / len(rows)
+    assert trainer.measure_retained()["retained_mean"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_groups_of_text_rows_beside_packed_training_rows(tmp_path):
     groups = {"answers": tiny.pairs(3, sides=("completion",)), "others": tiny.pairs(2, seed=1, sides=("completion",))}
     rows = tiny.pairs(8, seed=2, sides=("completion",))
@@ -225,6 +234,7 @@ def test_it_keeps_the_parents_constructor_and_takes_its_configs(tmp_path):
         ({"optimizer": "sadl"}, "`optimizer='sadl'` is not supported"),
         ({"optimizer_cls_and_kwargs": (MSAM.factory, {"lr": 0.1})}, "MSAM is not supported"),
         ({"optimizer": "sara", "optimizer_kwargs": {"per_layer": True}, "max_grad_norm": 0}, "`per_layer` is not"),
+        ({"retained_dataset": Dataset.from_dict({"text": ["a", None]})}, "Row 1 .* has no `text`"),
         ({"retained_dataset": RETAINED.select([])}, "`retained_dataset` has no rows"),
         ({"retained_dataset": {"a": RETAINED.to_iterable_dataset()}}, r"`retained_dataset\['a'\]` must be"),
         ({"retained_dataset": Dataset.from_dict({"body": ["a"]})}, r"columns \['body'\]"),

@@ -318,6 +318,16 @@ def test_what_only_trls_sft_can_do_is_refused(option, saved, tmp_path):
         PaZOTrainer(saved["pivot"], SFTConfig(**tiny.settings(tmp_path, **option)), train_dataset=completion_rows())
 
 
+def test_the_mixin_resumes_on_one_of_our_trainers(saved, tmp_path):
+    ends = []
+    for checkpoint in (None, tmp_path / "out" / "checkpoint-1"):
+        args = PROConfig(**tiny.settings(tmp_path, save_strategy="steps", save_steps=1))
+        trainer = ForwardOnlyPROTrainer(saved["pivot"], args=args, train_dataset=tiny.pairs())
+        trainer.train(checkpoint)
+        ends.append(tiny.weights(trainer.model))
+    assert_equal(*ends)
+
+
 def test_the_wrong_pairing_of_trainer_and_optimizer_is_refused(tmp_path):
     model = tiny.model()
     with pytest.raises(ValueError, match="AdamW needs gradients"):

@@ -17,6 +17,7 @@ from trl import DPOTrainer, SFTTrainer
         (DPOTrainer.__init__, "add_fused_lm_head("),
         (DPOTrainer.__init__, "self.aux_loss_enabled"),
         (DPOTrainer._set_signature_columns_if_needed, "if self._signature_columns is None"),
+        (SFTTrainer._prepare_dataset, "self.completion_only_loss"),
         (Trainer.training_step, "self._prepare_inputs("),
         (Trainer.get_test_dataloader, "self._get_eval_sampler"),
         (Trainer.save_model, "_internal_call"),

@@ -25,7 +25,10 @@ def as_groups(retained: Any) -> dict[str, Dataset]:
     groups = {f"`retained_dataset[{name!r}]`": rows for name, rows in retained.items()} if is_grouped else {}
     for name, rows in (groups := groups or {"`retained_dataset`": retained}).items():
         if not isinstance(rows, Dataset):
-            raise TypeError(f"{name} must be a `datasets.Dataset`, as each step reads all of it; got {rows!r:.60}.")
+            raise TypeError(
+                f"{name} must be a `datasets.Dataset`, as each step reads all of it; got a {type(rows).__name__}. Make "
+                "one with `Dataset.from_list` or `load_dataset`."
+            )
         if len(rows) == 0:
             raise ValueError(f"{name} has no rows. Add some.")
         if {"image", "images"} & set(rows.column_names):
@@ -111,6 +114,9 @@ def _tokenised(trainer: Any, name: str, rows: Dataset, formatting_func: Any) -> 
     try:
         rows = prepared_rows(trainer, rows, uncut, formatting_func, "retained")
     except (KeyError, TypeError, AttributeError) as error:
+        for column in (c for c in ("prompt", "completion", "messages", uncut.dataset_text_field) if c in rows.features):
+            if None in (cells := list(rows.with_format(None)[column])):
+                raise ValueError(f"Row {cells.index(None)} of {name} has no `{column}`. Fill it in.") from error
         raise ValueError(
             f"{name} has the columns {rows.column_names} and cannot be tokenised ({error!r}). Each row needs "
             f"`{uncut.dataset_text_field}`, `messages`, `prompt` and `completion`, or `input_ids`."

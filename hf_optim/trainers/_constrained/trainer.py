@@ -38,7 +38,7 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, SFTTrainer):
     Args:
         model: A causal language model, or its name or folder.
         args: A `ConstrainedConfig`. With an `SFTConfig`, the limit is the initial robust loss.
-        retained_dataset: Rows in any of the parent's layouts, tokenised as its evaluation rows are, but never packed,
+        retained_dataset: Rows in any of the parent's layouts, tokenised as its own rows would be, but never packed,
             cut or given to `data_collator`. For the worst group and not the worst row, a mapping of names to rows.
 
     The other arguments are `SFTTrainer`'s.
@@ -134,6 +134,8 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, SFTTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs.update(self._retained_metrics(), corrections=self._barrier.corrections)
+        elif "train_loss" in logs and not self.args.load_best_model_at_end:  # the best weights are loaded after this
+            logs.update(self._retained_metrics())
         super().log(logs, start_time)
 
     def _check_resumable(self, checkpoint: Path) -> None:
