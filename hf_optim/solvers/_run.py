@@ -23,11 +23,12 @@ def progress_bar(name: str, total: int | None, progress: bool, *, leave: bool = 
 class Run:
     """Iterating gives the steps from 0 until the budget is used or `stop` is called. The first step is always taken.
 
-    >>> run = Run("Halving", max_steps=3)
-    >>> for step in run:
-    ...     run.record(value=0.5**step)
-    >>> run.summary()["history"]["value"].tolist()
-    [1.0, 0.5, 0.25]
+    Examples:
+        >>> run = Run("Halving", max_steps=3)
+        >>> for step in run:
+        ...     run.record(value=0.5**step)
+        >>> run.summary()["history"]["value"].tolist()
+        [1.0, 0.5, 0.25]
     """
 
     def __init__(

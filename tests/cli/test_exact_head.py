@@ -95,7 +95,9 @@ def test_a_regression_on_pairs_that_are_cut(recipe, warned, tmp_path, capsys):
     error = float(re.search(r"mean squared error: (\S+) after", printed)[1])
     assert error == pytest.approx(np.square(expected - LENGTHS).mean(), rel=2e-3)
     assert warned("train rows are cut to `max_length`, 9 tokens")
-    example = re.search(r"```python\n(.*?)```", (tmp_path / "out" / "README.md").read_text(), re.DOTALL)[1]
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert float(re.search(r"mean squared error on 24 rows \(eval\) is (\S+)\.\n", card)[1]) == pytest.approx(error)
+    example = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
     exec(example.replace("path/to/this/model", "out"))
     assert "'label': 'length'" in capsys.readouterr().out
 

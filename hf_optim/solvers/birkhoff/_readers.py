@@ -38,8 +38,8 @@ def read_qaplib(path: str | os.PathLike[str]) -> QuadraticAssignment:
 def read_tsplib(path: str | os.PathLike[str]) -> TravellingSalesman:
     """The problem in the TSPLIB file at `path`, of the type TSP or ATSP. City k becomes k − 1.
 
-    Distances are rounded as that format prescribes.
-    It reads the weight types EUC, MAN and MAX in 2D and 3D, CEIL_2D, ATT, GEO, and EXPLICIT in every layout.
+    It reads the weight types EUC, MAN and MAX in 2D and 3D, CEIL_2D, ATT, GEO, and EXPLICIT in every layout, and rounds
+    distances as that format prescribes.
     """
     header, sections = _parse_tsplib(path)
     if (kind := header.get("TYPE", "TSP")) not in ("TSP", "ATSP"):

@@ -64,8 +64,9 @@ def prox(
         max_seconds: Stop after the step that passes this time.
         progress: Show a bar on a long run.
 
-    >>> prox(lambda z, sigma: z / (1 + sigma**2), [2.0], variance=1.0, max_steps=3).x.tolist()
-    [1.25]
+    Examples:
+        >>> prox(lambda z, sigma: z / (1 + sigma**2), [2.0], variance=1.0, max_steps=3).x.tolist()
+        [1.25]
     """
     y = as_tensor("y", y).detach()
     check_variance(denoiser, "variance", variance)

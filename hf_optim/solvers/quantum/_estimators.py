@@ -38,9 +38,10 @@ class QuantumGradient:
         vectorized: `f` takes a batch of points, as rows, and returns a value for each.
         seed: Of the centres, the noise and the measurements.
 
-    >>> estimate = QuantumGradient(lambda x: 0.3 * x[0] + abs(x[1]), lipschitz=1, device=Device(bits=6))
-    >>> estimate([1.0, -2.0]).round(1).tolist(), estimate.queries
-    ([0.3, -1.0], 18)
+    Examples:
+        >>> estimate = QuantumGradient(lambda x: 0.3 * x[0] + abs(x[1]), lipschitz=1, device=Device(bits=6))
+        >>> estimate([1.0, -2.0]).round(1).tolist(), estimate.queries
+        ([0.3, -1.0], 18)
     """
 
     def __init__(
@@ -86,8 +87,8 @@ class QuantumGradient:
         """The law of one shot centred on `x`, from the state vector, without the noise and the random shift.
 
         Returns:
-            The N values that a coordinate can take, ascending, and their joint probabilities, with an axis for each
-            coordinate.
+            The N values that a coordinate can take, in ascending order.
+            Their joint probabilities, with an axis for each coordinate.
         """
         phases = self._on_grid(as_array("x", x, ("d",))) * self._readout.turns(self._lipschitz)
         values = 3 * self._lipschitz * np.fft.fftshift(np.fft.fftfreq(self._readout.size))

@@ -66,8 +66,9 @@ def solve_game(
         seed: Of the device.
         progress: Show a bar on a long run.
 
-    >>> solve_game([[0, 2], [3, 1]]).x.round(3).tolist()
-    [0.5, 0.5]
+    Examples:
+        >>> solve_game([[0, 2], [3, 1]]).x.round(3).tolist()
+        [0.5, 0.5]
     """
     matrix = as_array("loss", loss, ("m", "n"))
     check_size("A player's number of strategies", max(matrix.shape), MAX_STRATEGIES, "Use a sparse LP solver.")

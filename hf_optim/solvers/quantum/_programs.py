@@ -88,8 +88,9 @@ def solve_lp(
         seed: Of the device.
         progress: Show a bar on a long run.
 
-    >>> solve_lp([-1, -2], A_ub=[[1, 1], [0, 1]], b_ub=[4, 3], max_sum=10).x.round(3).tolist()
-    [1.0, 3.0]
+    Examples:
+        >>> solve_lp([-1, -2], A_ub=[[1, 1], [0, 1]], b_ub=[4, 3], max_sum=10).x.round(3).tolist()
+        [1.0, 3.0]
     """
     costs = _as_data("c", c, ("n",))
     SCALE.check("max_sum", max_sum)

@@ -70,8 +70,9 @@ def rank_models(
         max_seconds: Stop after the step that passes this time.
         progress: Show a bar on a long run.
 
-    >>> rank_models([[0.5, 0.7, 0.4], [0.3, 0.5, 0.8], [0.6, 0.2, 0.5]], "abc").weights.round(3).tolist()
-    [0.5, 0.167, 0.333]
+    Examples:
+        >>> rank_models([[0.5, 0.7, 0.4], [0.3, 0.5, 0.8], [0.6, 0.2, 0.5]], "abc").weights.round(3).tolist()
+        [0.5, 0.167, 0.333]
     """
     one_of("error", "even").check("unplayed", unplayed)
     rates = _as_rates(win_rates)

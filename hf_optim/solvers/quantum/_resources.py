@@ -51,8 +51,9 @@ def estimate_resources(
         distance: R, from the start to a minimiser.
         diameter: K, of the domain; by default `distance`.
 
-    >>> estimate_resources(10, 0.1).queries
-    95400
+    Examples:
+        >>> estimate_resources(10, 0.1).queries
+        95400
     """
     COUNT.check("dimension", dimension)
     for name, value in {"tolerance": tolerance, "lipschitz": lipschitz, "distance": distance}.items():

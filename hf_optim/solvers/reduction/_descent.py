@@ -70,10 +70,11 @@ def minimize(
         max_seconds: Stop after the step that passes this time.
         progress: Show a bar on a long run.
 
-    >>> f = lambda x, u: x**2 + 2 * (u - x) ** 2
-    >>> result = minimize(f, lambda x: x, 3.0, step_size=1.0)
-    >>> result.x.item(), result.steps, result.stop_reason
-    (0.0, 1, 'converged')
+    Examples:
+        >>> f = lambda x, u: x**2 + 2 * (u - x) ** 2
+        >>> result = minimize(f, lambda x: x, 3.0, step_size=1.0)
+        >>> result.x.item(), result.steps, result.stop_reason
+        (0.0, 1, 'converged')
     """
     optional(POSITIVE).check("step_size", step_size)
     check_problem(f, mapping)

@@ -61,9 +61,10 @@ def solve_head(
         bias: Whether the head has one.
         init: An earlier answer, from which Newton's method starts.
 
-    >>> head = solve_head([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0], ridge=1e-12)
-    >>> round(head["weight"].item(), 6), round(head["bias"].item(), 6)
-    (2.0, 1.0)
+    Examples:
+        >>> head = solve_head([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0], ridge=1e-12)
+        >>> round(head["weight"].item(), 6), round(head["bias"].item(), 6)
+        (2.0, 1.0)
     """
     POSITIVE.check("ridge", ridge)
     SWITCH.check("bias", bias)

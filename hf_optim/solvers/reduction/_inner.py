@@ -37,11 +37,12 @@ class InnerMinimum:
         init: The first u: a tensor, or a dict of them.
         max_steps: Newton steps in one call. If they are not enough, the call raises `FloatingPointError`.
 
-    >>> cube_root = InnerMinimum(lambda x, u: u**4 / 4 - x * u, init=1.0)
-    >>> x = torch.tensor(8.0, dtype=torch.float64, requires_grad=True)
-    >>> root = cube_root(x)
-    >>> round(root.item(), 9), round(1 / torch.autograd.grad(root, x)[0].item(), 9)
-    (2.0, 12.0)
+    Examples:
+        >>> cube_root = InnerMinimum(lambda x, u: u**4 / 4 - x * u, init=1.0)
+        >>> x = torch.tensor(8.0, dtype=torch.float64, requires_grad=True)
+        >>> root = cube_root(x)
+        >>> round(root.item(), 9), round(1 / torch.autograd.grad(root, x)[0].item(), 9)
+        (2.0, 12.0)
     """
 
     def __init__(self, objective: Objective, init: Any, *, max_steps: int = 100) -> None:

@@ -42,8 +42,9 @@ def robust_loss(losses: Any, regularization: float) -> Tensor:
         losses: One for each row, (n,).
         regularization: κ, as in `worst_case_weights`.
 
-    >>> robust_loss([1.0, 2.0], 1.0).item()
-    1.625
+    Examples:
+        >>> robust_loss([1.0, 2.0], 1.0).item()
+        1.625
     """
     losses = as_tensor("losses", losses, ("n",))
     weights, count = worst_case_weights(losses, regularization), len(losses)

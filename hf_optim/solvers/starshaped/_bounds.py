@@ -19,8 +19,9 @@ def vc_bound(fan: Fan, *, free_center: bool = False) -> int:
         fan: With n rays and k cones in d dimensions.
         free_center: Count the centre among the parameters.
 
-    >>> vc_bound(Fan.regular(8)), vc_bound(Fan.regular(8), free_center=True)
-    (8, 138)
+    Examples:
+        >>> vc_bound(Fan.regular(8)), vc_bound(Fan.regular(8), free_center=True)
+        (8, 138)
     """
     check_fan(fan)
     SWITCH.check("free_center", free_center)

@@ -29,8 +29,9 @@ class Fan:
     Attributes:
         rays: As given.
 
-    >>> Fan([[1, 0], [0, 1], [-1, -1]]).coefficients([[-1, 2]]).toarray().round(9).tolist()
-    [[0.0, 3.0, 1.0]]
+    Examples:
+        >>> Fan([[1, 0], [0, 1], [-1, -1]]).coefficients([[-1, 2]]).toarray().round(9).tolist()
+        [[0.0, 3.0, 1.0]]
     """
 
     def __init__(self, rays: Any, cones: Any = None) -> None:

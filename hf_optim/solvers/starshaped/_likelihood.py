@@ -86,9 +86,10 @@ def fit_likelihood(
         rate: λ.
         ridge: It draws the star outward, most where points are few.
 
-    >>> points = [[-4], [-3], [-2], [-1], [1], [2], [3], [4]]
-    >>> fit_likelihood(Fan([[-1], [1]]), points, [0, 1, 1, 1, 1, 1, 0, 0], rate=0.5).x.round(2).tolist()
-    [0.93, 0.48]
+    Examples:
+        >>> points = [[-4], [-3], [-2], [-1], [1], [2], [3], [4]]
+        >>> fit_likelihood(Fan([[-1], [1]]), points, [0, 1, 1, 1, 1, 1, 0, 0], rate=0.5).x.round(2).tolist()
+        [0.93, 0.48]
     """
     POSITIVE.check("rate", rate)
     NOT_NEGATIVE.check("ridge", ridge)
