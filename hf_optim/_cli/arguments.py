@@ -56,7 +56,7 @@ class FusionArguments(RecipeArguments):
 def parse_recipe(argv: list[str], recipe: str, classes: tuple[type, ...], prog: str | None = None) -> Any:
     """An instance of each class. Flags override the YAML file."""
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("config", *keys_that_replace_demo(classes)):
+    for name in ("config", *_keys_that_replace_demo(classes)):
         early.add_argument(f"--{name}", f"--{name.replace('_', '-')}")
     given, rest = early.parse_known_args(argv)
     named = {name: value for name, value in vars(given).items() if value is not None}
@@ -71,7 +71,7 @@ def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: 
 
     A shipped recipe's demo file stands in for it, unless the `given` keys name both the data and any model.
     """
-    if config is None and recipe in RECIPES and not set(keys_that_replace_demo(classes)) <= set(given):
+    if config is None and recipe in RECIPES and not set(_keys_that_replace_demo(classes)) <= set(given):
         config = demo_file(recipe)
     settings = {} if config is None else read_yaml(Path(str(config)))
     check_keys(settings, [*keys_of(classes), "env"], str(config))
@@ -113,7 +113,7 @@ def keys_of(classes: tuple[type, ...]) -> list[str]:
     return [entry.name for cls in classes for entry in fields(cls) if entry.init]
 
 
-def keys_that_replace_demo(classes: tuple[type, ...]) -> list[str]:
+def _keys_that_replace_demo(classes: tuple[type, ...]) -> list[str]:
     return ["model_name_or_path"] * (ModelConfig in classes) + ["dataset_name"]
 
 

@@ -37,12 +37,12 @@ def main() -> None:
 
 def launch(command: Callable[[list[str]], None]) -> None:
     """Run a command's `main` on this process's arguments."""
-    use_all_cores()
+    _use_all_cores()
     with plain_errors():
         command(sys.argv[1:])
 
 
-def use_all_cores() -> None:
+def _use_all_cores() -> None:
     """Undo the single thread that `accelerate launch` gives a lone CPU process when nobody asked for it."""
     if os.environ.get("OMP_NUM_THREADS") != "1" or int(os.environ.get("WORLD_SIZE", "1")) > 1:
         return

@@ -27,7 +27,7 @@ class _Lines(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         best = args.metric_for_best_model and f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
         values = [f"{name} {logs[name]:.4g}" for name in dict.fromkeys((*_SHOWN, best)) if logs.get(name) is not None]
-        if values and state.is_world_process_zero:
+        if values and state.is_world_process_zero and "train_runtime" not in logs:
             tqdm.write(f"Step {state.global_step}: {', '.join(values)}")
 
 

@@ -13,7 +13,6 @@ from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig
 
 from hf_optim._cli.arguments import DataArguments, RecipeArguments, parse_recipe
-from hf_optim._cli.main import use_all_cores  # noqa: F401
 from hf_optim._cli.progress import show_briefly
 from hf_optim._cli.resuming import checkpoint_to_resume, run_key
 from hf_optim._shards import is_sharded

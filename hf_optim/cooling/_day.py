@@ -82,7 +82,7 @@ def simulate(
     site = Simulation(plant=plant, workload=workload, temperature_limit=temperature_limit, episode_steps=None)
     controller.reset(site.layout)
     observations, actions, transitions = [site.reset(np.random.default_rng(0))], [], []
-    for _ in trange(site.episode_steps, desc="Simulating", delay=2, disable=not progress):
+    for _ in trange(site.episode_steps, desc="Simulating", delay=2, mininterval=1, leave=False, disable=not progress):
         actions.append(np.array(controller.act(observations[-1]), dtype=np.float32))
         transitions.append(site.step(actions[-1]))
         observations.append(transitions[-1].observation)

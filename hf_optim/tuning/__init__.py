@@ -56,7 +56,11 @@ _HOME = {
     "tune_freeze_thaw": "_tune_freeze_thaw",
     "tune_max_ucb": "_tune_max_ucb",
 }
-_NEEDS = {"_curves": "scipy", "_estimators": "sklearn", "_freeze_thaw": "scipy", "_tune_freeze_thaw": "scipy"}
+_NEEDS = {
+    **dict.fromkeys(("_curves", "_freeze_thaw", "_tune_freeze_thaw"), "scipy"),
+    "_estimators": "sklearn",
+    "_tune_max_ucb": "optuna",
+}
 
 
 def __getattr__(name: str) -> Any:

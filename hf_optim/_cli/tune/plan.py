@@ -10,6 +10,7 @@ from hf_optim._cli.arguments import check_keys, demo_file, read_yaml
 from hf_optim._cli.commands import tunable_recipes
 from hf_optim._cli.tune.conclusion import conclude
 from hf_optim._cli.tune.recipe import TunableRecipe
+from hf_optim._files import shipped
 from hf_optim._logging import get_logger
 from hf_optim._options import one_of
 from hf_optim.tuning._metric import metric_settings
@@ -102,9 +103,8 @@ def _utility(entry: Mapping[str, Any], folder: Path) -> Utility:
     FORM.check("form", form := entry.get("form", "linear"))
     source = str(entry["choices"])
     choices = tuning.ask_choices(path=folder / "choices.csv") if source == "ask" else tuning.read_choices(source)
-    print(
-        f"With s the share of the budget spent, your utility is {(utility := tuning.fit_utility(choices, form=form))}"
-    )
+    utility = tuning.fit_utility(choices, form=form)
+    print(f"With s the share of the budget spent, your utility is {utility}")
     return utility
 
 
@@ -155,7 +155,7 @@ def _warn_of_unlike_losses(plan: Mapping[str, Any], losses_differ: bool) -> None
 
 def _require(plan: Mapping[str, Any], keys: list[str], file: str) -> None:
     if missing := [key for key in keys if plan.get(key) is None]:
-        raise ValueError(f"{file} lacks `{missing[0]}`. recipes/configs/tune_*.yaml are examples.")
+        raise ValueError(f"{file} lacks `{missing[0]}`. {shipped('recipes') / 'configs/tune_*.yaml'} are examples.")
 
 
 def _mapping(plan: Mapping[str, Any], key: str) -> Mapping[str, Any]:

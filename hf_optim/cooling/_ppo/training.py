@@ -110,7 +110,8 @@ def train_policy(
 def _take_turns(learners: dict[str, Learner], settings: dict[str, Any], folder: Path | None, progress: bool) -> None:
     size = ROLLOUT_STEPS * settings["num_envs"]
     total, first = math.ceil(settings["steps"] / size), resume(folder, learners, settings) if folder else 0
-    with tqdm(desc="Training", total=total * size, initial=first * size, unit_scale=True, disable=not progress) as bar:
+    style: dict[str, Any] = {"desc": "Training", "unit": " steps", "unit_scale": True, "disable": not progress}
+    with tqdm(total=total * size, initial=first * size, **style) as bar:
         for done in range(first, total, _ROLLOUTS_A_TURN):
             rollouts = min(_ROLLOUTS_A_TURN, total - done)
             # A turn depends on nothing but the weights, the moments and its seed, so no other state needs saving.
