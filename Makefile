@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-offline lint gpu
+.PHONY: demo test test-offline test-oldest lint docs gpu
 
 demo: $(READY)
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no recipes/infifpo.py
@@ -12,6 +12,16 @@ test: $(READY)
 
 test-offline: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 -q -m "not real_models"
+
+# Every dependency at its lower bound.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) .ci/oldest.py > .venv-oldest/constraints.txt
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/constraints.txt -e ".[dev]"
+	.venv-oldest/bin/pytest -n 2 -q
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # With the environment's own Python, whose torch matches its driver.
 gpu:
