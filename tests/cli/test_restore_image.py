@@ -1,7 +1,5 @@
 import json
-import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -196,12 +194,6 @@ def test_a_killed_run_repeats_no_finished_pass(restore, monkeypatch):
         restore(flags)
     restore(flags)
     assert len(calls) == 5 and np.array_equal(pixels("out/photo_deblur.png"), expected)
-
-
-def test_an_answer_stored_in_version_1_is_read(cache_dir):
-    shutil.copytree(Path(__file__).with_name("denoised_v1"), cache_dir / "denoised" / "v1" / "key")
-    denoiser = prior.Remembering(SimpleNamespace(min_sigma=0), "key")
-    assert denoiser(torch.ones(1, 1, 2), 0.5).tolist() == [[[0.75, 0.75]]]
 
 
 def test_pickles_and_latent_models_are_refused(restore, tmp_path):

@@ -1,13 +1,13 @@
 import random
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 from hf_optim.cooling import FixedSetpoints, TreePolicy, Workload, explain, generate_workload, simulate
-from hf_optim.cooling._explaining._guard import is_grounded, numbers_in, sentences
+from hf_optim.cooling._explaining.guard import is_grounded, numbers_in, sentences
 from tests import tiny
+from tests.formats import FIXTURES
 
 AGENTS = ["control", "sensor", "maintenance", "display"]
 KNOWN = numbers_in(["Group 1 of cabinet 2 is at 47.2 °C, 2.8 K under 50 °C.", "-3.0 °C, 14.4 kW, 27.5 psi, 40.0 %."])
@@ -21,7 +21,7 @@ def workload(cabinets=2):
 
 @pytest.fixture(scope="module")
 def tree():
-    return TreePolicy.from_pretrained(Path(__file__).with_name("tree_policy_v1"))
+    return TreePolicy.from_pretrained(FIXTURES / "cooling_trees_v1")
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -14,8 +13,9 @@ from hf_optim.cooling._ppo.actor import Actor
 from hf_optim.cooling._ppo.learner import Learner, Seat
 from hf_optim.cooling._simulation import Simulation
 from tests.cli import hub
+from tests.formats import FIXTURES
 
-FIXTURE = Path(__file__).parent / "fixtures" / "policy_v1"
+FIXTURE = FIXTURES / "cooling_policy_v1"
 KINDS = ["shared", "per_unit", "central"]
 STEADY = Workload(np.full((60, 2, 3), [50.0, 60.0, 70.0]), np.full(60, 10.0))
 TINY = {"workload": STEADY, "steps": 64, "num_envs": 2, "hidden_size": 4, "progress": False}
@@ -164,7 +164,8 @@ def test_a_killed_training_resumes_to_the_same_policy(tmp_path, monkeypatch):
 
 
 def test_an_output_dir_with_other_work_is_refused(tmp_path):
-    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    for fixture in (FIXTURE, FIXTURES / "cooling_training_v1"):
+        shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
     with pytest.raises(ValueError, match="`seed` is 0, not 1"):
         train_policy(output_dir=tmp_path, seed=1, **TINY)
     with pytest.raises(ValueError, match="`workload` is"):
@@ -198,14 +199,6 @@ def test_a_saved_policy_acts_the_same(kind, tmp_path):
     policy = random_policy(kind, Layout(3, 2))
     policy.save_pretrained(tmp_path)
     assert same_actions(policy, Policy.from_pretrained(str(tmp_path)))
-
-
-def test_the_first_formats_still_open(tmp_path):
-    policy = Policy.from_pretrained(FIXTURE)
-    action = policy.act(observations(policy.layout))
-    np.testing.assert_allclose(action[[0, 1, 2, -1]], [0.00253, -0.04717, -0.80121, 0.04799], atol=1e-5)
-    shutil.copy(FIXTURE / "checkpoint.safetensors", tmp_path)
-    assert same_actions(train_policy(output_dir=tmp_path, **TINY), policy)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,13 +18,14 @@ from hf_optim.cooling import (
     simulate,
 )
 from hf_optim.cooling._layout import LOADS, Layout
-from hf_optim.cooling._trees import _distilling
-from hf_optim.cooling._trees._features import features
-from hf_optim.cooling._trees._fitting import Fit
-from hf_optim.cooling._trees._policy import Score
+from hf_optim.cooling._trees import distilling
+from hf_optim.cooling._trees.features import features
+from hf_optim.cooling._trees.fitting import Fit
+from hf_optim.cooling._trees.policy import Score
 from tests.cli.hub import serve
+from tests.formats import FIXTURES
 
-FIXTURE = Path(__file__).with_name("tree_policy_v1")
+FIXTURE = FIXTURES / "cooling_trees_v1"
 WORKLOAD = generate_workload(2, seed=1)
 SHORT = Workload(WORKLOAD.loads[:200], WORKLOAD.wet_bulb[:200])
 # One cabinet: temperatures, loads, supply and cold water; then its tower.
@@ -101,7 +101,7 @@ def test_caution_moves_uncertain_leaves_to_the_colder_side():
 
 def test_selection_pays_up_to_two_percent_for_the_limit():
     ranked = [Score(101, 0.01), Score(101.9, 0.0), Score(100, 0.02), Score(102.5, 0.0), Score(90, 0.0)]
-    assert sorted(ranked[2:] + ranked[:2], key=lambda score: _distilling._distance(score, Score(100, 0.01))) == ranked
+    assert sorted(ranked[2:] + ranked[:2], key=lambda score: distilling._distance(score, Score(100, 0.01))) == ranked
 
 
 def test_decision_trees_choose_among_levels():
@@ -122,8 +122,8 @@ def test_fidelity_comes_from_the_end_which_is_never_fitted():
 
 
 def test_later_rounds_label_the_states_that_the_trees_reach(monkeypatch):
-    seen, samples = [], _distilling._samples
-    monkeypatch.setattr(_distilling, "_samples", lambda *given: seen.append(given[1]) or samples(*given))
+    seen, samples = [], distilling._samples
+    monkeypatch.setattr(distilling, "_samples", lambda *given: seen.append(given[1]) or samples(*given))
     teacher = Switch()
     quickly(teacher, rounds=2, levels=2, steps=100)
     own, relabelled = seen[-1]
@@ -134,12 +134,12 @@ def test_later_rounds_label_the_states_that_the_trees_reach(monkeypatch):
 
 
 def test_the_round_closest_in_closed_loop_is_returned(monkeypatch):
-    pressures, fit = iter([36.0, 30.5, 26.0]), _distilling.Fit
+    pressures, fit = iter([36.0, 30.5, 26.0]), distilling.Fit
 
     def spoiled(name, table, values, **options):
         return fit(name, table, np.full_like(values, next(pressures)) if name == "pressure" else values, **options)
 
-    monkeypatch.setattr(_distilling, "Fit", spoiled)
+    monkeypatch.setattr(distilling, "Fit", spoiled)
     assert "30.5 psi" in quickly(FixedSetpoints(pressure=30), rounds=3, steps=50).rules()
 
 

@@ -13,11 +13,9 @@ from torch import nn
 from hf_optim.optim._names import gradient_optimizers
 from tests import tiny
 from tests.optim.cases import CASES, MAIN, Bowl, assert_equal, bowl_loss, over, run, through_a_file
-from tests.processes import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 IDS = torch.randint(300, (4, 12), generator=torch.Generator().manual_seed(0))
-STORED = torch.load(ROOT / "tests" / "optim" / "states_v1.pt", weights_only=True)
 
 
 def test_every_optimizer_has_a_case():
@@ -93,16 +91,6 @@ def test_a_resumed_run_equals_the_unbroken_one_bit_for_bit(case, dtype):
     assert_equal(optimizer.state_dict(), saved[1])
     torch.manual_seed(123)
     assert_equal(run(model, optimizer, range(5, 10), scheduler), expected)
-
-
-@over({name: case for name, case in MAIN.items() if case.name in STORED})
-def test_a_state_of_version_1_still_continues_its_run(case):
-    stored = STORED[case.name]
-    model = Bowl(torch.float32, stored["shapes"])
-    model.load_state_dict(stored["model"])
-    optimizer = case.build(model)
-    optimizer.load_state_dict(stored["optimizer"])
-    torch.testing.assert_close(run(model, optimizer, [4]), stored["next"])
 
 
 @over(MAIN)

@@ -9,7 +9,6 @@ from hf_optim.optim._pazo import preconditioners as _preconditioners
 from hf_optim.optim._pazo.preconditioners import PRECONDITIONERS
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, through_a_file
-from tests.processes import ROOT
 
 ALL = pytest.mark.parametrize("preconditioner", PRECONDITIONERS)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -241,16 +240,6 @@ def test_a_resumed_run_equals_the_unbroken_one(preconditioner, dtype):
     assert_equal(run(later, resumed, range(23, 28)), run(model, optimizer, range(23, 28)))
     held = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
     assert bool(held) == (preconditioner in ("element", "hizoo"))
-
-
-@ALL
-def test_a_state_of_version_1_still_continues_its_run(preconditioner):
-    stored = torch.load(ROOT / "tests" / "optim" / "states_v1.pt", weights_only=True)[f"pazo {preconditioner}"]
-    model = Bowl(torch.float64, stored["shapes"])
-    model.load_state_dict(stored["model"])
-    optimizer = PaZO(model)
-    optimizer.load_state_dict(stored["optimizer"])
-    torch.testing.assert_close(run(model, optimizer, [24]), stored["next"])
 
 
 def test_a_non_finite_loss_is_reported_and_changes_nothing():

@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -8,27 +7,14 @@ from markdown_it import MarkdownIt
 
 from hf_optim.reporting import _card
 from hf_optim.reporting._record import RunRecord
+from tests.formats import FIXTURES
 
-VERSION_1 = Path(__file__).parent / "record_v1"
+VERSION_1 = FIXTURES / "run_record_v1"
 
 
 @pytest.fixture(autouse=True)
 def licences(monkeypatch):
     monkeypatch.setattr(_card, "_licence", lambda model: "apache-2.0")
-
-
-def test_a_version_1_record_opens_and_fills_a_card(tmp_path):
-    record = RunRecord.load(VERSION_1)
-    _card.write_card(tmp_path, record, repo_id="someone/fused")
-    card = ModelCard.load(tmp_path / "README.md")
-    assert (card.data.base_model, card.data.datasets) == ("org/pivot", ["org/pairs"])
-    assert {result.metric_type: result.metric_value for result in card.data.eval_results}["preference_accuracy"] == 0.75
-    for expected in (
-        "| Source | [org/source](https://huggingface.co/org/source) | apache-2.0 |",
-        "| 0.5 | 0.75 |",
-        "trl 1.20.0",
-    ):
-        assert expected in card.text
 
 
 def test_results_of_earlier_weights_stay_out_of_the_metadata(tmp_path):

@@ -1,17 +1,17 @@
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from hf_optim.tuning._curves import Curves, TransformerSampler, _training
-from hf_optim.tuning._curves._network import CurveNetwork
-from hf_optim.tuning._curves._tasks import _shapes, mix_configs, mix_tasks, mixup, on_one_pool, synthetic
+from hf_optim.tuning._curves.network import CurveNetwork
+from hf_optim.tuning._curves.tasks import _shapes, mix_configs, mix_tasks, mixup, on_one_pool, synthetic
 from hf_optim.tuning._freeze_thaw import FreezeThaw
+from tests.formats import FIXTURES
 
-FIXTURE = Path(__file__).parent / "curve_sampler_v1"
+FIXTURE = FIXTURES / "curve_sampler_v1"
 TINY = {"hidden_size": 16, "layers": 1, "bins": 16}
 POOL = np.linspace(0, 1, 12)[:, None]
 
@@ -125,11 +125,6 @@ def test_an_interrupted_fit_resumes_exactly_and_leaves_the_global_generator_alon
 
     whole.save_pretrained(tmp_path / "saved")
     np.testing.assert_array_equal(samples(TransformerSampler.from_pretrained(tmp_path / "saved")), samples(whole))
-
-
-def test_the_first_format_still_opens_and_predicts_the_rise_that_it_was_fitted_to():
-    mean, _ = TransformerSampler.from_pretrained(FIXTURE).forecast(*begun(slope(1), [])).moments()
-    np.testing.assert_allclose(mean[2:10], slope(1).scores[2:10], atol=0.06)
 
 
 def test_bad_folders_are_refused(tmp_path):

@@ -1,11 +1,9 @@
 """Studies of a stock Trainer with a tiny network that has dropout."""
 
 import errno
-import json
 import shutil
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
 import pytest
 import torch
@@ -210,12 +208,7 @@ def test_training_anew_stays_within_the_budget(build, tmp_path, monkeypatch):
     assert tune_freeze_thaw(build, SPACE, tmp_path, budget=6).spent == 6
 
 
-def test_version_1_of_the_journal_opens(tmp_path):
-    folder = Path(__file__).with_name("study_v1")
-    study = Study.load(folder)
-    assert (study.spent, study.best.segment, study.curves.scores.shape) == (3, 2, (2, 2))
-    content = json.loads((folder / "study.json").read_text())
-    for text, message in ((json.dumps({**content, "format_version": 2}), "later version"), ("{", "damaged")):
-        (tmp_path / "study.json").write_text(text)
-        with pytest.raises(ValueError, match=message):
-            Study.load(tmp_path)
+def test_a_damaged_journal_is_refused(tmp_path):
+    (tmp_path / "study.json").write_text("{")
+    with pytest.raises(ValueError, match="damaged"):
+        Study.load(tmp_path)

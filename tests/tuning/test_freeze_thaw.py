@@ -1,7 +1,6 @@
 import json
 import math
 from dataclasses import astuple
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -233,14 +232,6 @@ def test_a_state_replaces_what_was_told_and_keeps_failures():
         restored.tell(3, 0.5)
 
 
-def test_version_1_of_the_state_opens():
-    state, search = (
-        json.loads(Path(__file__).with_name("freeze_thaw_v1.json").read_text()),
-        FreezeThaw([[0], [1]], 2, 9),
-    )
-    search.load_state_dict(state)
-    assert (search.spent, search.best.score, search.ask()) == (2, 0.5, 0)
-    with pytest.raises(ValueError, match="later version"):
-        search.load_state_dict({**state, "format_version": 2})
+def test_the_state_of_another_search_is_refused():
     with pytest.raises(ValueError, match="differs in `configs`"):
-        FreezeThaw([[1], [0]], 2, 9).load_state_dict(state)
+        FreezeThaw([[1], [0]], 2, 9).load_state_dict(FreezeThaw([[0], [1]], 2, 9).state_dict())

@@ -3,7 +3,6 @@ import math
 import random
 from collections import Counter
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 
@@ -83,15 +82,9 @@ def test_a_restored_bandit_goes_on_alike():
     assert play(restored, noisy(3), 50) == play(bandit, noisy(3), 50) and restored.best == bandit.best
 
 
-def test_version_1_of_the_state_opens():
-    """It was saved after five pulls of the worked example."""
-    state, bandit = json.loads(Path(__file__).with_name("max_ucb_v1.json").read_text()), MaxUCB(3)
-    bandit.load_state_dict(state)
-    assert play(bandit, [0.9, 0.8, 0.1].__getitem__, 9) == [0, 1, 0, 2, 0, 0, 1, 0, 0]
-    with pytest.raises(ValueError, match="later version"):
-        bandit.load_state_dict({**state, "format_version": 2})
+def test_the_state_of_another_bandit_is_refused():
     with pytest.raises(ValueError, match="those options"):
-        MaxUCB(4).load_state_dict(state)
+        MaxUCB(4).load_state_dict(MaxUCB(3).state_dict())
 
 
 @pytest.mark.parametrize(

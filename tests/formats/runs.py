@@ -1,0 +1,181 @@
+"""The runs that wrote the fixtures. Each starts in a folder that holds a copy of `model`, and uses relative paths.
+
+A fixture is found again only by the run that wrote it, so add runs for a new version and leave these as they are.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+from datasets import Dataset
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+import hf_optim
+from hf_optim._files import cache_root
+from hf_optim.synthesis import Server, judge_responses, sample_responses
+from hf_optim.trainers._preference.reference import InitialPolicy
+from tests.formats import FIXTURES
+
+HERE = Path(__file__).parent
+PAIRS = [
+    {"prompt": "the cat", "chosen": " sees a bird", "rejected": " and"},
+    {"prompt": "a dog", "chosen": " finds the river", "rejected": " red red"},
+    {"prompt": "the small bird", "chosen": " likes a house", "rejected": " today the"},
+]
+PROBLEMS = [{"prompt": "the cat", "answer": "4"}, {"prompt": "a red dog", "answer": "7"}]
+TRAINING = {
+    **{"output_dir": "out", "use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True},
+    **{"max_steps": 4, "per_device_train_batch_size": 1, "learning_rate": 0.01, "save_strategy": "no"},
+    "train_sampling_strategy": "sequential",
+}
+
+
+def restore(name, destination="."):
+    return Path(shutil.copytree(FIXTURES / name, destination, dirs_exist_ok=True))
+
+
+def write_rows(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def language_model():
+    return AutoModelForCausalLM.from_pretrained("model"), AutoTokenizer.from_pretrained("model")
+
+
+def filled(module):
+    """With weights that no generator of random numbers has touched, and that every processor computes alike."""
+    for weight in module.parameters():
+        weight.data = (torch.arange(weight.numel()) * 7 % 13 - 6).view(weight.shape) / 16
+    return module
+
+
+def scores(command):
+    command("evaluate", "model", "--no_card", "--output", "e.json", "--preferences", write_rows("p.jsonl", PAIRS))
+    return json.loads(Path("e.json").read_text())["results"][0]
+
+
+def samples():
+    conversation = [{"role": "user", "content": "the cat"}]
+    local = sample_responses("model", ["the cat", "a dog"], num_responses=2, max_new_tokens=3, top_p=0.9, seed=1)
+    return local, sample_responses(Server("http://127.0.0.1/v1", "served"), [conversation], max_new_tokens=3)
+
+
+def reward_model():
+    model = AutoModelForSequenceClassification.from_pretrained("model", num_labels=1).eval()
+    filled(model.score)
+    return model
+
+
+def rewards(model):
+    rows = [{**row, "completion": " \\boxed{4}"} for row in PROBLEMS]
+    judge = hf_optim.SourceModel(model, processing_class=AutoTokenizer.from_pretrained("model"))
+    return judge_responses(rows, "math"), judge_responses(rows, judge)
+
+
+def tasks(command):
+    task = {"task": "own", "dataset_path": "json", "test_split": "test", "output_type": "multiple_choice"}
+    task["dataset_kwargs"] = {"data_files": {"test": write_rows("p.jsonl", PAIRS)}, "cache_dir": "datasets"}
+    task |= {"doc_to_text": "prompt", "doc_to_target": 0, "doc_to_choice": "{{[chosen, rejected]}}"}
+    task |= {
+        "target_delimiter": "",
+        "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
+    }
+    Path("tasks").mkdir()
+    Path("tasks", "own.yaml").write_bytes(yaml.safe_dump(task).encode())
+    command("evaluate", "model", "--no_card", "--output", "e.json", "--tasks", "own", "--include_path", "tasks")
+    return json.loads(Path("e.json").read_text())["results"][0]
+
+
+def edited_model():
+    """Its weights match no checkpoint, so as a reference they are saved to the cache."""
+    model = language_model()[0]
+    model.model.norm.weight.data /= 2
+    return model
+
+
+def initial_policy(model, engine):
+    return InitialPolicy(model, engine, cache_root(), Path("out"))
+
+
+def stages(command):
+    settings = {"model_name_or_path": "model", "source_models": [{"model": "model", "name": "source"}], **TRAINING}
+    settings |= {"dataset_name": write_rows("problems.jsonl", PROBLEMS), "stages": ["sample", "judge"]}
+    settings |= {"source_num_responses": 1, "pivot_num_responses": 1, "max_new_tokens": 2}
+    Path("run.yaml").write_text(yaml.safe_dump(settings))
+    return command("infifpo_pipeline", "--config", "run.yaml")
+
+
+def pro_trainer(**changes):
+    args = hf_optim.PROConfig(**TRAINING | changes)
+    return hf_optim.PROTrainer("model", args=args, train_dataset=Dataset.from_list(PAIRS))
+
+
+def constrained_trainer(**changes):
+    new, kept = (
+        Dataset.from_list([{"prompt": row["prompt"], "completion": row[side]} for row in PAIRS])
+        for side in ("chosen", "rejected")
+    )
+    args = hf_optim.ConstrainedConfig(**TRAINING | changes)
+    return hf_optim.ConstrainedTrainer("model", args=args, train_dataset=new, retained_dataset=kept)
+
+
+def mat_agent_trainer(**changes):
+    """Its fourth step lies within its second interval."""
+    features = (torch.arange(24) * 5 % 11 - 5).view(6, 4) / 4
+    rows = [{"features": row, "labels": (row[:2] > 0).float()} for row in features]
+    options = {"augmentations": ["none"], "optimizers": ["adamw", "sgd"], "losses": ["bce", "focal"]}
+    options |= {"schedules": ["constant", "linear"], "decision_steps": 3, "max_steps": 9}
+    args = hf_optim.MATAgentConfig(**TRAINING | options | changes)
+    return hf_optim.MATAgentTrainer(filled(nn.Sequential(nn.Linear(4, 2))), args, train_dataset=rows, eval_dataset=rows)
+
+
+def rank_parts():
+    model = filled(nn.Linear(2, 2))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.125)
+    return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+
+
+def rank_step(model, optimizer, scheduler):
+    optimizer.zero_grad()
+    model(torch.tensor([1.0, -2.0])).square().sum().backward()
+    optimizer.step()
+    scheduler.step()
+
+
+def curve_fit():
+    from hf_optim.tuning import TransformerSampler
+
+    sizes = {"dimensions": 1, "hidden_size": 4, "layers": 1, "bins": 4}
+    return TransformerSampler.fit(**sizes, steps=3, checkpoint_path="fit.safetensors", progress=False)
+
+
+def cooling_training():
+    from hf_optim.cooling import Workload, train_policy
+
+    workload = Workload(np.full((60, 2, 3), [50.0, 60.0, 70.0]), np.full(60, 10.0))
+    return train_policy(workload=workload, steps=64, num_envs=2, hidden_size=4, output_dir="out", progress=False)
+
+
+def ranking(command):
+    Path("wins.csv").write_text("model,a,b\na,,0.75\nb,0.25,\n")
+    command("rank_models", "--dataset_name", "wins.csv", "--output_dir", "out")
+    return Path("out", "ranking.json")
+
+
+def example_order(command):
+    rows = [{"prompt": prompt, "completion": " sees a house"} for prompt in ("cat", "dog", "bird", "a cat", "a dog")]
+    flags = "--examples", write_rows("mine.jsonl", rows[:2]), "--dataset_name", write_rows("rows.jsonl", rows[2:])
+    sizes = "--random_orders", 1, "--search_rows", 1, "--held_out_rows", 2
+    command("order_examples", "--model_name_or_path", "model", "--output_dir", "out", *flags, *sizes)
+    return Path("out", "results.json")
+
+
+def cooling_comparison(command):
+    Path("day.csv").write_text("time_s,cdu1_kw,wet_bulb_c\n" + "".join(f"{15 * n},400,10\n" for n in range(4)))
+    command("cooling", "--workload", "day.csv", "--output_dir", "out", "--policy", restore("cooling_trees_v1", "tree"))
+    return Path("out", "comparison.json")

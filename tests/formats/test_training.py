@@ -1,0 +1,119 @@
+"""What a training run of an earlier release left is read, and goes on."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from torch.testing import assert_close
+from transformers import TrainerCallback
+
+from hf_optim import InfiFPOConfig, InfiFPOTrainer, PaZO, load_feedback
+from hf_optim._cli.stages import read_rows
+from hf_optim.reporting import _card
+from hf_optim.reporting._card_results import publish_evaluation
+from hf_optim.reporting._record import RunRecord
+from hf_optim.reporting._results import Evaluation
+from hf_optim.trainers._rank_state import load_rank_state
+from tests import tiny
+from tests.formats import FIXTURES, runs
+from tests.optim import cases
+
+STATES = torch.load(FIXTURES / "optimizer_state_v1" / "states.pt", weights_only=True)
+
+
+@pytest.fixture(autouse=True)
+def no_look_up_of_licences(monkeypatch):
+    monkeypatch.setattr(_card, "_licence", lambda model: "apache-2.0")
+
+
+def test_a_run_record_fills_a_card(tmp_path):
+    record = RunRecord.load(FIXTURES / "run_record_v1")
+    _card.write_card(tmp_path, record, repo_id="someone/fused")
+    card = ModelCard.load(tmp_path / "README.md")
+    assert (card.data.base_model, card.data.datasets) == ("org/pivot", ["org/pairs"])
+    assert {result.metric_type: result.metric_value for result in card.data.eval_results}["preference_accuracy"] == 0.75
+    source = "| Source | [org/source](https://huggingface.co/org/source) | apache-2.0 |"
+    for expected in (source, "| 0.5 | 0.75 |", "| Schedule | linear |", "trl 1.20.0"):
+        assert expected in card.text
+
+
+def test_an_evaluation_still_belongs_to_its_weights():
+    folder = runs.restore("evaluation_v1", "model")
+    evaluation = Evaluation.of(folder)
+    (result,) = evaluation.results
+    assert (result.after, result.before, result.change) == ((0.5, 0.25, 0.75), (0.25, 0.1, 0.5), (0.25, None, None))
+    publish_evaluation(folder, evaluation)
+    card = (folder / "README.md").read_text()
+    assert "50.0% (25.0 to 75.0)" in card and "-75.0% tokens" in card
+    assert Evaluation.of(folder) == evaluation
+
+
+class Steps(TrainerCallback, list):
+    def on_step_end(self, args, state, control, **kwargs):
+        self.append(state.global_step)
+
+
+@pytest.mark.parametrize(
+    ("build", "checkpoint", "remaining"),
+    [
+        (runs.pro_trainer, "checkpoint_v1/pro", [3, 4]),
+        (runs.constrained_trainer, "checkpoint_v1/constrained", [3, 4]),
+        (runs.mat_agent_trainer, "mat_agent_v1", [5, 6, 7, 8, 9]),
+    ],
+    ids=["pro", "constrained", "mat_agent"],
+)
+def test_a_checkpoint_ends_as_an_unbroken_run_does(build, checkpoint, remaining, warned):
+    (whole := build()).train()
+    resumed, steps = build(), Steps()
+    resumed.add_callback(steps)
+    resumed.train(runs.restore(checkpoint, "earlier"))
+    assert steps == remaining and not warned("Resuming with another")
+    assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), atol=1e-4, rtol=0)
+    assert getattr(resumed, "decisions", []) == [pytest.approx(d, abs=1e-4) for d in getattr(whole, "decisions", [])]
+
+
+@pytest.mark.filterwarnings("ignore:PaZO goes on with")
+@pytest.mark.parametrize("name", STATES)
+def test_an_optimizer_state_continues_its_run(name):
+    stored, is_pazo = STATES[name], name.startswith("pazo")
+    model = cases.Bowl(torch.float64 if is_pazo else torch.float32, stored["shapes"])
+    model.load_state_dict(stored["model"])
+    optimizer = PaZO(model) if is_pazo else next(case for case in cases.MAIN.values() if case.name == name).build(model)
+    optimizer.load_state_dict(stored["optimizer"])
+    if is_pazo:
+        optimizer.step(lambda: model(24))
+    else:
+        cases.run(model, optimizer, [4])
+    assert_close(tiny.weights(model), stored["next"])
+
+
+def test_a_ranks_state_continues_its_run():
+    whole, resumed = runs.rank_parts(), runs.rank_parts()
+    load_rank_state(FIXTURES / "rank_state_v1" / "rank_0_of_2.pt", *resumed)
+    for parts in (whole, whole, whole, resumed, resumed):
+        runs.rank_step(*parts)
+    assert_close(resumed[0].state_dict(), whole[0].state_dict())
+
+
+def test_finished_stages_are_not_run_again(hf_optim):
+    runs.restore("stages_v1", "out")
+    printed = runs.stages(hf_optim)
+    assert "Stage sample: done before" in printed and "Stage judge: done before" in printed
+    rows = read_rows(Path("out/_stages/judge/train.jsonl"))
+    assert [(row["model"], row["answer"], row["reward"]) for row in rows] == [
+        (model, answer, 0) for model in ("source", "pivot") for answer in "47"
+    ]
+
+
+def test_scored_data_trains_without_its_sources():
+    rows, (model, tokenizer) = load_feedback(FIXTURES / "scored_data_v1" / "train.parquet"), runs.language_model()
+    for row, side in zip(rows, ("chosen", "rejected", "chosen"), strict=True):
+        logp, size = tiny.naive_text_logp(model, tokenizer, row["prompt"], row[side])
+        stored = *row[f"fuse_{side}_logps"], *row[f"fuse_mean_{side}_logps"], row[f"ref_{side}_logps"]
+        assert stored == pytest.approx((logp.item(), logp.item() / size, logp.item()), abs=1e-4)
+    trainer = InfiFPOTrainer("model", args=InfiFPOConfig(**runs.TRAINING | {"max_steps": 1}), train_dataset=rows)
+    assert trainer.train().training_loss == pytest.approx(0.6931, abs=1e-3)  # the source is the pivot
+    trainer.save_model("saved")
+    assert json.loads(Path("saved/hf_optim_run.json").read_text())["details"]["sources"][0]["name"] == "source"

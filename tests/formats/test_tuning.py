@@ -1,0 +1,63 @@
+"""Studies, searchers and curve samplers of an earlier release."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from hf_optim.tuning import Choice, Curves, FreezeThaw, MaxUCB, Study, TransformerSampler, read_choices
+from tests.formats import FIXTURES, runs
+
+
+def state(name):
+    return json.loads((FIXTURES / name / "state.json").read_text())
+
+
+def test_a_study():
+    study = Study.load(FIXTURES / "study_v1")
+    assert (study.spent, study.best.segment, study.best.params) == (3, 2, {"learning_rate": 0.03})
+    np.testing.assert_allclose(study.curves.scores, [[0.3796, np.nan], [0.7430, 0.8766]], atol=1e-4)
+
+
+def test_a_freeze_thaw_search_goes_on():
+    search = FreezeThaw([[0], [1]], 2, 9)
+    search.load_state_dict(state("freeze_thaw_v1"))
+    assert (search.spent, search.best.score, search.ask()) == (2, 0.5, 0)
+
+
+def test_a_bandit_goes_on():
+    """It was saved after five pulls."""
+    bandit, arms = MaxUCB(3), []
+    bandit.load_state_dict(state("max_ucb_v1"))
+    for _ in range(9):
+        arms.append(bandit.ask())
+        bandit.tell(arms[-1], [0.9, 0.8, 0.1][arms[-1]])
+    assert arms == [0, 1, 0, 2, 0, 0, 1, 0, 0]
+
+
+def test_a_curve_sampler_predicts_the_rise_that_it_was_fitted_to():
+    pool = np.linspace(0, 1, 12)[:, None]
+    sampler = TransformerSampler.from_pretrained(FIXTURES / "curve_sampler_v1")
+    mean, _ = sampler.forecast(Curves(pool, np.full((12, 3), np.nan), 0.5), np.array([], dtype=int)).moments()
+    np.testing.assert_allclose(mean[2:10], 0.5 + 0.8 * (pool[2:10] - 0.5) * np.linspace(0.6, 1, 3), atol=0.06)
+
+
+def test_a_fit_takes_only_its_last_step():
+    """It was stopped after two of three."""
+    runs.restore("curve_fit_v1")
+    before, steps = {key: tensor.clone() for key, tensor in load_file("fit.safetensors").items()}, []
+    with register_optimizer_step_post_hook(lambda *args: steps.append(1)):
+        runs.curve_fit()
+    after = load_file("fit.safetensors")
+    counts = [max(value for key, value in stored.items() if key.endswith("/step")) for stored in (before, after)]
+    assert len(steps) == 1 and counts == [2, 3]
+    for key in (key for key in before if key.startswith("network/")):
+        torch.testing.assert_close(after[key], before[key], atol=0.003, rtol=0)  # Adam's peak rate
+
+
+def test_saved_choices():
+    Path("choices.csv").write_text("preferred_spent,preferred_score,rejected_spent,rejected_score\n0.1,0.6,0.9,0.7\n")
+    assert read_choices("choices.csv") == [Choice(0.1, 0.6, 0.9, 0.7)]
