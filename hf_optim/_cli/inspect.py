@@ -1,6 +1,5 @@
 """`hf-optim inspect`: what a feedback file was understood to hold."""
 
-import argparse
 import re
 from collections.abc import Iterator
 
@@ -8,7 +7,7 @@ import numpy as np
 from datasets import Dataset
 from tqdm.auto import tqdm
 
-from hf_optim._cli.splits import column_mapping
+from hf_optim._cli.common.flags import add_data_flags, command_parser, reading_options
 from hf_optim.data import load_feedback
 from hf_optim.data._columns import STANDARD, TEMPLATE, unfinished_among
 from hf_optim.data._errors import Row
@@ -19,18 +18,14 @@ from hf_optim.scoring._encoding import Encoded, Encoder, Example, template_kwarg
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._reasoning_encoder import LosslessEncoder
 from hf_optim.scoring._truncation import truncate
-from hf_optim.trainers._feedback import Census, grade_feedback
+from hf_optim.trainers._pro.feedback import Census, grade_feedback
 
 _READ_COLUMNS = (*STANDARD, *TEMPLATE, "unfinished")
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("hf-optim inspect", description="Show what a feedback file is understood to hold.")
+    parser = command_parser("inspect")
     parser.add_argument("file", help="anything that load_feedback reads")
-    parser.add_argument("--split", help="by default `train`, or the only one")
-    parser.add_argument("--dataset_config", help="the configuration of a data set on the Hub")
-    parser.add_argument("--dataset_columns", nargs="+", metavar="OURS=YOURS", help="other column names")
-    parser.add_argument("--dataset_encoding", help="of a text file, where it cannot be detected")
     parser.add_argument(
         "--model_name_or_path",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -39,14 +34,12 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--max_length", type=int, default=1024, help="in tokens, as in training (default: %(default)s)")
     parser.add_argument("--row", type=int, default=0, help="the row to render, counted from 0")
     parser.add_argument("--sample", type=int, default=5000, help="tokenise at most so many rows, evenly spaced")
+    add_data_flags(parser)
     options = parser.parse_args(argv)
     if options.max_length < 2 or options.sample < 1:
         raise ValueError("`--max_length` must be at least 2, and `--sample` at least 1.")
 
-    columns = column_mapping(options.dataset_columns)
-    rows = load_feedback(
-        options.file, options.split, columns, name=options.dataset_config, encoding=options.dataset_encoding
-    )
+    rows = load_feedback(options.file, **reading_options(options))
     if not 0 <= options.row < len(rows):
         raise ValueError(f"There is no row {options.row}: choose `--row` from 0 to {len(rows) - 1}.")
     _show(_contents(rows))
@@ -66,7 +59,7 @@ def _show(lines: Iterator[str] | list[str]) -> None:
 
 def _contents(rows: Dataset) -> Iterator[str]:
     census, judgements, subjects, ties = Census(), set(), set(), 0
-    for row in tqdm(rows, desc="Counting", delay=2, leave=False):
+    for row in tqdm(rows, desc="Counting", leave=False):
         census.add(row)
         completions, grades = grade_feedback(row)
         graded = sorted(zip(map(digest, completions), grades, strict=True))
@@ -109,7 +102,7 @@ def _lengths(rows: Dataset, encoder: Encoder, limit: int, sample: int) -> Iterat
     prompts, truncated, dropped = [], [], []
     completions: list[int] = []
     indices = range(0, len(rows), -(-len(rows) // sample))
-    for index in tqdm(indices, desc="Tokenising", delay=2, leave=False):
+    for index in tqdm(indices, desc="Tokenising", leave=False):
         prompt, group = _encode(rows[index], index, encoder)
         prompts.append(len(prompt))
         completions += map(len, group)

@@ -8,17 +8,17 @@ from typing import Any
 from datasets import Dataset
 from trl import ModelConfig
 
-from hf_optim._cli.arguments import FusionArguments, parse_recipe
-from hf_optim._cli.splits import load_splits
+from hf_optim._cli.common.arguments import FusionArguments, parse_recipe
+from hf_optim._cli.common.splits import load_splits
 from hf_optim._fields import option
 from hf_optim._files import atomic_path, cache_root
 from hf_optim.scoring._sources import Source, SourceModel, resolve_sources
 from hf_optim.trainers import InfiFPOConfig
-from hf_optim.trainers._pairs import grade_pair, standard_pairs
-from hf_optim.trainers._policy import Policy
-from hf_optim.trainers._rows import encoded_rows, with_column
+from hf_optim.trainers._infifpo.source_scores import MEAN, SUM, SourceScorer
+from hf_optim.trainers._preference.pairs import grade_pair, standard_pairs
+from hf_optim.trainers._preference.policy import Policy
+from hf_optim.trainers._preference.rows import encoded_rows, with_column
 from hf_optim.trainers._sharding import asks_for
-from hf_optim.trainers._source_scores import MEAN, SUM, SourceScorer
 
 
 @dataclass
@@ -31,8 +31,7 @@ def main(argv: list[str]) -> None:
     recipe, args, model = parse_recipe(
         argv, "infifpo", (ScoreArguments, InfiFPOConfig, ModelConfig), prog="hf-optim score"
     )
-    if recipe.dataset_streaming or recipe.streaming:
-        raise ValueError("`hf-optim score` reads all the data, so switch `dataset_streaming` off for this step.")
+    recipe.refuse_streaming("`hf-optim score` reads all the data")
     sources = resolve_sources(recipe.sources(), args.trust_remote_code)
     if not sources:
         raise ValueError("There is nothing to score with. Set `source_models`.")

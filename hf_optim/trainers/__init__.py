@@ -7,9 +7,9 @@ from hf_optim.trainers._infifpo.config import InfiFPOConfig
 from hf_optim.trainers._infifpo.trainer import InfiFPOTrainer
 from hf_optim.trainers._mat_agent.config import MATAgentConfig
 from hf_optim.trainers._mat_agent.trainer import MATAgentTrainer
-from hf_optim.trainers._pazo import PaZOTrainer
-from hf_optim.trainers._pazo_config import PaZOConfig
-from hf_optim.trainers._pazo_mixin import PaZOMixin
+from hf_optim.trainers._pazo.config import PaZOConfig
+from hf_optim.trainers._pazo.mixin import PaZOMixin
+from hf_optim.trainers._pazo.trainer import PaZOTrainer
 from hf_optim.trainers._pro.config import PROConfig
 from hf_optim.trainers._pro.trainer import PROTrainer
 

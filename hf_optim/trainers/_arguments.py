@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -12,6 +13,7 @@ from transformers import TrainingArguments
 from hf_optim._fields import option
 from hf_optim._secrets import guarded, redacted
 from hf_optim.optim._names import check_options, gradient_optimizers, optimizer_class
+from hf_optim.scoring._architecture import name_of
 from hf_optim.scoring._checkpoints import has_fast_bfloat16
 from hf_optim.trainers._sharding import asks_for, check_back_end
 
@@ -149,3 +151,8 @@ def as_mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(parsed, Mapping):
         raise ValueError(f"""`{name}` must be a mapping; in a flag, JSON such as '{{"rank": 64}}'. Got {value!r}.""")
     return dict(parsed)
+
+
+def default_output_dir(model: str | os.PathLike[str] | torch.nn.Module, method: str) -> str:
+    name = name_of(model) if isinstance(model, torch.nn.Module) else model
+    return f"{Path(name).name or 'model'}-{method}"

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.trainers._config import PreferenceConfig
-from hf_optim.trainers._pairs import grade_pair, loss_of_pairs, standard_pairs
+from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._preference.pairs import grade_pair, loss_of_pairs, standard_pairs
+from hf_optim.trainers._preference.rows import Rows
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
-from hf_optim.trainers._rows import Rows
 
 
 @dataclass

@@ -21,11 +21,12 @@ from hf_optim.scoring._reasoning_encoder import ReasoningEncoder
 from hf_optim.scoring._truncation import WHOLE
 from hf_optim.synthesis._bilevel import LEVELS, POOLS, Pairing, bilevel_pairs
 from hf_optim.synthesis._columns import text_of
-from hf_optim.trainers._config import PreferenceConfig, default_output_dir
-from hf_optim.trainers._pairs import grade_pair, loss_of_pairs, standard_pairs
+from hf_optim.trainers._arguments import default_output_dir
+from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._preference.pairs import grade_pair, loss_of_pairs, standard_pairs
+from hf_optim.trainers._preference.rows import Row, Rows, with_column
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
-from hf_optim.trainers._rows import Row, Rows, with_column
 
 logger = get_logger(__name__)
 

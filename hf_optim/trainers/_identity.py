@@ -10,9 +10,9 @@ from transformers import Trainer, TrainingArguments
 
 from hf_optim.scoring._architecture import is_transformers_model, name_of
 from hf_optim.scoring._fingerprint import digest, digest_model, digest_rows, digest_tensors
+from hf_optim.trainers._infifpo.source_scores import SOURCE_COLUMN
+from hf_optim.trainers._preference.rows import REFERENCE_COLUMN
 from hf_optim.trainers._recording import Recording
-from hf_optim.trainers._rows import REFERENCE_COLUMN
-from hf_optim.trainers._source_scores import SOURCE_COLUMN
 
 _IDLE_PREFIXES = ("hub_", "log", "save_", "dataloader_num", "dataloader_p", "ddp_", "trackio")
 _IDLE = (

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from datasets import Dataset
 
-from hf_optim._cli.classification import prompted_splits, template_of
-from hf_optim._cli.order_examples.arguments import DEFAULT_SHOTS, OrderArguments
-from hf_optim._cli.splits import column_mapping
+from hf_optim._cli.common.flags import column_mapping
+from hf_optim._cli.common.templates import prompted_splits, template_of
+from hf_optim._cli.order_examples.arguments import DEFAULT_FEWSHOT, OrderArguments
 from hf_optim._logging import get_logger
 from hf_optim.data._messages import as_messages
 from hf_optim.data._plain import load_rows, renamed
 from hf_optim.data._templates import Template
 from hf_optim.scoring._encoding import Text, template_kwargs_of
 from hf_optim.scoring._fingerprint import digest
-from hf_optim.trainers._text_tasks import NO_LABEL, _label_index
+from hf_optim.trainers._pazo.text_tasks import NO_LABEL, _label_index
 
 logger = get_logger(__name__)
 
@@ -43,7 +43,7 @@ def draw_rows(recipe: OrderArguments) -> Rows:
                 yield row
 
     pool = unseen(train, "train")
-    examples = _own_examples(recipe, template) or list(islice(pool, recipe.shots or DEFAULT_SHOTS))
+    examples = _own_examples(recipe, template) or list(islice(pool, recipe.num_fewshot or DEFAULT_FEWSHOT))
     seen.update(digest(row["prompt"]) for row in examples)
     search = list(islice(pool, recipe.search_rows))
     held_out = list(islice(pool if test is None else unseen(test, "held-out"), recipe.held_out_rows))
@@ -51,7 +51,7 @@ def draw_rows(recipe: OrderArguments) -> Rows:
     counts = f"{len(examples)} examples, {len(search)} rows to search on and {len(held_out)} held-out rows"
     if len(examples) < 2 or not search or not held_out:
         raise ValueError(
-            f"The distinct prompts give {counts}, but at least 2, 1 and 1 are needed. Add rows, or change `shots` or "
+            f"The distinct prompts give {counts}, but at least 2, 1 and 1 are needed. Add rows, or change `num_fewshot` or "
             "`search_rows`."
         )
     if len({(isinstance(row["prompt"], str), "choices" in row) for part in rows for row in part}) > 1:

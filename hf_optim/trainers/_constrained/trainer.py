@@ -14,8 +14,8 @@ from trl import SFTTrainer
 from hf_optim._logging import get_logger
 from hf_optim._shards import is_sharded
 from hf_optim.reporting._record import RunRecord
+from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._checks import check_adapter
-from hf_optim.trainers._config import default_output_dir
 from hf_optim.trainers._constrained.barrier import BarrierCallback, check_fit
 from hf_optim.trainers._constrained.config import ConstrainedConfig, as_constrained_config
 from hf_optim.trainers._constrained.rows import RetainedRows, as_groups

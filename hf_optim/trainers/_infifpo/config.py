@@ -8,7 +8,7 @@ from hf_optim._fields import option
 from hf_optim._logging import get_logger
 from hf_optim.losses._infifpo import FUSION_RULES
 from hf_optim.losses._pairwise import PairLoss, pair_losses
-from hf_optim.trainers._config import PreferenceConfig
+from hf_optim.trainers._preference.config import PreferenceConfig
 
 logger = get_logger(__name__)
 

@@ -18,13 +18,13 @@ from hf_optim._logging import get_logger
 from hf_optim.losses._infifpo import Fusion, fuse, wrpo_chosen
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._sources import SourceLike, resolve_sources
-from hf_optim.trainers._config import default_output_dir
+from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._infifpo.config import InfiFPOConfig, as_infifpo_config, loss_named
-from hf_optim.trainers._pairs import grade_pair, standard_pairs
+from hf_optim.trainers._infifpo.source_scores import MEAN, SOURCE_COLUMN, SUM, Roster, SourceScorer
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._preference.pairs import grade_pair, standard_pairs
+from hf_optim.trainers._preference.rows import REFERENCE_COLUMN, Rows
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
-from hf_optim.trainers._rows import REFERENCE_COLUMN, Rows
-from hf_optim.trainers._source_scores import MEAN, SOURCE_COLUMN, SUM, Roster, SourceScorer
 
 logger = get_logger(__name__)
 

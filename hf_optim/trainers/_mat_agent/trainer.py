@@ -15,8 +15,8 @@ from transformers import TrainingArguments
 from hf_optim._shards import is_sharded
 from hf_optim.scoring._architecture import is_transformers_model
 from hf_optim.scoring._ranks import gather_over_ranks
+from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._checks import check_adapter
-from hf_optim.trainers._config import default_output_dir
 from hf_optim.trainers._mat_agent.agents import Agents
 from hf_optim.trainers._mat_agent.augmentations import augmented_input, build_augmentations
 from hf_optim.trainers._mat_agent.config import MATAgentConfig, as_mat_agent_config

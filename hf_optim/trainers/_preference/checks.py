@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from hf_optim.trainers._checks import check_adapter, refuse
-from hf_optim.trainers._config import PreferenceConfig
+from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._sharding import asks_for
 
 

@@ -23,16 +23,14 @@ from hf_optim.scoring._ranks import require_same_on_all_ranks
 from hf_optim.scoring._reasoning_encoder import LosslessEncoder
 from hf_optim.scoring._sources import Source, SourceModel
 from hf_optim.trainers._checks import disable_functional_dropout
-from hf_optim.trainers._config import PreferenceConfig
 from hf_optim.trainers._divergence import non_finite_loss
 from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer
-from hf_optim.trainers._policy import Policy
 from hf_optim.trainers._preference.checks import check_arguments
+from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows, by_row, usual_metrics, with_margin
+from hf_optim.trainers._preference.policy import Policy
 from hf_optim.trainers._preference.reference import GivenReference, InitialPolicy
-from hf_optim.trainers._pushing import check_hub_access
-from hf_optim.trainers._recording import Recording
-from hf_optim.trainers._rows import (
+from hf_optim.trainers._preference.rows import (
     ENCODED_COLUMNS,
     REFERENCE_COLUMN,
     Collator,
@@ -43,6 +41,8 @@ from hf_optim.trainers._rows import (
     encoded_rows,
     with_column,
 )
+from hf_optim.trainers._pushing import check_hub_access
+from hf_optim.trainers._recording import Recording
 from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import BareDPOTrainer, prepared_inputs
 

@@ -10,7 +10,7 @@ from trl import DPOConfig, KTOConfig
 
 from hf_optim._fields import option
 from hf_optim.losses._pro import ALPHA_FLOOR, DEFAULT_ALPHA
-from hf_optim.trainers._config import PreferenceConfig
+from hf_optim.trainers._preference.config import PreferenceConfig
 
 
 @dataclass

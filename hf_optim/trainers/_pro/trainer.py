@@ -15,15 +15,16 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorM
 from trl import DPOConfig, KTOConfig
 
 from hf_optim._logging import get_logger
-from hf_optim.data._layouts import row_kind, standardize
+from hf_optim.data._layouts import standardize
+from hf_optim.data._rows import row_kind
 from hf_optim.losses._pro import binary_loss, exact_hyper_reward, has_minimum, pairwise_loss, scalar_loss
 from hf_optim.scoring._encoding import Encoded
-from hf_optim.trainers._config import default_output_dir
-from hf_optim.trainers._feedback import FEEDBACK_COLUMNS, KINDS, Census, describe_feedback, grade_feedback, unpair
+from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
+from hf_optim.trainers._preference.rows import Row, Rows
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
 from hf_optim.trainers._pro.config import PROConfig, as_pro_config
-from hf_optim.trainers._rows import Row, Rows
+from hf_optim.trainers._pro.feedback import FEEDBACK_COLUMNS, KINDS, Census, describe_feedback, grade_feedback, unpair
 
 logger = get_logger(__name__)
 

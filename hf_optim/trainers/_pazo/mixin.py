@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from hf_optim.optim import PaZO
 from hf_optim.trainers._arguments import is_set
 from hf_optim.trainers._optimizers import check_optimizer, layers_of
-from hf_optim.trainers._pazo_config import (
+from hf_optim.trainers._pazo.config import (
     OWN_OPTIONS,
     check_forward_only,
     pazo_options,

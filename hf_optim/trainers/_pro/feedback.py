@@ -8,9 +8,9 @@ from typing import Any
 
 from datasets import Dataset, Features, Value
 
-from hf_optim.data._layouts import row_kind
+from hf_optim.data._rows import row_kind
 from hf_optim.scoring._encoding import Text
-from hf_optim.trainers._rows import Row, Rows
+from hf_optim.trainers._preference.rows import Row, Rows
 
 KINDS = ("pairwise", "binary", "scalar")
 FEEDBACK_COLUMNS = ["kind_index", "row_weight", "is_distinct"]

@@ -21,7 +21,7 @@ from hf_optim._logging import get_logger
 from hf_optim.scoring._encoding import Encoded, Example
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._sources import Source
-from hf_optim.trainers._rows import REFERENCE_COLUMN, Row, RowEncoder, Rows, with_column
+from hf_optim.trainers._preference.rows import REFERENCE_COLUMN, Row, RowEncoder, Rows, with_column
 
 logger = get_logger(__name__)
 

@@ -9,8 +9,8 @@ from hf_optim.scoring._architecture import base_model, context_length, require_c
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.scoring._encoding import Encoder
 from hf_optim.scoring._reasoning_encoder import LosslessEncoder
-from hf_optim.trainers._config import PreferenceConfig
-from hf_optim.trainers._rows import Grader, RowEncoder
+from hf_optim.trainers._preference.config import PreferenceConfig
+from hf_optim.trainers._preference.rows import Grader, RowEncoder
 
 
 class Policy:

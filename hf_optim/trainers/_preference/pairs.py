@@ -9,7 +9,7 @@ from hf_optim.data._layouts import standardize
 from hf_optim.losses._pairwise import pair_losses
 from hf_optim.scoring._encoding import Text
 from hf_optim.trainers._preference.metrics import ScoredRows
-from hf_optim.trainers._rows import Row, Rows
+from hf_optim.trainers._preference.rows import Row, Rows
 
 PAIR = ("chosen", "rejected")
 _GRADES = {"chosen": 1.0, "rejected": -1.0, "chosen_pivot": math.nan}

@@ -1,15 +1,11 @@
 """What the configs of all preference trainers share."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
 from trl import DPOConfig
 
 from hf_optim._fields import option
 from hf_optim.losses._pairwise import pair_losses
-from hf_optim.scoring._architecture import name_of
 from hf_optim.trainers._arguments import OptimizerArguments
 
 _FIXED_REFERENCE = "the reference is fixed, and scored once"
@@ -57,8 +53,3 @@ class PreferenceConfig(OptimizerArguments, DPOConfig):
             raise ValueError(f"`beta` must be positive, got {self.beta}.")
         if self.max_length is not None and self.max_length < 2:
             raise ValueError(f"`max_length` must be at least 2, or None for no limit; got {self.max_length}.")
-
-
-def default_output_dir(model: str | os.PathLike[str] | torch.nn.Module, method: str) -> str:
-    name = name_of(model) if isinstance(model, torch.nn.Module) else model
-    return f"{Path(name).name or 'model'}-{method}"

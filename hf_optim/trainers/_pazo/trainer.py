@@ -13,14 +13,13 @@ from transformers import EvalPrediction, Trainer, TrainingArguments
 
 from hf_optim.scoring._architecture import base_model, is_transformers_model
 from hf_optim.scoring._checkpoints import Checkpoint
-from hf_optim.trainers._arguments import as_mapping
+from hf_optim.trainers._arguments import as_mapping, default_output_dir
 from hf_optim.trainers._checks import check_adapter
-from hf_optim.trainers._config import default_output_dir
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
-from hf_optim.trainers._pazo_config import PaZOConfig, as_pazo_config
-from hf_optim.trainers._pazo_mixin import PaZOMixin
+from hf_optim.trainers._pazo.config import PaZOConfig, as_pazo_config
+from hf_optim.trainers._pazo.mixin import PaZOMixin
+from hf_optim.trainers._pazo.text_tasks import NO_LABEL, STREAM_ROWS_CHECKED, MaskedChoices, TextTask, task_for
 from hf_optim.trainers._recording import Recording
-from hf_optim.trainers._text_tasks import NO_LABEL, STREAM_ROWS_CHECKED, MaskedChoices, TextTask, task_for
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs
 
 

@@ -1,0 +1,1 @@
+"""PaZO: fine-tuning with forward passes only."""
