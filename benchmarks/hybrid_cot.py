@@ -52,7 +52,7 @@ SUMS = {
     "num_responses": 8,
     "max_new_tokens": 100,
     "sampling_batch_size": 256,
-    "sft_args": {"learning_rate": 5e-4, "lr_scheduler_type": "linear"},
+    "sft_kwargs": {"learning_rate": 5e-4, "lr_scheduler_type": "linear"},
     "per_device_train_batch_size": 32,
     "merge_weight": 0.6,
     "num_train_epochs": 2,

@@ -6,10 +6,10 @@ accelerate launch recipes/exact_head.py --dataset_name tickets.csv --label_colum
 
 from trl import ModelConfig
 
-from hf_optim._cli.arguments import parse_recipe
-from hf_optim._cli.exact_head import LabelledTextArguments, summary, trainer_arguments
+from hf_optim._cli.common.arguments import parse_recipe
+from hf_optim._cli.common.training import check_export, train_and_export
+from hf_optim._cli.exact_head.training import LabelledTextArguments, summary, trainer_arguments
 from hf_optim._cli.main import launch
-from hf_optim._cli.run import check_export, train_and_save
 from hf_optim.trainers._exact_head import ExactHeadConfig, ExactHeadTrainer
 
 ARGUMENTS = LabelledTextArguments, ExactHeadConfig, ModelConfig
@@ -23,13 +23,7 @@ def make_trainer(recipe: LabelledTextArguments, args: ExactHeadConfig, model: Mo
 
 def main(argv: list[str]) -> None:
     recipe, args, model = parse_recipe(argv, "exact_head", ARGUMENTS)
-    trainer = make_trainer(recipe, args, model)
-    train_and_save(trainer, recipe)
-    trainer.accelerator.print(summary(trainer.state.log_history))
-    trainer.accelerator.print(f"Saved the model and its card to {args.output_dir}")
-    if args.push_to_hub:
-        trainer.accelerator.print(f"Pushed it to {trainer.hub_model_id}")
-    trainer.accelerator.end_training()
+    train_and_export(make_trainer(recipe, args, model), recipe, summary)
 
 
 if __name__ == "__main__":

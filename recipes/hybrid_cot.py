@@ -1,15 +1,15 @@
 """Teach a reasoning model to think at length only where that helps.
 
-The stages are short (optional), merge, sample, grade, train, report and push. Finished ones are skipped.
+The stages are short (optional), merge, sample, judge, train, evaluate and push. Finished ones are skipped.
 
 accelerate launch recipes/hybrid_cot.py              # a small demo, into runs/hybrid_cot
-accelerate launch recipes/hybrid_cot.py --config run.yaml --stages sample grade
+accelerate launch recipes/hybrid_cot.py --config run.yaml --stages sample judge
 """
 
 from trl import ModelConfig
 
 from hf_optim import HybridCoTConfig
-from hf_optim._cli.arguments import parse_recipe
+from hf_optim._cli.common.arguments import parse_recipe
 from hf_optim._cli.hybrid_cot import HybridArguments, HybridPipeline
 from hf_optim._cli.main import launch
 

@@ -7,10 +7,10 @@ accelerate launch recipes/infifpo.py --config recipes/configs/infifpo_phi4.yaml 
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from hf_optim import InfiFPOConfig, InfiFPOTrainer
-from hf_optim._cli.arguments import FusionArguments
+from hf_optim._cli.common.arguments import FusionArguments
+from hf_optim._cli.common.splits import load_splits
+from hf_optim._cli.common.training import training_command
 from hf_optim._cli.main import launch
-from hf_optim._cli.run import training_command
-from hf_optim._cli.splits import load_splits
 
 ARGUMENTS = FusionArguments, InfiFPOConfig, ModelConfig
 

@@ -9,7 +9,7 @@ accelerate launch recipes/infifpo_pipeline.py --config recipes/configs/infifpo_p
 from trl import ModelConfig
 
 from hf_optim import InfiFPOConfig
-from hf_optim._cli.arguments import parse_recipe
+from hf_optim._cli.common.arguments import parse_recipe
 from hf_optim._cli.infifpo_pipeline import FusionPipeline, FusionPipelineArguments
 from hf_optim._cli.main import launch
 

@@ -8,11 +8,11 @@ accelerate launch recipes/mat_agent.py --dataset_name photos --model_name_or_pat
 from trl import ModelConfig
 
 from hf_optim import MATAgentConfig, MATAgentTrainer
-from hf_optim._cli.arguments import parse_recipe
+from hf_optim._cli.common.arguments import parse_recipe
+from hf_optim._cli.common.training import check_export, train_and_export
 from hf_optim._cli.main import launch
 from hf_optim._cli.mat_agent.arguments import MultiLabelArguments, NetworkArguments
 from hf_optim._cli.mat_agent.training import summary, trainer_arguments
-from hf_optim._cli.run import check_export, train_and_export
 
 ARGUMENTS = MultiLabelArguments, MATAgentConfig, ModelConfig, NetworkArguments
 
@@ -26,10 +26,7 @@ def make_trainer(
 def main(argv: list[str]) -> None:
     recipe, args, model, network = parse_recipe(argv, "mat_agent", ARGUMENTS)
     check_export(recipe, args, model)
-    trainer = make_trainer(recipe, args, model, network)
-    train_and_export(trainer, recipe)
-    if trainer.is_world_process_zero():
-        print(summary(trainer.state.log_history))
+    train_and_export(make_trainer(recipe, args, model, network), recipe, summary)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ python recipes/order_examples.py --dataset_name stanfordnlp/sst2 --dataset_test_
 python recipes/order_examples.py --dataset_name answers.jsonl --examples mine.jsonl --model_name_or_path org/model
 """
 
-from hf_optim._cli.arguments import parse_recipe
+from hf_optim._cli.common.arguments import parse_recipe
 from hf_optim._cli.main import launch
 from hf_optim._cli.order_examples.arguments import OrderArguments
 from hf_optim._cli.order_examples.loss import FewShotLoss
@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
     count = len(rows.examples)
     with FewShotLoss(recipe, rows) as loss:
         print(f"Trying up to {recipe.max_evaluations} orders of {count} examples on {len(rows.search)} rows.")
-        found = birkhoff.minimize(loss, count, range(count), recipe.max_evaluations, recipe.seed)
+        found = birkhoff.minimize(loss, count, range(count), max_evaluations=recipe.max_evaluations, seed=recipe.seed)
         results = compare(loss, found, rows, recipe)
     save(results, rows, recipe)
     print(summary(results, recipe))

@@ -6,11 +6,10 @@ accelerate launch recipes/sft.py --model_name_or_path org/model --dataset_name c
 
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from hf_optim._cli.arguments import RecipeArguments
+from hf_optim._cli.common.arguments import RecipeArguments
+from hf_optim._cli.common.splits import text_splits
+from hf_optim._cli.common.training import training_command
 from hf_optim._cli.main import launch
-from hf_optim._cli.run import training_command
-from hf_optim._cli.splits import load_splits
-from hf_optim._cli.text import with_layout
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 
 ARGUMENTS = RecipeArguments, NamedOptimizerSFTConfig, ModelConfig
@@ -18,8 +17,7 @@ ARGUMENTS = RecipeArguments, NamedOptimizerSFTConfig, ModelConfig
 
 def make_trainer(recipe: RecipeArguments, args: NamedOptimizerSFTConfig, model: ModelConfig) -> RecordedSFTTrainer:
     layouts = [("prompt", "completion"), ("messages",), ("conversations",), (args.dataset_text_field,), ("input_ids",)]
-    splits = zip(load_splits(recipe, args.seed, feedback=False), ("train", "eval"), strict=True)
-    train_dataset, eval_dataset = (with_layout(rows, name, layouts) for rows, name in splits)
+    train_dataset, eval_dataset = text_splits(recipe, args.seed, layouts)
     return RecordedSFTTrainer(
         model.model_name_or_path,
         args=args,

@@ -1,1 +1,1 @@
-"""The `hf-optim` command, and what the recipes share."""
+"""The `hf-optim` command. NAME.py or NAME/ serves the command NAME, and `common/` and `staged/` serve several."""

@@ -13,6 +13,10 @@ class Command(NamedTuple):
     extra: str | None = None
     is_tunable: bool = False
 
+    @property
+    def sentence(self) -> str:
+        return f"{self.purpose[0].upper()}{self.purpose[1:]}."
+
 
 # Each has a `main(argv)` in recipes/NAME.py.
 RECIPES = {

@@ -14,10 +14,12 @@ from tqdm import tqdm
 from hf_optim._files import DISK_ERRORS
 
 _BAR_DELAY = 3  # seconds
-# The data layer's errors name `load_feedback`'s arguments.
+# The data layer's errors name `load_feedback`'s arguments. An error's own notes replace these hints.
 _AS_FLAGS = {
-    "`columns": "As a flag, `columns={'ours': 'yours'}` is `--dataset_columns ours=yours`.",
-    "`encoding": "As a flag, `encoding` is `--dataset_encoding`.",
+    r"`columns`|\bcolumns=\{": "As a flag, `columns={'ours': 'yours'}` is `--dataset_columns ours=yours`.",
+    "`encoding`": "As a flag, `encoding` is `--dataset_encoding`.",
+    "`split`": "As a flag, `split` is `--dataset_split`, or a trainer's `--dataset_train_split` or `_test_split`.",
+    "`name` selects": "As a flag, `name` is `--dataset_config`.",
 }
 _RERUN = "The same command then goes on from what was saved."
 _UNWRITABLE = f"Free some space, or choose another `output_dir` or $HF_OPTIM_CACHE. {_RERUN}"
@@ -35,7 +37,8 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("HF_OPTIM_DEBUG"):
             raise
-        hints = [hint for argument, hint in _AS_FLAGS.items() if argument in str(error)]
+        hints = [hint for argument, hint in _AS_FLAGS.items() if re.search(argument, str(error))]
+        hints = list(getattr(error, "__notes__", hints))
         hints += [_UNWRITABLE] * (getattr(error, "errno", None) in DISK_ERRORS)
         sys.exit("\n".join([f"error: {error}", *hints]))
     except RuntimeError as error:

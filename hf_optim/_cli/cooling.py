@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import HfApi
 
 from hf_optim import cooling
+from hf_optim._cli.common.flags import command_parser
 from hf_optim._files import atomic_path, write_text
 from hf_optim._formats import write_record
 from hf_optim._logging import get_logger
@@ -66,12 +67,10 @@ def main(argv: list[str]) -> None:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("hf-optim cooling", description=__doc__.partition(": ")[2], allow_abbrev=False)
+    parser = command_parser("cooling")
     add = parser.add_argument
     add("--workload", type=Path, metavar="FILE", help="the day to compare on, never trained on; by default generated")
-    add(
-        "--workload_options", default="{}", metavar="JSON", help="`read_workload`'s columns, units, day_first, encoding"
-    )
+    add("--workload_kwargs", default="{}", metavar="JSON", help="`read_workload`'s columns, units, day_first, encoding")
     add("--cabinets", type=int, help="by default 5, or all in the file")
     add("--towers", type=int, help="by default one for every five cabinets")
     add("--heat_recovery", action="store_true", help="add an exchanger ahead of the towers")
@@ -97,7 +96,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "hub_model_id": (options.hub_model_id, options.push_to_hub, "`--push_to_hub`"),
         "max_depth": (options.max_depth, options.train or options.policy, "a policy"),
         "chat_model": (options.chat_model, options.explain is not None, "`--explain`"),
-        "workload_options": (options.workload_options != "{}", options.workload, "`--workload`"),
+        "workload_kwargs": (options.workload_kwargs != "{}", options.workload, "`--workload`"),
     }
     for flag, (is_given, is_met, what) in needs.items():
         if is_given and not is_met:
@@ -111,15 +110,18 @@ def _workload(options: argparse.Namespace) -> "cooling.Workload":
         return cooling.generate_workload(cabinets, seed=_UNSEEN_SEED + options.seed)
     known = ("columns", "units", "day_first", "encoding")
     try:
-        given = json.loads(options.workload_options)
+        given = json.loads(options.workload_kwargs)
     except ValueError as error:
-        raise ValueError(f"`--workload_options` is not valid JSON: {error}") from None
+        raise ValueError(f"`--workload_kwargs` is not valid JSON: {error}") from None
     if not isinstance(given, dict) or set(given) - set(known):
-        raise ValueError(f"`--workload_options` must be a JSON object with some of the keys {known}.")
+        raise ValueError(f"`--workload_kwargs` must be a JSON object with some of the keys {known}.")
     try:
         return cooling.read_workload(options.workload, cabinets=options.cabinets, **given)
     except TypeError as error:
-        raise ValueError(f"`--workload_options` does not fit `read_workload`: {error}") from error
+        raise ValueError(f"`--workload_kwargs` does not fit `read_workload`: {error}") from error
+    except ValueError as error:
+        error.add_note("`read_workload`'s arguments go into `--workload_kwargs`, as JSON.")
+        raise
 
 
 def _rules(limit: float) -> dict[str, Any]:
@@ -148,8 +150,8 @@ def _saved(name: str, plant: "cooling.Plant", limit: float) -> Any:
 
 
 def _chat_model(name: str | None) -> dict[str, Any]:
-    from hf_optim.cooling._explaining._agents import CHAT_MODEL
-    from hf_optim.cooling._explaining._chat import Chat
+    from hf_optim.cooling._explaining.agents import CHAT_MODEL
+    from hf_optim.cooling._explaining.chat import Chat
 
     chat = Chat(name or CHAT_MODEL, None)
     return {"model": chat.model, "processing_class": chat.tokenizer}
@@ -170,7 +172,7 @@ def _push(name: str, policy: Any, repo_id: str) -> None:
 
 def _remove_earlier_tree(folder: Path) -> None:
     """It would pass for the tree of this run's policy."""
-    from hf_optim.cooling._trees._policy import TREES_NAME
+    from hf_optim.cooling._trees.policy import TREES_NAME
 
     if (folder / "tree" / TREES_NAME).is_file():
         for file in ("rules.txt", "tree/README.md", f"tree/{TREES_NAME}"):

@@ -2,14 +2,13 @@
 
 import argparse
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
-from hf_optim._cli.problems import PromptArguments, as_problems, with_readable_answers
-from hf_optim._cli.splits import column_mapping
+from hf_optim._cli.common.flags import add_data_flags, command_parser, reading_options
+from hf_optim._cli.staged.problems import PromptArguments, as_problems, with_readable_answers
 from hf_optim._files import cache_root
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, optional
@@ -21,7 +20,7 @@ from hf_optim.reporting._card_results import publish_evaluation, read_card
 from hf_optim.reporting._harness import HarnessTasks
 from hf_optim.reporting._markdown import label
 from hf_optim.reporting._record import RunRecord
-from hf_optim.reporting._results import Evaluation, aligned, results_table
+from hf_optim.reporting._results import Evaluation, results_text
 from hf_optim.reporting._suites import Answers, Preferences, Suite, Texts, Workplace, measure
 from hf_optim.scoring._ranks import rank_and_world_size
 from hf_optim.scoring._sources import Source, SourceModel
@@ -36,6 +35,8 @@ _KINDS = {
     "answers": "prompts with an `answer`, for answer accuracy and mean tokens",
     "perplexity": "`text`, or `prompt` and `completion`",
 }
+# A demo's own held-out rows are measured by the first of these columns that they have.
+_DEMO_KINDS = {"chosen": "preferences", "answer": "answers", "completion": "perplexity", "text": "perplexity"}
 _SAMPLING = {
     "temperature": "0 is greedy",
     "top_p": "draw from the likeliest tokens that together have this probability",
@@ -47,7 +48,8 @@ _SAMPLING = {
 
 
 def main(argv: list[str]) -> None:
-    options = _parser().parse_args(argv)
+    parser = _parser()
+    options = parser.parse_args(argv)
     for name in ("limit", "num_responses", "batch_size"):
         optional(COUNT).check(name, getattr(options, name))
     folder = Path(options.model)
@@ -60,8 +62,9 @@ def main(argv: list[str]) -> None:
     before = Source.of(SourceModel(before_name, model_init_kwargs=loading), role) if before_name else None
     if record and record.dataset in GENERATED and not any(getattr(options, kind) for kind in (*_KINDS, "tasks")):
         columns = GENERATED[record.dataset]("test").column_names
-        kind = "preferences" if "chosen" in columns else "answers" if "answer" in columns else "perplexity"
-        getattr(options, kind).append(record.dataset)
+        if kind := next((kind for column, kind in _DEMO_KINDS.items() if column in columns), None):
+            setattr(options, kind, [record.dataset])
+    _refuse_idle(options, parser)
     suites = _suites(options, after)
     updates_card = folder.is_dir() and not options.no_card
     evaluation = Evaluation.of(folder) if updates_card else Evaluation(after.fingerprint)
@@ -76,13 +79,23 @@ def main(argv: list[str]) -> None:
     if rank_and_world_size()[0] > 0:
         return
     print(f"Before: {before_name}\nAfter:  {options.model}" if before else options.model)
-    print(f"\n{aligned(results_table(results))}\n\nBrackets hold 95% confidence intervals.")
+    print(f"\n{results_text(results)}")
     if options.output:
         Evaluation(evaluation.weights, results).save(options.output)
     if updates_card:
         evaluation.add(results)
         publish_evaluation(folder, evaluation)
         print(f"The results are in {folder / 'README.md'}")
+
+
+def _refuse_idle(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    # `seed` may stay, since scripts pass it to every command.
+    for_answers = [name for name in (*_SAMPLING, *vars(PromptArguments())) if name != "seed"]
+    for_tasks = ["include_path", "num_fewshot", "apply_chat_template", "allow_code_execution"]
+    for kind, names in (("answers", for_answers), ("tasks", for_tasks)):
+        given = [name for name in names if getattr(options, name) != parser.get_default(name)]
+        if given and not getattr(options, kind):
+            raise ValueError(f"`--{given[0]}` applies to `--{kind}` alone. Remove it.")
 
 
 def _suites(options: argparse.Namespace, model: Source) -> list[Suite]:
@@ -101,8 +114,6 @@ def _suites(options: argparse.Namespace, model: Source) -> list[Suite]:
     if options.tasks:
         harness = {name: getattr(options, name) for name in ("limit", "num_fewshot", "apply_chat_template")}
         suites.append(HarnessTasks(options.tasks, options.include_path, options.allow_code_execution, **harness))
-    elif idle := [name for name in ("include_path", "num_fewshot", "apply_chat_template") if getattr(options, name)]:
-        raise ValueError(f"`--{idle[0]}` applies to `--tasks` alone. Remove it.")
     if not suites:
         raise ValueError("There is nothing to measure. Give `--preferences`, `--answers`, `--perplexity` or `--tasks`.")
     return suites
@@ -111,36 +122,33 @@ def _suites(options: argparse.Namespace, model: Source) -> list[Suite]:
 def _data(options: argparse.Namespace, kind: str, loader: Any) -> list[tuple[str, Dataset]]:
     found: list[tuple[str, Dataset]] = []
     for source in getattr(options, kind):
-        columns = column_mapping(options.dataset_columns)
+        reading = reading_options(options)
         try:
-            rows = _load(source, loader, options, columns)
+            rows = _load(source, loader, **reading)
         except MissingColumnError:
             if sum(len(getattr(options, name)) for name in _KINDS) == 1:
                 raise
             logger.warning("`--dataset_columns` does not fit %s, so that is read as it is.", source)
-            rows = _load(source, loader, options, None)
+            rows = _load(source, loader, **{**reading, "columns": None})
         is_taken = label(source) in dict(found)
         name = f"{Path(source).parent.name} {label(source)}" if is_taken else label(source)
         found.append((name, rows.select(range(min(options.limit or len(rows), len(rows))))))
     return found
 
 
-def _load(source: str, loader: Any, options: argparse.Namespace, columns: Any) -> Dataset:
+def _load(source: str, loader: Any, split: str | None, **reading: Any) -> Dataset:
     if source in GENERATED:
         return GENERATED[source]("test")
-    load = partial(loader, source, columns=columns, name=options.dataset_config, encoding=options.dataset_encoding)
     try:
-        return load(split=options.split or "test")
+        return loader(source, split=split or "test", **reading)
     except MissingSplitError as error:
-        if options.split or len(error.available) > 1:
+        if split or len(error.available) > 1:
             raise
-        return load()
+        return loader(source, **reading)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "hf-optim evaluate", description="Measure a model beside the one it was trained from."
-    )
+    parser = command_parser("evaluate")
     add = parser.add_argument
     add("model", help="a Hub id or a folder; a folder's card gets the results")
     add("--before", help="the model to compare with, or `none`; by default the one that MODEL was trained from")
@@ -161,11 +169,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="by default each checkpoint's own")
     add("--trust_remote_code", action="store_true", help="run the code that comes with the models")
     add("--cache_dir", help="for scores and samples")
-    add = parser.add_argument_group("data").add_argument
-    add("--split", help="by default `test`, or the only one")
-    add("--dataset_config", help="the configuration of a data set on the Hub")
-    add("--dataset_columns", nargs="+", metavar="OURS=YOURS", help="other column names")
-    add("--dataset_encoding", help="of a text file, where it cannot be detected")
+    add_data_flags(parser, split="test")
     add = parser.add_argument_group("answers").add_argument
     for name, default in {**vars(Sampling(temperature=0)), "num_responses": 1}.items():
         add(f"--{name}", type=type(default), default=default, help=f"{_SAMPLING[name]} (default: %(default)s)")

@@ -8,10 +8,10 @@ from pathlib import Path
 from datasets import Dataset
 from trl import ModelConfig
 
-from hf_optim._cli.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
-from hf_optim._cli.problems import as_problems
-from hf_optim._cli.run import train_and_save
-from hf_optim._cli.splits import column_mapping
+from hf_optim._cli.common.flags import column_mapping
+from hf_optim._cli.common.training import train_and_save
+from hf_optim._cli.staged.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
+from hf_optim._cli.staged.problems import as_problems
 from hf_optim._cli.stages import Stage
 from hf_optim._fields import option
 from hf_optim.data._demo import demo_problems
@@ -42,7 +42,9 @@ class HybridArguments(PipelineArguments):
     temperature: float = option(0.6, "For sampling; 0 is greedy.")
     top_p: float = option(0.95, "Sample from the likeliest tokens that have this much probability.")
     max_new_tokens: int = option(16384, "A response is cut off there.")
-    difficulty_column: str | None = option(None, "For the report. By default `difficulty` or `level`, if there is one.")
+    difficulty_column: str | None = option(
+        None, "For the evaluation. By default `difficulty` or `level`, if there is one."
+    )
 
 
 class HybridPipeline(Pipeline):
@@ -53,8 +55,8 @@ class HybridPipeline(Pipeline):
             raise ValueError(
                 "Set either `short_model_name_or_path`, or `short_dataset_name` to train a short model on."
             )
-        if recipe.sft_args and recipe.short_dataset_name is None:
-            raise ValueError("`sft_args` has no effect beside `short_model_name_or_path`. Remove it.")
+        if recipe.sft_kwargs and recipe.short_dataset_name is None:
+            raise ValueError("`sft_kwargs` has no effect beside `short_model_name_or_path`. Remove it.")
         WEIGHT.check("merge_weight", recipe.merge_weight)
         super().__init__(recipe, args, model)
         if isinstance(self.judge, RewardModel):
@@ -78,18 +80,16 @@ class HybridPipeline(Pipeline):
         stages += [
             Stage("merge", self._merge, [models, recipe.merge_weight], ["short"]),
             Stage("sample", self._sample, sampling, ["short"]),
-            Stage("grade", self._grade, self.judge_settings(), ["sample"]),
-            Stage("train", self._train, self.training_settings(self.args), ["merge", "grade"], outputs=MODEL_FILES),
+            Stage("judge", self._judge, self.judge_settings(), ["sample"]),
+            Stage("train", self._train, self.training_settings(self.args), ["merge", "judge"], outputs=MODEL_FILES),
         ]
         if "test" not in problems:
-            self.say(
-                "There will be no report, as there is no held-out data. Give `eval_dataset_name` or `test_split_size`."
-            )
+            self.say("Nothing will be evaluated. Give `eval_dataset_name` or `test_split_size`.")
             return stages
         settings = [self.sampling_settings([problems["test"]]), recipe.eval_num_responses, self._difficulty]
         return [
             *stages,
-            Stage("report", self._report, [settings, self.judge_settings()], ["train"], outputs=[EVALUATION_NAME]),
+            Stage("evaluate", self._evaluate, [settings, self.judge_settings()], ["train"], outputs=[EVALUATION_NAME]),
         ]
 
     def _short(self) -> Source:
@@ -122,7 +122,7 @@ class HybridPipeline(Pipeline):
         counted = {style: (model, self.recipe.num_responses) for style, model in models.items()}
         self.sample(counted, "style", self._problems["train"], folder / "train.jsonl")
 
-    def _grade(self, folder: Path) -> None:
+    def _judge(self, folder: Path) -> None:
         graded = _right_or_wrong(self.judged(self.read("sample", "train")))
         self.save(folder / "train.jsonl", graded)
         for style in STYLES:
@@ -130,7 +130,7 @@ class HybridPipeline(Pipeline):
             self.say(f"The {style} model is right in {sum(own)} of {len(own)} samples")
 
     def _train(self, folder: Path) -> None:
-        samples = self.read("grade", "train")
+        samples = self.read("judge", "train")
         with counted_by_stage(build_bilevel_pairs):
             trainer = HybridCoTTrainer(
                 str(self.folder("merge")), args=self.args, train_dataset=samples, **self.adapter_options()
@@ -144,7 +144,7 @@ class HybridPipeline(Pipeline):
         trainer._origin = {"base_model": self.start.origin, **origin}
         train_and_save(trainer, self.recipe)
 
-    def _report(self, folder: Path) -> None:
+    def _evaluate(self, folder: Path) -> None:
         problems, trained = self._problems["test"], self.source(self.output_dir, "trained")
         models = [self.start, self._short(), self.source(self.folder("merge"), "merged"), trained]
         suite = self.answers(problems)

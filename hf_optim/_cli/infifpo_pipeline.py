@@ -8,11 +8,11 @@ from typing import Any
 from datasets import Dataset
 from trl import ModelConfig
 
-from hf_optim._cli.arguments import FusionArguments
-from hf_optim._cli.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
-from hf_optim._cli.run import train_and_save
+from hf_optim._cli.common.arguments import FusionArguments
+from hf_optim._cli.common.splits import scored_splits
+from hf_optim._cli.common.training import train_and_save
 from hf_optim._cli.score import save_scored
-from hf_optim._cli.splits import scored_splits
+from hf_optim._cli.staged.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
 from hf_optim._cli.stages import Stage
 from hf_optim._fields import option
 from hf_optim._options import DECAY_RATE
@@ -35,7 +35,7 @@ class FusionPipelineArguments(PipelineArguments, FusionArguments):
     pivot_num_responses: int = option(8, "From the pivot, to each prompt.")
     warm_up_share: float = option(0.5, "The share of the pairs for the supervised stage; 0 leaves that out.")
     tasks: list[str] | None = field(default=None, metadata={"help": "`lm-eval` tasks; `infifpo` is the paper's list."})
-    task_args: dict[str, Any] | str | None = field(
+    task_kwargs: dict[str, Any] | str | None = field(
         default=None, metadata={"help": f"For the tasks: {', '.join(_TASK_OPTIONS)}. JSON in a flag."}
     )
 
@@ -46,8 +46,8 @@ class FusionPipeline(Pipeline):
 
     def __init__(self, recipe: FusionPipelineArguments, args: InfiFPOConfig, model: ModelConfig) -> None:
         DECAY_RATE.check("warm_up_share", recipe.warm_up_share)
-        if recipe.sft_args and not recipe.warm_up_share:
-            raise ValueError("`sft_args` has no effect with `warm_up_share=0`. Remove it.")
+        if recipe.sft_kwargs and not recipe.warm_up_share:
+            raise ValueError("`sft_kwargs` has no effect with `warm_up_share=0`. Remove it.")
         super().__init__(recipe, args, model)
         self.start.name, self._sources = PIVOT, resolve_sources(recipe.sources(), args.trust_remote_code)
         self._models = {source.name: (source, recipe.source_num_responses) for source in self._sources}
@@ -61,9 +61,9 @@ class FusionPipeline(Pipeline):
                 Sampler(source, rows, self.sampling)
         if args.eval_strategy != "no" and "test" not in self._problems:
             raise ValueError("`eval_strategy` needs held-out prompts. Give `eval_dataset_name` or `test_split_size`.")
-        options = as_mapping("task_args", recipe.task_args)
+        options = as_mapping("task_kwargs", recipe.task_kwargs)
         if options and (not recipe.tasks or not set(options) <= set(_TASK_OPTIONS)):
-            raise ValueError(f"`task_args` needs `tasks`, and takes only {list(_TASK_OPTIONS)}; got {list(options)}.")
+            raise ValueError(f"`task_kwargs` needs `tasks`, and takes only {list(_TASK_OPTIONS)}; got {list(options)}.")
         evaluates = "evaluate" in (recipe.stages or ["evaluate"])
         self._tasks: list[Suite] = [HarnessTasks(recipe.tasks, **options)] if recipe.tasks and evaluates else []
 
@@ -83,7 +83,7 @@ class FusionPipeline(Pipeline):
         if "test" not in self._problems and not recipe.tasks:
             self.say("Nothing will be evaluated. Give `eval_dataset_name`, `test_split_size` or `tasks`.")
             return stages
-        settings = [recipe.tasks, recipe.task_args, recipe.eval_num_responses]
+        settings = [recipe.tasks, recipe.task_kwargs, recipe.eval_num_responses]
         return [*stages, Stage("evaluate", self._evaluate, settings, ["train", "pair"], outputs=[EVALUATION_NAME])]
 
     def _sample(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Rank models by the equilibrium of their win rates, from a matrix, a table of pairs or single matches."""
+"""`hf-optim rank_models`: the equilibrium of models' win rates, from a matrix, a table of pairs or single matches."""
 
 import argparse
 import unicodedata
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_optim._cli.common.flags import add_data_flags, command_parser, reading_options
 from hf_optim._formats import write_record
-from hf_optim.data._columns import ColumnNames
+from hf_optim.data._columns import ColumnNames, Columns
 from hf_optim.data._errors import Place, Row, RowError, brief, error_at
 from hf_optim.data._load import encodings_of, locate, records_of
 from hf_optim.data._values import to_number
@@ -44,13 +45,7 @@ def main(argv: list[str]) -> None:
     if options.dataset_name is None:
         table = _generated_matches()
     else:
-        table = _read_win_rates(
-            options.dataset_name,
-            split=options.dataset_split,
-            columns=dict(entry.split("=", 1) for entry in options.dataset_columns or []),
-            encoding=options.dataset_encoding,
-            cells=options.cells or "rates",
-        )
+        table = _read_win_rates(options.dataset_name, options.cells or "rates", **reading_options(options))
     print(f"{len(table.names)} models, from {table.description}{' (generated)' * (options.dataset_name is None)}.")
     ranking = rank_models(table.rates, table.names, unplayed=options.unplayed)
     rows, file = _standings(ranking), options.output_dir / "ranking.json"
@@ -60,11 +55,8 @@ def main(argv: list[str]) -> None:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="hf-optim rank_models", description=__doc__)
+    parser = command_parser("rank_models")
     parser.add_argument("--dataset_name", help="a file, a folder or a data set on the Hub; by default, a demo")
-    parser.add_argument("--dataset_split", help="the split to read, where there are several")
-    parser.add_argument("--dataset_columns", nargs="+", metavar="OURS=YOURS", help=f"ours: {', '.join(COLUMNS)}")
-    parser.add_argument("--dataset_encoding", help="the files' encoding, where it cannot be detected")
     parser.add_argument(
         "--cells", choices=["rates", "percents", "wins"], help="what a matrix or `win_rate` holds (default: rates)"
     )
@@ -72,12 +64,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--unplayed", choices=["error", "even"], default="error", help="what a pair that never met counts as"
     )
     parser.add_argument("--output_dir", type=Path, default=Path("runs/rank_models"), help="gets ranking.json")
+    add_data_flags(parser, columns=f"ours: {', '.join(COLUMNS)}")
     options = parser.parse_args(argv)
-    reading = options.dataset_split, options.dataset_columns, options.dataset_encoding, options.cells
-    if options.dataset_name is None and any(reading):
+    if options.dataset_name is None and (options.cells or any(reading_options(options).values())):
         raise ValueError("These options say how to read a file. Name one with `--dataset_name`.")
-    if not all("=" in entry for entry in options.dataset_columns or []):
-        raise ValueError(f"`--dataset_columns` takes entries such as `model_a=left`, got {options.dataset_columns}.")
     return options
 
 
@@ -112,22 +102,17 @@ def _show(rows: list[dict[str, Any]]) -> None:
         print(f"{name:<{width}}  {row['weight']:>6.1%}  {row['score']:>19.1%}  {row['mean_win_rate']:>13.1%}")
 
 
-def _read_win_rates(
-    source: str,
-    *,
-    split: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    cells: str = "rates",
-) -> WinRates:
+def _read_win_rates(source: str, cells: str, **reading: Any) -> WinRates:
     """`cells` says what a matrix or `win_rate` holds: "rates" from 0 to 1, "percents", or numbers of "wins"."""
-    records = _records(source, split, columns or {}, encoding)
+    records = _records(source, **reading)
     if (first := next(records, None)) is None:
         raise ValueError(f"{source} has no rows. {_LAYOUTS}")
     found, records = first[1].keys(), chain([first], records)
     if {"model_a", "model_b", "win_rate"} <= found:
         if "winner" in found:
-            raise ValueError(f"{source} has both `winner` and `win_rate`. Remove or rename one of them.")
+            raise ValueError(
+                f"{source} has both `winner` and `win_rate`. Set one aside: `--dataset_columns winner=None`."
+            )
         table = _from_entries(_pair_entries(records), cells, "a table of pairs, with model_a's rate against model_b")
         return _naming_unread(table, found - {"model_a", "model_b", "win_rate"})
     if {"model_a", "model_b", "winner"} <= found or {"winner", "loser"} <= found:
@@ -165,11 +150,14 @@ def _from_matches(records: Records) -> WinRates:
     return WinRates(names, table / (table + table.T), description)
 
 
-def _records(source: str, split: str | None, columns: Mapping[str, str], encoding: str | None) -> Records:
+def _records(
+    source: str, split: str | None, name: str | None, columns: Columns | None, encoding: str | None
+) -> Records:
+    columns = columns or {}
     if unknown := [ours for ours in columns if ours not in COLUMNS]:
         raise ValueError(f"`--dataset_columns` maps ours=yours, and {unknown} are not ours. Choose from {COLUMNS}.")
     names = ColumnNames({ours: ours for ours in COLUMNS if ours not in columns.values()} | dict(columns))
-    found = locate(source, split, None, False, encoding)
+    found = locate(source, split, name, False, encoding)
     if isinstance(found, list):
         records = records_of(encodings_of(found, source, encoding), names)
     else:
@@ -177,7 +165,7 @@ def _records(source: str, split: str | None, columns: Mapping[str, str], encodin
     for place, row in records:
         try:
             renamed = names.rename(row)
-            if missing := [theirs for ours, theirs in columns.items() if ours not in renamed]:
+            if missing := [theirs for ours, theirs in columns.items() if theirs and ours not in renamed]:
                 raise RowError(f"there is no column {missing[0]!r}. Choose from {brief(list(row))}.")
         except RowError as error:
             raise error_at(place, error) from None

@@ -1,17 +1,17 @@
 """`hf-optim report`: draw runs from their logs."""
 
-import argparse
 import json
 from contextlib import suppress
 from pathlib import Path
 
+from hf_optim._cli.common.flags import command_parser
 from hf_optim.reporting._card import add_picture
 from hf_optim.reporting._plot import PICTURE_NAME, History, draw_runs, has_curves
 from hf_optim.reporting._record import last_complete_checkpoint
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("hf-optim report", description="Draw the training curves of one or several runs.")
+    parser = command_parser("report")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="an output_dir or checkpoint, ours or TRL's")
     parser.add_argument(
         "--output", type=Path, help=f"the picture; by default RUN/{PICTURE_NAME} for one run, else ./{PICTURE_NAME}"

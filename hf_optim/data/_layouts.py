@@ -10,10 +10,8 @@ from hf_optim.data._columns import KNOWN, SYNONYMS, ColumnNames, Columns
 from hf_optim.data._convert import SAMPLE_ROWS, Plan, is_standard, make_plan, stream, to_dataset
 from hf_optim.data._errors import Place, Records, Row, RowError, error_at
 from hf_optim.data._messages import is_message
-from hf_optim.data._rows import FLAT, row_kind
+from hf_optim.data._rows import FLAT
 from hf_optim.data._values import LABEL_WORDS
-
-__all__ = ["row_kind", "standardize"]
 
 # Fingerprints of datasets that this process has already checked or written.
 _standard: set[str] = set()

@@ -24,10 +24,10 @@ from hf_optim.data._xlsx import read_xlsx
 
 
 def load_feedback(
-    path_or_hub_name: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
     split: str | None = None,
     columns: Columns | None = None,
-    *,
     name: str | None = None,
     streaming: bool = False,
     encoding: str | None = None,
@@ -38,7 +38,7 @@ def load_feedback(
     `scores`. The texts are all strings or all lists of messages. Other columns are kept.
 
     Args:
-        path_or_hub_name: A JSON, JSON Lines, CSV, TSV, Parquet or xlsx file, which may be gzipped; a folder of such
+        path: A JSON, JSON Lines, CSV, TSV, Parquet or xlsx file, which may be gzipped; a folder of such
             files with splits in their names; a `save_to_disk` folder; or the name of a dataset on the Hub.
         split: The split to load. None means "train", or the only split.
         columns: Our column names mapped to the data's, such as `{"prompt": "question", "chosen": "good"}`. Mapping a
@@ -51,8 +51,8 @@ def load_feedback(
         FileNotFoundError: There is no such file, folder or Hub dataset.
         ValueError: The split does not exist, or the data is malformed or ambiguous. The message gives the place.
     """
-    source = os.fspath(path_or_hub_name)
-    found = locate(path_or_hub_name, split, name, streaming, encoding)
+    source = os.fspath(path)
+    found = locate(path, split, name, streaming, encoding)
     if isinstance(found, list):
         return _from_files(found, source, ColumnNames(columns), encoding, streaming)
     rows = found.to_iterable_dataset() if streaming and isinstance(found, Dataset) else found
@@ -71,7 +71,7 @@ def locate(
     source = os.fspath(path_or_hub_name)
     path = Path(source).expanduser()
     if not source:
-        raise ValueError("`path_or_hub_name` is empty. Pass a file, a folder or the name of a dataset on the Hub.")
+        raise ValueError("`path` is empty. Pass a file, a folder or the name of a dataset on the Hub.")
     if not path.exists():
         if not isinstance(path_or_hub_name, str) or _looks_like_a_path(source, formats):
             raise FileNotFoundError(f"{source} does not exist (looked for {path.absolute()}). Check the path.")

@@ -22,9 +22,9 @@ _PARAGRAPH_CHARACTERS = 1 << 16
 
 def load_rows(
     source: str,
+    *,
     split: str | None = None,
     columns: Columns | None = None,
-    *,
     name: str | None = None,
     streaming: bool = False,
     encoding: str | None = None,

@@ -69,6 +69,10 @@ def results_table(results: list[Result]) -> Table:
     return table
 
 
+def results_text(results: list[Result]) -> str:
+    return f"{aligned(results_table(results))}\n\nBrackets hold 95% confidence intervals."
+
+
 def difficulty_table(rows: list[dict[str, Any]]) -> Table:
     header = ["Difficulty", "Problems", "Model", "Accuracy", "Mean tokens", "Long answers"]
     figures = "{difficulty}", "{problems}", "{model}", "{accuracy:.1%}", "{mean_tokens:.1f}", "{long_share:.0%}"

@@ -21,6 +21,7 @@ from hf_optim.scoring._architecture import base_model
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.synthesis._weights import (
     INDEX_NAME,
+    SINGLE_NAME,
     Weights,
     has_adapter,
     loaded_weights,
@@ -95,7 +96,7 @@ def write_merge(first: Checkpoint, second: Checkpoint, folder: Path, weight: flo
         scratch.mkdir()
         for shard in tqdm(shards := shards_of(first), "Merging", unit="shard", delay=1, disable=not progress):
             _merge_shard(shard, own, other, weight, scratch / shard.name)
-        for name in ("config.json", "generation_config.json", *[INDEX_NAME] * (shards[0].name != "model.safetensors")):
+        for name in ("config.json", "generation_config.json", *[INDEX_NAME] * (shards[0].name != SINGLE_NAME)):
             if file := first.file(name):
                 shutil.copyfile(file, scratch / name)
         if tokenizer is not None:

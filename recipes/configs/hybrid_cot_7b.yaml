@@ -5,7 +5,7 @@ output_dir: runs/hybrid-cot-7b
 
 # Ours, so that answers can be read reliably.
 instruction: Put your final answer within \boxed{}.
-sft_args: {learning_rate: 1.0e-5, num_train_epochs: 1}
+sft_kwargs: {learning_rate: 1.0e-5, num_train_epochs: 1}
 merge_weight: 0.8
 num_responses: 12
 temperature: 0.6

@@ -4,7 +4,7 @@ short_dataset_name: "generated:problems"
 dataset_name: "generated:problems"
 output_dir: runs/hybrid_cot
 
-sft_args: {learning_rate: 5.0e-5, max_steps: 3}
+sft_kwargs: {learning_rate: 5.0e-5, max_steps: 3}
 num_responses: 3
 max_new_tokens: 256
 instruction: Answer in one short sentence.

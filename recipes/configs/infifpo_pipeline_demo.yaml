@@ -10,7 +10,7 @@ pivot_num_responses: 2
 max_new_tokens: 256
 instruction: Answer in one short sentence.
 judge: last_number
-sft_args: {learning_rate: 1.0e-5, num_train_epochs: 1}
+sft_kwargs: {learning_rate: 1.0e-5, num_train_epochs: 1}
 
 learning_rate: 5.0e-6
 num_train_epochs: 1

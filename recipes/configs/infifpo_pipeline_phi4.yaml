@@ -15,7 +15,7 @@ source_num_responses: 4
 pivot_num_responses: 8
 temperature: 0.8
 warm_up_share: 0.5
-sft_args: {learning_rate: 1.0e-6, num_train_epochs: 3}
+sft_kwargs: {learning_rate: 1.0e-6, num_train_epochs: 3}
 
 beta: 2.5
 learning_rate: 1.0e-7
@@ -27,5 +27,5 @@ max_length: 4096
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 8
 
-# Two of these run code that the model writes: in a sandbox, add --task_args '{"allow_code_execution": true}'.
+# Two of these run code that the model writes: in a sandbox, add --task_kwargs '{"allow_code_execution": true}'.
 tasks: [infifpo]

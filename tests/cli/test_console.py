@@ -92,3 +92,28 @@ def test_a_demos_first_evaluation_is_skipped_without_held_out_rows(hf_optim, sav
     flags = "--model_name_or_path", saved["pivot"], "--dataset_name", tmp_path / "rows.jsonl", "--max_steps", 1
     config = ROOT / "recipes" / "configs" / "sft_demo.yaml"
     assert "Not evaluated" in hf_optim("sft", "--config", config, *flags, "--output_dir", tmp_path / "out")
+
+
+@pytest.mark.parametrize("command", [["evaluate", "m"], ["inspect", "f"], ["rank_models"]])
+def test_the_data_flags_are_the_same_and_cannot_be_abbreviated(hf_optim, capsys, command):
+    flags = [word for name in ("split", "config", "columns", "encoding") for word in (f"--dataset_{name}", "a=b")]
+    with pytest.raises(SystemExit):
+        hf_optim(*command, *flags, "--dataset_enc", "x")
+    assert capsys.readouterr().err.endswith("unrecognized arguments: --dataset_enc x\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "hint"),
+    [
+        (["inspect", "rows.csv"], "--dataset_columns"),
+        (["inspect", "rows.csv", "--dataset_split", "test"], "--dataset_split"),
+        (["inspect", "rows.csv", "--dataset_config", "en"], "--dataset_config"),
+        (["cooling", "--workload", "rows.csv"], "--workload_kwargs"),
+    ],
+)
+def test_a_readers_error_names_the_flag_to_use(hf_optim, tmp_path, monkeypatch, flags, hint):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.csv").write_text("ask,good,bad\na,b,c\n")
+    with pytest.raises(SystemExit) as stop:
+        hf_optim(*flags)
+    assert hint in str(stop.value).splitlines()[1] and str(stop.value).count("\n") == 1

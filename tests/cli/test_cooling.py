@@ -18,7 +18,7 @@ def run(hf_optim, tmp_path):
 def test_it_trains_distils_compares_draws_and_explains(run, saved, tmp_path, monkeypatch):
     monkeypatch.setattr(cooling, "train_policy", partial(cooling.train_policy, num_envs=4), raising=False)
     monkeypatch.setattr(cooling, "distill", partial(cooling.distill, rounds=1, steps=400), raising=False)
-    monkeypatch.setattr("hf_optim.cooling._explaining._chat.Chat.__call__", lambda *said: "All is well.")
+    monkeypatch.setattr("hf_optim.cooling._explaining.chat.Chat.__call__", lambda *said: "All is well.")
     printed = run("--steps", 128, "--max_depth", 2, "--explain", 0.05, "--chat_model", saved["qwen"])
     out = tmp_path / "out"
     figures = json.loads((out / "comparison.json").read_text())["controllers"]
@@ -59,8 +59,8 @@ def test_it_pushes_the_first_policy(run, tmp_path, monkeypatch):
     [
         (["--explain", 3], "hour from 0"),
         (["--train", "--steps", 5], "needs a policy to train"),
-        (["--workload_options", '{"unit": 1}'], "some of the keys"),
-        (["--workload_options", '{"units": "kW"}'], "does not fit"),
+        (["--workload_kwargs", '{"unit": 1}'], "some of the keys"),
+        (["--workload_kwargs", '{"units": "kW"}'], "does not fit"),
         (["--hub_model_id", "a/b"], "needs `--push_to_hub`"),
         (["--policy", "./nowhere"], "holds no cooling_policy.json"),
         (["--towers", 0], "towers"),

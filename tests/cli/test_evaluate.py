@@ -141,7 +141,8 @@ def test_lm_eval_has_the_shipped_tasks():
         (["--answers", "data"], "no `answer`"),
         (["--perplexity", "data"], "perplexity needs"),
         (["--preferences", "data", "--limit", 0], "limit"),
-        (["--preferences", "data", "--num_fewshot", 2], "--tasks"),
+        (["--preferences", "data", "--num_fewshot", 0], "--tasks"),
+        (["--preferences", "data", "--temperature", 1], "`--temperature` applies to `--answers`"),
     ],
 )
 def test_bad_input_is_refused(hf_optim, saved, config, tmp_path, monkeypatch, flags, message):

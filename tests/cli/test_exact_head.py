@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from hf_optim._cli.targets import read_targets
+from hf_optim._cli.exact_head.targets import read_targets
 from hf_optim.solvers.reduction import head_loss, solve_head
 from hf_optim.trainers._exact_head import ExactHeadTrainer
 from tests import tiny

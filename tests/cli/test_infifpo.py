@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import ModelConfig
 
 from hf_optim import InfiFPOConfig
-from hf_optim._cli.arguments import FusionArguments, parse_recipe
+from hf_optim._cli.common.arguments import FusionArguments, parse_recipe
 from hf_optim.data._demo import demo_pairs
 from tests import tiny
 from tests.cli import hub

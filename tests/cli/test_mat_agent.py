@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from datasets import ClassLabel, Dataset, Features, Image, List
+from datasets import ClassLabel, Dataset, Features, Image, Json, List
 from huggingface_hub import ModelCard
 from PIL.Image import fromarray
 from sklearn.metrics import average_precision_score
@@ -92,6 +92,7 @@ def test_images_train_a_vision_model_that_loads_with_its_label_names(recipe, tmp
     [
         ([["b", "a"], [], ["c"]], None, ["a", "b", "c"]),
         ([[1, 0], [], [5]], None, ["0", "1", "5"]),
+        ([["b", 7], [], ["c"]], Features(labels=List(Json())), ["7", "b", "c"]),
         ([[1, 1, 0], [0, 0, 0], [0, 0, 1]], None, ["label_0", "label_1", "label_2"]),
         ([[0, 1], [], [2]], Features(labels=List(ClassLabel(names=["x", "y", "z"]))), ["x", "y", "z"]),
     ],

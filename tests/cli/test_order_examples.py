@@ -36,7 +36,7 @@ def test_it_finds_the_best_order_judges_it_on_other_rows_and_resumes(order, save
     printed, results = order(*flags)
     model, tokenizer = (auto.from_pretrained(saved["pivot"]) for auto in (AutoModelForCausalLM, AutoTokenizer))
 
-    def shots(indices):
+    def num_fewshot(indices):
         return "".join(examples[index]["prompt"] + examples[index]["completion"] + "\n\n" for index in indices)
 
     @torch.no_grad()
@@ -44,7 +44,7 @@ def test_it_finds_the_best_order_judges_it_on_other_rows_and_resumes(order, save
         losses = []
         for row in rows:
             prompt, whole = tokenizer(
-                [shots(indices) + row["prompt"] + end for end in ("", row["completion"])]
+                [num_fewshot(indices) + row["prompt"] + end for end in ("", row["completion"])]
             ).input_ids
             losses.append(-tiny.naive_logp(model, prompt, whole[len(prompt) :]).item() / (len(whole) - len(prompt)))
         return sum(losses) / len(losses)
@@ -54,7 +54,7 @@ def test_it_finds_the_best_order_judges_it_on_other_rows_and_resumes(order, save
     for name, indices in (("given", range(3)), ("found", best)):
         expected = {"search_loss": loss(indices, search), "held_out_loss": loss(indices, held_out)}
         assert results["orders"][name] == pytest.approx(expected, rel=1e-4)
-    assert (tmp_path / "out" / "prompt.txt").read_text() == shots(best)
+    assert (tmp_path / "out" / "prompt.txt").read_text() == num_fewshot(best)
     assert "95% interval" in printed
     scored_rows.clear()
     assert order(*flags)[1] == results
@@ -76,7 +76,7 @@ def test_conversations_become_turns_under_one_system_message(order, tmp_path):
     expected = example["prompt"] + tiny.chat("assistant", "yes") + question
     assert few_shot_prompt([example], system + question, "\n") == expected
     file = written(tmp_path / "chats.jsonl", tiny.pairs(6, conversational=True, sides=("completion",)))
-    assert order("--dataset_name", file, "--shots", 2)[1]["rows"] == {"examples": 2, "search": 2, "held_out": 2}
+    assert order("--dataset_name", file, "--num_fewshot", 2)[1]["rows"] == {"examples": 2, "search": 2, "held_out": 2}
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_conversations_become_turns_under_one_system_message(order, tmp_path):
         ([{"prompt": "a", "answer": " b"}], (), "Row 0 of the train data: it needs a `completion`"),
         ([{"prompt": "a", "choices": ["b", "c"], "label": -1}], (), "`label` is missing"),
         ([{"prompt": f"{i} " * 500, "completion": "b"} for i in range(12)], (), "but the model reads"),
-        ([{"prompt": "a"}], ("--examples", "mine.jsonl", "--shots", 3), "remove `shots`"),
+        ([{"prompt": "a"}], ("--examples", "mine.jsonl", "--num_fewshot", 3), "remove `num_fewshot`"),
     ],
 )
 def test_bad_data_is_refused_before_any_scoring(order, tmp_path, scored_rows, rows, flags, message):

@@ -10,7 +10,7 @@ from datasets import Dataset
 from huggingface_hub import ModelCard, constants, hf_api
 from safetensors.torch import load_file
 
-from hf_optim._cli.problems import check_plain_numbers, last_number
+from hf_optim._cli.staged.judges import check_plain_numbers, last_number
 from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
 from tests import tiny
 from tests.cli import hub
@@ -57,7 +57,7 @@ def recipe(hf_optim, saved, tmp_path):
             "max_new_tokens": 6,
         }
         settings |= tiny.settings(
-            tmp_path, **{"sft_args": {"learning_rate": 0.01, "num_train_epochs": 1}, **own[name], **changes}
+            tmp_path, **{"sft_kwargs": {"learning_rate": 0.01, "num_train_epochs": 1}, **own[name], **changes}
         )
         settings["judge"] = (
             settings["judge"]
@@ -76,15 +76,15 @@ def rows_of(tmp_path, stage, split="train"):
 
 
 def test_hybrid_cot_runs_its_stages_alone_and_repeats_only_what_changed(recipe, saved, tmp_path):
-    with pytest.raises(SystemExit, match=r"'grade' needs \['sample'\]"):
-        recipe("hybrid_cot", "--stages", "short", "grade")
+    with pytest.raises(SystemExit, match=r"'judge' needs \['sample'\]"):
+        recipe("hybrid_cot", "--stages", "short", "judge")
     assert recipe("hybrid_cot", "--stages", "short", "sample")[0] == ["short", "sample"]
     stages, printed = recipe("hybrid_cot")
-    assert stages == ["merge", "grade", "train", "report"] and "Against the long model" in printed
+    assert stages == ["merge", "judge", "train", "evaluate"] and "Against the long model" in printed
     folders = saved["pivot"], *(tmp_path / "out" / "_stages" / name for name in ("short", "merge"))
     long, short, merged = (load_file(f"{folder}/model.safetensors")["lm_head.weight"] for folder in folders)
     assert torch.allclose(merged, 0.8 * long + 0.2 * short, atol=1e-6) and not torch.equal(long, short)
-    assert [row["style"] for row in rows_of(tmp_path, "grade")] == ["long"] * 18 + ["short"] * 18
+    assert [row["style"] for row in rows_of(tmp_path, "judge")] == ["long"] * 18 + ["short"] * 18
     report = Evaluation.load(tmp_path / "out" / EVALUATION_NAME).by_difficulty
     models = ("long", "short", "merged", "trained")
     assert [(row["difficulty"], row["model"]) for row in report] == [(d, m) for d in ("1", "2", "all") for m in models]
@@ -93,9 +93,9 @@ def test_hybrid_cot_runs_its_stages_alone_and_repeats_only_what_changed(recipe, 
     assert recipe("hybrid_cot", logging_steps=2)[0] == []
     assert recipe("hybrid_cot", "--stages", "merge", "train", merge_weight=0.5)[0] == ["merge", "train"]
     shutil.rmtree(tmp_path / "out" / "_stages" / "sample")
-    (tmp_path / "out" / "_stages" / "grade.json").write_text("{")
-    assert recipe("hybrid_cot", merge_weight=0.5)[0] == ["sample", "grade", "report"]
-    (tmp_path / "out" / "_stages" / "grade.json").write_text('{"format_version": 2}')
+    (tmp_path / "out" / "_stages" / "judge.json").write_text("{")
+    assert recipe("hybrid_cot", merge_weight=0.5)[0] == ["sample", "judge", "evaluate"]
+    (tmp_path / "out" / "_stages" / "judge.json").write_text('{"format_version": 2}')
     with pytest.raises(SystemExit, match="later version"):
         recipe("hybrid_cot", merge_weight=0.5)
 
@@ -108,11 +108,11 @@ def test_hybrid_cot_with_lora_exports_a_whole_model_and_judges_each_response_onc
 
 
 def test_unsolved_problems_end_in_an_error_and_the_samples_stay(recipe, saved, tmp_path):
-    options = {"short_model_name_or_path": saved["pivot"], "short_dataset_name": None, "sft_args": None}
+    options = {"short_model_name_or_path": saved["pivot"], "short_dataset_name": None, "sft_kwargs": None}
     with pytest.raises(SystemExit, match="6 are solved by neither style"):
         recipe("hybrid_cot", judge="never", **options)
     assert len(rows_of(tmp_path, "sample")) == 36
-    assert recipe("hybrid_cot", "--stages", "sample", "grade", judge="math", **options)[0] == ["grade"]
+    assert recipe("hybrid_cot", "--stages", "sample", "judge", judge="math", **options)[0] == ["judge"]
 
 
 def test_infifpo_from_prompts_to_the_hub(recipe, tmp_path, monkeypatch):
@@ -164,7 +164,7 @@ def test_all_equal_rewards_end_in_an_error(recipe):
     [
         ("hybrid_cot", {"short_dataset_name": None}, "short_model_name_or_path"),
         ("hybrid_cot", {"merge_weight": 2}, "merge_weight"),
-        ("hybrid_cot", {"sft_args": {"learning_rat": 1}}, "Did you mean `learning_rate`"),
+        ("hybrid_cot", {"sft_kwargs": {"learning_rat": 1}}, "Did you mean `learning_rate`"),
         ("hybrid_cot", {"stages": ["sampel"]}, "the stages are"),
         ("hybrid_cot", {"difficulty_column": "hardness"}, "hardness"),
         ("hybrid_cot", {"judge": "absent"}, "no function 'absent'"),

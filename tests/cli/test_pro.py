@@ -2,7 +2,8 @@ import json
 
 from huggingface_hub import ModelCard
 
-from hf_optim._cli.splits import column_mapping, split_by_prompt
+from hf_optim._cli.common.flags import column_mapping
+from hf_optim._cli.common.splits import split_by_prompt
 from tests import tiny
 
 

@@ -126,3 +126,8 @@ def test_the_recipe_names_the_columns_that_it_did_not_read(recipe, capsys):
     assert "the columns ['count'] were not read" in capsys.readouterr().out
     recipe("winner,loser\nx,y")
     assert "not read" not in capsys.readouterr().out
+
+
+def test_a_column_can_be_set_aside(recipe):
+    record = recipe("model_a,model_b,winner,win_rate\nx,y,x,0.2", "--dataset_columns", "winner=None")
+    assert record["models"][0]["model"] == "y"

@@ -57,7 +57,9 @@ def test_freeze_thaw_leaves_a_model_that_its_config_trains_again(study, hf_optim
 
 def test_a_transformer_is_fitted_to_a_past_study_and_serves_the_next(study, tmp_path, monkeypatch):
     fit = TransformerSampler.fit
-    monkeypatch.setattr(TransformerSampler, "fit", lambda past, **options: fit(past, steps=2, hidden_size=8, **options))
+    monkeypatch.setattr(
+        TransformerSampler, "fit", lambda past, **options: fit(past, max_steps=2, hidden_size=8, **options)
+    )
     plan = {"recipe": "dpo", "space": RATE, "budget": 1, "segments": 2, "pool_size": 4}
     study(**plan)
     past = (tmp_path / "study").rename(tmp_path / "past")

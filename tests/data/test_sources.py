@@ -24,9 +24,9 @@ def splits(*names):
 
 
 def test_single_file_has_only_train():
-    assert prompts(write("test.jsonl", rows("p")), "train") == ["p"]
+    assert prompts(write("test.jsonl", rows("p")), split="train") == ["p"]
     with pytest.raises(MissingSplitError, match=r"no split 'test'.*\['train'\]"):
-        load_feedback("test.jsonl", "test")
+        load_feedback("test.jsonl", split="test")
 
 
 def test_folder_of_files():
@@ -36,10 +36,10 @@ def test_folder_of_files():
     write("set/pairs_dev.csv", "prompt,chosen,rejected\ndev,a,b\n")
     splits("test")["test"].to_parquet("set/test.parquet")
     assert prompts("set") == ["part 2", "part 10"]
-    assert prompts("set", "test") == ["test"]
-    assert prompts("set", "validation") == prompts("set", "dev") == ["dev"]
+    assert prompts("set", split="test") == ["test"]
+    assert prompts("set", split="validation") == prompts("set", split="dev") == ["dev"]
     with pytest.raises(MissingSplitError, match=r"\['test', 'train', 'validation'\]"):
-        load_feedback("set", "other")
+        load_feedback("set", split="other")
     write("set/old_train.jsonl", rows("old"))
     with pytest.raises(ValueError, match="several data sets for one split"):
         load_feedback("set")
@@ -48,9 +48,9 @@ def test_folder_of_files():
 def test_saved_datasets():
     splits("train", "test").save_to_disk("both")
     assert prompts("both") == ["train"]
-    assert prompts("both", "test", streaming=True) == prompts("both/test") == ["test"]
+    assert prompts("both", split="test", streaming=True) == prompts("both/test") == ["test"]
     with pytest.raises(MissingSplitError):
-        load_feedback("both", "validation")
+        load_feedback("both", split="validation")
 
 
 def test_text_in_a_csv_on_the_hub_stays_text(monkeypatch, tmp_path):
@@ -70,7 +70,7 @@ def test_hub(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(datasets, "load_dataset_builder", lambda path, name: SimpleNamespace(name="parquet"))
     assert prompts("org/set", name="small") == ["only"]
-    assert prompts("org/set", "test_prefs", streaming=True) == ["test_prefs"]
+    assert prompts("org/set", split="test_prefs", streaming=True) == ["test_prefs"]
     with pytest.raises(MissingSplitError, match=r"\['test_prefs', 'train_prefs'\]"):
         load_feedback("org/set")
 
@@ -91,7 +91,7 @@ def test_option_that_cannot_apply_is_refused(option, message):
 def test_split_may_be_the_name_of_a_file():
     for name in ("train_prefs", "train_sft"):
         write(f"set/{name}.jsonl", rows(name))
-    assert prompts("set", "train_prefs") == ["train_prefs"]
+    assert prompts("set", split="train_prefs") == ["train_prefs"]
     with pytest.raises(ValueError, match=r"several data sets.*as `split`"):
         load_feedback("set")
 

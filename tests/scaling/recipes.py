@@ -30,7 +30,8 @@ def settings_of(root):
     """By the name of a case, whose first word is its recipe."""
     model, source = {"model_name_or_path": f"{root}/pivot"}, {"source_models": [f"{root}/source"]}
     sampling = {"judge": f"{root}/judges.py:is_even", "max_new_tokens": 5, "sampling_batch_size": 4}
-    sampling |= {**model, "dataset_name": f"{root}/prompts.jsonl", "test_split_size": 0.2, "sft_args": {"max_steps": 4}}
+    sampling |= {**model, "dataset_name": f"{root}/prompts.jsonl", "test_split_size": 0.2}
+    sampling |= {"sft_kwargs": {"max_steps": 4}}
     llama = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 280, "max_length": 8}
     sadl = {"optimizer": "sadl", "optimizer_kwargs": {"compression": 0.25, "exchange": "weights"}}
     return {

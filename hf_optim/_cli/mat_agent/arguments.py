@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from trl import ModelConfig
 
-from hf_optim._cli.arguments import RecipeArguments
+from hf_optim._cli.common.arguments import RecipeArguments
 from hf_optim._fields import option
 from hf_optim.trainers._mat_agent.config import MATAgentConfig
 
@@ -33,8 +33,7 @@ class NetworkArguments:
 def refuse_idle(
     recipe: MultiLabelArguments, args: MATAgentConfig, model: ModelConfig, network: NetworkArguments
 ) -> None:
-    if recipe.dataset_streaming or recipe.streaming:
-        raise ValueError("`dataset_streaming` is not supported: the labels are counted first. Remove it.")
+    recipe.refuse_streaming("The labels are counted first")
     has_model = model.model_name_or_path is not None
     unused = network if has_model else model
     idle = [name for name, value in vars(type(unused)()).items() if getattr(unused, name) != value]

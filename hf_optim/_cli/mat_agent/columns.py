@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from datasets import ClassLabel, Dataset
 
+from hf_optim._cli.common.columns import bad_cell, cells_of
+
 _WORDS = {"true": 1, "false": 0}
 
 
 def numbers(rows: Dataset, columns: list[str], split: str) -> np.ndarray:
     """The columns side by side. A column of lists gives several."""
-    return np.hstack([_numbers(_cells(rows, name, split), name, split) for name in columns])
+    return np.hstack([_numbers(cells_of(rows, name, split), name, split) for name in columns])
 
 
 def read_labels(splits: Mapping[str, Dataset], columns: list[str]) -> tuple[list[str], dict[str, np.ndarray]]:
@@ -30,17 +32,15 @@ def read_labels(splits: Mapping[str, Dataset], columns: list[str]) -> tuple[list
 
 
 def _from_lists(splits: Mapping[str, Dataset], column: str) -> tuple[list[str], dict[str, np.ndarray]]:
-    cells = {split: _cells(rows, column, split) for split, rows in splits.items()}
+    cells = {split: cells_of(rows, column, split) for split, rows in splits.items()}
     kind = getattr(next(iter(splits.values())).features[column], "feature", None)
     for split, lists in cells.items():
         for row, cell in enumerate(lists):
             if not isinstance(cell, list) or None in cell or (isinstance(kind, ClassLabel) and -1 in cell):
-                raise ValueError(
-                    f"Row {row} of the {split} rows has {cell!r:.80} in {column!r}. Give a list of the row's labels, "
-                    "or name a column of 0s and 1s for each label in `label_columns`."
-                )
+                remedy = "Give a list of the row's labels, or name a column of 0s and 1s for each in `label_columns`."
+                raise bad_cell(split, row, cell, column, remedy)
     lists = [cell for split in cells.values() for cell in split]
-    values = sorted({value for cell in lists for value in cell})
+    values = sorted({value for cell in lists for value in cell}, key=lambda value: (isinstance(value, str), value))
     if isinstance(kind, ClassLabel):
         values, names = list(range(kind.num_classes)), kind.names
     elif set(values) <= {0, 1} and len(set(map(len, lists))) == 1:
@@ -58,22 +58,17 @@ def _flags(lists: list[list[Any]], values: Iterable[Any]) -> np.ndarray:
     return flags
 
 
-def _cells(rows: Dataset, column: str, split: str) -> list[Any]:
-    if column not in rows.column_names:
-        raise ValueError(f"The {split} rows lack the column {column!r}. Give every split the same columns.")
-    return rows.with_format("arrow")[:].column(column).to_pylist()
-
-
 def _numbers(cells: list[Any], column: str, split: str) -> np.ndarray:
     if (whole := _finite(cells)) is not None:
         return whole.reshape(len(cells), -1)
     parsed = [_finite(_WORDS.get(cell.strip().lower(), cell) if isinstance(cell, str) else cell) for cell in cells]
     for row, value in enumerate(parsed):
         if value is None or value.shape != np.shape(parsed[0]):  # type: ignore[arg-type]
-            raise ValueError(
-                f"Row {row} of the {split} rows has {cells[row]!r:.80} in {column!r}. Give a finite number, or as many "
-                "as the other rows; or leave the column out, by `feature_columns` and `label_columns`."
+            remedy = (
+                "Give a finite number, or as many as the other rows; or leave the column out, by `feature_columns` and "
+                "`label_columns`."
             )
+            raise bad_cell(split, row, cells[row], column, remedy)
     return np.array(parsed).reshape(len(cells), -1)
 
 

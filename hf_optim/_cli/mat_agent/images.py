@@ -11,8 +11,8 @@ from datasets import Dataset
 from transformers import AutoImageProcessor
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from hf_optim._cli.common.columns import matching
 from hf_optim._cli.mat_agent.arguments import MultiLabelArguments
-from hf_optim._cli.multilabel_columns import matching
 from hf_optim.trainers._mat_agent.config import MATAgentConfig
 
 

@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 from datasets import Dataset
 
-from hf_optim._cli.splits import load_splits
+from hf_optim._cli.common.splits import load_splits
 from hf_optim.data._errors import MissingSplitError
 
 GENERATED = "generated:tags"

@@ -8,9 +8,9 @@ import torch
 from datasets import Dataset
 from transformers import set_seed
 
+from hf_optim._cli.common.columns import matching
 from hf_optim._cli.mat_agent.arguments import MultiLabelArguments, NetworkArguments
 from hf_optim._cli.mat_agent.columns import numbers
-from hf_optim._cli.multilabel_columns import matching
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, DECAY_RATE
 from hf_optim.trainers._mat_agent.feature_network import FeatureNetwork, FeatureNetworkConfig

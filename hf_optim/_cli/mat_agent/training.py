@@ -7,13 +7,14 @@ import torch
 from datasets import Dataset
 from trl import ModelConfig
 
+from hf_optim._cli.common.columns import matching
 from hf_optim._cli.mat_agent.arguments import MultiLabelArguments, NetworkArguments, refuse_idle
 from hf_optim._cli.mat_agent.columns import numbers, read_labels
 from hf_optim._cli.mat_agent.images import for_images
 from hf_optim._cli.mat_agent.rows import split_off, stored_splits
 from hf_optim._cli.mat_agent.tables import for_table
-from hf_optim._cli.multilabel_columns import matching
 from hf_optim._extras import require
+from hf_optim.reporting._plot import History
 from hf_optim.trainers._mat_agent.augmentations import build_augmentations
 from hf_optim.trainers._mat_agent.config import MATAgentConfig
 from hf_optim.trainers._mat_agent.metrics import scikit_metrics
@@ -54,7 +55,7 @@ def trainer_arguments(
     return arguments | {f"{split}_dataset": part for split, part in rows.items()}
 
 
-def summary(history: list[dict[str, Any]]) -> str:
+def summary(history: History) -> str:
     """Of the last evaluation on the validation rows, and on the test rows if any."""
     latest = {name: value for entry in history for name, value in entry.items()}
     return "\n".join(

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from hf_optim._cli.classification import ClassificationArguments
+from hf_optim._cli.common.templates import ClassificationArguments
 from hf_optim._fields import option
 from hf_optim._options import COUNT, WHOLE, optional
 
-DEFAULT_SHOTS = 8
+DEFAULT_FEWSHOT = 8
 
 
 @dataclass
@@ -19,7 +19,9 @@ class OrderArguments(ClassificationArguments):
     trust_remote_code: bool = option(False, "Run the code that comes with the model.")
     output_dir: str = option("runs/order_examples", "The folder that gets the ordered examples and the results.")
     examples: str | None = option(None, "A file of your own examples, in their present order.")
-    shots: int | None = option(None, f"Without `examples`: how many to draw from the data; {DEFAULT_SHOTS} if unset.")
+    num_fewshot: int | None = option(
+        None, f"Without `examples`: how many to draw from the data; {DEFAULT_FEWSHOT} if unset."
+    )
     separator: str = option("\n\n", "What follows each example in a plain-text prompt.")
     search_rows: int = option(64, "The rows whose loss the search lowers.")
     held_out_rows: int = option(256, "The rows that judge the result, from the held-out data if there is any.")
@@ -35,8 +37,7 @@ class OrderArguments(ClassificationArguments):
             COUNT.check(name, getattr(self, name))
         for name in ("random_orders", "seed"):
             WHOLE.check(name, getattr(self, name))
-        optional(COUNT).check("shots", self.shots)
-        if self.examples and self.shots:
-            raise ValueError("All rows of `examples` are used, so remove `shots`.")
-        if self.dataset_streaming or self.streaming:
-            raise ValueError("Rows are drawn from all of the data, so switch `dataset_streaming` off.")
+        optional(COUNT).check("num_fewshot", self.num_fewshot)
+        if self.examples and self.num_fewshot:
+            raise ValueError("All rows of `examples` are used, so remove `num_fewshot`.")
+        self.refuse_streaming("Rows are drawn from all of the data")

@@ -22,7 +22,7 @@ def compare(loss: FewShotLoss, found: BirkhoffResult, rows: Rows, recipe: OrderA
     """The given order, random ones and the found one, on the rows that the search never saw."""
     rng, count = np.random.default_rng(recipe.seed), len(rows.examples)
     orders = [np.arange(count), *(rng.permutation(count) for _ in range(recipe.random_orders)), found.permutation]
-    given, *others, best = (loss.measure(order, rows.held_out) for order in tqdm(orders, "Held-out rows", delay=2))
+    given, *others, best = (loss.measure(order, rows.held_out) for order in tqdm(orders, "Held-out rows"))
     figures = {
         "given": _means([given], [loss(orders[0])]),
         **({"random": _means(others, [loss(order) for order in orders[1:-1]])} if others else {}),

@@ -6,7 +6,8 @@ from tempfile import TemporaryFile
 
 import torch
 
-from hf_optim._cli.restore_image.arguments import parse_arguments
+from hf_optim._cli.common.arguments import parse_recipe
+from hf_optim._cli.restore_image.arguments import RestoreArguments
 from hf_optim._cli.restore_image.demo import demo_problem, psnr
 from hf_optim._cli.restore_image.pictures import read_picture
 from hf_optim._cli.restore_image.prior import AnyChannels, Remembering, load_model, require_diffusers, run_key
@@ -15,7 +16,7 @@ from hf_optim.solvers.denoiser_map import DiffusionDenoiser
 
 
 def main(argv: list[str]) -> None:
-    args = parse_arguments(argv)
+    (args,) = parse_recipe(argv, "restore_image", (RestoreArguments,))
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError("This recipe runs in one process. Start it with `python`, or with `--num_processes 1`.")
     require_diffusers()

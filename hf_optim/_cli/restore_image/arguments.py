@@ -1,10 +1,8 @@
 """The flags of `restore_image`."""
 
-import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_optim._cli.arguments import check_keys, keys_of, parse_settings, read_yaml
 from hf_optim._fields import option
 from hf_optim._options import COUNT, DECAY_RATE, POSITIVE, Rule, one_of, optional
 
@@ -52,12 +50,3 @@ class RestoreArguments:
             raise ValueError(f"`{given[0]}` belongs to the task {_TASK_OF[given[0]]}, but `task` is {self.task}.")
         if self.task == "deblur" and self.image and not given:
             raise ValueError("To deblur, give the blur's width in pixels as `blur`, or a picture of it as `kernel`.")
-
-
-def parse_arguments(argv: list[str]) -> RestoreArguments:
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--config", type=Path)
-    given, flags = early.parse_known_args(argv)
-    settings = read_yaml(given.config) if given.config else {}
-    check_keys(settings, [*keys_of((RestoreArguments,)), "env"], str(given.config))
-    return parse_settings(settings, (RestoreArguments,), flags, "hf-optim restore_image")[0]

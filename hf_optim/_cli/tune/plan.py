@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_optim import tuning
-from hf_optim._cli.arguments import check_keys, demo_file, read_yaml
 from hf_optim._cli.commands import tunable_recipes
+from hf_optim._cli.common.arguments import check_keys, demo_file, read_yaml
 from hf_optim._cli.tune.conclusion import conclude
 from hf_optim._cli.tune.recipe import TunableRecipe
 from hf_optim._files import shipped

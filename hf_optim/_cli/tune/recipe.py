@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_optim._cli import arguments
 from hf_optim._cli.commands import tunable_recipes
+from hf_optim._cli.common import arguments
 from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE
 from hf_optim.tuning._space import Params, Space, as_number
 

@@ -12,10 +12,11 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig
 
-from hf_optim._cli.arguments import DataArguments, RecipeArguments, parse_recipe
-from hf_optim._cli.progress import show_briefly
-from hf_optim._cli.resuming import checkpoint_to_resume, run_key
+from hf_optim._cli.common.arguments import DataArguments, RecipeArguments, parse_recipe
+from hf_optim._cli.common.progress import show_briefly
+from hf_optim._cli.common.resuming import checkpoint_to_resume, run_key
 from hf_optim._shards import is_sharded
+from hf_optim.reporting._plot import History
 from hf_optim.scoring._architecture import base_model
 from hf_optim.scoring._sharding import loading_whole
 from hf_optim.trainers._recording import Recording
@@ -48,9 +49,16 @@ def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelC
         )
 
 
-def train_and_export(trainer: Recording, recipe: DataArguments) -> None:
+def train_and_export(
+    trainer: Recording, recipe: DataArguments, summary: Callable[[History], str] | None = None
+) -> None:
+    """A recipe's own `summary` words the held-out result."""
     metrics, args, say = train_and_save(trainer, recipe), trainer.args, trainer.accelerator.print
-    say(_summary(metrics, trainer.state.log_history))
+    history = trainer.state.log_history
+    if metrics:
+        say(summary(history) if summary else _summary(metrics, history))
+    else:
+        say("Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`.")
     say(f"Saved the model and its card to {args.output_dir}")
     if args.push_to_hub:
         say(f"Pushed it to {trainer.hub_model_id}")
@@ -99,9 +107,7 @@ def _save_merged(trainer: Recording) -> None:
     trainer.save_model()
 
 
-def _summary(metrics: dict[str, Any], history: list[dict[str, Any]]) -> str:
-    if not metrics:
-        return "Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`."
+def _summary(metrics: dict[str, Any], history: History) -> str:
     at_start = next((entry for entry in history if entry["step"] == 0 and "eval_loss" in entry), {})
 
     def change(name: str, form: str, before: float | None) -> str:

@@ -1,13 +1,6 @@
-"""Prompts to sample from, in the form that a model is given them, and the judge that a setting names."""
+"""Prompts to sample from, in the form that a model is given them, and their answers."""
 
-import inspect
-import re
-import runpy
-import sys
 from dataclasses import dataclass
-from decimal import Decimal
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -15,14 +8,11 @@ from datasets import Dataset
 from hf_optim._fields import option
 from hf_optim._logging import get_logger
 from hf_optim.synthesis._answers import parse_reference
-from hf_optim.synthesis._columns import check_text, stored, text_of
-from hf_optim.synthesis._judging import Judge, as_judge
+from hf_optim.synthesis._columns import check_text, stored
 
 logger = get_logger(__name__)
 
 _PROMPT_NAMES = ("prompt", "problem", "question", "instruction", "messages")
-LAST_NUMBER = "last_number"
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
 _CHOICES = frozenset("ABCDEF")
 
 
@@ -35,10 +25,8 @@ class PromptArguments:
     instruction: str | None = option(None, r"Follows each prompt, such as 'Put your final answer within \boxed{}.'")
 
 
-def as_problems(rows: Any, name: str, options: PromptArguments, tokenizer: Any) -> Dataset:
+def as_problems(rows: Dataset, name: str, options: PromptArguments, tokenizer: Any) -> Dataset:
     """The rows with a `prompt` to sample from. A conversation loses the answer that ends it."""
-    if not isinstance(rows, Dataset):
-        raise ValueError("Sampling reads all the prompts, so switch `dataset_streaming` off.")
     column = next((column for column in _PROMPT_NAMES if column in rows.column_names), None)
     if column is None or (column == "instruction" and "input" in rows.column_names):
         raise ValueError(
@@ -73,7 +61,7 @@ def _dressed(prompt: Any, options: PromptArguments, is_chat: bool, index: int) -
 
 def with_readable_answers(rows: Dataset, name: str, drop_choices: bool = False) -> Dataset:
     """Leave out, before any sampling, the problems that cannot be graded; also those answered by a letter to guess."""
-    answers = _answers(rows, name)
+    answers = answers_of(rows, name)
     is_kept = [bool(parse_reference(a)) and not (drop_choices and str(a).strip() in _CHOICES) for a in answers]
     what = f"an `answer` that is empty{', a single letter' * drop_choices} or not mathematics"
     if not any(is_kept):
@@ -90,49 +78,9 @@ def with_readable_answers(rows: Dataset, name: str, drop_choices: bool = False) 
     return rows.select([index for index, kept in enumerate(is_kept) if kept])
 
 
-def check_plain_numbers(rows: Dataset, name: str) -> None:
-    for index, answer in enumerate(_answers(rows, name)):
-        if not _NUMBER.fullmatch(str(answer).strip()):
-            raise ValueError(
-                f"Row {index} of {name} has the `answer` {answer!r:.60}, but the judge `{LAST_NUMBER}` reads only "
-                "plain numbers. Use `--judge math`."
-            )
-
-
-def _answers(rows: Dataset, name: str) -> list[Any]:
+def answers_of(rows: Dataset, name: str) -> list[Any]:
     if "answer" not in rows.column_names:
         raise ValueError(
             f"{name} has the columns {rows.column_names}, but no `answer`. Use `--dataset_columns answer=NAME`."
         )
     return list(rows["answer"])
-
-
-def last_number(completions: list[Any], answer: list[Any], is_truncated: list[bool], **columns: Any) -> list[bool]:
-    """Whether each response is finished, and its last number is the answer."""
-
-    def last(text: str) -> list[Decimal]:
-        return [Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)[-1:]]
-
-    cases = zip(completions, answer, is_truncated, strict=True)
-    return [not is_cut and last(text_of(completion)) == last(str(right)) for completion, right, is_cut in cases]
-
-
-def judge_code(setting: str) -> str:
-    """The file of a function that a setting names, since an edit may change its verdicts."""
-    where = setting.rpartition(":")[0]
-    return Path(where if where.endswith(".py") else inspect.getfile(import_module(where))).read_text("utf-8")
-
-
-def load_judge(setting: Any, trust_remote_code: bool) -> Judge:
-    """`math`, `last_number`, a reward model, or a function as `FILE.py:NAME` or `MODULE:NAME`."""
-    if setting == LAST_NUMBER:
-        return last_number
-    if isinstance(setting, str) and ":" in setting and not Path(setting).exists():
-        where, _, name = setting.rpartition(":")
-        if where.endswith(".py"):  # so that it can import its neighbours
-            sys.path.append(str(Path(where).resolve().parent))
-        function = (runpy.run_path(where) if where.endswith(".py") else vars(import_module(where))).get(name)
-        if not callable(function):
-            raise ValueError(f"{where} has no function {name!r}. Check `judge`.")
-        return function
-    return as_judge(setting, trust_remote_code)

@@ -12,12 +12,13 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from torch import nn
 from trl import ModelConfig, get_peft_config
 
-from hf_optim._cli.arguments import RecipeArguments
-from hf_optim._cli.multilabel_columns import matching
-from hf_optim._cli.splits import load_splits
-from hf_optim._cli.targets import Targets, read_targets, read_texts
+from hf_optim._cli.common.arguments import RecipeArguments
+from hf_optim._cli.common.columns import matching
+from hf_optim._cli.common.splits import load_splits
+from hf_optim._cli.exact_head.targets import Targets, read_targets, read_texts
 from hf_optim._logging import get_logger
 from hf_optim._options import one_of
+from hf_optim.reporting._plot import History
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.trainers._arguments import as_mapping
 from hf_optim.trainers._exact_head import ExactHeadConfig
@@ -41,8 +42,7 @@ class LabelledTextArguments(RecipeArguments):
 
 def trainer_arguments(recipe: LabelledTextArguments, args: ExactHeadConfig, model: ModelConfig) -> dict[str, Any]:
     one_of(*_TASKS, None).check("task", recipe.task)
-    if recipe.dataset_streaming or recipe.streaming:
-        raise ValueError("`dataset_streaming` is not supported: the head is solved on all rows. Remove it.")
+    recipe.refuse_streaming("The head is solved on all rows")
     if model.load_in_4bit or model.load_in_8bit:
         raise ValueError("The head would be exact only for the quantised encoder. Remove `load_in_4bit` or `_8bit`.")
     loaded = zip(("train", "eval"), load_splits(recipe, args.seed, feedback=False), strict=True)
@@ -146,11 +146,9 @@ def _encoded(tokenizer: Any, texts: list[list[str]], labels: list[Any], split: s
     return Dataset.from_dict({**tokenizer(*texts, truncation=True), "labels": labels})
 
 
-def summary(history: list[dict[str, Any]]) -> str:
+def summary(history: History) -> str:
     """The last held-out result, beside that of the untouched encoder under its exact head."""
     results = [entry for entry in history if "eval_loss" in entry]
-    if not results:
-        return "Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`."
     is_regression = "eval_mse" in results[0]
     title, key, form = ("mean squared error", "mse", ".4g") if is_regression else ("accuracy", "accuracy", ".1%")
     before = f"{results[0][f'eval_{key}']:{form}} with the head alone, " * (results[0]["step"] == 0)

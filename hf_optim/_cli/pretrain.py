@@ -1,22 +1,19 @@
-"""What the pretrain and sft recipes need before their trainer: checked rows, a tokenizer and a fresh model."""
+"""What the recipe `pretrain` needs before its trainer: a tokenizer and a fresh model."""
 
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
-from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
-from hf_optim._cli.resuming import checkpoint_to_resume
+from hf_optim._cli.common.resuming import checkpoint_to_resume
 from hf_optim._fields import option
 from hf_optim._options import COUNT
-from hf_optim.data._errors import brief
 
 _END = "<|endoftext|>"
 _TOKENIZER_ROWS = 200_000
-_STREAM_ROWS_CHECKED = 100
 
 
 @dataclass
@@ -49,34 +46,6 @@ class ArchitectureArguments:
             raise ValueError(f"`vocab_size` must be at least 257, for the bytes and an end; got {self.vocab_size}.")
         if self.dtype not in ("float32", "bfloat16"):
             raise ValueError(f"`dtype` must be float32 or bfloat16, got {self.dtype!r}.")
-
-
-def with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:
-    """Refuse rows that have none of these sets of columns, or no text in the set that they have."""
-    if rows is None:
-        return None
-    columns = rows.column_names or list(next(iter(rows)))
-    layout = next((layout for layout in layouts if set(layout) <= set(columns)), None)
-    if layout is None:
-        raise ValueError(
-            f"The {name} data has the columns {columns}, but needs {' or '.join(map(' + '.join, layouts))}. Map yours "
-            f"with `--dataset_columns {layouts[0][0]}=NAME`."
-        )
-    checked, is_empty = rows.select_columns(list(layout)), True
-    for index, row in enumerate(islice(checked, None if isinstance(rows, Dataset) else _STREAM_ROWS_CHECKED)):
-        kinds = {type(value) for value in row.values()}
-        if kinds not in ({str}, {list}) or (kinds == {list} and len(layouts) == 1):
-            raise ValueError(f"Row {index} of the {name} data is {brief(row)}. Fill it with text, or remove it.")
-        if not all(isinstance(turn, dict) and "role" in turn for turn in row.get("messages", ())):
-            raise ValueError(
-                f"Row {index} of the {name} data has messages without a `role`. If they have `from` and `value`, pass "
-                "`--dataset_columns conversations=messages`."
-            )
-        is_empty = is_empty and not any(row.values())
-    if is_empty:
-        raise ValueError(f"The {name} data has only empty rows. Check `--dataset_columns`.")
-    # TRL would take a lone prompt for another layout.
-    return rows.remove_columns(["prompt"] if "prompt" in columns and "prompt" not in layout else [])
 
 
 def make_tokenizer(architecture: ArchitectureArguments, rows: Any, args: Any) -> Any:

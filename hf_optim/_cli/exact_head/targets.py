@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from datasets import ClassLabel, Dataset
 
+from hf_optim._cli.common.columns import bad_cell, cells_of
+
 # More whole numbers than this are as likely to be a quantity as classes.
 _MAX_GUESSED_CLASSES = 20
 
@@ -19,10 +21,10 @@ class Targets(NamedTuple):
 
 
 def read_texts(rows: Dataset, column: str, split: str) -> list[str]:
-    texts = _cells(rows, column, split)
+    texts = cells_of(rows, column, split)
     for row, text in enumerate(texts):
         if not isinstance(text, str):
-            raise _bad_cell(split, row, text, column, "Give a text, or name another column in `text_columns`.")
+            raise bad_cell(split, row, text, column, "Give a text, or name another column in `text_columns`.")
     return texts
 
 
@@ -46,7 +48,7 @@ def read_targets(splits: Mapping[str, Dataset], columns: list[str], task: str | 
     for split, labels in named.items():
         for row, label in enumerate(labels):
             if label not in places:
-                raise _bad_cell(split, row, label, columns[0], "No training row has that label: add one, or remove it.")
+                raise bad_cell(split, row, label, columns[0], "No training row has that label: add one, or remove it.")
     return Targets(False, names, {split: [places[label] for label in labels] for split, labels in named.items()})
 
 
@@ -65,12 +67,12 @@ def _guess_task(table: list[list[Any]], feature: Any) -> str:
 
 
 def _labels(rows: Dataset, column: str, split: str) -> list[Any]:
-    cells, is_coded = _cells(rows, column, split), isinstance(rows.features[column], ClassLabel)
+    cells, is_coded = cells_of(rows, column, split), isinstance(rows.features[column], ClassLabel)
     for row, cell in enumerate(cells):
         is_missing = cell is None or cell != cell or not str(cell).strip() or (is_coded and cell == -1)
         if is_missing or not isinstance(cell, str | int | float):
             remedy = "Give one label or number. If the split has no labels, name another in `dataset_test_split`."
-            raise _bad_cell(split, row, cell, column, remedy)
+            raise bad_cell(split, row, cell, column, remedy)
     return cells
 
 
@@ -92,7 +94,7 @@ def _numbers(table: list[list[Any]], columns: list[str], split: str) -> list[lis
         if None in values:
             place = values.index(None)
             remedy = "Give a finite number, or set `task` to classification."
-            raise _bad_cell(split, row, table[place][row], columns[place], remedy)
+            raise bad_cell(split, row, table[place][row], columns[place], remedy)
     return rows
 
 
@@ -101,13 +103,3 @@ def _number(cell: Any) -> float | None:
         return value if math.isfinite(value := float(cell)) else None
     except ValueError:
         return None
-
-
-def _cells(rows: Dataset, column: str, split: str) -> list[Any]:
-    if column not in rows.column_names:
-        raise ValueError(f"The {split} rows lack the column {column!r}. Give every split the same columns.")
-    return rows.select_columns(column).with_format(None)[:][column]
-
-
-def _bad_cell(split: str, row: int, cell: Any, column: str, remedy: str) -> ValueError:
-    return ValueError(f"Row {row} of the {split} rows has {cell!r:.80} in {column!r}. {remedy}")

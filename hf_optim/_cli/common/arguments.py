@@ -13,7 +13,7 @@ import yaml
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from hf_optim._cli.commands import RECIPES
-from hf_optim._cli.help import RecipeParser
+from hf_optim._cli.common.help import RecipeParser
 from hf_optim._fields import option
 from hf_optim._files import shipped
 from hf_optim.scoring._sources import as_source_model
@@ -26,6 +26,10 @@ class DataArguments(ScriptArguments, DatasetMixtureConfig):
         default=None, metadata={"help": "Other column names, as `prompt=question chosen=good`; in YAML, a mapping."}
     )
     dataset_encoding: str | None = option(None, "The encoding of the data files, where it cannot be detected.")
+
+    def refuse_streaming(self, reason: str) -> None:
+        if self.dataset_streaming or self.streaming:
+            raise ValueError(f"{reason}, so switch `dataset_streaming` off.")
 
 
 @dataclass
@@ -114,6 +118,9 @@ def keys_of(classes: tuple[type, ...]) -> list[str]:
 
 
 def _keys_that_replace_demo(classes: tuple[type, ...]) -> list[str]:
+    """Empty for a recipe that reads no data set, and so has no demo file."""
+    if "dataset_name" not in keys_of(classes):
+        return []
     return ["model_name_or_path"] * (ModelConfig in classes) + ["dataset_name"]
 
 

@@ -2,8 +2,8 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,19 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 from trl import DatasetMixtureConfig, get_dataset
 
-from hf_optim._cli.arguments import DataArguments
+from hf_optim._cli.common.arguments import DataArguments
+from hf_optim._cli.common.flags import column_mapping
 from hf_optim._logging import get_logger
 from hf_optim.data import load_feedback
 from hf_optim.data._demo import GENERATED
-from hf_optim.data._errors import MissingSplitError
+from hf_optim.data._errors import MissingSplitError, brief
 from hf_optim.data._layouts import standardize
-from hf_optim.data._plain import load_rows, renamed
+from hf_optim.data._plain import column_names, load_rows, renamed
 from hf_optim.scoring._fingerprint import digest
 
 logger = get_logger(__name__)
+
+_STREAM_ROWS_CHECKED = 100
 
 
 def load_splits(arguments: DataArguments, seed: int, feedback: bool = True) -> tuple[Any, Any]:
@@ -46,11 +49,11 @@ def load_splits(arguments: DataArguments, seed: int, feedback: bool = True) -> t
     elif arguments.dataset_name in GENERATED:
         train, held_out = map(GENERATED[arguments.dataset_name], ("train", "test"))
     elif arguments.dataset_name:
-        split = partial(load, arguments.dataset_name, name=arguments.dataset_config)
-        train = split(arguments.dataset_train_split)
+        read = partial(load, arguments.dataset_name, name=arguments.dataset_config)
+        train = read(split=arguments.dataset_train_split)
         if not arguments.test_split_size and not arguments.eval_dataset_name:
             try:
-                held_out = split(arguments.dataset_test_split)
+                held_out = read(split=arguments.dataset_test_split)
             except MissingSplitError:
                 if arguments.dataset_test_split != "test":  # only the default split may be absent
                     raise
@@ -62,7 +65,7 @@ def load_splits(arguments: DataArguments, seed: int, feedback: bool = True) -> t
         return split_by_prompt(train, arguments.test_split_size, seed)
     if arguments.eval_dataset_name:
         try:
-            held_out = load(arguments.eval_dataset_name, arguments.dataset_test_split)
+            held_out = load(arguments.eval_dataset_name, split=arguments.dataset_test_split)
         except MissingSplitError as error:
             if len(error.available) > 1:
                 raise
@@ -101,11 +104,33 @@ def split_by_prompt(rows: Dataset, size: float, seed: int) -> tuple[Dataset, Dat
     return rows.select(train), rows.select(held_out)
 
 
-def column_mapping(columns: list[str] | Mapping[str, str | None] | None) -> dict[str, str | None] | None:
-    """`load_feedback`'s `columns` from YAML, or from flags such as `prompt=question` and `rank=None`."""
-    if columns is None or isinstance(columns, Mapping):
-        return dict(columns) if columns else None
-    if not all("=" in entry for entry in columns):
-        raise ValueError(f"`dataset_columns` takes entries such as `prompt=question`, got {columns}.")
-    entries = (entry.split("=", 1) for entry in columns)
-    return {ours: None if theirs in ("", "None") else theirs for ours, theirs in entries}
+def text_splits(arguments: DataArguments, seed: int, layouts: list[tuple[str, ...]]) -> tuple[Any, Any]:
+    """`load_splits` for `sft` and `pretrain`, whose rows must have one of these sets of columns."""
+    train, held_out = load_splits(arguments, seed, feedback=False)
+    return _with_layout(train, "train", layouts), None if held_out is None else _with_layout(held_out, "eval", layouts)
+
+
+def _with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:
+    """Refuse rows that have none of these sets of columns, or no text in the set that they have."""
+    columns = column_names(rows)
+    layout = next((layout for layout in layouts if set(layout) <= set(columns)), None)
+    if layout is None:
+        raise ValueError(
+            f"The {name} data has the columns {columns}, but needs {' or '.join(map(' + '.join, layouts))}. Map yours "
+            f"with `--dataset_columns {layouts[0][0]}=NAME`."
+        )
+    checked, is_empty = rows.select_columns(list(layout)), True
+    for index, row in enumerate(islice(checked, None if isinstance(rows, Dataset) else _STREAM_ROWS_CHECKED)):
+        kinds = {type(value) for value in row.values()}
+        if kinds not in ({str}, {list}) or (kinds == {list} and len(layouts) == 1):
+            raise ValueError(f"Row {index} of the {name} data is {brief(row)}. Fill it with text, or remove it.")
+        if not all(isinstance(turn, dict) and "role" in turn for turn in row.get("messages", ())):
+            raise ValueError(
+                f"Row {index} of the {name} data has messages without a `role`. If they have `from` and `value`, pass "
+                "`--dataset_columns conversations=messages`."
+            )
+        is_empty = is_empty and not any(row.values())
+    if is_empty:
+        raise ValueError(f"The {name} data has only empty rows. Check `--dataset_columns`.")
+    # TRL would take a lone prompt for another layout.
+    return rows.remove_columns(["prompt"] if "prompt" in columns and "prompt" not in layout else [])

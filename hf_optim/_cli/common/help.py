@@ -26,8 +26,8 @@ class RecipeParser(TrlParser):
         }
         formatter = self._get_formatter()
         formatter.add_usage(self.usage, [], [])
-        purpose = getattr(COMMANDS.get(self.prog.removeprefix("hf-optim ")), "purpose", None)
-        formatter.add_text(f"{purpose[0].upper()}{purpose[1:]}. {_CONFIG}" if purpose else _CONFIG)
+        command = COMMANDS.get(self.prog.removeprefix("hf-optim "))
+        formatter.add_text(f"{command.sentence} {_CONFIG}" if command else _CONFIG)
         for title, actions in sections.items():
             formatter.start_section(title)
             formatter.add_arguments(actions)

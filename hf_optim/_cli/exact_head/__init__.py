@@ -1,0 +1,1 @@
+"""What the recipe `exact_head` needs beside its trainer."""

@@ -1,0 +1,1 @@
+"""What the recipes that run in stages share: `hybrid_cot` and `infifpo_pipeline`."""

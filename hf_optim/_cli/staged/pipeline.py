@@ -1,0 +1,293 @@
+"""What the recipes that start from bare prompts share: their options, and the stages that sample, judge and push."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from huggingface_hub import create_branch
+from transformers.trainer_utils import HubStrategy
+from trl import ModelConfig, get_peft_config, get_quantization_config
+
+from hf_optim._cli.common.arguments import RecipeArguments, check_keys, keys_of
+from hf_optim._cli.common.splits import load_splits
+from hf_optim._cli.common.training import check_export, train_and_save
+from hf_optim._cli.staged.judges import LAST_NUMBER, check_plain_numbers, judge_code, load_judge
+from hf_optim._cli.staged.problems import PromptArguments, as_problems, with_readable_answers
+from hf_optim._cli.stages import STAGES_FOLDER, Stage, Stages, read_rows, save_rows
+from hf_optim._fields import option
+from hf_optim._files import cache_root
+from hf_optim._logging import get_logger
+from hf_optim._options import COUNT, NOT_NEGATIVE
+from hf_optim.data._columns import unfinished_among
+from hf_optim.reporting._card_results import publish_evaluation
+from hf_optim.reporting._markdown import label
+from hf_optim.reporting._results import Evaluation, Result, results_text
+from hf_optim.reporting._suites import Answers, Workplace
+from hf_optim.scoring._encoding import Encoder, Example, template_kwargs_of
+from hf_optim.scoring._fingerprint import digest_rows
+from hf_optim.scoring._ranks import gather_over_ranks
+from hf_optim.scoring._sources import Source, SourceModel
+from hf_optim.synthesis._columns import check_text, shaped_like, stored
+from hf_optim.synthesis._judging import MATH, run_judge
+from hf_optim.synthesis._rewards import RewardModel
+from hf_optim.synthesis._sampling import BATCH_SIZE, Sampler
+from hf_optim.synthesis._server import Server
+from hf_optim.synthesis._tokens import Sampling
+from hf_optim.trainers._arguments import as_mapping
+from hf_optim.trainers._checkpointing import save_on_every_disk
+from hf_optim.trainers._checks import check_adapter
+from hf_optim.trainers._identity import decisive_settings
+from hf_optim.trainers._preference.config import PreferenceConfig
+from hf_optim.trainers._pushing import check_hub_access, upload
+from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+
+logger = get_logger(__name__)
+
+MODEL_FILES = ("*.safetensors", "config.json", "adapter_config.json")
+# What the supervised stage takes from the main one: all that concerns the machine, and not the method.
+_SHARED_WITH_SFT = (
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "seed", "data_seed", "use_cpu"),
+    *("bf16", "fp16", "tf32", "activation_checkpointing", "gradient_checkpointing", "model_init_kwargs", "fsdp"),
+    *("fsdp_config", "deepspeed", "ddp_backend", "ddp_timeout", "trust_remote_code", "report_to", "logging_steps"),
+    *("disable_tqdm", "save_steps", "save_total_limit", "save_on_each_node", "optim", "optimizer", "optimizer_kwargs"),
+    "logging_strategy",
+)
+
+
+@dataclass
+class PipelineArguments(PromptArguments, RecipeArguments):
+    stages: list[str] | None = field(default=None, metadata={"help": "Run only these stages. By default all."})
+    judge: str = option(MATH, "math, last_number, a reward model (in YAML also a mapping), or FILE.py:FUNCTION.")
+    temperature: float = option(0.8, "For sampling; 0 is greedy.")
+    top_p: float = option(1.0, "Sample from the likeliest tokens that have this much probability.")
+    top_k: int = option(0, "Sample from so many tokens; 0 for all.")
+    max_new_tokens: int = option(2048, "A response is cut off there.")
+    sampling_batch_size: int = option(BATCH_SIZE, "Responses under way at once.")
+    judging_batch_size: int = option(8, "Responses in a call to the judge.")
+    eval_num_responses: int = option(1, "Responses to each held-out problem.")
+    servers: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "`Server` arguments by a model's name, to sample there. JSON in a flag."}
+    )
+    sft_kwargs: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "`SFTConfig` options of the supervised stage. JSON in a flag."}
+    )
+
+
+@dataclass
+class _GradedOnce(Answers):
+    """Judged as the training samples are. A second table reuses a model's grades, as a judge may be costly."""
+
+    judged: Callable[[Dataset], Dataset] = field(kw_only=True)
+    _graded: dict[str, Dataset] = field(default_factory=dict, init=False)
+
+    def graded(self, model: Source, place: Workplace) -> Dataset:
+        if model.name not in self._graded:
+            samples = self._prepared(model).draw(self.num_responses, place.batch_size, place.cache_dir, place.device)
+            self._graded[model.name] = self.judged(samples)
+        return self._graded[model.name]
+
+
+class Pipeline:
+    """Its constructor checks all that can be checked without loading a model."""
+
+    def __init__(self, recipe: PipelineArguments, args: PreferenceConfig, model: ModelConfig) -> None:
+        self.recipe, self.args, self.model = recipe, args, model
+        self.output_dir = Path(args.output_dir)
+        for name, value in vars(recipe).items():
+            if name.endswith(("batch_size", "num_responses")):
+                COUNT.check(name, value)
+        recipe.refuse_streaming("Sampling reads all the prompts")
+        if args.hub_strategy not in (HubStrategy.EVERY_SAVE, HubStrategy.END):
+            raise ValueError("This recipe pushes once, in its last stage. Remove `hub_strategy`.")
+        # An adapter's base would be a stage's model, which nobody else has.
+        recipe.merge_adapter = recipe.merge_adapter or model.use_peft
+        check_adapter(model.model_name_or_path, get_peft_config(model), get_quantization_config(model))
+        check_export(recipe, args, model)
+        save_on_every_disk(args)
+        self.sampling = Sampling(recipe.temperature, recipe.top_p, recipe.top_k, recipe.max_new_tokens, args.seed)
+        cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
+        self.place = Workplace(cache_dir, args.device, recipe.sampling_batch_size)
+        self.start = self.source(model.model_name_or_path, revision=model.model_revision)
+        self.judge = load_judge(recipe.judge, args.trust_remote_code)
+        self._servers = {
+            name: _server(name, options) for name, options in as_mapping("servers", recipe.servers).items()
+        }
+        identities = [(server.model, str(server.extra_body)) for server in self._servers.values()]
+        if len(set(identities)) < len(identities):
+            raise ValueError(
+                "Two `servers` have the same `model`, and would share their samples. Serve each under its own name."
+            )
+        self._pushes = args.push_to_hub
+
+    def stages(self) -> list[Stage]:
+        raise NotImplementedError
+
+    def run(self) -> None:
+        args, stages = self.args, self.stages()
+        if self._pushes and "push" in (self.recipe.stages or ["push"]):
+            args.hub_model_id = gather_over_ranks(check_hub_access(args))[0]
+        args.push_to_hub = False  # the last stage pushes, once the card has the results
+        push = Stage("push", self._push, [args.hub_model_id, args.hub_revision], ["train", stages[-1].name])
+        Stages([*stages, *[push] * self._pushes], self.output_dir, args.should_save, self.say).run(self.recipe.stages)
+        if "train" in (self.recipe.stages or ["train"]):
+            self.say(f"The model and its card are in {self.output_dir}")
+        else:
+            self.say(f"The stages' files are in {self.output_dir / STAGES_FOLDER}")
+        args.distributed_state.destroy_process_group()
+
+    def say(self, text: str) -> None:
+        if self.args.process_index == 0:
+            print(text, flush=True)
+
+    def folder(self, stage: str) -> Path:
+        return self.output_dir / STAGES_FOLDER / stage
+
+    def source(self, model: str | Path, name: str | None = None, **options: Any) -> Source:
+        options["trust_remote_code"] = self.args.trust_remote_code
+        return Source.of(SourceModel(str(model), name=name, model_init_kwargs=options))
+
+    def load_problems(self, drop_choices: bool = False) -> dict[str, Dataset]:
+        splits = dict(zip(("train", "test"), load_splits(self.recipe, self.args.seed, feedback=False), strict=True))
+        return {
+            name: self.problems(rows, f"the {name} data", drop_choices)
+            for name, rows in splits.items()
+            if rows is not None
+        }
+
+    def problems(self, rows: Any, name: str, drop_choices: bool = False) -> Dataset:
+        rows = as_problems(rows, name, self.recipe, self.start.tokenizer)
+        if self.judge == MATH:
+            rows = with_readable_answers(rows, name, drop_choices)
+        elif self.recipe.judge == LAST_NUMBER:
+            check_plain_numbers(rows, name)
+        Sampler(self.start, rows, self.sampling)
+        return rows
+
+    def check_servers(self, names: list[str]) -> None:
+        if unknown := [name for name in self._servers if name not in names]:
+            raise ValueError(f"`servers` names {unknown[0]!r}, but the models that are sampled are {names}.")
+
+    def sampling_settings(self, problems: Iterable[Dataset]) -> list[Any]:
+        served = {name: [server.model, server.extra_body] for name, server in self._servers.items()}
+        return [vars(self.sampling), served, [digest_rows(rows) for rows in problems]]
+
+    def sample(self, models: Mapping[str, tuple[Source, int]], column: str, problems: Dataset, file: Path) -> None:
+        """Each model's responses, with its name in `column`."""
+        place, drawn = self.place, {}
+        for name, (model, count) in models.items():
+            sampler = Sampler(self._servers.get(name, model), problems, self.sampling)
+            drawn[name] = sampler.draw(count, place.batch_size, place.cache_dir, place.device)
+        self.save(file, ({**row, column: name} for name, rows in drawn.items() for row in rows))
+
+    def judged(self, samples: Dataset) -> Dataset:
+        return run_judge(self.judge, samples, self.recipe.judging_batch_size, self.place.cache_dir, self.place.device)
+
+    def judge_settings(self) -> Any:
+        if isinstance(self.judge, RewardModel):
+            return self.judge.source.fingerprint
+        setting = self.recipe.judge
+        return setting if setting in (MATH, LAST_NUMBER) else [setting, judge_code(setting)]
+
+    def save(self, file: Path, rows: Iterable[dict[str, Any]]) -> None:
+        if self.args.should_save:
+            save_rows(file, rows)
+
+    def read(self, stage: str, split: str) -> Dataset | None:
+        file = self.folder(stage) / f"{split}.jsonl"
+        return read_rows(file) if file.exists() else None
+
+    def sft_config(self, stage: str, **defaults: Any) -> NamedOptimizerSFTConfig:
+        given, known = as_mapping("sft_kwargs", self.recipe.sft_kwargs), keys_of((NamedOptimizerSFTConfig,))
+        check_keys(given, known, "`sft_kwargs`", lister="hf-optim sft")
+        if reserved := sorted({"output_dir", "push_to_hub"} & set(given)):
+            raise ValueError(f"`sft_kwargs` cannot set `{reserved[0]}`. Remove it.")
+        NOT_NEGATIVE.check("sft_kwargs.learning_rate", given.get("learning_rate", 0))
+        shared = {name: getattr(self.args, name) for name in _SHARED_WITH_SFT if name in known}
+        shared["save_strategy"] = "no" if self.args.save_strategy == "best" else self.args.save_strategy
+        return NamedOptimizerSFTConfig(**{**shared, **defaults, **given, "output_dir": str(self.folder(stage))})
+
+    def sft_rows(self, rows: Dataset, column: str, encoder: Encoder) -> Dataset:
+        """Tokenised as the main stage does it, with the loss on the answers alone."""
+        encoded = []
+        for index, row in enumerate(rows):
+            check_text(row[column], column, index, may_be_empty=True)
+            texts = [shaped_like(row["prompt"], row[column])]
+            example = Example(row["prompt"], texts, template_kwargs_of(row), unfinished_among(row, [column]))
+            prompt, (answer,) = encoder.encode(example)
+            encoded.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+        limit = as_mapping("sft_kwargs", self.recipe.sft_kwargs).get("max_length", self.args.max_length)
+        if cut := sum(len(row["input_ids"]) > (limit or 2**62) for row in encoded):
+            logger.warning(
+                "%d of %d rows of the supervised stage are cut to `max_length=%d`.", cut, len(encoded), limit
+            )
+        return stored(encoded)
+
+    def fine_tune(self, args: NamedOptimizerSFTConfig, rows: Dataset, merge_adapter: bool) -> None:
+        trainer = RecordedSFTTrainer(
+            self.model.model_name_or_path, args=args, train_dataset=rows, **self.adapter_options()
+        )
+        train_and_save(
+            trainer,
+            RecipeArguments(dataset_name=self.recipe.dataset_name, merge_adapter=merge_adapter and self.model.use_peft),
+        )
+        if args.should_save:
+            for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
+                shutil.rmtree(checkpoint, ignore_errors=True)
+
+    def adapter_options(self) -> dict[str, Any]:
+        return {"peft_config": get_peft_config(self.model), "quantization_config": get_quantization_config(self.model)}
+
+    def training_settings(self, args: Any) -> list[Any]:
+        return [decisive_settings(args), vars(self.model), self.start.fingerprint]
+
+    def answers(self, problems: Dataset) -> Answers:
+        recipe = self.recipe
+        name = f"{label(recipe.eval_dataset_name or recipe.dataset_name)} (held out)"
+        prompting = {entry.name: getattr(recipe, entry.name) for entry in fields(PromptArguments)}
+        return _GradedOnce(
+            name, problems, self.sampling, recipe.eval_num_responses, self.judge, prompting, judged=self.judged
+        )
+
+    def publish(self, results: list[Result], by_difficulty: list[dict[str, Any]] | None = None) -> None:
+        self.say(f"\n{results_text(results)}")
+        if self.args.should_save:
+            evaluation = Evaluation.of(self.output_dir)
+            evaluation.add(results)
+            evaluation.by_difficulty = by_difficulty or []
+            publish_evaluation(self.output_dir, evaluation)
+
+    def _push(self, folder: Path) -> None:
+        args = self.args
+        if args.process_index == 0:
+            if args.hub_revision:
+                create_branch(args.hub_model_id, branch=args.hub_revision, token=args.hub_token, exist_ok=True)
+            upload(args, args.hub_model_id)
+            self.say(f"Pushed {self.output_dir} to {args.hub_model_id}")
+
+
+@contextmanager
+def counted_by_stage(build_pairs: Callable[..., Dataset]) -> Iterator[None]:
+    """Some prompts give no pair in every run. The stage prints their count with its result, in place of a warning."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "no pair" not in str(record.msg)
+
+    library = logging.getLogger(build_pairs.__module__)
+    library.addFilter(is_news)
+    try:
+        yield
+    finally:
+        library.removeFilter(is_news)
+
+
+def _server(name: str, options: Any) -> Server:
+    try:
+        return Server(**options)
+    except TypeError as error:
+        keys = [entry.name for entry in fields(Server)]
+        raise ValueError(f"The server of {name!r} must be a mapping with the first two of {keys}: {error}") from error
