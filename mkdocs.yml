@@ -38,7 +38,7 @@ plugins:
             show_root_heading: true
             show_source: false
             docstring_section_style: list
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
 
 nav:
   - Overview: index.md

@@ -1,6 +1,7 @@
 """What the site needs beyond docs/: the repository's own pages, and the help texts of config fields."""
 
 import dataclasses
+import inspect
 import re
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,35 @@ def on_files(files: Files, config: Any) -> None:
 
 
 class ConfigFields(griffe.Extension):
-    """Show a field's default and its `--help` text, in place of the call that declares it."""
+    """Show a config's fields as one table of defaults and `--help` texts."""
 
     def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:
         is_dataclass = any(decorator.callable_path == "dataclasses.dataclass" for decorator in cls.decorators)
         if not is_dataclass or cls.parent is None or not cls.parent.is_module:
             return
-        for field in dataclasses.fields(griffe.dynamic_import(cls.path)):
-            attribute = cls.members.get(field.name)
-            if isinstance(attribute, griffe.Attribute) and "help" in field.metadata:
-                factory = field.default_factory
-                attribute.value = repr(field.default if factory is dataclasses.MISSING else factory())
-                choices = ", ".join(f"`{choice!r}`" for choice in field.metadata.get("choices", ()))
-                text = field.metadata["help"].replace("%%", "%") + f" One of {choices}." * bool(choices)
-                attribute.docstring = griffe.Docstring(text, parent=attribute)
+        config = griffe.dynamic_import(cls.path)
+        ours = {name for base in config.__mro__ if _is_ours(base) for name in inspect.get_annotations(base)}
+        fields = [field for field in dataclasses.fields(config) if field.name in ours and "help" in field.metadata]
+        if not fields:
+            return
+        for name in ours & set(cls.members):
+            cls.del_member(name)
+        # The generated signature would lack the inherited fields, which come first.
+        options = griffe.Parameter("options", kind=griffe.ParameterKind.var_keyword)
+        parameters = griffe.Parameters(
+            griffe.Parameter("self"), griffe.Parameter("output_dir", default="None"), options
+        )
+        cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))
+        table = "\n".join(["| Field | Default | Meaning |", "|---|---|---|", *map(_row, fields)])
+        cls.docstring = griffe.Docstring(f"{inspect.cleandoc(config.__doc__)}\n\n{table}", parent=cls)
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("hf_optim")
+
+
+def _row(field: dataclasses.Field[Any]) -> str:
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    choices = ", ".join(f"`{choice!r}`" for choice in field.metadata.get("choices", ()))
+    text = field.metadata["help"].replace("%%", "%").replace("|", "\\|") + f" One of {choices}." * bool(choices)
+    return f"| `{field.name}` | `{default!r}` | {text} |"
