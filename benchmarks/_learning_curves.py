@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hf_optim.tuning._curves import Curves
-from hf_optim.tuning._curves._base import Array
+from hf_optim.tuning._curves.base import Array
 from hf_optim.tuning._scores import ScoreScale
 
 NMTLC_STEPS = 20

@@ -18,7 +18,7 @@ CALLS, ITEMS, NEW_INSTANCES = 5000, 10, 100
 
 
 def searched(problem: Any, init: Any, seed: int) -> Any:
-    return birkhoff.minimize(problem, problem.n, init, CALLS, seed, progress=False)
+    return birkhoff.minimize(problem, problem.n, init, max_evaluations=CALLS, seed=seed, progress=False)
 
 
 def arc_set(seed: int) -> dict[str, float]:

@@ -42,13 +42,14 @@ def gap(value: Any, optimum: float) -> Any:
 
 
 def ours_in_time(problem: Any, seconds: float, optimum: float, seed: int) -> list[Any]:
-    history = birkhoff.minimize(problem, problem.n, None, None, seed, max_seconds=seconds, target=optimum).history
+    limits = {"max_evaluations": None, "max_seconds": seconds, "target": optimum}
+    history = birkhoff.minimize(problem, problem.n, seed=seed, **limits).history
     return np.column_stack([history["seconds"], history["value"]]).tolist()
 
 
 def ours_in_calls(f: Any, n: int, calls: int, seed: int, **options: Any) -> list[float]:
     """The best value after each call."""
-    history = birkhoff.minimize(f, n, None, calls, seed, progress=False, **options).history
+    history = birkhoff.minimize(f, n, max_evaluations=calls, seed=seed, progress=False, **options).history
     return history["value"][history["step"].searchsorted(np.arange(calls) + 1, "right") - 1].tolist()
 
 

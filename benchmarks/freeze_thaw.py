@@ -22,7 +22,7 @@ from _pruned_search import PEERS, peer_order
 from hf_optim._extras import require
 from hf_optim.tuning._acquisition import acquisition, segment_charges, stopping_threshold
 from hf_optim.tuning._curves import Curves, CurveSampler, GaussianProcessSampler, TransformerSampler
-from hf_optim.tuning._curves._base import Array
+from hf_optim.tuning._curves.base import Array
 from hf_optim.tuning._freeze_thaw import FreezeThaw
 from hf_optim.tuning._utility import Utility
 

@@ -21,7 +21,7 @@ from scipy.sparse import csr_array
 
 from hf_optim._extras import require
 from hf_optim.solvers import _run, quantum
-from hf_optim.solvers.quantum._law import Array
+from hf_optim.solvers._inputs import Array
 
 SEEDS = (0, 1, 2)
 DIMENSIONS = (2, 8, 32, 128, 512, 2048)

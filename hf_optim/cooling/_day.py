@@ -9,7 +9,7 @@ from tqdm.auto import trange
 
 from hf_optim.cooling._layout import Layout
 from hf_optim.cooling._plant import Controls, Plant, Readings
-from hf_optim.cooling._simulation import Simulation
+from hf_optim.cooling._simulation import TEMPERATURE_LIMIT, Simulation
 from hf_optim.cooling._workload import Workload
 
 
@@ -22,6 +22,11 @@ class Controller(Protocol):
 
     def act(self, observation: NDArray[np.float32]) -> NDArray[np.float32]:
         """The action, [..., action_size], for an `observation`, [..., observation_size], without exploration."""
+
+
+def check_controller(controller: object) -> None:
+    if not isinstance(controller, Controller):
+        raise TypeError(f"`controller` must have the methods `reset(layout)` and `act`; got {controller!r:.80}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +70,7 @@ def simulate(
     workload: Workload | None = None,
     *,
     plant: Plant | None = None,
-    temperature_limit: float = 50.0,
+    temperature_limit: float = TEMPERATURE_LIMIT,
     progress: bool = True,
 ) -> Day:
     """Run a controller in closed loop from the first row of a workload to its last.
@@ -77,8 +82,7 @@ def simulate(
         temperature_limit: In °C, for `share_over_limit`.
         progress: Whether a long run shows a bar.
     """
-    if not isinstance(controller, Controller):
-        raise TypeError(f"`controller` must have the methods `reset(layout)` and `act`; got {controller!r:.80}.")
+    check_controller(controller)
     site = Simulation(plant=plant, workload=workload, temperature_limit=temperature_limit, episode_steps=None)
     controller.reset(site.layout)
     observations, actions, transitions = [site.reset(np.random.default_rng(0))], [], []

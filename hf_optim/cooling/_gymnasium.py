@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from hf_optim._options import COUNT, optional
 from hf_optim.cooling._plant import Plant
-from hf_optim.cooling._simulation import PENALTY, Simulation
+from hf_optim.cooling._simulation import PENALTY, TEMPERATURE_LIMIT, Simulation
 from hf_optim.cooling._workload import Workload
 
 # Observations are °C and kW, and stay far inside this.
@@ -55,7 +55,7 @@ class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
         reward: "energy" is less the kW of fans and pumps, and less `penalty` for each kelvin of each blade group above
             `temperature_limit`. "published" is the sum of the paper's rewards, which put no price on pumping.
         temperature_limit: In °C.
-        penalty: In kW for each kelvin, under "energy" only. `train_policy` charges half as much, from 1 K lower.
+        penalty: In kW for each kelvin, under "energy" only.
         episode_steps: An episode starts at a random row of the workload. With None, it is the whole workload.
         render_mode: Only None.
 
@@ -69,7 +69,7 @@ class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
         plant: Plant | None = None,
         workload: Workload | None = None,
         reward: Literal["energy", "published"] = "energy",
-        temperature_limit: float = 50.0,
+        temperature_limit: float = TEMPERATURE_LIMIT,
         penalty: float = PENALTY,
         episode_steps: int | None = 200,
         render_mode: None = None,

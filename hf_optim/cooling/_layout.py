@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hf_optim._options import COUNT
 from hf_optim.cooling._physics import GROUPS, Array
 from hf_optim.cooling._plant import Controls, Readings
 
@@ -52,6 +53,11 @@ class Layout:
 
     cabinets: int = 5
     towers: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("cabinets", "towers"):
+            COUNT.check(name, count := getattr(self, name))
+            object.__setattr__(self, name, int(count))  # JSON cannot store NumPy's integers
 
     @property
     def observation_size(self) -> int:

@@ -10,7 +10,7 @@ from pettingzoo import ParallelEnv
 
 from hf_optim.cooling._gymnasium import action_space, as_action, observation_space
 from hf_optim.cooling._plant import Plant
-from hf_optim.cooling._simulation import PENALTY, Simulation
+from hf_optim.cooling._simulation import PENALTY, TEMPERATURE_LIMIT, Simulation
 from hf_optim.cooling._workload import Workload
 
 
@@ -30,7 +30,7 @@ class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
         plant: Plant | None = None,
         workload: Workload | None = None,
         reward: Literal["energy", "published"] = "energy",
-        temperature_limit: float = 50.0,
+        temperature_limit: float = TEMPERATURE_LIMIT,
         penalty: float = PENALTY,
         episode_steps: int | None = 200,
     ) -> None:

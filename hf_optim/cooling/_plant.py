@@ -6,13 +6,12 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from hf_optim._options import COUNT, NUMBER, POSITIVE, Rule, optional
+from hf_optim._options import COUNT, NUMBER, POSITIVE, SHARE, optional
 from hf_optim.cooling import _physics
 from hf_optim.cooling._physics import GROUPS, Array
 
 _CABINETS_PER_TOWER = 5
 _START = (30.0, 28.0, 20.0)  # blades, supply, hot water
-_SHARE = Rule(lambda value: NUMBER.holds(value) and 0 <= value <= 1, "a number from 0 to 1")
 
 
 class Controls(NamedTuple):
@@ -92,7 +91,7 @@ class HeatRecovery:
     sink_temperature: float = 15.0
 
     def __post_init__(self) -> None:
-        _SHARE.check("effectiveness", self.effectiveness)
+        SHARE.check("effectiveness", self.effectiveness)
         POSITIVE.check("sink_flow", self.sink_flow)
         NUMBER.check("sink_temperature", self.sink_temperature)
 
@@ -141,16 +140,6 @@ class ReducedOrderPlant:
                 raise ValueError(f"`{name}` must have the shape {shape}, got {array.shape}.")
         _physics.advance(self._state, tuple(given[:4]), given[4], given[5], self._recovery, out)
         return self._readings(out)
-
-    def _stored_heat(self) -> Array:
-        """[E] kJ above 0 °C. It changes by three times the loads, less the rejected and the recovered heat."""
-        blades, supply, hot = self._state
-        in_blades = _physics.RACKS * _physics.BLADE_CAPACITY * blades.sum((1, 2))
-        return (
-            in_blades
-            + _physics.CABINET_LOOP_CAPACITY * supply.sum(1)
-            + self.towers * _physics.TOWER_LOOP_CAPACITY * hot
-        )
 
     def close(self) -> None:
         """It holds nothing that needs releasing."""

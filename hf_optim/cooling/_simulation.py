@@ -14,7 +14,7 @@ from hf_optim.cooling._plant import Controls, Plant, Readings, ReducedOrderPlant
 from hf_optim.cooling._rewards import energy_rewards, published_rewards, with_cabinets_share
 from hf_optim.cooling._workload import Workload, generate_workload
 
-PENALTY = 10.0
+TEMPERATURE_LIMIT, PENALTY = 50.0, 5.0  # °C, and kW for each kelvin over it
 _GENERATED_DAYS = 14
 _LAST_TO_RESET: "WeakValueDictionary[int, Simulation]" = WeakValueDictionary()
 
@@ -45,7 +45,7 @@ class Simulation:
         plant: Plant | None = None,
         workload: Workload | None = None,
         reward: Literal["energy", "published"] = "energy",
-        temperature_limit: float = 50.0,
+        temperature_limit: float = TEMPERATURE_LIMIT,
         penalty: float = PENALTY,
         episode_steps: int | None = 200,
     ) -> None:

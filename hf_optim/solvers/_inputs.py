@@ -15,6 +15,7 @@ from hf_optim._options import NOT_NEGATIVE, POSITIVE, Rule
 if TYPE_CHECKING:
     from torch import Tensor
 
+Array = NDArray[np.float64]
 # Each axis is a size, or a letter. Axes with the same letter must agree.
 Shape = Sequence[int | str]
 
@@ -31,7 +32,7 @@ def off_torch(value: Any) -> Any:
     return value.detach().cpu().double().numpy() if hasattr(value, "detach") else value
 
 
-def as_array(name: str, value: Any, shape: Shape | None = None) -> NDArray[np.float64]:
+def as_array(name: str, value: Any, shape: Shape | None = None) -> Array:
     """A finite float64 array, from an array, a tensor or lists. It may share the memory of `value`."""
     if hasattr(value, "toarray"):
         raise ValueError(f"`{name}` is a sparse matrix. Pass `{name}.toarray()`.")
@@ -73,9 +74,15 @@ def check_callable(name: str, value: Any, takes: str) -> None:
         raise ValueError(f"`{name}` must be a function of {takes}, or a callable instance, got {value!r:.80}.")
 
 
-def check_scale(name: str, array: NDArray[np.float64]) -> None:
+def check_scale(name: str, array: Array) -> None:
     if not SCALE_OR_ZERO.holds(largest := float(np.abs(array).max())):
         raise ValueError(f"The largest entry of `{name}` is {largest:.3g}. Rescale it to between 1e-30 and 1e30.")
+
+
+def check_not_huge(name: str, array: Any) -> None:
+    """For points and bounds, which do no harm when they are tiny."""
+    if (largest := float(abs(array).max())) > 1e30:
+        raise ValueError(f"The largest entry of `{name}` is {largest:.3g}. Rescale it to at most 1e30.")
 
 
 def check_size(what: str, size: int, limit: int, remedy: str) -> None:

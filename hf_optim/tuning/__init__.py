@@ -7,12 +7,12 @@ from hf_optim._extras import require
 
 if TYPE_CHECKING:
     from hf_optim.tuning._arms import Arm
-    from hf_optim.tuning._choices import ask_choices, read_choices
+    from hf_optim.tuning._choices import Choice, ask_choices, read_choices
     from hf_optim.tuning._curves import Curves, CurveSampler, GaussianProcessSampler, TransformerSampler
     from hf_optim.tuning._estimators import MaxUCBSearchCV
     from hf_optim.tuning._freeze_thaw import FreezeThaw, ScoredSegment
     from hf_optim.tuning._max_ucb import MaxUCB
-    from hf_optim.tuning._preferences import Choice, fit_utility
+    from hf_optim.tuning._preferences import fit_utility
     from hf_optim.tuning._scores import ScoreScale
     from hf_optim.tuning._study import Observation, Study
     from hf_optim.tuning._tune_freeze_thaw import tune_freeze_thaw
@@ -44,8 +44,7 @@ __all__ = [
 # Each name is loaded on first use, so that a searcher needs neither Transformers nor the other searchers' packages.
 _HOME = {
     **dict.fromkeys(("CurveSampler", "Curves", "GaussianProcessSampler", "TransformerSampler"), "_curves"),
-    **dict.fromkeys(("ask_choices", "read_choices"), "_choices"),
-    **dict.fromkeys(("Choice", "fit_utility"), "_preferences"),
+    **dict.fromkeys(("Choice", "ask_choices", "read_choices"), "_choices"),
     **dict.fromkeys(("FreezeThaw", "ScoredSegment"), "_freeze_thaw"),
     **dict.fromkeys(("Observation", "Study"), "_study"),
     "Arm": "_arms",
@@ -53,6 +52,7 @@ _HOME = {
     "MaxUCBSearchCV": "_estimators",
     "ScoreScale": "_scores",
     "Utility": "_utility",
+    "fit_utility": "_preferences",
     "tune_freeze_thaw": "_tune_freeze_thaw",
     "tune_max_ucb": "_tune_max_ucb",
 }

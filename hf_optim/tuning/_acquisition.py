@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy.special import betainc, ndtr
 
-from hf_optim.tuning._curves._base import Array
+from hf_optim.tuning._curves.base import Array
 from hf_optim.tuning._utility import Utility
 
 BETA = math.exp(-1)

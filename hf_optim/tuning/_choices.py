@@ -1,20 +1,43 @@
-"""Getting a user's choices between outcomes: in the terminal, or from a file."""
+"""A user's choices between outcomes, asked for in the terminal or read from a file."""
 
 import os
-from dataclasses import astuple, fields
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hf_optim._files import write_text
-from hf_optim._options import COUNT, WHOLE
-from hf_optim.tuning._preferences import Choice
+from hf_optim._options import COUNT, SHARE, WHOLE
 
-_COLUMNS = [field.name for field in fields(Choice)]
 _OCTAVES = 7
 
 Outcome = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An outcome that a user preferred, and the one that they rejected. All four numbers lie between 0 and 1.
+
+    Attributes:
+        preferred_spent: The share of the budget that the preferred outcome took.
+        preferred_score: Its score, on the scale of `ScoreScale`.
+        rejected_spent: The share that the other took.
+        rejected_score: Its score.
+    """
+
+    preferred_spent: float
+    preferred_score: float
+    rejected_spent: float
+    rejected_score: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not SHARE.holds(value):
+                raise ValueError(f"`{name}` must be a number from 0 to 1, got {value!r}. Write 40% as 0.4.")
+
+
+_COLUMNS = [field.name for field in fields(Choice)]
 
 
 def ask_choices(count: int = 20, *, path: str | os.PathLike[str] | None = None, seed: int = 0) -> list[Choice]:

@@ -13,7 +13,7 @@ from hf_optim._formats import VERSION_KEY, check_version
 from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
 from hf_optim.tuning._acquisition import acquisition, estimated_regret, promise, segment_charges, stopping_threshold
 from hf_optim.tuning._curves import Curves, CurveSampler, GaussianProcessSampler
-from hf_optim.tuning._curves._base import Array, as_configs
+from hf_optim.tuning._curves.base import Array, as_configs
 from hf_optim.tuning._utility import Utility
 
 SHORTLIST = 16

@@ -1,48 +1,25 @@
 """The utility that best explains a user's choices between outcomes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hf_optim._extras import require
-from hf_optim._options import NUMBER, one_of
+from hf_optim._options import one_of
+from hf_optim.tuning._choices import Choice
 from hf_optim.tuning._utility import Utility
 
 _POWERS = {"linear": [1.0], "quadratic": [2.0], "sqrt": [0.5], "staircase": [], "mixture": [1.0, 2.0, 0.5]}
 FORM = one_of(*_POWERS)
 # The paper fixes the larger one, at which a consistent user who minds cost only a little is fitted as not minding it.
 _TEMPERATURES = (0.001, 0.05)
+_EDGES = (0.2, 0.4, 0.6, 0.8)
 _NEGLIGIBLE = 1e-6
 
 
-@dataclass(frozen=True)
-class Choice:
-    """An outcome that a user preferred, and the one that they rejected. All four numbers lie between 0 and 1.
-
-    Attributes:
-        preferred_spent: The share of the budget that the preferred outcome took.
-        preferred_score: Its score, on the scale of `ScoreScale`.
-        rejected_spent: The share that the other took.
-        rejected_score: Its score.
-    """
-
-    preferred_spent: float
-    preferred_score: float
-    rejected_spent: float
-    rejected_score: float
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not (NUMBER.holds(value) and 0 <= value <= 1):
-                raise ValueError(f"`{name}` must be a number from 0 to 1, got {value!r}. Write 40% as 0.4.")
-
-
-def fit_utility(
-    choices: Iterable[Choice], *, form: str = "linear", edges: Sequence[float] = (0.2, 0.4, 0.6, 0.8)
-) -> Utility:
+def fit_utility(choices: Iterable[Choice], *, form: str = "linear", edges: Sequence[float] | None = None) -> Utility:
     """The utility under which the choices are likeliest, if a ≻ b has the probability sigmoid((U(a) − U(b))/τ).
 
     The temperature τ is fitted too, between 0.001 and 0.05.
@@ -50,12 +27,15 @@ def fit_utility(
     Args:
         choices: From `ask_choices` or `read_choices`.
         form: "linear", "quadratic", "sqrt", "staircase", or "mixture" for a weighted mean of the four.
-        edges: The shares of the budget at which a staircase may step down.
+        edges: The shares of the budget at which a staircase may step down; by default each fifth.
     """
     FORM.check("form", form)
+    has_stairs = form in ("staircase", "mixture")
+    if edges is not None and not has_stairs:
+        raise ValueError(f"`edges` has no effect with `form={form!r}`. Remove it, or use 'staircase' or 'mixture'.")
     table = np.array([list(vars(choice).values()) for choice in choices], dtype=np.float64).reshape(-1, 4)
     parts = [Utility(1.0, power=power) for power in _POWERS[form]]
-    parts += [Utility(stairs=[(edge, 1.0)]) for edge in edges if form in ("staircase", "mixture")]
+    parts += [Utility(stairs=[(edge, 1.0)]) for edge in (_EDGES if edges is None else edges) if has_stairs]
     extra_costs = np.array([part.cost(table[:, 0]) - part.cost(table[:, 2]) for part in parts]).T
     if not extra_costs.any():
         raise ValueError("No choice is between outcomes of different cost, so none says what cost is worth. Add some.")

@@ -26,6 +26,18 @@ def test_a_constant_load_settles_where_the_worked_example_does():
     assert day.readings.rejected_heat[-1] == pytest.approx(45 * 60)
 
 
+def test_a_layout_holds_plain_counts():
+    assert repr(Layout(np.int64(2), np.int64(1))) == "Layout(cabinets=2, towers=1)"
+    with pytest.raises(ValueError, match="`towers` must be"):
+        Layout(2, 0)
+
+
+def stored_heat(readings):
+    """kJ above 0 °C, with the capacities that the manual gives."""
+    towers = readings.cold_water.shape[1]
+    return 3 * 115 * readings.blades.sum((1, 2)) + 630 * readings.supply.sum(1) + towers * 100_000 * readings.hot_water
+
+
 @pytest.mark.parametrize("sizes", [(1, 1), (5, None), (7, 3)])
 @pytest.mark.parametrize("recovery", [None, HeatRecovery()])
 def test_energy_is_conserved_and_no_water_is_colder_than_the_wet_bulb(sizes, recovery):
@@ -33,10 +45,10 @@ def test_energy_is_conserved_and_no_water_is_colder_than_the_wet_bulb(sizes, rec
     readings = plant.reset(4)
     for _ in range(100):
         controls, loads, wet_bulb = random_inputs(plant, 4, rng)
-        before, is_above = plant._stored_heat(), readings.hot_water > wet_bulb + 1
+        before, is_above = stored_heat(readings), readings.hot_water > wet_bulb + 1
         readings = plant.step(controls, loads, wet_bulb)
         net = 3 * loads.sum((1, 2)) - readings.rejected_heat - readings.recovered_heat
-        assert plant._stored_heat() - before == pytest.approx(15 * net, abs=1e-6)
+        assert stored_heat(readings) - before == pytest.approx(15 * net, abs=1e-6)
         assert (readings.cold_water >= wet_bulb[:, None])[is_above].all()
 
 

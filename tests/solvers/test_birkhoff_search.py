@@ -48,14 +48,14 @@ def test_the_objectives_on_worked_examples():
 def test_the_search_keeps_its_budget_repeats_no_call_and_returns_the_best():
     problem = assignment(12)
     f, calls = recorded(problem)
-    result = birkhoff.minimize(f, 12, None, 500)
+    result = birkhoff.minimize(f, 12, max_evaluations=500)
     assert (len(calls), len(set(calls)), result.steps, result.stop_reason) == (500, 500, 500, "max_evaluations")
     assert result.value == problem(result.permutation) == min(map(problem, calls))
     assert result.history["value"].tolist() == [problem(calls[step - 1]) for step in result.history["step"]]
     assert (np.diff(result.history["value"]) < 0).all()
     for seed in (0, 1):
         again, repeated = recorded(problem)
-        birkhoff.minimize(again, 12, None, 100, seed)
+        birkhoff.minimize(again, 12, max_evaluations=100, seed=seed)
         assert (repeated == calls[:100]) == (seed == 0)
 
 
@@ -72,8 +72,8 @@ def test_the_search_solves_what_has_a_known_optimum():
 
 def test_the_gradient_steers_the_search():
     (steered, with_steps), (blind, without) = recorded(assignment(12)), recorded(assignment(12))
-    birkhoff.minimize(steered, 12, None, 20)
-    birkhoff.minimize(blind, 12, None, 20, step_size=0)
+    birkhoff.minimize(steered, 12, max_evaluations=20)
+    birkhoff.minimize(blind, 12, max_evaluations=20, step_size=0)
     assert with_steps[:3] == without[:3]
     assert with_steps != without
 
@@ -81,7 +81,7 @@ def test_the_gradient_steers_the_search():
 @pytest.mark.parametrize("budget", [1, 2, 300])
 def test_the_result_is_never_worse_than_init(budget):
     needle = np.random.default_rng(0).permutation(9)
-    result = birkhoff.minimize(lambda p: -1 if (p == needle).all() else p[0], 9, needle, budget)
+    result = birkhoff.minimize(lambda p: -1 if (p == needle).all() else p[0], 9, needle, max_evaluations=budget)
     assert (result.value, result.permutation.tolist()) == (-1, needle.tolist())
     assert result.permutation is not needle
 
@@ -106,7 +106,7 @@ def test_f_sees_only_what_the_mask_allows(n):
     mask = ~np.eye(n, dtype=bool)
     mask[0] = np.arange(n) == 3  # which leaves other cells of column 3 that no permutation can use
     f, calls = recorded(assignment(n))
-    birkhoff.minimize(f, n, None, 400, mask=mask)
+    birkhoff.minimize(f, n, max_evaluations=400, mask=mask)
     assert len(calls) == (400 if n == 12 else 11)
     assert mask[np.arange(n), calls].all()
 
@@ -157,7 +157,7 @@ def test_dasguptas_cost_and_the_round_trip_through_scipy():
     problem, linkage = birkhoff.HierarchicalClustering(similarities), hierarchy.linkage(points, "complete")
     start = problem.from_linkage(linkage)
     assert birkhoff.tree_children(start).tolist() == linkage[:, :2].tolist()
-    result = birkhoff.minimize(problem, problem.n, start, 500)
+    result = birkhoff.minimize(problem, problem.n, start, max_evaluations=500)
     assert result.value < problem(start)
     found = clusters(result.permutation)
     sizes = {pair: min(len(each) for each in found if each >= set(pair)) for pair in combinations(range(8), 2)}
@@ -176,7 +176,7 @@ def test_the_best_tree_is_a_minimum_steiner_tree(seed):
     subsets = (terminals + list(extra) for size in range(5) for extra in combinations([1, 4, 6, 8], size))
     optimum = min(csgraph.minimum_spanning_tree(lengths[np.ix_(kept, kept)]).sum() for kept in subsets)
     problem = birkhoff.SteinerTree(csr_array(lengths), terminals)
-    result = birkhoff.minimize(problem, problem.n, None, 200)
+    result = birkhoff.minimize(problem, problem.n, max_evaluations=200)
     assert result.value == pytest.approx(optimum)
     for permutation in (result.permutation, *trees(5)[::700]):
         edges = np.array(problem.edges(permutation))

@@ -226,6 +226,8 @@ def test_only_an_exact_trace_forces_a_loss():
         (lambda: quantum.solve_lp([1], [[1, 2]], [1], max_sum=1), "`A_ub` must have the shape"),
         (lambda: quantum.solve_lp([1], [[1]], [1], max_sum=1, method="mirror_descent"), "needs `max_multipliers`"),
         (lambda: quantum.solve_lp([1], [[1]], [1], max_sum=1, max_multipliers=1), "Leave it out"),
+        (lambda: quantum.Box(0, 1e308), "largest entry of `upper`"),
+        (lambda: quantum.Ball(center=[1e200]), "largest entry of `center`"),
         (lambda: quantum.solve_game([[0, 1e200], [1, 0]]), "largest entry of `loss`"),
         (lambda: quantum.solve_lp([1], [[1e200]], [1], max_sum=1), "largest entry of `A_ub`"),
         (lambda: quantum.solve_lp([1], [[1]], [1], max_sum=1e300), "`max_sum` must be"),
@@ -269,3 +271,7 @@ def test_slow_divergence_is_an_error():
 def test_multipliers_that_reach_their_limit_get_a_warning(limit, warns, caplog):
     quantum.solve_lp([-1], [[1]], [1], max_sum=5, method="mirror_descent", max_multipliers=limit, max_steps=300)
     assert ("`max_multipliers`" in caplog.text) == warns
+
+
+def test_a_ball_projects_a_point_whose_square_overflows():
+    assert quantum.Ball(5)([3e200, 4e200]) == pytest.approx([3, 4])

@@ -159,7 +159,7 @@ def test_the_closed_form_agrees_with_a_generic_solver(regularization):
     given = torch.tensor(losses, requires_grad=True)
     value = sip.robust_loss(given, regularization)
     assert np.abs(sip.worst_case_weights(losses, regularization).numpy() - found.x).max() < 1e-8
-    assert value.item() == pytest.approx(-found.fun * curvature, abs=1e-8)
+    assert value.item() == pytest.approx(-found.fun * curvature, abs=1e-7)  # SLSQP's weights miss a sum of 1
     assert losses.mean() <= value <= losses.max() <= value + regularization * 11 / 2 + 1e-12
     assert torch.autograd.gradcheck(sip.robust_loss, (given, regularization))
 

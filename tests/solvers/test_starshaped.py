@@ -97,10 +97,12 @@ def test_the_standard_fans_agree_with_their_cones_written_out():
     ("labels", "expected"), [([0, 1, 1, 1, 1, 1, 0, 0], (0.927, 0.476)), ([1, 1, 1, 0, 0, 0, 1, 1], (1.5835, 0.6896))]
 )
 def test_the_examples_on_the_line(labels, expected):
-    result = fit_likelihood(LINE, ON_LINE, labels, rate=0.5)
-    assert result.x == pytest.approx(expected, abs=5e-4) and result.uniqueness.is_unique
-    assert fit_likelihood(LINE, ON_LINE, labels, rate=2).x == pytest.approx(result.x / 4)
-    fitted = StarshapedClassifier(LINE, center="origin", whiten=False).fit(ON_LINE, labels)
+    slow, fast, fitted = (
+        StarshapedClassifier(LINE, center="origin", whiten=False, rate=rate).fit(ON_LINE, labels)
+        for rate in (0.5, 2, None)
+    )
+    assert slow.a_ == pytest.approx(expected, abs=5e-4) and slow.result_.uniqueness.is_unique
+    assert fast.a_ == pytest.approx(slow.a_ / 4)
     assert (fitted.score(ON_LINE, labels) == 1) == (fit_exact(LINE, ON_LINE, labels).value == 0) == (labels[0] == 1)
 
 
@@ -110,8 +112,8 @@ def test_the_examples_on_the_line(labels, expected):
 def test_the_fit_meets_the_optimality_conditions(fan, scale, ridge):
     points = normal(400, fan.rays.shape[1])
     labels = np.linalg.norm(points, axis=1) + normal(400, seed=1) / 2 > len(points.T) ** 0.5 * 0.9
-    result = fit_likelihood(fan, scale * points, labels, rate=0.7, ridge=ridge * scale**2)
-    a = torch.tensor(result.x * scale, requires_grad=True)
+    result = fit_likelihood(fan, scale * points, labels, ridge=ridge * scale**2)
+    a = torch.tensor(result.x * scale / 0.7, requires_grad=True)
     scores = 0.7 * torch.tensor(fan.coefficients(points).toarray()) @ a
     value = (1 - (-scores[labels]).exp()).log().sum() - scores[~labels].sum() - ridge / 2 * (0.7 * a).square().sum()
     value.backward()
@@ -344,12 +346,11 @@ def fit(**options):
         (lambda: Fan.type_b(8), "limit is 7"),
         (lambda: Fan.kite(3000), "limit is 4,096"),
         (lambda: Fan.regular(2), "at least 3"),
-        (lambda: fit_likelihood(LINE, [[1, 2]], [0]), r"`points` must have the shape \(points, 1\)"),
-        (lambda: fit_likelihood(LINE, [[1], [math.inf]], [0, 1]), r"`points` is not finite at \[1, 0\]"),
-        (lambda: fit_likelihood(LINE, [[1], [2]], [1, -1]), "has -1 in row 1"),
-        (lambda: fit_likelihood("kite", [[1]], [1]), "`fan` must be a Fan"),
+        (lambda: LINE.coefficients([[1, 2]]), r"`points` must have the shape \(points, 1\)"),
+        (lambda: LINE.coefficients([[1], [math.inf]]), r"`points` is not finite at \[1, 0\]"),
+        (lambda: vc_bound("kite"), "`fan` must be a Fan"),
         (lambda: fit_exact(Fan.regular(8), *disc(1001)), "limit is 1,000"),
-        (lambda: error_bound(LINE, 10, 3), "`training_error` must be a share"),
+        (lambda: error_bound(LINE, 10, 3), "`training_error` must be a number from 0 to 1"),
         (lambda: fit(fan=Fan.kite(3)), "has 3 dimensions, but X has 2"),
         (lambda: fit(inside=2), "`inside` must be one of 0, 1"),
         (lambda: fit(center=[0]), r"`center` must have the shape \(2\)"),

@@ -4,10 +4,10 @@ from scipy.optimize import approx_fprime
 from scipy.stats import multivariate_normal
 
 from hf_optim.tuning._curves import Curves, GaussianProcessSampler
-from hf_optim.tuning._curves._base import resample
-from hf_optim.tuning._curves._gaussian_process import _prepare, complete
-from hf_optim.tuning._curves._kernel import JITTER, Cells, Evidence, Kernel, Prior, fit_kernel, time_kernels
-from hf_optim.tuning._curves._posterior import Posterior, Squash
+from hf_optim.tuning._curves.base import resample
+from hf_optim.tuning._curves.gaussian_process import _prepare, complete
+from hf_optim.tuning._curves.kernel import JITTER, Cells, Evidence, Kernel, Prior, fit_kernel, time_kernels
+from hf_optim.tuning._curves.posterior import Posterior, Squash
 from hf_optim.tuning._freeze_thaw import FreezeThaw
 
 NO_SQUASH = Squash(0.0, 1.0)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_optim.tuning._curves import Curves, TransformerSampler, _training
+from hf_optim.tuning._curves import Curves, TransformerSampler, training
 from hf_optim.tuning._curves.network import CurveNetwork
 from hf_optim.tuning._curves.tasks import _shapes, mix_configs, mix_tasks, mixup, on_one_pool, synthetic
 from hf_optim.tuning._freeze_thaw import FreezeThaw
@@ -82,8 +82,8 @@ def test_synthetic_curves_are_finite_and_alike_for_neighbours():
 
 
 def test_a_fitted_sampler_reads_the_kind_of_task_from_its_context(monkeypatch):
-    monkeypatch.setattr(_training, "QUERIES", 32)
-    sampler = TransformerSampler.fit([slope(1), slope(-1)], steps=400, learning_rate=1e-2, **TINY)
+    monkeypatch.setattr(training, "QUERIES", 32)
+    sampler = TransformerSampler.fit([slope(1), slope(-1)], max_steps=400, learning_rate=1e-2, **TINY)
     for direction, best in ((1, {9, 10, 11}), (-1, {0, 1, 2})):
         task, search = slope(direction), FreezeThaw(POOL, 3, 10, sampler=sampler, initial_score=0.5)
         for index in (1, 3, 8, 10):
@@ -102,10 +102,10 @@ def test_samples_are_means_of_five_draws_from_the_predicted_distribution():
 
 
 def test_an_interrupted_fit_resumes_exactly_and_leaves_the_global_generator_alone(tmp_path, monkeypatch):
-    options, state = {"dimensions": 1, "steps": 6, **TINY}, torch.get_rng_state()
+    options, state = {"dimensions": 1, "max_steps": 6, **TINY}, torch.get_rng_state()
     whole = TransformerSampler.fit(**options)
     assert torch.equal(torch.get_rng_state(), state)
-    episode, calls = _training.episode, []
+    episode, calls = training.episode, []
 
     def interrupting(*args):
         calls.append(args)
@@ -113,8 +113,8 @@ def test_an_interrupted_fit_resumes_exactly_and_leaves_the_global_generator_alon
             raise KeyboardInterrupt
         return episode(*args)
 
-    monkeypatch.setattr(_training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(_training, "episode", interrupting)
+    monkeypatch.setattr(training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(training, "episode", interrupting)
     with pytest.raises(KeyboardInterrupt):
         TransformerSampler.fit(checkpoint_path=tmp_path / "fit", **options)
     resumed = TransformerSampler.fit(checkpoint_path=tmp_path / "fit", **options)

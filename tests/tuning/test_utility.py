@@ -117,6 +117,7 @@ def test_a_spreadsheets_choices(tmp_path):
         (lambda: ScoreScale((1, 0)), "lower one first"),
         (lambda: fit_utility([Choice(0.5, 0.9, 0.5, 0.1)]), "different cost"),
         (lambda: fit_utility([], form="cubic"), "form"),
+        (lambda: fit_utility([], edges=[0.5]), "`edges` has no effect"),
     ],
 )
 def test_bad_input(call, message):

@@ -35,8 +35,7 @@ class Policy(Pretrained):
     def __init__(self, _kind: Kind, _layout: Layout, _hidden_size: int = 64) -> None:
         kind, layout, hidden_size = _kind, _layout, _hidden_size
         one_of(*KINDS).check("kind", kind)
-        for name, size in (("cabinets", layout.cabinets), ("towers", layout.towers), ("hidden_size", hidden_size)):
-            COUNT.check(name, size)
+        COUNT.check("hidden_size", hidden_size)
         self.kind, self.layout, self._hidden_size = kind, layout, hidden_size
         self._training: dict[str, Any] = {}
         self.reset(layout)
@@ -82,8 +81,8 @@ class Policy(Pretrained):
     def _save(self, folder: Path, name: str) -> None:
         config: dict[str, Any] = {
             "kind": self.kind,
-            "cabinets": int(self.layout.cabinets),
-            "towers": int(self.layout.towers),
+            "cabinets": self.layout.cabinets,
+            "towers": self.layout.towers,
             "hidden_size": int(self._hidden_size),
             "training": self._training,
         }

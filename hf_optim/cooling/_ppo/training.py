@@ -20,11 +20,11 @@ from hf_optim.cooling._ppo.checkpoint import resume, save_checkpoint
 from hf_optim.cooling._ppo.learner import ROLLOUT_STEPS, Learner
 from hf_optim.cooling._ppo.policy import Policy
 from hf_optim.cooling._ppo.roles import Kind
-from hf_optim.cooling._simulation import Simulation, refuse_idle
+from hf_optim.cooling._simulation import PENALTY, TEMPERATURE_LIMIT, Simulation, refuse_idle
 from hf_optim.cooling._workload import Workload
 
 _ROLLOUTS_A_TURN = 8
-_LIMIT, _MARGIN, _PENALTY = 50.0, 1.0, 5.0
+_MARGIN = 1.0
 
 
 def train_policy(
@@ -34,9 +34,9 @@ def train_policy(
     workload: Workload | None = None,
     steps: int = 800_000,
     reward: Literal["energy", "published"] = "energy",
-    temperature_limit: float = _LIMIT,
+    temperature_limit: float = TEMPERATURE_LIMIT,
     margin: float = _MARGIN,
-    penalty: float = _PENALTY,
+    penalty: float = PENALTY,
     learning_rate: float = 2e-3,
     hidden_size: int = 64,
     num_envs: int = 256,
@@ -58,8 +58,7 @@ def train_policy(
             refuses the next three arguments.
         temperature_limit: Of a blade group, in °C.
         margin: The penalty starts this many kelvins below the limit.
-        penalty: The kW that a kelvin too much costs in one blade group. The default is half the environments' 10,
-            which start at the limit itself.
+        penalty: The kW that a kelvin too much costs in one blade group.
         learning_rate: Adam's at the start. It falls linearly to 0.
         hidden_size: Of both layers of each actor and critic.
         num_envs: How many decisions an actor takes at once. One that five cabinets share needs a fifth as many sites.
@@ -75,7 +74,10 @@ def train_policy(
     POSITIVE.check("learning_rate", learning_rate)
     WHOLE.check("seed", seed)
     refuse_idle(
-        reward, temperature_limit=temperature_limit != _LIMIT, margin=margin != _MARGIN, penalty=penalty != _PENALTY
+        reward,
+        temperature_limit=temperature_limit != TEMPERATURE_LIMIT,
+        margin=margin != _MARGIN,
+        penalty=penalty != PENALTY,
     )
     pricing: dict[str, Any] = {"temperature_limit": temperature_limit - margin, "penalty": penalty}
     sites = partial(Simulation, reward=reward, **(pricing if reward == "energy" else {}))
@@ -84,7 +86,7 @@ def train_policy(
         policy = Policy(kind, site.layout, hidden_size)
         learners = {
             name: Learner(
-                policy, name, sites(math.ceil(num_envs / role.copies), plant=site.plant, workload=site.workload)
+                policy, name, sites(count=math.ceil(num_envs / role.copies), plant=site.plant, workload=site.workload)
             )
             for name, role in policy._roles.items()
         }

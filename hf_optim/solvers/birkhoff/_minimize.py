@@ -43,14 +43,14 @@ def minimize(
     f: Objective,
     n: int,
     init: Any = None,
-    max_evaluations: int | None = 20_000,
-    seed: int = 0,
     *,
+    max_evaluations: int | None = 20_000,
     max_seconds: float | None = None,
     target: float | None = None,
     mask: Any = None,
     max_terms: int = 3,
     step_size: float = 0.1,
+    seed: int = 0,
     progress: bool = True,
 ) -> BirkhoffResult:
     """Search for the permutation of 0, …, n − 1 with the lowest `f`, by Frank-Wolfe steps on its Birkhoff extension.
@@ -62,12 +62,12 @@ def minimize(
         n: The number of items, at most 2,000.
         init: A permutation to improve. It is tried first, so the result is never worse.
         max_evaluations: The most calls of `f`, also beside `max_seconds`. With None, only that limits the search.
-        seed: With the same values of `f`, the same seed gives the same calls.
         max_seconds: Looked at after each call.
         target: Stop at a value this low.
         mask: (n, n). `f` sees only permutations with `mask[i, p[i]]` true for every i. A tree problem brings its own.
         max_terms: Where each decomposition is cut, at most 100. Later terms lie further from the best permutation.
         step_size: The share of the matrix that a Frank-Wolfe step moves.
+        seed: With the same values of `f`, the same seed gives the same calls.
         progress: Show a bar on a long run.
     """
     check_callable("f", f, "a permutation")

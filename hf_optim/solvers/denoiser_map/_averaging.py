@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim._options import POSITIVE
+from hf_optim._options import POSITIVE, Rule
 from hf_optim.solvers._inputs import as_tensor, check_callable
 from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers._run import Run
 
 Denoiser = Callable[[Tensor, float], Tensor]
+# Of a deviation or a variance. Its square, and the ratio of two, stay within float64.
+LEVEL = Rule(lambda value: POSITIVE.holds(value) and 1e-150 <= value <= 1e150, "a positive number from 1e-150 to 1e150")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -105,7 +107,7 @@ def most_steps(denoiser: Denoiser, variance: float) -> int:
 
 def check_variance(denoiser: Denoiser, name: str, variance: float) -> None:
     check_callable("denoiser", denoiser, "a tensor and sigma")
-    POSITIVE.check(name, variance)
+    LEVEL.check(name, variance)
     if not most_steps(denoiser, variance):
         raise ValueError(
             f"`{name}` is {variance:.3g}, but the denoiser knows no variance below {min_sigma(denoiser) ** 2:.3g}. "

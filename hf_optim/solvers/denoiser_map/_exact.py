@@ -5,13 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim._options import POSITIVE, Rule
-from hf_optim.solvers._inputs import as_tensor, check_size
+from hf_optim.solvers._inputs import as_tensor, check_not_huge, check_size
+from hf_optim.solvers.denoiser_map._averaging import LEVEL
 
 _MAX_ENTRIES = 2**26
-_LEVEL = Rule(
-    lambda value: POSITIVE.holds(value) and 1e-150 <= value <= 1e150, "a positive number from 1e-150 to 1e150"
-)
 
 
 class MixtureDenoiser:
@@ -34,6 +31,8 @@ class MixtureDenoiser:
             raise ValueError("`weights` must not be negative, nor all zero.")
         self._log_weights = weights.log()
         covariances = as_tensor("covariances", covariances, (components, d, d)).detach().to(self._means)
+        check_not_huge("means", self._means)
+        check_not_huge("covariances", covariances)
         variances, self._axes = torch.linalg.eigh(covariances)
         rounding = 1e-5 * variances.abs().amax(1)
         is_bad = (variances[:, 0] < -rounding) | ((covariances - covariances.mT).abs().amax((1, 2)) > rounding)
@@ -44,7 +43,7 @@ class MixtureDenoiser:
 
     def __call__(self, z: Any, sigma: float) -> Tensor:
         """The estimate of x, with the shape and dtype of `z`, at the noise level `sigma`."""
-        _LEVEL.check("sigma", sigma)
+        LEVEL.check("sigma", sigma)
         z, d = as_tensor("z", z), self._means.shape[1]
         if z.shape[-1:] != (d,):
             raise ValueError(f"The prior has {d} dimensions, so the shape must be (..., {d}), got {tuple(z.shape)}.")

@@ -3,12 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, optional
-from hf_optim.solvers._inputs import Shape, as_array, check_size
+from hf_optim.solvers._inputs import Array, Shape, as_array, check_size
 
-Array = NDArray[np.float64]
 _MAX_WEIGHTS = 2_000_000
 
 

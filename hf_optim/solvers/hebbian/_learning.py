@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_optim._options import COUNT, POSITIVE, SWITCH
+from hf_optim.solvers._inputs import Array
 from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers._run import Run
-from hf_optim.solvers.hebbian._checks import Array, as_correlation, as_rates, check_runs, check_step_size, not_negative
+from hf_optim.solvers.hebbian._checks import as_correlation, as_rates, check_runs, check_step_size, not_negative
 from hf_optim.solvers.hebbian._rule import TINY, draw_signal, normalised, record_interval
 from hf_optim.solvers.hebbian._simplex import corner_distance, loss
 from hf_optim.solvers.hebbian._spiking import signal_of_next_spike

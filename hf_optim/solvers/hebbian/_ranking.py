@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_optim._options import COUNT, one_of, optional
-from hf_optim.solvers._inputs import as_array
+from hf_optim.solvers._inputs import Array, as_array
 from hf_optim.solvers._result import SolverResult
 from hf_optim.solvers._run import Run
-from hf_optim.solvers.hebbian._checks import Array, check_runs, check_step_size, not_negative
+from hf_optim.solvers.hebbian._checks import check_runs, check_step_size, not_negative
 from hf_optim.solvers.hebbian._learning import STEPS
 from hf_optim.solvers.hebbian._rule import TINY, draw_signal, joint_step, normalised, record_interval
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_optim.solvers.hebbian._checks import Array
+from hf_optim.solvers._inputs import Array
 
 # A losing weight stops here: it stays positive, and out of the subnormal numbers, whose arithmetic is slow.
 TINY = 1e-150

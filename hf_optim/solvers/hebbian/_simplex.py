@@ -7,8 +7,8 @@ import numpy as np
 
 from hf_optim._extras import require
 from hf_optim._options import POSITIVE, SWITCH
-from hf_optim.solvers._inputs import as_array
-from hf_optim.solvers.hebbian._checks import Array, as_correlation, as_probabilities
+from hf_optim.solvers._inputs import Array, as_array
+from hf_optim.solvers.hebbian._checks import as_correlation, as_probabilities
 
 
 def loss(p: Any) -> Array:

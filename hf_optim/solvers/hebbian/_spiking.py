@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hf_optim.solvers.hebbian._checks import Array
+from hf_optim.solvers._inputs import Array
 from hf_optim.solvers.hebbian._rule import draw_triggers
 
 _MAX_INPUT_SPIKES = 10_000

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from hf_optim._options import POSITIVE
-from hf_optim.solvers._inputs import as_array
-from hf_optim.solvers.hebbian._checks import Array, as_probabilities
+from hf_optim.solvers._inputs import Array, as_array
+from hf_optim.solvers.hebbian._checks import as_probabilities
 
 
 def learning_bound(init: Any, steps: Any, *, step_size: float) -> Array:

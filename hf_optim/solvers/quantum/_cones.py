@@ -3,8 +3,8 @@
 import numpy as np
 
 from hf_optim._extras import require
+from hf_optim.solvers._inputs import Array
 from hf_optim.solvers.quantum._domains import project_simplex
-from hf_optim.solvers.quantum._law import Array
 
 
 class Weights:

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from hf_optim._extras import require
-from hf_optim.solvers._inputs import SCALE
+from hf_optim.solvers._inputs import SCALE, Array
 from hf_optim.solvers.quantum import _saddle, _steps
 from hf_optim.solvers.quantum._cones import Weights
 from hf_optim.solvers.quantum._domains import Box
-from hf_optim.solvers.quantum._law import Array
 
 _SPARSE_FROM = 20_000
 

@@ -6,9 +6,8 @@ import numpy as np
 
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, SWITCH, WHOLE
-from hf_optim.solvers._inputs import SCALE, SCALE_OR_ZERO, check_size
+from hf_optim.solvers._inputs import SCALE, SCALE_OR_ZERO, Array, check_size
 from hf_optim.solvers.quantum import _law
-from hf_optim.solvers.quantum._law import Array
 
 logger = get_logger(__name__)
 

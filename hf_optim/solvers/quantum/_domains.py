@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim.solvers._inputs import SCALE, as_array
-from hf_optim.solvers.quantum._law import Array
+from hf_optim.solvers._inputs import SCALE, Array, as_array, check_not_huge
+
+_SQUARABLE = 1e150
 
 
 def project_simplex(point: Array, total: float = 1.0) -> Array:
@@ -43,6 +44,8 @@ class Box:
         ordered = (self._lower <= self._upper) & (self._lower < math.inf) & (self._upper > -math.inf)
         if self._lower.ndim > 1 or not ordered.all():
             raise ValueError(f"The box needs vectors or numbers with lower ≤ upper, got {lower!r:.80}, {upper!r:.80}.")
+        for name, bounds in (("lower", self._lower), ("upper", self._upper)):
+            check_not_huge(name, np.where(np.isinf(bounds), 0, bounds))
 
     def __call__(self, x: Any) -> Array:
         """The nearest point to `x` in the set."""
@@ -65,11 +68,14 @@ class Ball:
         SCALE.check("radius", radius)
         self._radius = float(radius)
         self._center = np.zeros(()) if center is None else as_array("center", center, ("d",)).copy()
+        check_not_huge("center", self._center)
 
     def __call__(self, x: Any) -> Array:
         """The nearest point to `x` in the set."""
         _check_length("ball", self._center, x := _as_point(x))
         offset = x - self._center
+        if (largest := np.abs(offset).max()) > _SQUARABLE:  # so far out, only the direction matters
+            offset = offset * (_SQUARABLE / largest)
         return self._center + offset * (self._radius / max(float(np.linalg.norm(offset)), self._radius))
 
     def _reach(self, x: Array) -> float:

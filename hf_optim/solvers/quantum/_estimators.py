@@ -7,10 +7,9 @@ import numpy as np
 
 from hf_optim._logging import get_logger
 from hf_optim._options import SWITCH, WHOLE, one_of
-from hf_optim.solvers._inputs import SCALE, SCALE_OR_ZERO, as_array, check_size
+from hf_optim.solvers._inputs import SCALE, SCALE_OR_ZERO, Array, as_array, check_size
 from hf_optim.solvers.quantum import _law
 from hf_optim.solvers.quantum._device import Device, Readout
-from hf_optim.solvers.quantum._law import Array
 from hf_optim.solvers.quantum._oracle import Oracle
 
 logger = get_logger(__name__)

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim.solvers._inputs import as_array, check_scale, check_size
+from hf_optim.solvers._inputs import Array, as_array, check_scale, check_size
 from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _saddle, _steps
 from hf_optim.solvers.quantum._cones import Weights
 from hf_optim.solvers.quantum._device import Device
 from hf_optim.solvers.quantum._domains import Simplex, project_simplex
-from hf_optim.solvers.quantum._law import Array
 
 MAX_STRATEGIES = 4000
 

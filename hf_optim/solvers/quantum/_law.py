@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+from hf_optim.solvers._inputs import Array
 
 
 def grid(size: int) -> Array:

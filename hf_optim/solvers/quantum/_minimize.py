@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from hf_optim._options import one_of
-from hf_optim.solvers._inputs import as_array, as_number, check_callable, check_scale
+from hf_optim.solvers._inputs import Array, as_array, as_number, check_callable, check_not_huge
 from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _steps
 from hf_optim.solvers.quantum._domains import Box, Simplex
-from hf_optim.solvers.quantum._law import Array
 
 _DIVERGED = 1e100
 _STEEPEST = 1e150  # whose square is still finite
@@ -81,7 +80,7 @@ def minimize(
         if function is not None or name == "gradient":
             check_callable(name, function, "an array")
     start = as_array("init", init, ("d",))
-    check_scale("init", np.maximum(np.abs(start), 1))  # a tiny start does no harm
+    check_not_huge("init", start)
     geometry = _geometry(method, start, Box() if domain is None else domain)
     run, source = Run("Minimising", max_steps, max_seconds, progress), _Counted(gradient)
     x, value, limit = np.zeros_like(geometry.start), None, _DIVERGED

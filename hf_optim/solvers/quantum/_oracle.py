@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from hf_optim._options import SWITCH
-from hf_optim.solvers._inputs import as_array, as_number, check_callable
-from hf_optim.solvers.quantum._law import Array
+from hf_optim.solvers._inputs import Array, as_array, as_number, check_callable
 
 _BATCH_NUMBERS = 1 << 18
 

@@ -8,14 +8,13 @@ import numpy as np
 
 from hf_optim._logging import get_logger
 from hf_optim._options import optional
-from hf_optim.solvers._inputs import SCALE, Shape, as_array, check_scale, check_size
+from hf_optim.solvers._inputs import SCALE, Array, Shape, as_array, check_scale, check_size
 from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _saddle
 from hf_optim.solvers.quantum._cones import Spectra, Weights
 from hf_optim.solvers.quantum._conic import ConicProgram, check_max_multipliers
 from hf_optim.solvers.quantum._device import Device
-from hf_optim.solvers.quantum._law import Array
 
 logger = get_logger(__name__)
 

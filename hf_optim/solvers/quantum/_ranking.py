@@ -8,10 +8,9 @@ import numpy as np
 
 from hf_optim._logging import get_logger
 from hf_optim._options import one_of
-from hf_optim.solvers._inputs import as_array, off_torch
+from hf_optim.solvers._inputs import Array, as_array, off_torch
 from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers.quantum._games import solve_game
-from hf_optim.solvers.quantum._law import Array
 
 logger = get_logger(__name__)
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_optim._options import NOT_NEGATIVE, WHOLE, one_of
+from hf_optim.solvers._inputs import Array
 from hf_optim.solvers._run import Run
 from hf_optim.solvers.quantum import _steps
 from hf_optim.solvers.quantum._cones import Weights
 from hf_optim.solvers.quantum._device import Device, Readout
-from hf_optim.solvers.quantum._law import Array
 
 _CHECK_EVERY = 20
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_optim._options import POSITIVE
-from hf_optim.solvers._inputs import SCALE
+from hf_optim.solvers._inputs import SCALE, Array
 from hf_optim.solvers.quantum._domains import reach
-from hf_optim.solvers.quantum._law import Array
 
 Gradient = Callable[[Array], Array]
 StepSize = float | Callable[[int], float] | None

@@ -2,10 +2,9 @@
 
 import math
 
-from hf_optim._options import COUNT, NOT_NEGATIVE, SWITCH, Rule
+from hf_optim._options import COUNT, NOT_NEGATIVE, SHARE, SWITCH, Rule
 from hf_optim.solvers.starshaped._fans import Fan, check_fan
 
-_SHARE = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 1, "a share from 0 to 1")
 _CONFIDENCE = Rule(lambda value: NOT_NEGATIVE.holds(value) and 0 < value < 1, "above 0 and below 1")
 
 
@@ -53,7 +52,7 @@ def error_bound(
         free_center: The centre was fitted to the same points.
     """
     COUNT.check("sample_size", sample_size)
-    _SHARE.check("training_error", training_error)
+    SHARE.check("training_error", training_error)
     _CONFIDENCE.check("confidence", confidence)
     dimension = vc_bound(fan, free_center=free_center)
     if sample_size < dimension:

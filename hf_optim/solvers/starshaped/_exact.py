@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 from tqdm.auto import tqdm
 
-from hf_optim._options import POSITIVE, SWITCH
+from hf_optim._options import SWITCH
 from hf_optim.solvers._inputs import check_size
 from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers._run import Run
@@ -20,6 +20,8 @@ from hf_optim.solvers.starshaped._fans import Fan, by_label, typical_coefficient
 from hf_optim.solvers.starshaped._likelihood import best_threshold, count_errors, fit_likelihood
 
 _MAX_POINTS = 1000
+# The proof covers the stars in which each outside point that is right has f_a ≥ 1 + this.
+_MARGIN = 1e-4
 _LEAST_MARGIN = 1e-7
 _LOWEST = 1e-12
 _TITLE = "Fitting the star exactly"
@@ -49,7 +51,6 @@ def fit_exact(
     points: Any,
     labels: Any,
     *,
-    margin: float = 1e-4,
     max_steps: int | None = 100,
     max_seconds: float | None = 60.0,
     progress: bool = True,
@@ -64,9 +65,7 @@ def fit_exact(
         fan: It is centred on the origin.
         points: Of shape (points, d).
         labels: 0 for inside, 1 for outside.
-        margin: The proof covers the stars in which each outside point that is right has f_a ≥ 1 + margin.
     """
-    POSITIVE.check("margin", margin)
     SWITCH.check("progress", progress)
     run = Run(_TITLE, max_steps, max_seconds, progress=False)
     inside, outside, unit = _in_units(fan, points, labels)
@@ -85,7 +84,7 @@ def fit_exact(
         if errors(best) > lower_bound:
             seconds = None if max_seconds is None else max(max_seconds - run.seconds, 0)
             with _clock_bar(seconds) if progress else nullcontext():
-                right, bound, is_finished = _fewest_errors(inside, outside, margin, conflicts, seconds)
+                right, bound, is_finished = _fewest_errors(inside, outside, _MARGIN, conflicts, seconds)
             lower_bound = max(lower_bound, bound)
             if right is not None:
                 # The programme's tolerances can pass a point that is wrong, so the claim is checked.

@@ -127,12 +127,8 @@ def check_fan(fan: Any) -> None:
 
 def by_label(fan: Fan, points: Any, labels: Any) -> tuple[csr_array, csr_array]:
     """The coefficients of the points inside (label 0), and of those outside (label 1)."""
-    check_fan(fan)
-    rows = fan.coefficients(points)
-    labels = as_array("labels", labels, (rows.shape[0],))
-    for row in np.flatnonzero((labels != 0) & (labels != 1)):
-        raise ValueError(f"`labels` has {labels[row]:g} in row {row}. Use 0 for inside and 1 for outside.")
-    return rows[labels == 0], rows[labels == 1]
+    rows, is_outside = fan.coefficients(points), np.asarray(labels, dtype=bool)
+    return rows[~is_outside], rows[is_outside]
 
 
 def typical_coefficients(inside: csr_array, outside: csr_array) -> NDArray[np.float64]:

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from scipy.optimize import Bounds, minimize
 from scipy.sparse import csr_array
 
-from hf_optim._options import NOT_NEGATIVE, POSITIVE
 from hf_optim.solvers._result import SolverResult
 from hf_optim.solvers._run import Run
 from hf_optim.solvers.starshaped._fans import Fan, by_label, typical_coefficients
@@ -48,7 +47,7 @@ class LikelihoodResult(SolverResult):
     """The history holds the "value" of each step.
 
     Attributes:
-        x: a, one for each ray. The star's vertex on ray i is rays[i] / a[i].
+        x: a at the rate λ = 1, one for each ray. The estimator's `a_` is this divided by its `rate_`.
         value: The log-likelihood, less the ridge term.
         uniqueness: Whether another a could do as well.
     """
@@ -68,31 +67,27 @@ def fit_likelihood(
     points: Any,
     labels: Any,
     *,
-    rate: float = 1.0,
     ridge: float = 0.0,
     max_steps: int | None = 1000,
     max_seconds: float | None = None,
     progress: bool = True,
 ) -> LikelihoodResult:
-    """Maximise Σ_outside ln(1 − exp(−λ·f_a)) − λ·Σ_inside f_a − ridge/2 · ‖λa‖² over a > 0, by L-BFGS-B.
+    """Maximise Σ_outside ln(1 − exp(−f_a)) − Σ_inside f_a − ridge/2 · ‖a‖² over a > 0, by L-BFGS-B.
 
-    The objective depends only on λa, so the answer is that for λ = 1, divided by λ. Without a ridge, the vertex of a
+    That is the likelihood at λ = 1; for another rate, the answer is divided by it. Without a ridge, the vertex of a
     collapsed ray is put a million times closer than that ray's points; an untouched ray keeps its start.
 
     Args:
         fan: It is centred on the origin.
         points: Of shape (points, d).
         labels: 0 for inside, 1 for outside.
-        rate: λ.
         ridge: It draws the star outward, most where points are few.
 
     Examples:
         >>> points = [[-4], [-3], [-2], [-1], [1], [2], [3], [4]]
-        >>> fit_likelihood(Fan([[-1], [1]]), points, [0, 1, 1, 1, 1, 1, 0, 0], rate=0.5).x.round(2).tolist()
-        [0.93, 0.48]
+        >>> fit_likelihood(Fan([[-1], [1]]), points, [0, 1, 1, 1, 1, 1, 0, 0]).x.round(2).tolist()
+        [0.46, 0.24]
     """
-    POSITIVE.check("rate", rate)
-    NOT_NEGATIVE.check("ridge", ridge)
     run = Run("Fitting the star", max_steps, max_seconds, progress)
     inside, outside = by_label(fan, points, labels)
     uniqueness = _uniqueness(inside, outside)
@@ -126,7 +121,7 @@ def fit_likelihood(
         minimize(objective, scaled.copy(), jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options)
         before, value = value, objective(scaled)[0]
     run.stop("converged")
-    return LikelihoodResult(x=scaled / unit / rate, value=float(-value * count), uniqueness=uniqueness, **run.summary())
+    return LikelihoodResult(x=scaled / unit, value=float(-value * count), uniqueness=uniqueness, **run.summary())
 
 
 def _uniqueness(inside: csr_array, outside: csr_array) -> Uniqueness:

@@ -9,14 +9,14 @@ from sklearn.metrics import r2_score
 from tqdm.auto import trange
 
 from hf_optim._options import COUNT, WHOLE, Rule, optional
-from hf_optim.cooling._day import Controller
+from hf_optim.cooling._day import Controller, check_controller
 from hf_optim.cooling._layout import Layout
 from hf_optim.cooling._physics import Array
 from hf_optim.cooling._plant import Plant
-from hf_optim.cooling._simulation import Simulation
-from hf_optim.cooling._trees._features import SETPOINTS, features, targets
-from hf_optim.cooling._trees._fitting import Fit
-from hf_optim.cooling._trees._policy import Fidelity, Score, TreePolicy
+from hf_optim.cooling._simulation import TEMPERATURE_LIMIT, Simulation
+from hf_optim.cooling._trees.features import SETPOINTS, features, targets
+from hf_optim.cooling._trees.fitting import Fit
+from hf_optim.cooling._trees.policy import Fidelity, Score, TreePolicy
 from hf_optim.cooling._workload import Workload, generate_workload
 
 _GENERATED_DAYS = 28
@@ -44,7 +44,7 @@ def distill(
     levels: int | None = None,
     rounds: int = 6,
     steps: int = 24_000,
-    temperature_limit: float = 50.0,
+    temperature_limit: float = TEMPERATURE_LIMIT,
     seed: int = 0,
     progress: bool = True,
 ) -> TreePolicy:
@@ -70,8 +70,7 @@ def distill(
         seed: Of the generated workload, the episodes and the trees.
         progress: Whether to show a bar.
     """
-    if not isinstance(controller, Controller):
-        raise TypeError(f"`controller` must have the methods `reset(layout)` and `act`; got {controller!r:.80}.")
+    check_controller(controller)
     for name, value in (("max_depth", max_depth), ("rounds", rounds), ("steps", steps)):
         COUNT.check(name, value)
     optional(_LEVELS).check("levels", levels)

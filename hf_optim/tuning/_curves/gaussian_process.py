@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim.tuning._curves._base import Array, Curves, Forecast, check_past, resample
-from hf_optim.tuning._curves._kernel import SIZE, Cells, Kernel, Prior, fit_kernel, progress
-from hf_optim.tuning._curves._posterior import Posterior, Squash
+from hf_optim.tuning._curves.base import Array, Curves, Forecast, check_past, resample
+from hf_optim.tuning._curves.kernel import SIZE, Cells, Kernel, Prior, fit_kernel, progress
+from hf_optim.tuning._curves.posterior import Posterior, Squash
 
 # Time is cubic in the observations, so beyond these counts the curves are thinned.
 MOST_FITTED, MOST_CONDITIONED = 320, 1000

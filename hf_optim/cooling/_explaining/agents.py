@@ -8,19 +8,26 @@ from tqdm.auto import tqdm
 
 from hf_optim._options import optional
 from hf_optim.cooling._day import Day
-from hf_optim.cooling._explaining import _facts
-from hf_optim.cooling._explaining._guard import Number, is_grounded, numbers_in, sentences
-from hf_optim.cooling._trees._policy import TreePolicy, index_below
+from hf_optim.cooling._explaining.facts import (
+    control_facts,
+    display_facts,
+    locate,
+    maintenance_facts,
+    sensor_facts,
+    tree_path,
+)
+from hf_optim.cooling._explaining.guard import Number, is_grounded, numbers_in, sentences
+from hf_optim.cooling._trees.policy import TreePolicy, index_below
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _AGENTS = {
-    "control": (_facts.control_facts, "Tell the operator what the controller did."),
-    "sensor": (_facts.sensor_facts, "Tell the operator what the sensors read."),
-    "maintenance": (_facts.maintenance_facts, "Tell the operator whether the equipment needs attention."),
-    "display": (_facts.display_facts, "Sum up the state of the cabinet for the operator."),
+    "control": (control_facts, "Tell the operator what the controller did."),
+    "sensor": (sensor_facts, "Tell the operator what the sensors read."),
+    "maintenance": (maintenance_facts, "Tell the operator whether the equipment needs attention."),
+    "display": (display_facts, "Sum up the state of the cabinet for the operator."),
 }
 _UNGROUNDED = "Model text withheld: its numbers failed the check."
 _BESIDE_THE_POINT = "The model left out the figures."
@@ -101,17 +108,17 @@ def explain(
         raise ValueError("`processing_class` has no use without a `model`. Pass both or neither.")
     index_below(len(day.actions)).check("step", step)
     optional(index_below(day.layout.cabinets)).check("cabinet", cabinet)
-    place = _facts.locate(day, step, cabinet)
+    place = locate(day, step, cabinet)
     own = {agent: compute(day, place) for agent, (compute, _) in _AGENTS.items()}
     facts = [
         f"This is cabinet {place.cabinet} at step {place.step}.",
         *(fact for some in own.values() for fact in some),
     ]
-    path = [] if tree is None else _facts.tree_path(day, place, tree)
+    path = [] if tree is None else tree_path(day, place, tree)
     if model is None:
         messages = {agent: Message((), 0, tuple(some), "") for agent, some in own.items()}
     else:
-        from hf_optim.cooling._explaining._chat import Chat
+        from hf_optim.cooling._explaining.chat import Chat
 
         chat, known, messages = Chat(model, processing_class), numbers_in(facts + path), {}
         for agent in tqdm(_AGENTS, desc="Explaining", unit="agent", delay=2, disable=not progress):

@@ -15,8 +15,8 @@ from tqdm.auto import tqdm
 
 from hf_optim._files import atomic_path
 from hf_optim._formats import VERSION_KEY, check_version
-from hf_optim.tuning._curves._base import Array, Curves
-from hf_optim.tuning._curves._network import CurveNetwork
+from hf_optim.tuning._curves.base import Array, Curves
+from hf_optim.tuning._curves.network import CurveNetwork
 
 FORMAT_VERSION = 1
 MOST_CONTEXT, QUERIES, TASKS_PER_STEP = 300, 256, 2

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hf_optim._compiled import compiled
 from hf_optim._options import NUMBER
 from hf_optim.cooling._physics import Array
-from hf_optim.cooling._trees._features import QUANTITIES, SETPOINTS
+from hf_optim.cooling._trees.features import QUANTITIES, SETPOINTS
 
 # A leaf is its value. A split is {"if": a feature, "at_most": a threshold, "then": a node, "else": a node}.
 Node = float | dict[str, Any]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from hf_optim.tuning._curves._base import Array
-from hf_optim.tuning._curves._kernel import JITTER, Cells, Evidence, Kernel, Prior, matern, progress
+from hf_optim.tuning._curves.base import Array
+from hf_optim.tuning._curves.kernel import JITTER, Cells, Evidence, Kernel, Prior, matern, progress
 
 # The width of `Squash`: this share of the best score's lead, and at least NARROWEST.
 SQUASH, NARROWEST = 0.2, 0.03

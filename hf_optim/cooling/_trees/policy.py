@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from hf_optim._files import write_text
 from hf_optim._formats import read_record, write_record
-from hf_optim._options import COUNT, WHOLE, Rule, optional
+from hf_optim._options import WHOLE, Rule, optional
 from hf_optim.cooling._layout import Layout, shares
 from hf_optim.cooling._plant import Controls
 from hf_optim.cooling._pretrained import Pretrained
-from hf_optim.cooling._trees._features import SETPOINTS, features
-from hf_optim.cooling._trees._tree import Decision, Tree
+from hf_optim.cooling._trees.features import SETPOINTS, features
+from hf_optim.cooling._trees.tree import Decision, Tree
 
 TREES_NAME, _FORMAT_VERSION = "tree_policy.json", 1
 _CARD_DEPTH = 3
@@ -137,8 +137,6 @@ class TreePolicy(Pretrained):
     @classmethod
     def _from_stored(cls, stored: dict[str, Any]) -> Self:
         layout, fidelity = Layout(**stored["layout"]), stored["fidelity"]
-        for name, count in vars(layout).items():
-            COUNT.check(name, count)
         if fidelity is not None:
             scores = (Score(*(float(fidelity[name][key]) for key in Score._fields)) for name in ("trees", "teacher"))
             r2 = {name: float(fidelity["r2"][name]) for name in SETPOINTS}

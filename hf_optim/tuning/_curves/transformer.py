@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 from hf_optim._files import atomic_path
 from hf_optim._formats import read_record, write_record
 from hf_optim._options import COUNT, POSITIVE, WHOLE, optional
-from hf_optim.tuning._curves._base import Array, Curves, Forecast, check_past
-from hf_optim.tuning._curves._network import CurveNetwork
-from hf_optim.tuning._curves._tasks import mixup, on_one_pool, synthetic
-from hf_optim.tuning._curves._training import FORMAT_VERSION, as_cells, bin_borders, train
+from hf_optim.tuning._curves.base import Array, Curves, Forecast, check_past
+from hf_optim.tuning._curves.network import CurveNetwork
+from hf_optim.tuning._curves.tasks import mixup, on_one_pool, synthetic
+from hf_optim.tuning._curves.training import FORMAT_VERSION, as_cells, bin_borders, train
 
 CONFIG_FILE, WEIGHTS_FILE = "curve_sampler.json", "curve_sampler.safetensors"
 HEADS = 4
@@ -43,7 +43,7 @@ class TransformerSampler:
         past: Iterable[Curves] = (),
         *,
         dimensions: int | None = None,
-        steps: int = 3000,
+        max_steps: int = 3000,
         learning_rate: float = 3e-3,
         hidden_size: int = 64,
         layers: int = 3,
@@ -58,7 +58,7 @@ class TransformerSampler:
         Args:
             past: Studies in one search space. A Gaussian process first fills in the cells that each never ran.
             dimensions: The columns of a configuration. Needed only without `past`.
-            steps: Optimizer steps.
+            max_steps: Optimizer steps. The learning rate's schedule spans them.
             learning_rate: Adam's peak rate. Lower it for a larger network.
             hidden_size: A multiple of 4, the number of heads.
             layers: Transformer blocks.
@@ -69,7 +69,8 @@ class TransformerSampler:
             seed: Decides the initial weights and the training tasks.
         """
         past = tuple(past)
-        for name, count in (("steps", steps), ("hidden_size", hidden_size), ("layers", layers), ("bins", bins)):
+        counts = {"max_steps": max_steps, "hidden_size": hidden_size, "layers": layers, "bins": bins}
+        for name, count in counts.items():
             COUNT.check(name, count)
         optional(COUNT).check("dimensions", dimensions)
         POSITIVE.check("learning_rate", learning_rate)
@@ -88,14 +89,14 @@ class TransformerSampler:
             torch.default_generator.manual_seed(seed)
             network = CurveNetwork(dimensions, hidden_size, layers, HEADS, bins)
         network.borders = bin_borders(draw, bins, np.random.default_rng(seed))
-        digest = hashlib.sha256(repr((network.sizes, steps, learning_rate, seed)).encode())
+        digest = hashlib.sha256(repr((network.sizes, max_steps, learning_rate, seed)).encode())
         for study in past:
             digest.update(study.configs.tobytes() + study.scores.tobytes() + repr(study.initial_score).encode())
         with torch.enable_grad():
             train(
                 network.to(device),
                 draw,
-                steps=steps,
+                steps=max_steps,
                 peak_rate=learning_rate,
                 checkpoint=None if checkpoint_path is None else Path(checkpoint_path),
                 stamp=digest.hexdigest(),

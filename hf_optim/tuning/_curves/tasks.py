@@ -4,8 +4,8 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
-from hf_optim.tuning._curves._base import Array, Curves, resample
-from hf_optim.tuning._curves._gaussian_process import complete
+from hf_optim.tuning._curves.base import Array, Curves, resample
+from hf_optim.tuning._curves.gaussian_process import complete
 
 MOST_CONFIGS = 2000
 SYNTHETIC_CONFIGS = 200

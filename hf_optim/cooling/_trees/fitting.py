@@ -6,8 +6,8 @@ import numpy as np
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from hf_optim.cooling._physics import Array
-from hf_optim.cooling._trees._features import SETPOINTS
-from hf_optim.cooling._trees._tree import Node, Tree
+from hf_optim.cooling._trees.features import SETPOINTS
+from hf_optim.cooling._trees.tree import Node, Tree
 
 _SMALLEST_LEAF = 5
 

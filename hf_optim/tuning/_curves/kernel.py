@@ -17,7 +17,7 @@ from scipy.linalg import cho_solve, cholesky, lapack
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
-from hf_optim.tuning._curves._base import Array
+from hf_optim.tuning._curves.base import Array
 
 # Typical variances, relative to a common size. Rows: common, similar, own. Columns: the shapes.
 SHARES = np.array([[1.0, 1.0, 0.3, 0.03], [0.5, 0.5, 0.1, 0.03], [0.05, 0.1, 0.03, 0.03]])
