@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard, constants, hf_api
 from safetensors.torch import load_file
 
 from hf_optim._cli.staged.judges import check_plain_numbers, last_number
+from hf_optim._cli.staged.problems import answers_of
 from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
 from tests import tiny
 from tests.cli import hub
@@ -152,6 +153,12 @@ def test_the_last_number_is_a_judge_that_needs_no_extra(recipe, monkeypatch):
         check_plain_numbers(Dataset.from_dict({"answer": ["4", "1/2"]}), "the rows")
     monkeypatch.setitem(sys.modules, "math_verify", None)
     assert recipe("infifpo_pipeline", "--stages", "sample", "judge", judge="last_number")[0] == ["sample", "judge"]
+
+
+@pytest.mark.parametrize(("other", "is_doubtful"), [("2,5", True), ("2.5", False)])
+def test_a_point_beside_decimal_commas_may_separate_thousands(warned, other, is_doubtful):
+    answers_of(Dataset.from_dict({"answer": ["1.500", other]}), "the rows")
+    assert bool(warned("1.500 of the rows is read as a decimal")) == is_doubtful
 
 
 def test_all_equal_rewards_end_in_an_error(recipe):

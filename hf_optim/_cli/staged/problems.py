@@ -1,5 +1,6 @@
 """Prompts to sample from, in the form that a model is given them, and their answers."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ logger = get_logger(__name__)
 
 _PROMPT_NAMES = ("prompt", "problem", "question", "instruction", "messages")
 _CHOICES = frozenset("ABCDEF")
+_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d\d?")
+_ONE_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 @dataclass
@@ -29,8 +32,9 @@ def as_problems(rows: Dataset, name: str, options: PromptArguments, tokenizer: A
     """The rows with a `prompt` to sample from. A conversation loses the answer that ends it."""
     column = next((column for column in _PROMPT_NAMES if column in rows.column_names), None)
     if column is None or (column == "instruction" and "input" in rows.column_names):
+        note = " In a .txt file, only a blank line ends a prompt." * (rows.column_names == ["text"])
         raise ValueError(
-            f"{name} has the columns {rows.column_names}, but no `prompt`. Use `--dataset_columns prompt=NAME`."
+            f"{name} has the columns {rows.column_names}, but no `prompt`. Use `--dataset_columns prompt=NAME`.{note}"
         )
     is_chat = tokenizer.chat_template is not None if options.chat_prompts is None else options.chat_prompts
     prompts = []
@@ -83,4 +87,12 @@ def answers_of(rows: Dataset, name: str) -> list[Any]:
         raise ValueError(
             f"{name} has the columns {rows.column_names}, but no `answer`. Use `--dataset_columns answer=NAME`."
         )
-    return list(rows["answer"])
+    answers = list(rows["answer"])
+    texts = [answer.strip() for answer in answers if isinstance(answer, str)]
+    if any(map(_DECIMAL_COMMA.fullmatch, texts)) and (doubtful := next(filter(_ONE_POINT.fullmatch, texts), None)):
+        logger.warning(
+            "The `answer` %s of %s is read as a decimal, though others have a decimal comma. If its point separates "
+            "thousands, remove it.",
+            *(doubtful, name),
+        )
+    return answers
