@@ -64,7 +64,9 @@ def test_a_transformer_is_fitted_to_a_past_study_and_serves_the_next(study, tmp_
     study(**plan)
     past = (tmp_path / "study").rename(tmp_path / "past")
     study(**plan, past=[str(past)], sampler="transformer")
-    assert "Cost in segments: 3." in study(**{**plan, "budget": 3}, sampler=str(tmp_path / "study" / "sampler"))
+    # The last segment stays unspent if the sampler wants a trial that must be trained anew.
+    printed = study(**{**plan, "budget": 3}, sampler=str(tmp_path / "study" / "sampler"))
+    assert "Cost in segments: 2." in printed or "Cost in segments: 3." in printed
     with pytest.raises(SystemExit, match="has `metric: eval_loss`"):
         study(**plan, past=[str(past)], metric="preference_accuracy")
     with pytest.raises(SystemExit, match="another space"):
