@@ -41,6 +41,7 @@ def optional(rule: Rule) -> Rule:
 NUMBER = Rule(_is_number, "a number")
 NOT_NEGATIVE = Rule(lambda value: _is_number(value) and value >= 0, "a number of at least 0")
 POSITIVE = Rule(lambda value: _is_number(value) and value > 0, "a positive number")
+SHARE = Rule(lambda value: _is_number(value) and 0 <= value <= 1, "a number from 0 to 1")
 DECAY_RATE = Rule(lambda value: _is_number(value) and 0 <= value < 1, "at least 0 and below 1")
 WHOLE = Rule(lambda value: _is_integer(value) and value >= 0, "a whole number of at least 0")
 COUNT = Rule(lambda value: _is_integer(value) and value >= 1, "a whole number of at least 1")

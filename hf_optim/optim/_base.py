@@ -11,6 +11,7 @@ import torch
 from hf_optim._shards import local
 from hf_optim.optim._adam import AdamTensors, adam_moments
 from hf_optim.optim._groups import Group
+from hf_optim.optim._hooks import held_ids
 from hf_optim.optim._precision import whole_norms, without_autocast
 from hf_optim.optim._state import BaseOptimizer, Slot
 
@@ -69,7 +70,7 @@ class GradientOptimizer(BaseOptimizer):
 
     def _check_coverage(self, has_gradients: bool) -> None:
         model, name = self._model() if self._model else None, type(self).__name__
-        held = {id(slot.weight) for slot in self._slots()}
+        held = held_ids(self)
         named = model.named_parameters() if model is not None else ()
         missed = [key for key, weight in named if weight.grad is not None and id(weight) not in held]
         if model is None and has_gradients and self._progress["step"] == 0:

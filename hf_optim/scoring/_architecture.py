@@ -57,6 +57,11 @@ def require_causal_model(model: nn.Module) -> None:
     require_causal(base.config, [cls.__name__ for cls in type(base).__mro__], base.config.name_or_path or "The model")
 
 
+def continues_text(model: nn.Module) -> bool:
+    base = base_model(model)
+    return base.can_generate() and not base.config.is_encoder_decoder
+
+
 def has_masked_head(classes: Iterable[str]) -> bool:
     """Whether one of these class names is that of a masked language model."""
     return not set(classes).isdisjoint(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values())

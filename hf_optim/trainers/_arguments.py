@@ -153,6 +153,11 @@ def as_mapping(name: str, value: Any) -> dict[str, Any]:
     return dict(parsed)
 
 
+def loading_options(args: TrainingArguments) -> dict[str, Any]:
+    """What a config passes to `from_pretrained`."""
+    return {"trust_remote_code": args.trust_remote_code, **as_mapping("model_init_kwargs", args.model_init_kwargs)}
+
+
 def default_output_dir(model: str | os.PathLike[str] | torch.nn.Module, method: str) -> str:
     name = name_of(model) if isinstance(model, torch.nn.Module) else model
     return f"{Path(name).name or 'model'}-{method}"

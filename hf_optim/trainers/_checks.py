@@ -6,6 +6,7 @@ from typing import Any
 from peft import PeftConfig, PeftModel
 from torch import nn
 
+STREAM_ROWS_CHECKED = 100
 _NOISE_ATTRIBUTES = ("dropout", "jitter_noise", "layerdrop", "pdrop")
 
 

@@ -17,7 +17,7 @@ from hf_optim.trainers._arguments import CheckedArguments
 from hf_optim.trainers._checks import disable_functional_dropout
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._recording import Recording
-from hf_optim.trainers._sharding import asks_for
+from hf_optim.trainers._sharding import refuse_sharding
 from hf_optim.trainers._upstream import prepared_inputs
 
 _OTHER_LOSS = "the head must minimise the very loss that the encoder sees"
@@ -43,13 +43,11 @@ class ExactHeadConfig(CheckedArguments, TrainingArguments):
     trust_remote_code: bool = option(False, "Run the code that comes with the model.")
 
     def _check(self) -> None:
+        refuse_sharding(self, "the head is solved in place")
         super()._check()
         POSITIVE.check("ridge", self.ridge)
         optional(COUNT).check("solve_steps", self.solve_steps)
         optional(COUNT).check("max_length", self.max_length)
-        for back_end in ("fsdp", "deepspeed"):
-            if asks_for(self, back_end):
-                raise ValueError(f"The head is solved in place, so `{back_end}` cannot shard it. Use DDP.")
 
 
 class ExactHeadTrainer(Recording, StopsAtNonFiniteLoss, Trainer):

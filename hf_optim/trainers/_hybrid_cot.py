@@ -17,6 +17,7 @@ from trl import DPOConfig
 
 from hf_optim._fields import option
 from hf_optim._logging import get_logger
+from hf_optim.data._plain import column_names
 from hf_optim.scoring._reasoning_encoder import ReasoningEncoder
 from hf_optim.scoring._truncation import WHOLE
 from hf_optim.synthesis._bilevel import LEVELS, POOLS, Pairing, bilevel_pairs
@@ -117,7 +118,7 @@ class HybridCoTTrainer(PreferenceTrainer):
         )
 
     def _standardize(self, rows: Rows, name: str) -> Rows:
-        columns = rows.column_names or list(next(iter(rows)))
+        columns = column_names(rows)
         if not {"style", "correct"} & set(columns) or ("chosen" in columns and "completion" not in columns):
             if name == "train" and self.args._pairing != Pairing():
                 raise ValueError("The train data holds ready pairs, so remove the options that build them.")

@@ -8,7 +8,9 @@ from torch import nn
 from transformers import TrainerCallback
 
 from hf_optim.optim import SADL, SARA
+from hf_optim.optim._hooks import held_ids
 from hf_optim.optim._names import optimizers
+from hf_optim.optim._state import BaseOptimizer
 from hf_optim.trainers._arguments import OptimizerArguments
 
 
@@ -26,8 +28,8 @@ def optimizer_name(optimizer: Any) -> str | None:
 
 def optimizer_options(optimizer: Any) -> dict[str, Any]:
     """Those of an optimizer of ours. Transformers' own are described by the config."""
-    layers = list(layers_of(optimizer))
-    return layers[0]._options() if layers and hasattr(layers[0], "_options") else {}
+    outermost = next(layers_of(optimizer), None)
+    return outermost._options() if isinstance(outermost, BaseOptimizer) else {}
 
 
 def optimizer_metrics(optimizer: Any) -> dict[str, float]:
@@ -44,7 +46,7 @@ def choose_optimizer(args: OptimizerArguments, built: Any, cls_and_kwargs: Any) 
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    held = held_ids(optimizer)
     missing = [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in held]
     if missing:
         raise ValueError(

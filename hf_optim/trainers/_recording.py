@@ -1,5 +1,6 @@
 """What our trainers leave beside the weights: a record of the run, its curves, and a model card."""
 
+import json
 import os
 from collections.abc import Iterable, Sized
 from functools import partial
@@ -7,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import SchedulerType
+from transformers import SchedulerType, Trainer
 from transformers.trainer import OPTIMIZER_NAME
 
 from hf_optim._logging import get_logger
@@ -30,14 +31,14 @@ from hf_optim.trainers._sharding import Sharding
 
 logger = get_logger(__name__)
 
-_LOSS_OPTIONS = ("beta", "loss_type", "loss_weights", "max_length", "fusion", "clip_probabilities", "alpha")
-
 
 class Recording(Checkpointing, Sharding):
     """A mixin that goes before a trainer."""
 
     # The name of the method's card template, and its Hub tag.
     _method: ClassVar[str]
+    # Resuming warns if one of these options has changed.
+    _loss_options: ClassVar[tuple[str, ...]] = ("loss_type", "max_length")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._latest_result: dict[str, float] | None = None
@@ -101,8 +102,8 @@ class Recording(Checkpointing, Sharding):
                 f"same sources, if any, and the initial model ({earlier.model or 'built in memory'}) loaded as it was "
                 "then, not with the checkpoint: resuming loads the trained weights."
             )
-        now = self.args.to_dict()
-        if changed := {key: earlier.args.get(key) for key in _LOSS_OPTIONS if earlier.args.get(key) != now.get(key)}:
+        then, now = earlier.args, json.loads(json.dumps(self.args.to_dict(), default=str))  # as it would be stored
+        if changed := {name: then.get(name) for name in self._loss_options if then.get(name) != now.get(name)}:
             logger.warning("Resuming with another loss than that of %s, which had %s.", checkpoint, changed)
 
     @property
@@ -218,3 +219,14 @@ class Recording(Checkpointing, Sharding):
             run_key=self._run_key,
             results={prefix: result for prefix, result in self._results if result["step"] <= self._weights_step},
         )
+
+
+class TrainerRecording(Recording):
+    """The same before a plain `Trainer`, whose scripts pass the card other options than TRL's do."""
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Our card, or Transformers' if given options that only that one has."""
+        if args or kwargs.keys() - {"model_name", "dataset_name", "tags"}:
+            Trainer.create_model_card(self, *args, **kwargs)
+        else:
+            super().create_model_card(**kwargs)

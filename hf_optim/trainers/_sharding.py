@@ -28,6 +28,13 @@ def asks_for(args: TrainingArguments, back_end: str) -> bool:
     return bool(getattr(args, back_end)) or os.environ.get(f"ACCELERATE_USE_{back_end.upper()}", "").lower() == "true"
 
 
+def refuse_sharding(args: TrainingArguments, reason: str) -> None:
+    """For a method that needs whole weights on every rank."""
+    for back_end in ("fsdp", "deepspeed"):
+        if asks_for(args, back_end):
+            raise ValueError(f"`{back_end}` is not supported: {reason}. Remove it, and use DDP.")
+
+
 def _fsdp_option(args: TrainingArguments, name: str, variable: str = "") -> str:
     return str((args.fsdp_config or {}).get(name, os.environ.get(variable or f"FSDP_{name.upper()}"))).lower()
 

@@ -1,4 +1,4 @@
-"""Every use of a private name of TRL's or Transformers' trainers. `tests/trainers/test_upstream.py` watches them."""
+"""Uses of private names of TRL's or Transformers' trainers. `tests/trainers/test_upstream.py` watches them."""
 
 import copy
 from collections.abc import Iterator

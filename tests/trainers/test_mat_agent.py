@@ -271,6 +271,11 @@ def test_options_are_refused_by_name(tmp_path, settings):
         build(tmp_path, settings=settings)
 
 
+def test_the_card_takes_the_options_of_trainers_own(tmp_path):
+    build(tmp_path, vision("resnet"), **images()).create_model_card(tasks="image-classification", license="mit")
+    assert ModelCard.load(tmp_path / "out" / "README.md").data.license == "mit"
+
+
 @pytest.mark.parametrize("back_end", ["fsdp", "deepspeed"])
 def test_sharding_is_refused_by_name(tmp_path, back_end):
     args = TrainingArguments(**tiny.settings(tmp_path))

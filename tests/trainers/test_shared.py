@@ -148,6 +148,13 @@ def test_resuming_with_the_checkpoint_as_the_reference_is_refused(any_trainer, t
         any_trainer(model=checkpoint).train(resume_from_checkpoint=checkpoint)
 
 
+@pytest.mark.parametrize(("score_range", "warnings"), [((1, 10), 0), ((1, 5), 1)])
+def test_resuming_warns_only_if_the_loss_has_changed(pro, warned, score_range, warnings):
+    pro(save_strategy="steps", save_steps=1, max_steps=1, score_range=(1, 10)).train()
+    pro(max_steps=1, score_range=score_range).train(resume_from_checkpoint=True)
+    assert len(warned("another loss")) == warnings
+
+
 def test_qlora_learns_and_scoring_leaves_its_gradients_alone(any_trainer, tmp_path, monkeypatch):
     # Pretend to be a CPU on which the first pass in eval mode repacks the weights.
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
@@ -198,6 +205,14 @@ def test_a_transform_is_applied_once(any_trainer):
     rows = tiny.pairs().with_transform(lambda batch: {**batch, "prompt": [f"today {p}" for p in batch["prompt"]]})
     prompt_ids = any_trainer(train_dataset=rows).train_dataset[0]["prompt_ids"]
     assert tiny.tokenizer().decode(prompt_ids) == f"<s>today {tiny.pairs()[0]['prompt']}"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_completion_without_a_verdict_is_left_unused_beside_pairs(pro, hybrid_cot, streamed):
+    rows = tiny.pairs().add_column("completion", [" the cat"] * 8)
+    for build in (pro, hybrid_cot):
+        trainer = build(train_dataset=rows.to_iterable_dataset() if streamed else rows, max_steps=1)
+        assert [row["completion_ids"] for row in trainer.train_dataset] == build().train_dataset[:]["completion_ids"]
 
 
 def test_the_record_holds_the_saved_weights_result_on_the_held_out_rows(any_trainer, tmp_path):
@@ -282,6 +297,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(any_trainer):
         ({"ld_alpha": 0.5}, "ld_alpha"),
         ({"label_smoothing": 0.1}, "label_smoothing"),
         ({"fsdp": True}, "fsdp"),
+        ({"beta": "1e-1"}, "In YAML"),
     ],
 )
 def test_bad_input_is_refused_before_any_scoring(any_trainer, scored_rows, options, message):

@@ -20,10 +20,9 @@ from hf_optim.data._errors import MissingSplitError, brief
 from hf_optim.data._layouts import standardize
 from hf_optim.data._plain import column_names, load_rows, renamed
 from hf_optim.scoring._fingerprint import digest
+from hf_optim.trainers._checks import STREAM_ROWS_CHECKED
 
 logger = get_logger(__name__)
-
-_STREAM_ROWS_CHECKED = 100
 
 
 def load_splits(arguments: DataArguments, seed: int, feedback: bool = True) -> tuple[Any, Any]:
@@ -120,7 +119,7 @@ def _with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:
             f"with `--dataset_columns {layouts[0][0]}=NAME`."
         )
     checked, is_empty = rows.select_columns(list(layout)), True
-    for index, row in enumerate(islice(checked, None if isinstance(rows, Dataset) else _STREAM_ROWS_CHECKED)):
+    for index, row in enumerate(islice(checked, None if isinstance(rows, Dataset) else STREAM_ROWS_CHECKED)):
         kinds = {type(value) for value in row.values()}
         if kinds not in ({str}, {list}) or (kinds == {list} and len(layouts) == 1):
             raise ValueError(f"Row {index} of the {name} data is {brief(row)}. Fill it with text, or remove it.")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SWITCH, WHOLE, Rule, one_of, optional
+from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SHARE, SWITCH, WHOLE, one_of, optional
 from hf_optim._shards import is_distributed, local, own_rows
 from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_groups
 from hf_optim.optim._pazo.noise import Direction, shift_range
@@ -29,7 +29,6 @@ from hf_optim.optim._state import BaseOptimizer, Slot
 
 Closure = Callable[[], Tensor | float]
 
-_RATE = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 1, "from 0 to 1")
 # The mean squared slope forgets slowly, or steps would grow as the loss flattens.
 _SLOPE_MEMORY = 500
 _SLOPES_TO_TRUST = 20
@@ -82,7 +81,7 @@ class PaZO(BaseOptimizer):
         "preconditioner": one_of(*PRECONDITIONERS, None),
         "relative_lr": SWITCH,
         "directions": COUNT,
-        "adaptation_rate": optional(_RATE),
+        "adaptation_rate": optional(SHARE),
         "weight_decay": NOT_NEGATIVE,
         "seed": WHOLE,
     }

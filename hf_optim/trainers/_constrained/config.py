@@ -10,9 +10,9 @@ from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE, opti
 from hf_optim.optim import PaZO
 from hf_optim.optim._displacing import DisplacingOptimizer
 from hf_optim.optim._names import optimizer_class
-from hf_optim.solvers.sip._minimize import SHARE
+from hf_optim.solvers.sip._barrier import BARRIER_SHARE
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig
-from hf_optim.trainers._sharding import asks_for
+from hf_optim.trainers._sharding import refuse_sharding
 
 _OWN_BACKWARD = "it does not apply the whole gradient in one step, at the weights where it was taken"
 UNFIT_OPTIMIZERS = (DisplacingOptimizer, PaZO)
@@ -41,15 +41,14 @@ class ConstrainedConfig(NamedOptimizerSFTConfig):
         NUMBER.check("allowed_increase", self.allowed_increase)
         NOT_NEGATIVE.check("limit_tolerance", self.limit_tolerance)
         POSITIVE.check("regularization", self.regularization)
-        SHARE.check("barrier_share", self.barrier_share)
+        BARRIER_SHARE.check("barrier_share", self.barrier_share)
         WHOLE.check("max_corrections", self.max_corrections)
         COUNT.check("retained_batch_size", self.retained_batch_size)
         if self.allowed_increase <= -1:
             raise ValueError(f"`allowed_increase` must be above -1, got {self.allowed_increase}.")
         if self.loss_limit is not None and self.allowed_increase:
             raise ValueError("Both `loss_limit` and `allowed_increase` are set. Remove one of them.")
-        for name in (name for name in ("fsdp", "deepspeed") if asks_for(self, name)):
-            raise ValueError(f"`{name}` is not supported: the barrier needs whole gradients. Use DDP, with an adapter.")
+        refuse_sharding(self, "the barrier needs whole gradients")
         if any(part in str(self.optim).lower() for part in _UNFIT_OPTIM):
             raise unfit_optimizer(f"`optim={getattr(self.optim, 'value', self.optim)!r}`")
         if self._named_optimizer and issubclass(optimizer_class(self._named_optimizer), UNFIT_OPTIMIZERS):

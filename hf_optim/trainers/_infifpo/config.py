@@ -6,6 +6,7 @@ from trl import DPOConfig
 
 from hf_optim._fields import option
 from hf_optim._logging import get_logger
+from hf_optim._options import SHARE, one_of
 from hf_optim.losses._infifpo import FUSION_RULES
 from hf_optim.losses._pairwise import PairLoss, pair_losses
 from hf_optim.trainers._preference.config import PreferenceConfig
@@ -39,10 +40,8 @@ class InfiFPOConfig(PreferenceConfig):
     def _check(self) -> None:
         super()._check()
         self._check_losses("wrpo")
-        if self.fusion not in FUSION_RULES:
-            raise ValueError(f"`fusion={self.fusion!r}` is unknown. Choose from {list(FUSION_RULES)}.")
-        if not 0 <= self.wrpo_lambda <= 1:
-            raise ValueError(f"`wrpo_lambda` must lie between 0 and 1, got {self.wrpo_lambda}.")
+        one_of(*FUSION_RULES).check("fusion", self.fusion)
+        SHARE.check("wrpo_lambda", self.wrpo_lambda)
 
 
 def loss_named(loss_type: str) -> PairLoss:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import TrainingArguments
 
 from hf_optim._fields import option
-from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, Rule, one_of, optional
+from hf_optim._options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, one_of, optional
 from hf_optim.losses._multilabel import asymmetric, binary_cross_entropy, class_balanced, focal, squared_error
 from hf_optim.trainers._arguments import CheckedArguments, as_mapping
 from hf_optim.trainers._mat_agent.agents import Rates
@@ -19,7 +19,7 @@ from hf_optim.trainers._mat_agent.augmentations import OFFERED
 from hf_optim.trainers._mat_agent.optimizers import RATE_FACTORS
 from hf_optim.trainers._mat_agent.reward import Weights
 from hf_optim.trainers._mat_agent.schedules import SCHEDULES
-from hf_optim.trainers._sharding import asks_for
+from hf_optim.trainers._sharding import refuse_sharding
 
 _LOSSES: dict[str, Any] = {"bce": binary_cross_entropy, "focal": focal, "asl": asymmetric, "mse": squared_error}
 _OPTIONS = {
@@ -29,9 +29,8 @@ _OPTIONS = {
     "losses": [*_LOSSES, "class_balanced"],
 }
 _COSTS = {"randaugment": 0.1, "autoaugment": 0.1}
-_SHARE = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 1, "from 0 to 1")
 _RULES = {
-    **dict.fromkeys(("epsilon", "fast_rate", "slow_rate", "count_decay"), _SHARE),
+    **dict.fromkeys(("epsilon", "fast_rate", "slow_rate", "count_decay"), SHARE),
     **dict.fromkeys(("ucb_weight", "focal_gamma", "asl_gamma_positive", "asl_gamma_negative"), NOT_NEGATIVE),
     **dict.fromkeys(("asl_margin", "class_balanced_beta"), DECAY_RATE),
     "decision_steps": optional(COUNT),
@@ -84,9 +83,7 @@ class MATAgentConfig(CheckedArguments, TrainingArguments):
     trust_remote_code: bool = option(False, "Run code from the model's repository.")
 
     def _check(self) -> None:
-        for back_end in ("fsdp", "deepspeed"):
-            if asks_for(self, back_end):
-                raise ValueError(f"`{back_end}` is not supported: the agents switch optimizers. Remove it for DDP.")
+        refuse_sharding(self, "the agents switch optimizers")
         super()._check()
         if self.label_names not in (None, ["labels"]):
             raise ValueError(f"`label_names={self.label_names!r}` is not supported. Name the column `labels`.")

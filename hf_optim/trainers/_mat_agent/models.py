@@ -1,4 +1,4 @@
-"""Loading a classifier by name, adding an adapter to it, and saving it so that it resumes."""
+"""Loading a classifier by name, and adding an adapter to it."""
 
 import copy
 from typing import Any
@@ -8,7 +8,7 @@ from peft import PeftConfig, get_peft_model
 from torch import nn
 
 from hf_optim.scoring._checkpoints import Checkpoint
-from hf_optim.trainers._arguments import as_mapping
+from hf_optim.trainers._arguments import loading_options
 from hf_optim.trainers._mat_agent.config import MATAgentConfig
 
 _HEADS = ("classifier", "score")
@@ -16,7 +16,7 @@ _HEADS = ("classifier", "score")
 
 def load_classifier(name: str, args: MATAgentConfig, num_labels: int, quantization_config: Any = None) -> nn.Module:
     """Of images or else of text, in float32 unless told otherwise. A head of another size is made anew."""
-    options = {"trust_remote_code": args.trust_remote_code, **as_mapping("model_init_kwargs", args.model_init_kwargs)}
+    options = loading_options(args)
     config = Checkpoint(name, options, causal=False).config
     is_vision = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
     auto = (

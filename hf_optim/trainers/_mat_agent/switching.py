@@ -120,7 +120,4 @@ class Switching(TrainerCallback):
                 f"The loss was not finite in each of the last {len(latest)} intervals. Lower `learning_rate`, use bf16 "
                 "for fp16, or check the training rows for NaN."
             )
-        if trainer.is_world_process_zero():
-            logger.warning(
-                "The interval up to step %d diverged with %s, and is undone.", state.global_step, self.choice
-            )
+        logger.warning("The interval up to step %d diverged with %s, and is undone.", state.global_step, self.choice)

@@ -16,7 +16,7 @@ from hf_optim._shards import is_sharded
 from hf_optim.scoring._architecture import is_transformers_model
 from hf_optim.scoring._ranks import gather_over_ranks
 from hf_optim.trainers._arguments import default_output_dir
-from hf_optim.trainers._checks import check_adapter
+from hf_optim.trainers._checks import check_adapter, refuse
 from hf_optim.trainers._mat_agent.agents import Agents
 from hf_optim.trainers._mat_agent.augmentations import augmented_input, build_augmentations
 from hf_optim.trainers._mat_agent.config import MATAgentConfig, as_mat_agent_config
@@ -29,12 +29,12 @@ from hf_optim.trainers._mat_agent.optimizers import SwitchingOptimizer
 from hf_optim.trainers._mat_agent.schedules import SwitchingScheduler
 from hf_optim.trainers._mat_agent.state import RunState
 from hf_optim.trainers._mat_agent.switching import Switching
-from hf_optim.trainers._recording import Recording
+from hf_optim.trainers._recording import TrainerRecording
 
 _PIPELINES = {"images": "image-classification", "tokens": "text-classification"}
 
 
-class MATAgentTrainer(Recording, MultiLabelTrainer):
+class MATAgentTrainer(TrainerRecording, MultiLabelTrainer):
     """`transformers.Trainer` for multi-label classification, which chooses its own recipe as it trains.
 
     A row holds the model's inputs, and `labels`: a 0 or 1 for each label. After every epoch the model is measured on
@@ -93,8 +93,7 @@ class MATAgentTrainer(Recording, MultiLabelTrainer):
             "`train_dataset` is needed, to find the rare labels. Pass it.": train_dataset is None,
             "`eval_dataset` is needed: the agents learn from it. Hold out some training rows.": eval_dataset is None,
         }
-        for message in (message for message, applies in problems.items() if applies):
-            raise ValueError(message)
+        refuse(problems)
         counts = self._label_counts = count_labels(train_dataset, "train_dataset")
         check_validation(counts, count_labels(eval_dataset, "eval_dataset", len(counts)))
         if test_dataset is not None:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainingArguments
 
 from hf_optim.optim import PaZO
 from hf_optim.trainers._arguments import is_set
@@ -45,7 +45,7 @@ class PaZOMixin(_Parent):
     def __init__(self, *args: Any, pazo_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
         self._pazo_kwargs = dict(pazo_kwargs or {})
         # Before the parent's constructor, which may score for hours.
-        for config in (value for value in (*args, *kwargs.values()) if hasattr(value, "max_grad_norm")):
+        for config in (value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments)):
             check_forward_only(config)
             if "hessian" not in self._pazo_kwargs:
                 PaZO([torch.zeros(1)], **pazo_options(config, None, self._pazo_kwargs))

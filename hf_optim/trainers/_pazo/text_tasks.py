@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from hf_optim._logging import get_logger
 from hf_optim.data._errors import brief
-from hf_optim.scoring._architecture import base_model, context_length, has_masked_head, virtual_tokens
+from hf_optim.scoring._architecture import base_model, context_length, continues_text, has_masked_head, virtual_tokens
 from hf_optim.scoring._encoding import Encoded, Encoder, Example, template_kwargs_of
 from hf_optim.scoring._engine import Engine
 
@@ -19,7 +19,6 @@ logger = get_logger(__name__)
 
 Row = Mapping[str, Any]
 Inputs = dict[str, Any]
-STREAM_ROWS_CHECKED = 100
 MASK = "<mask>"
 NO_LABEL = -1  # as in GLUE's test splits
 _MODEL_INPUTS = {"input_ids", "inputs_embeds", "pixel_values", "input_features"}
@@ -211,9 +210,8 @@ class MaskedChoices(TextTask):
         is_mask = inputs["input_ids"] == self._tokenizer.mask_token_id
 
         def at_masks(grid: Tensor) -> Tensor:
-            return grid[:, -is_mask.shape[1] :][
-                is_mask.to(grid.device)
-            ]  # a prompt-learning adapter's tokens come first
+            # A prompt-learning adapter's tokens come first.
+            return grid[:, -is_mask.shape[1] :][is_mask.to(grid.device)]
 
         def keep_masks(module: nn.Module, args: Any, output: Any) -> None:
             output.last_hidden_state = at_masks(output.last_hidden_state)[:, None]
@@ -266,8 +264,7 @@ def task_for(row: Any, model: nn.Module) -> Callable[[nn.Module, Any, int | None
     """How to read rows like this one; None if they are for the model itself, as in Trainer."""
     if not isinstance(row, Mapping) or not _MODEL_INPUTS.isdisjoint(row):
         return None
-    base = base_model(model)
-    is_causal = base.can_generate() and not base.config.is_encoder_decoder
+    base, is_causal = base_model(model), continues_text(model)
     if is_causal and not row.keys() & {"completion", "choices", "chosen"} and row.keys() & {"messages", "text"}:
         return Conversations if "messages" in row else Texts
     if "prompt" not in row:

@@ -11,19 +11,19 @@ from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import EvalPrediction, Trainer, TrainingArguments
 
-from hf_optim.scoring._architecture import base_model, is_transformers_model
+from hf_optim.scoring._architecture import base_model, continues_text, is_transformers_model
 from hf_optim.scoring._checkpoints import Checkpoint
-from hf_optim.trainers._arguments import as_mapping, default_output_dir
-from hf_optim.trainers._checks import check_adapter
+from hf_optim.trainers._arguments import default_output_dir, loading_options
+from hf_optim.trainers._checks import STREAM_ROWS_CHECKED, check_adapter
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._pazo.config import PaZOConfig, as_pazo_config
 from hf_optim.trainers._pazo.mixin import PaZOMixin
-from hf_optim.trainers._pazo.text_tasks import NO_LABEL, STREAM_ROWS_CHECKED, MaskedChoices, TextTask, task_for
-from hf_optim.trainers._recording import Recording
+from hf_optim.trainers._pazo.text_tasks import NO_LABEL, MaskedChoices, TextTask, task_for
+from hf_optim.trainers._recording import TrainerRecording
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs
 
 
-class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
+class PaZOTrainer(TrainerRecording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
     """`transformers.Trainer` with no backward pass, in the memory of inference.
 
     It takes whatever Trainer takes. Given no `data_collator`, it also reads text rows itself:
@@ -43,6 +43,7 @@ class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
     """
 
     _method = "pazo"
+    _loss_options = (*TrainerRecording._loss_options, "objective")
     _coming_optimizer = PaZOMixin._coming_optimizer  # over that of `Recording`, which comes first
 
     def __init__(
@@ -186,16 +187,8 @@ class PaZOTrainer(Recording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
         log_probs = log_probs.masked_fill(~inputs["offered"], -100)
         return (None, log_probs, None) if inputs["answers"][0] == NO_LABEL else (loss, log_probs, inputs["answers"])
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """Our card, or Transformers' if given options that only that one has."""
-        if args or kwargs.keys() - {"model_name", "dataset_name", "tags"}:
-            Trainer.create_model_card(self, *args, **kwargs)
-        else:
-            super().create_model_card(**kwargs)
-
     def _method_details(self) -> dict[str, Any]:
-        generates = is_transformers_model(self.model) and base_model(self.model).can_generate()
-        is_causal = generates and not base_model(self.model).config.is_encoder_decoder
+        is_causal = is_transformers_model(self.model) and continues_text(self.model)
         pipeline = "fill-mask" if isinstance(self._task, MaskedChoices) else "text-generation" if is_causal else None
         return {"pipeline": pipeline, **self._template}
 
@@ -210,13 +203,8 @@ class _WithAccuracy:
         return {"accuracy": float(accuracy), **(self._others(prediction) if self._others else {})}
 
 
-def _init_kwargs(args: PaZOConfig) -> dict[str, Any]:
-    return as_mapping("model_init_kwargs", args.model_init_kwargs)
-
-
 def checkpoint_of(name: str, args: PaZOConfig) -> Checkpoint:
-    options = {"trust_remote_code": args.trust_remote_code, **_init_kwargs(args)}
-    return Checkpoint(name, options, causal=False)
+    return Checkpoint(name, loading_options(args), causal=False)
 
 
 def _load(checkpoint: Checkpoint, args: PaZOConfig, quantization_config: Any) -> nn.Module:
@@ -225,7 +213,7 @@ def _load(checkpoint: Checkpoint, args: PaZOConfig, quantization_config: Any) ->
         raise ValueError(f"{checkpoint.name!r} is an adapter. Load it with PEFT, and pass the model.")
     checkpoint.check_loadable(allow_pickles=True)
     saved_as = next(iter(checkpoint.config.architectures or ()), "")
-    options = {"trust_remote_code": args.trust_remote_code, "dtype": "float32", **_init_kwargs(args)}
+    options = {"dtype": "float32", **loading_options(args)}
     if quantization_config is not None:
         options["quantization_config"] = quantization_config
     return getattr(transformers, saved_as, transformers.AutoModelForCausalLM).from_pretrained(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trl import DPOConfig
 
 from hf_optim._fields import option
+from hf_optim._options import COUNT, POSITIVE, optional
 from hf_optim.losses._pairwise import pair_losses
 from hf_optim.trainers._arguments import OptimizerArguments
 
@@ -47,9 +48,7 @@ class PreferenceConfig(OptimizerArguments, DPOConfig):
             raise ValueError("`train_sampling_strategy='batch_rebalance'` is not supported. Use 'group_by_length'.")
         if self.accelerator_config.dispatch_batches:
             raise ValueError("`dispatch_batches` is not supported: packed batches cannot be split. Remove it.")
-        if self.precompute_ref_batch_size is not None and self.precompute_ref_batch_size < 1:
-            raise ValueError(f"`precompute_ref_batch_size` must be at least 1, got {self.precompute_ref_batch_size}.")
-        if not self.beta > 0:
-            raise ValueError(f"`beta` must be positive, got {self.beta}.")
+        optional(COUNT).check("precompute_ref_batch_size", self.precompute_ref_batch_size)
+        POSITIVE.check("beta", self.beta)
         if self.max_length is not None and self.max_length < 2:
             raise ValueError(f"`max_length` must be at least 2, or None for no limit; got {self.max_length}.")

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from hf_optim.data._layouts import standardize
 from hf_optim.losses._pairwise import pair_losses
 from hf_optim.scoring._encoding import Text
 from hf_optim.trainers._preference.metrics import ScoredRows
-from hf_optim.trainers._preference.rows import Row, Rows
+from hf_optim.trainers._preference.rows import Row, Rows, standard_rows
 
 PAIR = ("chosen", "rejected")
 _GRADES = {"chosen": 1.0, "rejected": -1.0, "chosen_pivot": math.nan}
@@ -24,7 +23,7 @@ def grade_pair(row: Row, sides: Sequence[str] = PAIR) -> tuple[list[Text], list[
 
 def standard_pairs(rows: Rows, name: str, sides: Sequence[str] = PAIR) -> Rows:
     """Pairs in TRL's shape, from any layout that `load_feedback` knows."""
-    rows = standardize(rows, source=f"The {name} data")
+    rows = standard_rows(rows, name)
     columns = list(next(iter(rows)))
     if missing := [side for side in sides if side not in columns]:
         purpose = " (the 'wrpo' loss reads the pivot's own best answer from it)" if missing == ["chosen_pivot"] else ""

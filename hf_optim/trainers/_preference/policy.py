@@ -9,6 +9,7 @@ from hf_optim.scoring._architecture import base_model, context_length, require_c
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.scoring._encoding import Encoder
 from hf_optim.scoring._reasoning_encoder import LosslessEncoder
+from hf_optim.trainers._arguments import loading_options
 from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._preference.rows import Grader, RowEncoder
 
@@ -24,7 +25,7 @@ class Policy:
         peft_config: Any = None,
         will_load: bool = True,
     ) -> None:
-        options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+        options = loading_options(args)
         if isinstance(model, str):
             checkpoint = Checkpoint(model, options)
             if checkpoint.base is not None:

@@ -12,6 +12,8 @@ from torch.utils.data import get_worker_info
 
 from hf_optim import __version__
 from hf_optim._logging import get_logger
+from hf_optim.data._columns import LABEL, PAIR, unfinished_among
+from hf_optim.data._layouts import standardize
 from hf_optim.scoring._encoding import Encoded, Encoder, Example, Text, template_kwargs_of
 from hf_optim.scoring._packing import Packer
 from hf_optim.scoring._truncation import WHOLE, cut, kept_characters, truncate
@@ -23,9 +25,16 @@ Row = dict[str, Any]
 # A row's completions, and a grade for each: above 0 counts as chosen, below 0 as rejected, NaN as neither.
 Grader = Callable[[Row], tuple[list[Text], list[float]]]
 
-SIDES = ("chosen", "rejected", "chosen_pivot")
 ENCODED_COLUMNS = ["row_index", "prompt_ids", "completion_ids", "grades"]
 REFERENCE_COLUMN = "reference_logps"
+_VERDICTS = {*LABEL, "score", "rank"}
+
+
+def standard_rows(rows: Rows, name: str) -> Rows:
+    """Rows in TRL's shapes. As in TRL, a `completion` that has no verdict is left unused beside pairs."""
+    columns = {column.strip().casefold() for column in rows.column_names or next(iter(rows), ())}
+    is_stray = {"chosen", "rejected", "completion"} <= columns and columns.isdisjoint(_VERDICTS)
+    return standardize(rows, {"completion": None} if is_stray else None, source=f"The {name} data")
 
 
 @dataclass
@@ -73,8 +82,7 @@ class RowEncoder:
         )
 
     def _whole_example(self, row: Row) -> Example:
-        unfinished = frozenset(SIDES.index(side) for side in row.get("unfinished") or () if side in SIDES)
-        return Example(row["prompt"], self.grader(row)[0], template_kwargs_of(row), unfinished)
+        return Example(row["prompt"], self.grader(row)[0], template_kwargs_of(row), unfinished_among(row, PAIR))
 
     def _encode(self, row: Row, index: int, name: str, version: str) -> dict[str, Any]:
         try:

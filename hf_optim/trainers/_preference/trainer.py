@@ -53,6 +53,7 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
     """A method supplies `_standardize`, `_row_losses` and a grader, and may add columns in `_annotate`."""
 
     loss_is_scaled_for_ga = True
+    _loss_options = (*Recording._loss_options, "beta", "loss_weights")
     # Columns that `_annotate` adds and `_row_losses` reads.
     _method_columns: ClassVar[list[str]] = []
     _encoder_class: ClassVar[type[Encoder]] = LosslessEncoder

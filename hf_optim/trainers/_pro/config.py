@@ -9,6 +9,7 @@ from typing import Any
 from trl import DPOConfig, KTOConfig
 
 from hf_optim._fields import option
+from hf_optim._options import NOT_NEGATIVE, optional
 from hf_optim.losses._pro import ALPHA_FLOOR, DEFAULT_ALPHA
 from hf_optim.trainers._preference.config import PreferenceConfig
 
@@ -63,8 +64,7 @@ class PROConfig(PreferenceConfig):
         if unknown := sorted(self._alphas.keys() - DEFAULT_ALPHA.keys()):
             raise ValueError(f"`alpha` has the unknown keys {unknown}. The kinds are {list(DEFAULT_ALPHA)}.")
         for name in ("desirable_weight", "undesirable_weight"):
-            if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise ValueError(f"`{name}` must be finite and at least 0, got {getattr(self, name)}.")
+            optional(NOT_NEGATIVE).check(name, getattr(self, name))
         bounds = self.score_range
         if bounds is not None and not (len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf):
             raise ValueError(f"`score_range` takes the lowest and the highest score, such as [1, 10]; got {bounds}.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from datasets import Dataset, Features, Value
 
+from hf_optim.data._plain import column_names
 from hf_optim.data._rows import row_kind
 from hf_optim.scoring._encoding import Text
 from hf_optim.trainers._preference.rows import Row, Rows
@@ -48,7 +49,7 @@ def _weight(row: Row) -> float:
 
 def unpair(rows: Rows) -> Rows:
     """Each pair becomes a desired row and an undesired one."""
-    columns = rows.column_names or list(next(iter(rows)))
+    columns = column_names(rows)
     if "chosen" not in columns:
         return rows
     features = None

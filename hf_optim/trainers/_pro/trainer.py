@@ -15,13 +15,12 @@ from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorM
 from trl import DPOConfig, KTOConfig
 
 from hf_optim._logging import get_logger
-from hf_optim.data._layouts import standardize
 from hf_optim.data._rows import row_kind
 from hf_optim.losses._pro import binary_loss, exact_hyper_reward, has_minimum, pairwise_loss, scalar_loss
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
-from hf_optim.trainers._preference.rows import Row, Rows
+from hf_optim.trainers._preference.rows import Row, Rows, standard_rows
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
 from hf_optim.trainers._pro.config import PROConfig, as_pro_config
 from hf_optim.trainers._pro.feedback import FEEDBACK_COLUMNS, KINDS, Census, describe_feedback, grade_feedback, unpair
@@ -47,6 +46,14 @@ class PROTrainer(PreferenceTrainer):
     """
 
     _method = "pro"
+    _loss_options = (
+        *PreferenceTrainer._loss_options,
+        "alpha",
+        "desirable_weight",
+        "undesirable_weight",
+        "score_range",
+        "exact_hyper_response",
+    )
     _method_columns: ClassVar[list[str]] = FEEDBACK_COLUMNS
     args: PROConfig
 
@@ -88,7 +95,7 @@ class PROTrainer(PreferenceTrainer):
         )
 
     def _standardize(self, rows: Rows, name: str) -> Rows:
-        rows = standardize(rows, source=f"The {name} data")
+        rows = standard_rows(rows, name)
         return unpair(rows) if self.args.unpair else rows
 
     def _annotate(self, splits: dict[str, Rows]) -> dict[str, Rows]:
