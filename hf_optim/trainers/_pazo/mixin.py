@@ -64,11 +64,13 @@ class PaZOMixin(_Parent):
         self.add_callback(_StartAlike)
 
     def create_accelerator_and_postprocess(self) -> None:
+        """As in `Trainer`, but the model gets no DDP wrapper."""
         super().create_accelerator_and_postprocess()
-        # No DDP wrapper: it would hold a bucket for every gradient, and the ranks only exchange losses.
+        # That would hold a bucket for every gradient, and the ranks only exchange losses.
         self.accelerator.prepare_model = partial(self.accelerator.prepare_model, evaluation_mode=True)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        """As in `Trainer`, but it builds a `PaZO`."""
         self.optimizer: Any
         if self.optimizer is None:
             model = self.model if model is None else model
@@ -94,6 +96,7 @@ class PaZOMixin(_Parent):
         return optimizer
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """As in `Trainer`, with probes in place of the backward pass."""
         inputs, passes = prepared_inputs(self, inputs), 0
         if hasattr(self, "_with_constants"):  # once, and outside the probes
             inputs = self._with_constants(inputs)
@@ -120,6 +123,7 @@ class PaZOMixin(_Parent):
         return (self.model_accepts_loss_kwargs and num_items_in_batch is not None) or self.compute_loss_func is not None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """As in `Trainer`, with `slope_rms` in place of `grad_norm`."""
         if logs.pop("grad_norm", None) is not None:  # which would read 0
             logs["slope_rms"] = self._pazo()._progress.get("mean_square_slope", 0.0) ** 0.5
         super().log(logs, start_time)
