@@ -20,7 +20,7 @@ from _sweep import SEEDS, run_part
 from datasets import Dataset
 
 from hf_optim import HybridCoTConfig, HybridCoTTrainer
-from hf_optim._cli.stages import save_rows
+from hf_optim._cli.staged.stages import save_rows
 from hf_optim._files import shipped
 from hf_optim.data._plain import load_rows
 from hf_optim.reporting._difficulty import ALL, draw_difficulty

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @contextmanager
@@ -16,3 +19,15 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del vars(owner)[name]
         vars(owner).update(earlier)
+
+
+@contextmanager
+def in_eval_mode(model: "nn.Module") -> Iterator[None]:
+    """Afterwards each submodule has its own mode again, which `train()` would not give it."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -12,7 +12,7 @@ from hf_optim._cli.common.flags import column_mapping
 from hf_optim._cli.common.training import train_and_save
 from hf_optim._cli.staged.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
 from hf_optim._cli.staged.problems import as_problems
-from hf_optim._cli.stages import Stage
+from hf_optim._cli.staged.stages import Stage
 from hf_optim._fields import option
 from hf_optim.data._demo import demo_problems
 from hf_optim.data._plain import load_rows, renamed

@@ -13,7 +13,7 @@ from hf_optim._cli.common.splits import scored_splits
 from hf_optim._cli.common.training import train_and_save
 from hf_optim._cli.score import save_scored
 from hf_optim._cli.staged.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
-from hf_optim._cli.stages import Stage
+from hf_optim._cli.staged.stages import Stage
 from hf_optim._fields import option
 from hf_optim._options import DECAY_RATE
 from hf_optim.reporting._harness import HarnessTasks

@@ -15,6 +15,7 @@ from accelerate.utils.memory import clear_device_cache
 from torch import nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
 
+from hf_optim._patching import in_eval_mode
 from hf_optim._shards import is_sharded, reshard
 from hf_optim.scoring._architecture import base_model, require_causal_model
 from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
@@ -157,18 +158,15 @@ class Source:
 def frozen_on(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Put a model in eval mode and, if it waits on the CPU, on `device`; then put it back as it was."""
     base = base_model(model)
-    modes = [(module, module.training) for module in model.modules()]
     visits = base.device.type == "cpu" != device.type and not getattr(base, "hf_device_map", None)
     try:
-        (model.to(device) if visits else model).eval()
-        yield
+        with in_eval_mode(model.to(device) if visits else model):
+            yield
     finally:
         reshard(model)
         if visits:
             model.to("cpu")
             clear_device_cache()
-        for module, training in modes:
-            module.training = training
 
 
 def resolve_sources(sources: Iterable[SourceLike] | None, trust_remote_code: bool = False) -> list[Source]:

@@ -19,6 +19,9 @@ from unittest import mock
 
 import hf_optim
 from hf_optim._cli.main import main
+from hf_optim._cli.tune.plan import KEYS
+from hf_optim.losses._pairwise import pair_losses
+from hf_optim.optim._names import gradient_optimizers
 
 SNAPSHOT = Path(__file__).with_name("snapshot.txt")
 EMPTY = inspect.Parameter.empty
@@ -114,6 +117,8 @@ def command_facts(command):
     ours = {field.name for cls in classes for field in declared_fields(cls)}
     inherited = {field.name for cls in classes for field in dataclasses.fields(cls)} - ours
     yield path
+    if "--config" in parser.format_usage():
+        yield f"{path} --config"
     for action in parser._actions:
         if action.dest in {*inherited, "help"}:
             continue
@@ -132,6 +137,9 @@ def surface():
             facts.update((class_facts if inspect.isclass(item) else signature_facts)(path, item))
     (commands,) = (action.choices for action in parser_of()._actions if action.dest == "command")
     facts.update(fact for command in commands for fact in command_facts(command))
+    facts.update(f"hf-optim tune: {part} has the key {key}" for part, keys in KEYS.items() for key in keys)
+    facts.update(f"optimizer may be {name!r}" for name in gradient_optimizers())
+    facts.update(f"loss_type may be {name!r}" for name in pair_losses())
     project = tomllib.loads((SNAPSHOT.parents[2] / "pyproject.toml").read_text())["project"]
     return facts | {f"hf-optim[{extra}]" for extra in project["optional-dependencies"]}
 

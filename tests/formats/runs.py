@@ -151,7 +151,7 @@ def curve_fit():
     from hf_optim.tuning import TransformerSampler
 
     sizes = {"dimensions": 1, "hidden_size": 4, "layers": 1, "bins": 4}
-    return TransformerSampler.fit(**sizes, steps=3, checkpoint_path="fit.safetensors", progress=False)
+    return TransformerSampler.fit(**sizes, max_steps=3, checkpoint_path="fit.safetensors", progress=False)
 
 
 def cooling_training():

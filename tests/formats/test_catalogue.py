@@ -31,7 +31,7 @@ SOURCES = {
     "optimizer_state": "optim/_state",
     "rank_state": "trainers/_rank_state",
     "mat_agent": "trainers/_mat_agent/state",
-    "stages": "_cli/stages",
+    "stages": "_cli/staged/stages",
     "scored_data": "trainers/_infifpo/source_scores",
     "study": "tuning/_study",
     "freeze_thaw": "tuning/_freeze_thaw",

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from transformers import TrainerCallback
 
 from hf_optim import InfiFPOConfig, InfiFPOTrainer, PaZO, load_feedback
-from hf_optim._cli.stages import read_rows
+from hf_optim._cli.staged.stages import read_rows
 from hf_optim.reporting import _card
 from hf_optim.reporting._card_results import publish_evaluation
 from hf_optim.reporting._record import RunRecord

@@ -18,7 +18,7 @@ from hf_optim._cli.common.splits import load_splits
 from hf_optim._cli.common.training import check_export, train_and_save
 from hf_optim._cli.staged.judges import LAST_NUMBER, check_plain_numbers, judge_code, load_judge
 from hf_optim._cli.staged.problems import PromptArguments, as_problems, with_readable_answers
-from hf_optim._cli.stages import STAGES_FOLDER, Stage, Stages, read_rows, save_rows
+from hf_optim._cli.staged.stages import STAGES_FOLDER, Stage, Stages, read_rows, save_rows
 from hf_optim._fields import option
 from hf_optim._files import cache_root
 from hf_optim._logging import get_logger

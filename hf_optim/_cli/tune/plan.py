@@ -25,6 +25,14 @@ _METRIC = ["metric", "greater_is_better", "bounds", "seed"]
 _RECIPE = ["recipe", "config", "settings", "space"]
 _FREEZE_THAW = ["budget", "segments", "pool_size", "cost", "max_checkpoints"]
 _MAX_UCB = ["trials", "alpha", "burn_in"]
+# What each part of the file may hold.
+KEYS = {
+    "freeze_thaw": [*_RECIPE, *_METRIC, *_FREEZE_THAW, "utility", "sampler", "past", "arms", "output_dir"],
+    "max_ucb": [*_RECIPE, *_METRIC, *_MAX_UCB, "sampler", "arms", "output_dir"],
+    "arm": [*_RECIPE, "sampler"],
+    "utility": ["penalty", "power", "stairs", "terms", "choices"],
+    "fitted_utility": ["choices", "form"],
+}
 _OWN_KEYS = {*_METRIC, *_FREEZE_THAW, *_MAX_UCB, "utility", "sampler", "past"} - {"seed", "alpha", "greater_is_better"}
 # Options that change what the loss is, and not only how low it gets.
 _LOSS_OPTIONS = {"beta", "alpha", "loss_type", "loss_weights", "fusion", "source_models", "label_smoothing_factor"}
@@ -44,7 +52,7 @@ def carry_out(
 
 
 def _freeze_thaw(plan: dict[str, Any], file: str, flags: list[str], folder: Path) -> tuple[Study, TunableRecipe, Any]:
-    check_keys(plan, [*_RECIPE, *_METRIC, *_FREEZE_THAW, "utility", "sampler", "past", "arms", "output_dir"], file)
+    check_keys(plan, KEYS["freeze_thaw"], file)
     _require(plan, ["recipe", "space", "budget"], file)
     recipe, space = _recipe(plan, flags, folder)
     options = _options(plan, _METRIC + _FREEZE_THAW)
@@ -54,7 +62,7 @@ def _freeze_thaw(plan: dict[str, Any], file: str, flags: list[str], folder: Path
 
 
 def _max_ucb(plan: dict[str, Any], file: str, flags: list[str], folder: Path) -> tuple[Study, TunableRecipe, Any]:
-    check_keys(plan, [*_RECIPE, *_METRIC, *_MAX_UCB, "sampler", "arms", "output_dir"], file)
+    check_keys(plan, KEYS["max_ucb"], file)
     _require(plan, ["trials"], file)
     arms = {str(name): _arm(plan, name, flags, folder) for name in _mapping(plan, "arms")}
     for (first, one), (second, other) in combinations(arms.items(), 2):
@@ -76,7 +84,7 @@ def _max_ucb(plan: dict[str, Any], file: str, flags: list[str], folder: Path) ->
 def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tuning.Arm:
     """What an arm says of a key, as a setting or in its space, replaces what the file says of it."""
     own = _mapping(plan["arms"], name)
-    check_keys(own, [*_RECIPE, "sampler"], f"The arm `{name}`")
+    check_keys(own, KEYS["arm"], f"The arm `{name}`")
     merged = {**plan, **({"recipe": name} if name in tunable_recipes() or "recipe" not in plan else {}), **own}
     taken = {*_mapping(own, "settings"), *_mapping(own, "space")}
     for part in ("settings", "space"):
@@ -97,9 +105,9 @@ def _recipe(plan: dict[str, Any], flags: list[str], folder: Path) -> tuple[Tunab
 
 def _utility(entry: Mapping[str, Any], folder: Path) -> Utility:
     if "choices" not in entry:
-        check_keys(entry, ["penalty", "power", "stairs", "terms", "choices"], "`utility`")
+        check_keys(entry, KEYS["utility"], "`utility`")
         return Utility(**_options(entry, list(entry)))
-    check_keys(entry, ["choices", "form"], "`utility`")
+    check_keys(entry, KEYS["fitted_utility"], "`utility`")
     FORM.check("form", form := entry.get("form", "linear"))
     source = str(entry["choices"])
     choices = tuning.ask_choices(path=folder / "choices.csv") if source == "ask" else tuning.read_choices(source)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_optim._patching import in_eval_mode
+
 _NEW_TOKENS = 80
 
 
@@ -39,18 +41,14 @@ class Chat:
                 f"The facts and an answer take {length + _NEW_TOKENS} tokens, and the model reads {context}. Use a "
                 "model with a longer context, or a shallower `tree`."
             )
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            output = model.eval().generate(
+        with in_eval_mode(model):
+            output = model.generate(
                 input_ids=inputs["input_ids"],
                 attention_mask=inputs["attention_mask"],
                 max_new_tokens=_NEW_TOKENS,
                 do_sample=False,
                 pad_token_id=tokenizer.eos_token_id,
             )
-        finally:
-            for module, training in modes:
-                module.training = training
         text = tokenizer.decode(output[0, length:], skip_special_tokens=True)
         if output.shape[1] - length < _NEW_TOKENS:
             return text

@@ -1,8 +1,6 @@
 """A diffusion model in pixel space, as a denoiser."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_optim._options import COUNT, DECAY_RATE, POSITIVE, SWITCH, one_of, optional
+from hf_optim._patching import in_eval_mode
 from hf_optim.solvers._inputs import as_array
 from hf_optim.solvers.denoiser_map._tiles import in_tiles
 
@@ -72,7 +71,7 @@ class DiffusionDenoiser:
         size = _setting(self._unet, "sample_size") or z.shape[-2:]
         height, width = (size, size) if isinstance(size, int) else size
         batch_size = self._batch_size or max(_PIXELS_IN_A_BATCH // (height * width), 1)
-        with _evaluating(self._unet):
+        with in_eval_mode(self._unet):
             return in_tiles(
                 lambda tiles: self._denoise(tiles, sigma), z, (height, width), self._overlap, batch_size, self._progress
             )
@@ -116,14 +115,3 @@ def _log_sigmas(scheduler: Any) -> np.ndarray:
         raise ValueError("`scheduler.alphas_cumprod` must start between 0 and 1, and fall.")
     alphas = alphas[alphas > 0]  # a schedule may end in pure noise
     return np.log((1 - alphas) / alphas) / 2
-
-
-@contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
-    training = [module for module in network.modules() if module.training]
-    network.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
