@@ -14,6 +14,7 @@ from hf_optim._cli.staged.pipeline import MODEL_FILES, Pipeline, PipelineArgumen
 from hf_optim._cli.staged.problems import as_problems
 from hf_optim._cli.staged.stages import Stage
 from hf_optim._fields import option
+from hf_optim._options import SHARE
 from hf_optim.data._demo import demo_problems
 from hf_optim.data._plain import load_rows, renamed
 from hf_optim.reporting._difficulty import DIFFICULTY_PICTURE, by_difficulty, draw_difficulty, summary
@@ -22,7 +23,7 @@ from hf_optim.scoring._fingerprint import digest_rows
 from hf_optim.scoring._reasoning_encoder import ReasoningEncoder
 from hf_optim.scoring._sources import Source
 from hf_optim.synthesis._bilevel import STYLES, build_bilevel_pairs
-from hf_optim.synthesis._merging import WEIGHT, write_merge
+from hf_optim.synthesis._merging import write_merge
 from hf_optim.synthesis._rewards import RewardModel
 from hf_optim.trainers import HybridCoTConfig, HybridCoTTrainer
 
@@ -57,7 +58,7 @@ class HybridPipeline(Pipeline):
             )
         if recipe.sft_kwargs and recipe.short_dataset_name is None:
             raise ValueError("`sft_kwargs` has no effect beside `short_model_name_or_path`. Remove it.")
-        WEIGHT.check("merge_weight", recipe.merge_weight)
+        SHARE.check("merge_weight", recipe.merge_weight)
         super().__init__(recipe, args, model)
         if isinstance(self.judge, RewardModel):
             raise ValueError(

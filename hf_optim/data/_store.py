@@ -56,7 +56,7 @@ def scratch_folder() -> Iterator[Path]:
 def publish(path: Path) -> Dataset:
     """Move a finished file into the cache. It is named by its content, so it is never stale and ranks agree on it."""
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     destination = _cache_folder() / f"{digest}.arrow"
     try:
         path.replace(destination)

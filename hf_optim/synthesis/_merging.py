@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from hf_optim._files import atomic_path
 from hf_optim._logging import get_logger
-from hf_optim._options import NOT_NEGATIVE, Rule
+from hf_optim._options import SHARE
 from hf_optim.scoring._architecture import base_model
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.synthesis._weights import (
@@ -33,7 +33,6 @@ from hf_optim.synthesis._weights import (
 logger = get_logger(__name__)
 
 Name = str | os.PathLike[str]
-WEIGHT = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 1, "from 0 to 1")
 _CHUNK = 2**20
 _LISTED = 8
 # Settings that change what the same weights compute.
@@ -50,7 +49,7 @@ def merge_models(long: nn.Module | Name, short: nn.Module | Name, *, weight: flo
         short: The same, or a LoRA adapter: a `PeftModel`, or its Hub id or folder.
         weight: The share of `long`, from 0 to 1.
     """
-    WEIGHT.check("weight", weight)
+    SHARE.check("weight", weight)
     # Both are loaded, since some architectures name their tensors differently on disk.
     other = loaded_weights(short if isinstance(short, nn.Module) else _load(short, "short"))
     if isinstance(long, nn.Module):
@@ -80,7 +79,7 @@ def merge_checkpoints(long: Name, short: Name, output_dir: Name, *, weight: floa
     Returns:
         `output_dir`, as a path.
     """
-    WEIGHT.check("weight", weight)
+    SHARE.check("weight", weight)
     folder = Path(output_dir)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ValueError(f"{folder} is not empty. Choose another `output_dir`, or empty it.")

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, Rule
+from hf_optim._options import COUNT, NOT_NEGATIVE, POSITIVE_SHARE, WHOLE
 
 # A nucleus nearly always lies within this many tokens, and sorting the whole vocabulary costs as much as a layer.
 _SHORTLIST = 256
-_SHARE = Rule(lambda value: POSITIVE.holds(value) and value <= 1, "above 0 and at most 1")
+_RULES = NOT_NEGATIVE, POSITIVE_SHARE, WHOLE, COUNT, WHOLE
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Sampling:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for rule, (name, value) in zip((NOT_NEGATIVE, _SHARE, WHOLE, COUNT, WHOLE), vars(self).items(), strict=True):
+        for rule, (name, value) in zip(_RULES, vars(self).items(), strict=True):
             rule.check(name, value)
         vars(self).update(temperature=float(self.temperature), top_p=float(self.top_p))  # 1 and 1.0 share a cache
 

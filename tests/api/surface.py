@@ -12,10 +12,13 @@ import io
 import pkgutil
 import sys
 import tomllib
+from abc import ABC
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
+
+from transformers import Trainer, TrainingArguments
 
 import hf_optim
 from hf_optim._cli.main import main
@@ -48,7 +51,9 @@ def is_ours(item):
 
 def declared_members(cls):
     """The public methods and properties that we wrote, also in private base classes."""
-    for name in dir(cls):
+    is_upstream = issubclass(cls, Trainer | TrainingArguments | hf_optim.PaZOMixin)
+    overrides = {*dir(Trainer), *dir(TrainingArguments)} if is_upstream else set()
+    for name in sorted(set(dir(cls)) - overrides):
         member = inspect.getattr_static(cls, name)
         is_property = isinstance(member, property | cached_property)
         function = next((getattr(member, key) for key in ("fget", "func", "__func__") if hasattr(member, key)), member)
@@ -67,6 +72,8 @@ def shown(value):
 
 def signature_facts(path, function, is_method=False):
     parameters = list(inspect.signature(function).parameters.values())[is_method:]
+    if any(p.name.startswith("_") and p.default is EMPTY for p in parameters):
+        return  # a constructor that only we call
     required = [p for p in parameters if p.default is EMPTY and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     yield f"{path}{inspect.Signature([p.replace(annotation=EMPTY) for p in required])}"
     for place, p in enumerate(parameters):
@@ -86,7 +93,7 @@ def field_facts(path, field):
 def class_facts(path, cls):
     parents = {parent for base in cls.__mro__ if is_ours(base) for parent in base.__bases__ if not is_ours(parent)}
     yield path
-    yield from (f"{path} is a {parent.__name__}" for parent in parents if parent is not object)
+    yield from (f"{path} is a {parent.__name__}" for parent in parents if parent not in (object, ABC))
     if dataclasses.is_dataclass(cls):
         yield from (fact for field in declared_fields(cls) for fact in field_facts(path, field))
     if hasattr(cls, "_fields"):
@@ -117,7 +124,7 @@ def command_facts(command):
     ours = {field.name for cls in classes for field in declared_fields(cls)}
     inherited = {field.name for cls in classes for field in dataclasses.fields(cls)} - ours
     yield path
-    if "--config" in parser.format_usage():
+    if classes and "--config" in parser.format_usage():
         yield f"{path} --config"
     for action in parser._actions:
         if action.dest in {*inherited, "help"}:

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_optim._options import POSITIVE, Rule
-
-BARRIER_SHARE = Rule(lambda value: POSITIVE.holds(value) and value <= 1, "above 0 and at most 1")
 KINDS = ("proportional", "two_sided", "decaying", "theory")
 # A shorter b points nowhere, and λ would overflow.
 FLAT = 1e-12

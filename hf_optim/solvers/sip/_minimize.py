@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hf_optim._logging import get_logger
-from hf_optim._options import NOT_NEGATIVE, POSITIVE, one_of
+from hf_optim._options import NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, one_of
 from hf_optim.solvers._inputs import as_tensor
 from hf_optim.solvers._result import Curves, SolverResult
 from hf_optim.solvers._run import Run
-from hf_optim.solvers.sip._barrier import BARRIER_SHARE, FLAT, KINDS, Barrier, inner
+from hf_optim.solvers.sip._barrier import FLAT, KINDS, Barrier, inner
 from hf_optim.solvers.sip._maximum import Maximum, Side
 
 logger = get_logger(__name__)
@@ -111,7 +111,7 @@ def minimize(
     POSITIVE.check("speed", speed)
     NOT_NEGATIVE.check("tolerance", tolerance)
     if share is not None:
-        BARRIER_SHARE.check("share", share)
+        POSITIVE_SHARE.check("share", share)
         if barrier in ("decaying", "theory"):
             raise ValueError(f"`share` has no effect with `barrier={barrier!r}`. Remove it.")
     if max_steps is None and barrier == "theory":

@@ -6,11 +6,10 @@ from transformers import TrainingArguments
 from trl import SFTConfig
 
 from hf_optim._fields import option
-from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE, optional
+from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, POSITIVE_SHARE, WHOLE, optional
 from hf_optim.optim import PaZO
 from hf_optim.optim._displacing import DisplacingOptimizer
 from hf_optim.optim._names import optimizer_class
-from hf_optim.solvers.sip._barrier import BARRIER_SHARE
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig
 from hf_optim.trainers._sharding import refuse_sharding
 
@@ -41,7 +40,7 @@ class ConstrainedConfig(NamedOptimizerSFTConfig):
         NUMBER.check("allowed_increase", self.allowed_increase)
         NOT_NEGATIVE.check("limit_tolerance", self.limit_tolerance)
         POSITIVE.check("regularization", self.regularization)
-        BARRIER_SHARE.check("barrier_share", self.barrier_share)
+        POSITIVE_SHARE.check("barrier_share", self.barrier_share)
         WHOLE.check("max_corrections", self.max_corrections)
         COUNT.check("retained_batch_size", self.retained_batch_size)
         if self.allowed_increase <= -1:
