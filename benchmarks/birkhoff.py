@@ -42,7 +42,7 @@ def gap(value: Any, optimum: float) -> Any:
 
 
 def ours_in_time(problem: Any, seconds: float, optimum: float, seed: int) -> list[Any]:
-    limits = {"max_evaluations": None, "max_seconds": seconds, "target": optimum}
+    limits: dict[str, Any] = {"max_evaluations": None, "max_seconds": seconds, "target": optimum}
     history = birkhoff.minimize(problem, problem.n, seed=seed, **limits).history
     return np.column_stack([history["seconds"], history["value"]]).tolist()
 
