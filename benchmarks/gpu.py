@@ -28,6 +28,7 @@ from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 from hf_optim import ALTO, MSAM, SADL, SARA, InfiFPOConfig, InfiFPOTrainer, PaZO, PROConfig, PROTrainer, SourceModel
 from hf_optim.synthesis._decoding import Draft, generate
 from hf_optim.synthesis._tokens import Sampling
+from hf_optim.trainers._upstream import CHECKPOINTING
 
 FULL = {
     "vocab_size": 32000,
@@ -72,11 +73,8 @@ class Bench:
                 "bf16": True,
                 "max_length": None,
             }
-            checkpointing = (
-                "activation_checkpointing" if hasattr(config, "activation_checkpointing") else "gradient_checkpointing"
-            )
             settings |= {
-                checkpointing: False,
+                CHECKPOINTING: False,
                 "precompute_ref_log_probs": True,
                 **({"cache_dir": folder} if is_ours else {}),
             }

@@ -16,6 +16,7 @@ from hf_optim._shards import check_layout, is_sharded, whole
 from hf_optim.optim._sadl import SHARDING_OBSTACLE
 from hf_optim.scoring._sharding import shard_blocks
 from hf_optim.trainers._checks import refuse
+from hf_optim.trainers._upstream import CHECKPOINTING
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -93,8 +94,7 @@ class Sharding(_Parent):
         if getattr(self.model, "is_quantized", False):
             raise ValueError("Quantised weights cannot be sharded here. Use DDP for QLoRA, or FSDP2 with plain LoRA.")
         if _fsdp_option(self.args, "activation_checkpointing") == "true":  # Accelerate skips it on a sharded model
-            is_renamed = hasattr(self.args, "activation_checkpointing")
-            setattr(self.args, "activation_checkpointing" if is_renamed else "gradient_checkpointing", True)
+            setattr(self.args, CHECKPOINTING, True)
         if self.is_fsdp_enabled:
             fsdp2_prepare_model(self.accelerator, self.model)
             return

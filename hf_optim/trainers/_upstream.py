@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hf_optim._patching import replaced
 from hf_optim.scoring._architecture import base_model
+
+_IS_RENAMED = hasattr(TrainingArguments, "activation_checkpointing")  # from Transformers 5.23
+CHECKPOINTING = "activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing"
 
 
 class BareDPOTrainer(DPOTrainer):
