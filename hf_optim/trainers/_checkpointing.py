@@ -55,12 +55,14 @@ class Checkpointing(_Parent):
         save_on_every_disk(self.args)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with replaced(self, is_fsdp_enabled=False):  # its sharded state dict would save no model at all
+        save = self._save
+        if is_sharded(self.model):  # every rank must gather, and older parents call `_save` only on those that write
+            save = partial(save, state_dict=whole_state(self.model, self.args.should_save))
+        with replaced(self, _save=save, is_fsdp_enabled=False):  # its sharded state dict would save no model at all
             super().save_model(output_dir, _internal_call)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        state_dict = whole_state(self.model, self.args.should_save) if is_sharded(self.model) else state_dict
         if self.args.should_save:
             with _explained(folder), _staged(folder) as scratch, _saving_alone(self.model):
                 super()._save(str(scratch), state_dict)
