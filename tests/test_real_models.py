@@ -6,7 +6,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_optim import InfiFPOConfig, InfiFPOTrainer
 from hf_optim.data._demo import demo_pairs
 from hf_optim.scoring import Scorer
-from hf_optim.trainers._upstream import CHECKPOINTING
 from tests import tiny
 
 pytestmark = pytest.mark.real_models
@@ -33,7 +32,7 @@ def test_scores_match_a_naive_pass(name, prompt, answer):
 
 def test_fusion_lowers_the_loss_and_copies_no_weights_to_the_cache(tmp_path, cache_dir):
     rows = demo_pairs("train").select(range(4))
-    args = InfiFPOConfig(**tiny.settings(tmp_path, max_steps=2, learning_rate=1e-5, **{CHECKPOINTING: False}))
+    args = InfiFPOConfig(**tiny.settings(tmp_path, max_steps=2, learning_rate=1e-5, activation_checkpointing=False))
     trainer = InfiFPOTrainer(SMOL, args=args, train_dataset=rows, source_models=[GPT2])
     trainer.train()
     first, second = tiny.logged(trainer, "loss")

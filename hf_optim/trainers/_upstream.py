@@ -12,7 +12,8 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from hf_optim._patching import replaced
 from hf_optim.scoring._architecture import base_model
 
-_IS_RENAMED = hasattr(TrainingArguments, "activation_checkpointing")  # from Transformers 5.23
+# `make gpu` takes a machine's own Transformers, which may be older than 5.23 and its new name for this.
+_IS_RENAMED = hasattr(TrainingArguments, "activation_checkpointing")
 CHECKPOINTING = "activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing"
 
 

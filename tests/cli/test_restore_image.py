@@ -126,7 +126,7 @@ def test_deblurring_undoes_a_blur_under_a_flat_prior():
         ("RGB", "jpg", "RGB"),
         ("RGBA", "png", "RGBA"),
         ("CMYK", "tiff", "RGB"),
-        ("YCbCr", "tiff", "RGB"),
+        ("YCbCr", "im", "RGB"),
         ("LAB", "tiff", "RGB"),
     ],
 )

@@ -12,13 +12,12 @@ from trl import SFTConfig, SFTTrainer
 
 from hf_optim import MSAM, ConstrainedConfig, ConstrainedTrainer
 from hf_optim.solvers import sip
-from hf_optim.trainers._upstream import CHECKPOINTING
 from tests import tiny
 from tests.processes import launch_two_ranks
 
 TOKENIZER = tiny.tokenizer()
 _ARGUMENTS = inspect.signature(ConstrainedTrainer).parameters.keys() - {"args"}
-_FAST = {CHECKPOINTING: False, "pad_to_multiple_of": None}
+_FAST = {"activation_checkpointing": False, "pad_to_multiple_of": None}
 
 
 def token_rows(count, low, high, seed=0):
@@ -86,7 +85,7 @@ def test_it_holds_a_limit_that_plain_fine_tuning_breaks(has_adapter, tmp_path, w
 
 
 def test_far_from_the_limit_it_is_the_parent_bit_for_bit(tmp_path):
-    options = {"max_steps": 3, "gradient_accumulation_steps": 2, CHECKPOINTING: True}
+    options = {"max_steps": 3, "gradient_accumulation_steps": 2, "activation_checkpointing": True}
     plain = trained(tmp_path, (SFTTrainer, SFTConfig), peft_config=lora(lora_dropout=0.2), **options)
     ours = trained(tmp_path, loss_limit=100.0, peft_config=lora(lora_dropout=0.2), **options)
     assert_close(tiny.weights(ours.model), tiny.weights(plain.model), rtol=0, atol=0)

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 from hf_optim import PROTrainer
-from hf_optim.trainers._upstream import CHECKPOINTING
 from tests import tiny
 from tests.trainers.conftest import builder
 
@@ -143,7 +142,7 @@ def test_where_dpo_lowers_the_chosen_likelihood_pro_does_not(saved, tmp_path):
 
     results = {}
     for trainer_class in (DPOTrainer, PROTrainer):
-        options = {"model": str(tmp_path / "sft"), "processing_class": TOKENIZER, CHECKPOINTING: False}
+        options = {"model": str(tmp_path / "sft"), "processing_class": TOKENIZER, "activation_checkpointing": False}
         trainer = builder(trainer_class, DPOConfig, tmp_path, **options)(
             train_dataset=rows, eval_dataset=rows, max_steps=40, learning_rate=5e-3
         )

@@ -254,7 +254,7 @@ def test_the_export_reloads_with_stock_transformers(any_trainer, tmp_path, tied)
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == tiny.TEMPLATE
     record = json.loads(Path(tmp_path, "out", "hf_optim_run.json").read_text())
     assert (record["seed"], record["global_batch_size"], record["args"]["learning_rate"]) == (3, 4, 1e-2)
-    assert record["versions"]["torch"] == torch.__version__
+    assert torch.__version__.startswith(record["versions"]["torch"])  # which may lack a suffix such as +cu130
 
 
 def test_a_copy_of_the_model_runs_its_own_weights(any_trainer):

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -17,7 +17,6 @@ from hf_optim._cli.common.help import RecipeParser
 from hf_optim._fields import option
 from hf_optim._files import shipped
 from hf_optim.scoring._sources import as_source_model
-from hf_optim.trainers._upstream import CHECKPOINTING
 
 
 @dataclass
@@ -78,14 +77,9 @@ def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: 
     """
     if config is None and recipe in RECIPES and not set(_keys_that_replace_demo(classes)) <= set(given):
         config = demo_file(recipe)
-    settings = {} if config is None else with_installed_names(read_yaml(Path(str(config))))
+    settings = {} if config is None else read_yaml(Path(str(config)))
     check_keys(settings, [*keys_of(classes), "env"], str(config))
     return settings
-
-
-def with_installed_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """So that one file serves every version of Transformers that we allow."""
-    return {CHECKPOINTING if key == "activation_checkpointing" else key: value for key, value in settings.items()}
 
 
 def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], flags: list[str], prog: str) -> Any:

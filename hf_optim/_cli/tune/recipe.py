@@ -40,7 +40,6 @@ class TunableRecipe:
         self._keys = [*arguments.keys_of(self._classes), "env"]
         self._parser = arguments.make_parser(self._classes, f"hf-optim tune {name}")
         self.flags = self._given(flags)
-        settings = arguments.with_installed_names(settings)
         arguments.check_keys(settings, self._keys, f"`settings` for {name}")
         own = {**settings, **self.flags}
         base = arguments.recipe_settings(name, self._classes, config, own)
