@@ -60,9 +60,9 @@ def traffic(build, kind=Trainer):
     widths = {"float": 4, "int": 4, "long int": 8, "double": 8}
     sent = sum(
         math.prod(shape) * widths[dtype]
-        for event in profiler.events()
-        if event.name.startswith("gloo:")
-        for shape, dtype in zip(event.input_shapes, event.input_dtypes, strict=True)
+        for event in profiler.profiler.kineto_results.events()  # the public events lack dtypes in torch 2.11
+        if event.name().startswith("gloo:")
+        for shape, dtype in zip(event.shapes(), event.dtypes(), strict=True)
     )
     return sent / 4 / (4 * model.num_parameters())
 
