@@ -45,7 +45,7 @@ class RunRecord:
     optimizer_options: dict[str, Any] = field(default_factory=dict)
     scheduler: str | None = None  # the config's `lr_scheduler_type`, or the class of the one that replaced it
     versions: dict[str, str] = field(default_factory=_versions)
-    run_key: str | None = None  # by which a recipe knows its own checkpoints
+    run_key: dict[str, Any] | None = None  # by which a recipe knows its own checkpoints
 
     @property
     def base_model(self) -> str:

@@ -52,7 +52,7 @@ class CheckedArguments(_Parent):
         """`args` as this class, without running the parents' `__post_init__` on it a second time."""
         adopted = object.__new__(cls)
         # Unless something must differ the two share their state, so that later edits of `args` count, as in TRL.
-        adopted.__dict__ = {**_defaults(cls), **vars(args), **changes} if changes else vars(args)
+        adopted.__dict__ = {**defaults_of(cls), **vars(args), **changes} if changes else vars(args)
         return adopted
 
     def _is_set(self, name: str) -> bool:
@@ -125,13 +125,13 @@ class OptimizerArguments(CheckedArguments):
             )
 
 
-def _defaults(config_class: type[TrainingArguments]) -> dict[str, Any]:
+def defaults_of(config_class: Any) -> dict[str, Any]:
     return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(config_class)}
 
 
 def is_set(args: TrainingArguments, name: str) -> bool:
     """Whether the config has this option, with another value than its default."""
-    defaults = _defaults(type(args))
+    defaults = defaults_of(type(args))
     return name in defaults and getattr(args, name) != defaults[name]
 
 

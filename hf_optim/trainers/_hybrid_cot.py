@@ -26,7 +26,7 @@ from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
 from hf_optim.trainers._preference.pairs import grade_pair, loss_of_pairs, standard_pairs
-from hf_optim.trainers._preference.rows import Row, Rows, with_column
+from hf_optim.trainers._preference.rows import Row, Rows, mapped, with_column
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
 
 logger = get_logger(__name__)
@@ -147,7 +147,7 @@ class HybridCoTTrainer(PreferenceTrainer):
                 logger.warning(
                     "Pairs whose `level` is %s, not one of %s, are logged under neither.", min(others), LEVELS
                 )
-        return {name: rows.map(_level_index) for name, rows in splits.items()}
+        return {name: mapped(rows, _level_index, f"Sorting {name} by level") for name, rows in splits.items()}
 
     def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
         ratios = rows.logps - rows.reference_logps

@@ -5,11 +5,12 @@ from itertools import islice
 from typing import Any
 
 from datasets import Dataset
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from hf_optim.scoring._architecture import is_transformers_model, name_of
 from hf_optim.scoring._fingerprint import digest, digest_model, digest_rows, digest_tensors
+from hf_optim.trainers._arguments import defaults_of
 from hf_optim.trainers._infifpo.source_scores import SOURCE_COLUMN
 from hf_optim.trainers._preference.rows import REFERENCE_COLUMN
 from hf_optim.trainers._recording import Recording
@@ -25,6 +26,17 @@ _STREAM_ROWS_COMPARED = 256
 def decisive_settings(args: TrainingArguments) -> dict[str, Any]:
     """Those that may change the trained weights."""
     return {k: v for k, v in args.to_dict().items() if k not in _IDLE and not k.startswith(_IDLE_PREFIXES)}
+
+
+def changed_settings(config: Any) -> dict[str, Any]:
+    """What differs from the defaults in a config of ours, TRL's or PEFT's. A later version's new field is no change."""
+    values = decisive_settings(config) if isinstance(config, TrainingArguments) else vars(config)
+    defaults = defaults_of(type(config))
+    return {k: v for k, v in sorted(values.items()) if k != "peft_version" and v != defaults.get(k, v)}
+
+
+def adapter_key(model: nn.Module) -> list[dict[str, Any]]:
+    return [changed_settings(config) for config in getattr(model, "peft_config", {}).values()]
 
 
 def weights_key(trainer: Trainer) -> Any:

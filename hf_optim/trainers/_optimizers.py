@@ -7,11 +7,14 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
+from hf_optim._logging import get_logger
 from hf_optim.optim import SADL, SARA
 from hf_optim.optim._hooks import held_ids
 from hf_optim.optim._names import optimizers
 from hf_optim.optim._state import BaseOptimizer
 from hf_optim.trainers._arguments import OptimizerArguments
+
+logger = get_logger(__name__)
 
 
 def layers_of(optimizer: Any) -> Iterator[Any]:
@@ -42,7 +45,19 @@ def choose_optimizer(args: OptimizerArguments, built: Any, cls_and_kwargs: Any) 
     ways = {"`optimizers`": built, "`optimizer_cls_and_kwargs`": cls_and_kwargs, "`optimizer`": args.optimizer}
     if len(given := [name for name, value in ways.items() if value is not None]) > 1:
         raise ValueError(f"Pass {given[0]} or {given[1]}, not both.")
+    if args._is_set("learning_rate") and args.learning_rate not in _own_rates(built, cls_and_kwargs, args):
+        logger.warning(
+            "`learning_rate=%g` does not apply to an optimizer in %s, which has its own `lr`. Give it this one, or "
+            "name it in the config's `optimizer`.",
+            *(args.learning_rate, given[0]),
+        )
     return cls_and_kwargs or args._optimizer_cls_and_kwargs()
+
+
+def _own_rates(built: Any, cls_and_kwargs: Any, args: OptimizerArguments) -> list[Any]:
+    if built is not None:
+        return [group.get("initial_lr", group["lr"]) for group in built.param_groups]
+    return [cls_and_kwargs[1].get("lr") if cls_and_kwargs else args.learning_rate]
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:

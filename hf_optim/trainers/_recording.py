@@ -45,7 +45,7 @@ class Recording(Checkpointing, Sharding):
         self._results: list[tuple[str, dict[str, float]]] = []
         self._best_step: int | None = None
         self._dataset_name: str | None = None
-        self._run_key: str | None = None
+        self._run_key: dict[str, Any] | None = None
         self._origin: dict[str, Any] = {}  # what a recipe did before this trainer
         self._saves_curves = False
         self._has_configured_schedule = False

@@ -18,7 +18,7 @@ from transformers.trainer_utils import SaveStrategy
 from hf_optim._logging import get_logger
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.trainers._checkpointing import saving_live_names
-from hf_optim.trainers._identity import data_key, decisive_settings, weights_key
+from hf_optim.trainers._identity import adapter_key, data_key, decisive_settings, weights_key
 from hf_optim.tuning._pausing import Pause, check_pausable, last_step
 from hf_optim.tuning._space import Params
 
@@ -47,7 +47,7 @@ class Driver:
             "class": type(trainer).__name__,
             "optimizer": [trainer.optimizer_cls_and_kwargs, optimizer and [type(optimizer), optimizer.defaults]],
             "args": decisive_settings(trainer.args),
-            "model": digest([weights_key(trainer), getattr(trainer.model, "peft_config", None)]),
+            "model": digest([weights_key(trainer), adapter_key(trainer.model)]),
             "train_dataset": data_key(trainer.train_dataset),
             "eval_dataset": [data_key(rows) for rows in held_out.values()],
         }

@@ -10,8 +10,10 @@ import dataclasses
 import inspect
 import io
 import pkgutil
+import re
 import sys
 import tomllib
+import typing
 from abc import ABC
 from functools import cached_property
 from importlib import import_module
@@ -70,6 +72,16 @@ def shown(value):
     return value.__name__ if inspect.isroutine(value) else repr(value)
 
 
+def literals(annotation):
+    parts = typing.get_args(annotation)
+    return parts if typing.get_origin(annotation) is typing.Literal else [c for part in parts for c in literals(part)]
+
+
+def documented_attributes(cls):
+    section = re.search(r"^Attributes:\n((?:    .*\n?)+)", inspect.cleandoc(cls.__doc__), re.MULTILINE)
+    return re.findall(r"^    (\w+):", section[1], re.MULTILINE) if section else []
+
+
 def signature_facts(path, function, is_method=False):
     parameters = list(inspect.signature(function).parameters.values())[is_method:]
     if any(p.name.startswith("_") and p.default is EMPTY for p in parameters):
@@ -77,6 +89,7 @@ def signature_facts(path, function, is_method=False):
     required = [p for p in parameters if p.default is EMPTY and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     yield f"{path}{inspect.Signature([p.replace(annotation=EMPTY) for p in required])}"
     for place, p in enumerate(parameters):
+        yield from (f"{path}: {p.name} may be {choice!r}" for choice in literals(p.annotation))
         if p.default is not EMPTY and not p.name.startswith("_"):
             yield f"{path}: {p.name}={shown(p.default)}" + ("" if p.kind is p.KEYWORD_ONLY else f" at {place}")
         elif p.default is EMPTY and p not in required:
@@ -86,7 +99,7 @@ def signature_facts(path, function, is_method=False):
 def field_facts(path, field):
     default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     yield f"{path}.{field.name}" + ("" if default is dataclasses.MISSING else f" = {shown(default)}")
-    for choice in field.metadata.get("choices", ()):
+    for choice in (*field.metadata.get("choices", ()), *literals(field.type)):
         yield f"{path}.{field.name} may be {choice!r}"
 
 
@@ -94,6 +107,7 @@ def class_facts(path, cls):
     parents = {parent for base in cls.__mro__ if is_ours(base) for parent in base.__bases__ if not is_ours(parent)}
     yield path
     yield from (f"{path} is a {parent.__name__}" for parent in parents if parent not in (object, ABC))
+    yield from (f"{path}.{name}" for name in documented_attributes(cls))
     if dataclasses.is_dataclass(cls):
         yield from (fact for field in declared_fields(cls) for fact in field_facts(path, field))
     if hasattr(cls, "_fields"):
@@ -126,12 +140,17 @@ def command_facts(command):
     yield path
     if classes and "--config" in parser.format_usage():
         yield f"{path} --config"
+    for base in (base for cls in classes for base in cls.__mro__ if dataclasses.is_dataclass(base)):
+        if base.__module__.startswith(("trl.", "transformers.")) and not base.__name__.startswith("_"):
+            yield f"{path} has the flags of {base.__name__}"
     for action in parser._actions:
         if action.dest in {*inherited, "help"}:
             continue
         name = action.option_strings[0] if action.option_strings else action.dest.upper()
         default = str(action.default) if isinstance(action.default, Path) else action.default
         yield f"{path} {name}" + (" is required" if action.required else f" = {shown(default)}")
+        if action.nargs in ("+", "*"):
+            yield f"{path} {name} takes several values"
         yield from (f"{path} {name} may be {choice!r}" for choice in action.choices or ())
 
 
@@ -148,6 +167,7 @@ def surface():
     facts.update(f"optimizer may be {name!r}" for name in gradient_optimizers())
     facts.update(f"loss_type may be {name!r}" for name in pair_losses())
     project = tomllib.loads((SNAPSHOT.parents[2] / "pyproject.toml").read_text())["project"]
+    facts.update(f"{script} is installed" for script in project["scripts"])
     return facts | {f"hf-optim[{extra}]" for extra in project["optional-dependencies"]}
 
 

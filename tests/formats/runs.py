@@ -115,6 +115,23 @@ def pro_trainer(**changes):
     return hf_optim.PROTrainer("model", args=args, train_dataset=Dataset.from_list(PAIRS))
 
 
+def pro_recipe(command, *flags):
+    settings = {"model_name_or_path": "model", "dataset_name": write_rows("p.jsonl", PAIRS), **TRAINING}
+    settings |= {"use_peft": True, "lora_r": 1, "save_strategy": "steps", "save_steps": 2}
+    Path("run.yaml").write_text(yaml.safe_dump(settings))
+    return command("pro", "--config", "run.yaml", *flags)
+
+
+def study():
+    from hf_optim.tuning import tune_freeze_thaw
+
+    def build(params):
+        rows, args = Dataset.from_list(PAIRS), hf_optim.PROConfig(**TRAINING | params)
+        return hf_optim.PROTrainer("model", args=args, train_dataset=rows, eval_dataset=rows)
+
+    return tune_freeze_thaw(build, {"learning_rate": [0.001, 0.03]}, "out", budget=1, segments=1, progress=False)
+
+
 def constrained_trainer(**changes):
     new, kept = (
         Dataset.from_list([{"prompt": row["prompt"], "completion": row[side]} for row in PAIRS])

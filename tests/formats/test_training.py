@@ -1,6 +1,7 @@
 """What a training run of an earlier release left is read, and goes on."""
 
 import json
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from hf_optim.reporting import _card
 from hf_optim.reporting._card_results import publish_evaluation
 from hf_optim.reporting._record import RunRecord
 from hf_optim.reporting._results import Evaluation
+from hf_optim.trainers._identity import changed_settings
 from hf_optim.trainers._rank_state import load_rank_state
 from tests import tiny
 from tests.formats import FIXTURES, runs
@@ -72,6 +74,22 @@ def test_a_checkpoint_ends_as_an_unbroken_run_does(build, checkpoint, remaining,
     assert steps == remaining and not warned("Resuming with another")
     assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), atol=1e-4, rtol=0)
     assert getattr(resumed, "decisions", []) == [pytest.approx(d, abs=1e-4) for d in getattr(whole, "decisions", [])]
+
+
+def test_a_recipe_finds_its_checkpoint_although_options_have_come_and_gone(hf_optim, warned):
+    file = runs.restore("checkpoint_v1/recipe", "out/checkpoint-2") / "hf_optim_run.json"
+    record = json.loads(file.read_text())
+    del record["args"]["use_cpu"], record["run_key"]["settings"]["use_cpu"]
+    record["args"]["retired"] = record["run_key"]["settings"]["retired"] = 1
+    file.write_text(json.dumps(record))
+    assert "Going on from out/checkpoint-2" in runs.pro_recipe(hf_optim)
+    assert "Going on" not in runs.pro_recipe(hf_optim, "--beta", 0.3) and warned("differs in beta, so")
+
+
+def test_a_stages_settings_ignore_an_option_that_a_later_release_adds():
+    later = make_dataclass("Later", [("novelty", int, 1)], bases=(InfiFPOConfig,))
+    settings = changed_settings(InfiFPOConfig(**runs.TRAINING))
+    assert settings == changed_settings(later(**runs.TRAINING)) != changed_settings(later(**runs.TRAINING, novelty=2))
 
 
 @pytest.mark.filterwarnings("ignore:PaZO goes on with")

@@ -22,6 +22,11 @@ def test_a_study():
     np.testing.assert_allclose(study.curves.scores, [[0.3796, np.nan], [0.7430, 0.8766]], atol=1e-4)
 
 
+def test_a_study_is_resumed_without_a_new_trial():
+    stored = Study.load(runs.restore("study_v1/finished", "out"))
+    assert runs.study().observations == stored.observations
+
+
 def test_a_freeze_thaw_search_goes_on():
     search = FreezeThaw([[0], [1]], 2, 9)
     search.load_state_dict(state("freeze_thaw_v1"))

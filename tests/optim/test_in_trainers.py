@@ -200,3 +200,16 @@ def test_our_trainers_finish_sadls_last_round(callback, saved, tmp_path):
 def test_a_config_refuses_a_bad_choice_at_once(settings, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         PROConfig(**tiny.settings(tmp_path, **settings))
+
+
+@pytest.mark.parametrize(("lr", "warnings"), [(1e-2, 0), (1e-3, 2)])
+def test_our_trainers_warn_of_a_learning_rate_that_the_optimizer_replaces(lr, warnings, tmp_path, warned):
+    model, args = tiny.model(), PROConfig(**tiny.settings(tmp_path, learning_rate=1e-2))
+    for way in ({"optimizers": (MSAM(model, lr=lr), None)}, {"optimizer_cls_and_kwargs": (MSAM.factory, {"lr": lr})}):
+        PROTrainer(model, args=args, train_dataset=tiny.pairs(4), processing_class=tiny.tokenizer(), **way)
+    assert len(warned("`learning_rate=0.01` does not apply")) == warnings
+
+
+def test_a_models_name_gets_the_way_that_works():
+    with pytest.raises(TypeError, match="optimizer_cls_and_kwargs"):
+        MSAM("org/model")

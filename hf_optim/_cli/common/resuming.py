@@ -3,6 +3,7 @@
 import json
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from transformers import TrainingArguments
 
@@ -10,20 +11,23 @@ from hf_optim._logging import get_logger
 from hf_optim._shards import is_sharded
 from hf_optim.reporting._record import RunRecord, complete_checkpoints, last_complete_checkpoint
 from hf_optim.scoring._fingerprint import digest
-from hf_optim.trainers._identity import data_key, decisive_settings, weights_key
+from hf_optim.trainers._identity import adapter_key, changed_settings, data_key, weights_key
 from hf_optim.trainers._recording import Recording
 
 logger = get_logger(__name__)
 
 
-def run_key(trainer: Recording) -> str:
-    """A digest of the settings, the initial weights and the data."""
-    args, is_split = trainer.args, is_sharded(trainer.model)
-    parts = [decisive_settings(args), args.world_size, is_split, trainer._adapter, weights_key(trainer)]
-    return digest([*parts, data_key(trainer.train_dataset, trainer._dataset_name)])
+def run_key(trainer: Recording) -> dict[str, Any]:
+    """The settings that were changed, and a digest of the processes, the adapter, the initial weights and the data."""
+    args, model = trainer.args, trainer.model
+    parts = [args.world_size, is_sharded(model), adapter_key(model), weights_key(trainer)]
+    return {
+        "settings": json.loads(json.dumps(changed_settings(args), default=str)),
+        "inputs": digest([*parts, data_key(trainer.train_dataset, trainer._dataset_name)]),
+    }
 
 
-def checkpoint_to_resume(args: TrainingArguments, key: str | None = None) -> str | None:
+def checkpoint_to_resume(args: TrainingArguments, key: dict[str, Any] | None = None) -> str | None:
     """The one that `resume_from_checkpoint` names; if that is not set, the last one of the run with this key."""
     resume, folder = args.resume_from_checkpoint, Path(args.output_dir)
     if resume is None:
@@ -33,20 +37,27 @@ def checkpoint_to_resume(args: TrainingArguments, key: str | None = None) -> str
     return None if str(resume).lower() == "false" else resume
 
 
-def _own_checkpoint(args: TrainingArguments, key: str) -> str | None:
-    records = {path: RunRecord.load(path) for path in complete_checkpoints(Path(args.output_dir))}
-    for path, record in records.items():
-        if record and record.run_key == key and not record.args.get("save_only_model"):
+def _own_checkpoint(args: TrainingArguments, key: dict[str, Any]) -> str | None:
+    checkpoints = complete_checkpoints(Path(args.output_dir))
+    obstacles = {path: _obstacle(RunRecord.load(path), args, key) for path in checkpoints}
+    for path, obstacle in obstacles.items():
+        if obstacle is None:
             return str(path)
-    for path, record in islice(records.items(), 1):
-        earlier, now = record.args if record else {}, json.loads(json.dumps(decisive_settings(args), default=str))
-        changed = [name for name, value in now.items() if earlier.get(name, value) != value]
-        cause = (
-            "holds no optimizer state"
-            if earlier.get("save_only_model")
-            else f"differs in {', '.join(changed) or 'its model, data or processes'}"
-        )
+    for path, obstacle in islice(obstacles.items(), 1):
         logger.warning(
-            "%s %s, so this run starts afresh, and its checkpoints will replace the earlier ones.", path, cause
+            "%s %s, so this run starts afresh, and its checkpoints will replace the earlier ones.", path, obstacle
         )
     return None
+
+
+def _obstacle(record: RunRecord | None, args: TrainingArguments, key: dict[str, Any]) -> str | None:
+    if record is None or record.run_key is None:
+        return "was not written by a recipe"
+    if record.args.get("save_only_model"):
+        return "holds no optimizer state"
+    earlier, now = record.run_key["settings"], key["settings"]
+    # Options come and go with the versions of the libraries, so only those count that both runs know.
+    known = [name for name in args.to_dict() if name in record.args]
+    if changed := [name for name in known if (name in earlier, earlier.get(name)) != (name in now, now.get(name))]:
+        return f"differs in {', '.join(changed)}"
+    return None if record.run_key["inputs"] == key["inputs"] else "differs in its model, data or processes"

@@ -41,7 +41,7 @@ from hf_optim.synthesis._tokens import Sampling
 from hf_optim.trainers._arguments import as_mapping
 from hf_optim.trainers._checkpointing import save_on_every_disk
 from hf_optim.trainers._checks import check_adapter
-from hf_optim.trainers._identity import decisive_settings
+from hf_optim.trainers._identity import changed_settings
 from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._pushing import check_hub_access, upload
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
@@ -243,7 +243,7 @@ class Pipeline:
         return {"peft_config": get_peft_config(self.model), "quantization_config": get_quantization_config(self.model)}
 
     def training_settings(self, args: Any) -> list[Any]:
-        return [decisive_settings(args), vars(self.model), self.start.fingerprint]
+        return [changed_settings(args), changed_settings(self.model), self.start.fingerprint]
 
     def answers(self, problems: Dataset) -> Answers:
         recipe = self.recipe

@@ -33,7 +33,7 @@ _SFT_OPTIONS = (
     *("assistant_only_loss", "chat_template_path", "dataset_kwargs", "dataset_text_field", "eos_token", "eval_packing"),
     *("loss_type", "packing", "router_aux_loss_coef", "shuffle_dataset", "truncation_mode"),
 )
-_NEEDS_SFT = "it takes an `SFTTrainer`, which `PaZOMixin` can make forward-only"
+_NEEDS_SFT = "only `SFTTrainer` has it; `class MyTrainer(PaZOMixin, SFTTrainer)` trains that with PaZO"
 
 
 @dataclass

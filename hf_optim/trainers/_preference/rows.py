@@ -175,3 +175,8 @@ class Collator:
                 values = [torch.tensor(row[name], dtype=self.dtype) for row in rows]
                 batch[name] = pad_sequence(values, batch_first=True) if values[0].ndim else torch.stack(values)
         return batch
+
+
+def mapped(rows: Rows, function: Callable[..., Any], title: str, **options: Any) -> Rows:
+    """`map` under a bar that says what it does. A stream has no bar."""
+    return rows.map(function, **({"desc": title} if isinstance(rows, Dataset) else {}), **options)

@@ -11,7 +11,7 @@ from datasets import Dataset, Features, Value
 from hf_optim.data._plain import column_names
 from hf_optim.data._rows import row_kind
 from hf_optim.scoring._encoding import Text
-from hf_optim.trainers._preference.rows import Row, Rows
+from hf_optim.trainers._preference.rows import Row, Rows, mapped
 
 KINDS = ("pairwise", "binary", "scalar")
 FEEDBACK_COLUMNS = ["kind_index", "row_weight", "is_distinct"]
@@ -56,7 +56,7 @@ def unpair(rows: Rows) -> Rows:
     if isinstance(rows, Dataset):
         kept = {name: feature for name, feature in rows.features.items() if name not in _SIDES}
         features = Features({**kept, "completion": rows.features["chosen"], "label": Value("bool")})
-    return rows.map(_unpair_batch, batched=True, remove_columns=columns, features=features)
+    return mapped(rows, _unpair_batch, "Splitting pairs", batched=True, remove_columns=columns, features=features)
 
 
 def _unpair_batch(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:

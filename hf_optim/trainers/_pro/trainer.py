@@ -20,7 +20,7 @@ from hf_optim.losses._pro import binary_loss, exact_hyper_reward, has_minimum, p
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
-from hf_optim.trainers._preference.rows import Row, Rows, standard_rows
+from hf_optim.trainers._preference.rows import Row, Rows, mapped, standard_rows
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
 from hf_optim.trainers._pro.config import PROConfig, as_pro_config
 from hf_optim.trainers._pro.feedback import FEEDBACK_COLUMNS, KINDS, Census, describe_feedback, grade_feedback, unpair
@@ -109,7 +109,7 @@ class PROTrainer(PreferenceTrainer):
                         f"The {name} data has scores from {census.lowest:g} to {census.highest:g}, and the train data "
                         "has none to take their scale from. Set `score_range`."
                     )
-        return {name: rows.map(describe_feedback) for name, rows in splits.items()}
+        return {name: mapped(rows, describe_feedback, f"Sorting {name} by kind") for name, rows in splits.items()}
 
     def _calibrate(self, rows: Rows) -> None:
         """Take the class weights and the scale of scores from the train data, and warn of what cannot be learnt."""
