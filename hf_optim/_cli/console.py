@@ -70,7 +70,9 @@ def _late_bars() -> Iterator[None]:
 
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(f"{record.levelname.lower()}: {self.format(record)}", sys.stderr)
+        # bitsandbytes reports on import that it lacks a CPU kernel, which we never use.
+        if not str(record.msg).startswith("Failed to load CPU gemm_4bit_forward"):
+            tqdm.write(f"{record.levelname.lower()}: {self.format(record)}", sys.stderr)
 
 
 @contextmanager

@@ -10,7 +10,9 @@ from tqdm.auto import tqdm
 from hf_optim._cli.common.flags import add_data_flags, command_parser, reading_options
 from hf_optim.data import load_feedback
 from hf_optim.data._columns import STANDARD, TEMPLATE, unfinished_among
+from hf_optim.data._demo import GENERATED
 from hf_optim.data._errors import Row
+from hf_optim.data._layouts import standardize
 from hf_optim.data._rows import row_kind
 from hf_optim.scoring._architecture import context_length
 from hf_optim.scoring._checkpoints import Checkpoint
@@ -25,7 +27,7 @@ _READ_COLUMNS = (*STANDARD, *TEMPLATE, "unfinished")
 
 def main(argv: list[str]) -> None:
     parser = command_parser("inspect")
-    parser.add_argument("file", help="anything that load_feedback reads")
+    parser.add_argument("file", help="anything that load_feedback reads, or a demo's data such as generated:mixed")
     parser.add_argument(
         "--model_name_or_path",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -39,7 +41,12 @@ def main(argv: list[str]) -> None:
     if options.max_length < 2 or options.sample < 1:
         raise ValueError("`--max_length` must be at least 2, and `--sample` at least 1.")
 
-    rows = load_feedback(options.file, **reading_options(options))
+    if options.file not in GENERATED:
+        rows = load_feedback(options.file, **reading_options(options))
+    elif any(reading_options(options).values()):
+        raise ValueError(f"The `--dataset_*` flags do not apply to {options.file}. Remove them.")
+    else:
+        rows = standardize(GENERATED[options.file]("train"))
     if not 0 <= options.row < len(rows):
         raise ValueError(f"There is no row {options.row}: choose `--row` from 0 to {len(rows) - 1}.")
     _show(_contents(rows))

@@ -42,3 +42,9 @@ def test_control_characters_stay_text_and_samples_say_so(inspect):
 def test_a_row_that_does_not_exist(inspect):
     with pytest.raises(SystemExit, match="from 0 to 0"):
         inspect([{"prompt": "a", "completion": "b", "label": 1}], "--row", 3)
+
+
+def test_a_demos_data(hf_optim, saved):
+    assert "48 pairwise, 47 binary" in hf_optim("inspect", "generated:mixed", "--model_name_or_path", saved["pivot"])
+    with pytest.raises(SystemExit, match="do not apply"):
+        hf_optim("inspect", "generated:mixed", "--dataset_split", "test")

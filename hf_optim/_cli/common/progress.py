@@ -18,9 +18,9 @@ def show_briefly(trainer: Trainer) -> None:
         return
     for callback in (ProgressCallback, PrinterCallback):
         trainer.remove_callback(callback)
-    trainer.add_callback(_Lines)
     if not trainer.args.disable_tqdm:
         trainer.add_callback(_Bars)
+    trainer.add_callback(_Lines)
 
 
 class _Lines(TrainerCallback):
@@ -43,5 +43,6 @@ class _Bars(ProgressCallback):
         if self.prediction_bar is not None:
             self.prediction_bar.set_description_str("Evaluating", refresh=False)
 
-    def on_log(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A line printed above a bar that is still held back would draw it, and nothing would clear it."""
+        self.on_evaluate(args, state, control)
