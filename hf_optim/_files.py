@@ -1,7 +1,6 @@
 """Where files live, and how they are written."""
 
 import errno
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -10,16 +9,6 @@ from pathlib import Path
 
 # The disk is full, over its quota or read-only.
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
-
-
-def cache_root(cache_dir: str | os.PathLike[str] | None = None, *, outside: str | None = None) -> Path:
-    """`cache_dir` if given, else `$HF_OPTIM_CACHE`, else `hf_optim` in the Hugging Face home."""
-    from huggingface_hub.constants import HF_HOME
-
-    root = Path(cache_dir or os.environ.get("HF_OPTIM_CACHE") or Path(HF_HOME, "hf_optim")).expanduser().resolve()
-    if outside is not None and root.is_relative_to(Path(outside).resolve()):
-        raise ValueError(f"The cache {root} lies in `output_dir`, all of which a push uploads. Move one of the two.")
-    return root
 
 
 def shipped(folder: str) -> Path:

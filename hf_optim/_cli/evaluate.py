@@ -7,9 +7,9 @@ from typing import Any
 
 from datasets import Dataset
 
+from hf_optim._cache import cache_root
 from hf_optim._cli.common.flags import add_data_flags, command_parser, reading_options
 from hf_optim._cli.staged.problems import PromptArguments, as_problems, with_readable_answers
-from hf_optim._files import cache_root
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, optional
 from hf_optim.data import load_feedback

@@ -8,10 +8,11 @@ from typing import Any
 from datasets import Dataset
 from trl import ModelConfig
 
+from hf_optim._cache import cache_root
 from hf_optim._cli.common.arguments import FusionArguments, parse_recipe
 from hf_optim._cli.common.splits import load_splits
 from hf_optim._fields import option
-from hf_optim._files import atomic_path, cache_root
+from hf_optim._files import atomic_path
 from hf_optim.scoring._sources import Source, SourceModel, resolve_sources
 from hf_optim.trainers import InfiFPOConfig
 from hf_optim.trainers._infifpo.source_scores import MEAN, SUM, SourceScorer

@@ -15,7 +15,7 @@ from datasets import Dataset, Features, Json, List, Value
 from datasets.features.features import generate_from_arrow_type
 from datasets.table import MemoryMappedTable
 
-from hf_optim._files import cache_root
+from hf_optim._cache import cache_root
 from hf_optim.data._columns import STANDARD
 from hf_optim.data._errors import Row
 

@@ -13,7 +13,7 @@ import torch
 from datasets import Dataset
 from torch import nn
 
-from hf_optim._files import cache_root
+from hf_optim._cache import cache_root
 from hf_optim._journal import Journal
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import hf_optim
-from hf_optim._files import cache_root
+from hf_optim._cache import cache_root
 from hf_optim.synthesis import Server, judge_responses, sample_responses
 from hf_optim.trainers._preference.reference import InitialPolicy
 from tests.formats import FIXTURES

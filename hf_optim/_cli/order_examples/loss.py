@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_optim._cache import cache_root
 from hf_optim._cli.order_examples.arguments import OrderArguments
 from hf_optim._cli.order_examples.rows import Row, Rows, answers_of, few_shot_prompt
-from hf_optim._files import cache_root
 from hf_optim.scoring._architecture import context_length
 from hf_optim.scoring._cache import score_cache, sequence_keys
 from hf_optim.scoring._encoding import Encoded, Encoder, Example

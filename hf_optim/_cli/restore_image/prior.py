@@ -13,8 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from hf_optim._cache import cache_root
 from hf_optim._extras import require
-from hf_optim._files import atomic_path, cache_root
+from hf_optim._files import atomic_path
 from hf_optim.scoring._fingerprint import digest, digest_tensors
 
 _WEIGHTS = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model-*.safetensors")

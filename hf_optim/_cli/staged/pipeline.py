@@ -13,6 +13,7 @@ from huggingface_hub import create_branch
 from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from hf_optim._cache import cache_root
 from hf_optim._cli.common.arguments import RecipeArguments, check_keys, keys_of
 from hf_optim._cli.common.splits import load_splits
 from hf_optim._cli.common.training import check_export, train_and_save
@@ -20,7 +21,6 @@ from hf_optim._cli.staged.judges import LAST_NUMBER, check_plain_numbers, judge_
 from hf_optim._cli.staged.problems import PromptArguments, as_problems, with_readable_answers
 from hf_optim._cli.staged.stages import STAGES_FOLDER, Stage, Stages, read_rows, save_rows
 from hf_optim._fields import option
-from hf_optim._files import cache_root
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, NOT_NEGATIVE
 from hf_optim.data._columns import unfinished_among

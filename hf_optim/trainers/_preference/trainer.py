@@ -12,7 +12,7 @@ from datasets import Dataset, IterableDataset
 from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput
 
-from hf_optim._files import cache_root
+from hf_optim._cache import cache_root
 from hf_optim._logging import get_logger
 from hf_optim._shards import is_sharded
 from hf_optim.scoring._encoding import Encoded, Encoder
