@@ -16,7 +16,7 @@ import torch
 from _common import MODEL, QUIET, Results, in_fresh_process, load_split, print_table, time_steps, timing_rows
 from trl import DPOConfig, DPOTrainer
 
-from hf_optim import InfiFPOConfig, InfiFPOTrainer
+from hf_optim import InfiFPOConfig, InfiFPOTrainer, SourceModel
 
 BATCH = 4
 PLAIN = {"activation_checkpointing": False, "precompute_ref_log_probs": True, "precompute_ref_batch_size": 1}
@@ -49,7 +49,9 @@ def measure(contender: str, data: str, options: argparse.Namespace) -> dict[str,
         if kind == "trl":
             return time_steps(DPOTrainer(options.model, args=DPOConfig(**settings), train_dataset=rows))
         args = InfiFPOConfig(**settings)
-        trainer = InfiFPOTrainer(options.model, args=args, train_dataset=rows, source_models=[options.model])
+        # Left to itself a source is scored in bf16 where that is fast, and would then differ from TRL's reference.
+        source = SourceModel(options.model, model_init_kwargs={"dtype": "float32"})
+        trainer = InfiFPOTrainer(options.model, args=args, train_dataset=rows, source_models=[source])
         return {**time_steps(trainer), "flops_per_step": useful_flops(trainer)}
 
 
