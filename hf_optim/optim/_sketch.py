@@ -17,8 +17,8 @@ from hf_optim.optim._precision import derive_seed
 
 # A block sends at least this many numbers, so rounding their count misses the asked share by at most 3%.
 _MIN_WIDTH = 16
-# Elements handled at once. On a CPU they stay in cache; on an accelerator they keep it busy.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 19, 1 << 24
+# Elements handled at once: enough to keep the threads or an accelerator busy, yet few enough for a CPU's last cache.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 21, 1 << 24
 
 
 def hadamard_columns(size: int, columns: Tensor) -> Tensor:

@@ -240,7 +240,7 @@ class SARA(GradientOptimizer):
             basis = basis[own_rows(slot.weight)]
             projected = summed(basis.mT @ grad, slot.weight)
         else:
-            projected = basis.mT @ (grad.mT if flipped else grad)
+            projected = _project(grad, basis, flipped)
         direction, correction = INNER[group["inner"]](projected, state, group)
         size = -float(group["lr"]) * correction * shrink
         _add_product(weight, basis, direction, flipped, size * scale, shrink)
@@ -290,6 +290,11 @@ def _groups(params: Parameters, target_modules: Sequence[str] | str | None) -> l
 def _gathers(slot: Slot) -> bool:
     """Variants that take statistics across rows need the whole gradient on each rank."""
     return group_of(slot.weight) is not None and (slot.group["residual"] or slot.group["inner"] not in _ELEMENT_WISE)
+
+
+def _project(matrix: Tensor, basis: Tensor, flipped: bool) -> Tensor:
+    """basisᵀ · upright(matrix). On a CPU the transposed product is quicker, even with the copy."""
+    return ((matrix if flipped else matrix.mT) @ basis).mT.contiguous()
 
 
 def _add_product(
