@@ -25,8 +25,8 @@ docs: $(READY)
 
 # With the environment's own Python, whose torch matches its driver.
 gpu:
-	PYTHONPATH=. $(PYTHON) -m pytest -o addopts= -q -rs tests/test_gpu.py
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) -m pytest -o addopts= -q -rs tests/test_gpu.py
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
