@@ -11,11 +11,14 @@ from hf_optim._fields import option
 from hf_optim.trainers._arguments import OptimizerArguments
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._recording import Recording
+from hf_optim.trainers.fit.plan import check_supervised_run
 
 
 @dataclass
 class NamedOptimizerSFTConfig(OptimizerArguments, SFTConfig):
-    """`trl.SFTConfig` with `optimizer` and `optimizer_kwargs`."""
+    """`trl.SFTConfig` with `optimizer`, `optimizer_kwargs` and `check_fit`."""
+
+    check_fit: bool = option(True, "Estimate the memory and the disk first, and stop a run that cannot fit.")
 
 
 @dataclass
@@ -37,9 +40,13 @@ class RecordedSFTTrainer(Recording, StopsAtNonFiniteLoss, SFTTrainer):
 
     def __init__(self, model: str | nn.Module, args: NamedOptimizerSFTConfig, **kwargs: Any) -> None:
         args._check()
+        # TRL tokenises the rows once the model is loaded, so the check runs before that, and again with their lengths.
+        adapter = {name: kwargs.get(name) for name in ("peft_config", "quantization_config")}
+        check_supervised_run(args, model, None, **adapter)
         super().__init__(model, args=args, optimizer_cls_and_kwargs=args._optimizer_cls_and_kwargs(), **kwargs)
         if isinstance(self.train_dataset, Sized) and len(self.train_dataset) == 0:
             raise ValueError(f"No row has a token to learn within `max_length={args.max_length}`. Raise it.")
+        check_supervised_run(args, model if isinstance(model, str) else self.model, self.train_dataset, **adapter)
 
 
 class PretrainingTrainer(RecordedSFTTrainer):

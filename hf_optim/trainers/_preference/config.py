@@ -28,6 +28,7 @@ class PreferenceConfig(OptimizerArguments, DPOConfig):
     cache_dir: str | None = option(
         None, "Folder for cached scores. By default $HF_OPTIM_CACHE, or hf_optim in $HF_HOME."
     )
+    check_fit: bool = option(True, "Estimate the memory and the disk first, and stop a run that cannot fit.")
 
     @property
     def _weighted_losses(self) -> list[tuple[str, float]]:

@@ -1,0 +1,297 @@
+"""The bytes that a process holds at the peak of a job, by part. Arithmetic on a model's `Shape`, and nothing else."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from hf_optim.trainers.fit.shapes import Shape, Weight
+
+Parts = dict[str, float]
+
+# The parts that follow from the weights' shapes alone. The others depend on kernels and on an architecture's details.
+EXACT_PARTS = ("weights", "gradients", "optimizer state", "reference", "key-value cache")
+# Bytes of state for each float32 weight. The first pattern in an optimizer's name counts, and an unknown one has none.
+_STATE_BYTES = {
+    # These keep next to nothing, or page it out.
+    **dict.fromkeys(("paged", "galore", "apollo", "adafactor", "anyprecision"), 0),
+    **{"4bit": 1, "lion_8bit": 1, "rmsprop_bnb_8bit": 1, "8bit": 2, "lion": 4, "rmsprop": 4, "adagrad": 4},
+    **{"ademamix": 12, "adam": 8, "msam": 8, "sadl": 8, "alto": 12, "exploration": 12},
+}
+# Bytes of moments for each number of a matrix that SARA has projected.
+_PROJECTED_BYTES = {"adam": 8, "adafactor": 4, "adam_mini": 4, "adam_8bit": 2}
+# The head works on tiles of the logits, of at most so many numbers, and holds a few of them in float32.
+_TILE, _TILES_HELD = 2**25, 3
+
+
+class Tokens(NamedTuple):
+    """How many a job will surely meet at once, and how many it probably will."""
+
+    least: int
+    likely: int
+
+    def scaled(self, factor: float) -> "Tokens":
+        return Tokens(round(self.least * factor), round(self.likely * factor))
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """`name` is one of ours or a value of `optim`. The default, "adamw", keeps its moments in the weights' dtype."""
+
+    name: str = "adamw"
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def weight_bytes(self, weight: Weight) -> float:
+        """For each number. An optimizer that cannot round stochastically gets float32 weights."""
+        keeps_dtype = self.name in ("adamw", "sara", "msam", "sadl", "alto", "exploration_adaptor")
+        return weight.itemsize if keeps_dtype or not weight.is_trained else max(weight.itemsize, 4)
+
+    def state(self, weight: Weight) -> float:
+        if self.name == "adamw":
+            return 2 * weight.size
+        if self.name == "sara":
+            rank = self.options.get("rank", 128)
+            if rank is None or weight.block is None or len(weight.shape) < 2:
+                return 8 * weight.numel
+            short, long = sorted(weight.shape[-2:])
+            moments = _PROJECTED_BYTES.get(self.options.get("inner", "adam"), 0)
+            return weight.numel // (short * long) * min(rank, short) * (4 * short + moments * long)
+        state = weight.numel * next((size for pattern, size in _STATE_BYTES.items() if pattern in self.name), 0)
+        # MSAM keeps the unperturbed values of half-precision weights, as rounding would not give them back.
+        return state + weight.size * (self.name == "msam" and weight.itemsize == 2)
+
+    @property
+    def keeps_gradients(self) -> bool:
+        return not (self.options.get("per_layer") or "layerwise" in self.name or "lomo" in self.name)
+
+
+@dataclass(frozen=True)
+class Training:
+    """One of `ranks` processes that train a model.
+
+    Attributes:
+        tokens: Of the longest micro-batch.
+        back_end: "ddp" (also for one process), "fsdp" or "zero".
+        mixed: Whether it computes in half precision, whatever the weights' dtype.
+        accumulates: Whether a pass may find the gradients of an earlier one.
+        offloaded: The parts that DeepSpeed keeps off the device, and where: "cpu" or "nvme".
+        reference: Bytes of a reference that stays on the device, as it does for a stream.
+        is_spread: Whether a device map may spread the layers over all of a host's devices.
+        is_converted: Whether the weights load in another dtype than they are stored in.
+    """
+
+    name: str
+    shape: Shape
+    tokens: Tokens
+    batch_size: int = 1
+    optimizer: Optimizer = Optimizer()
+    ranks: int = 1
+    back_end: str = "ddp"
+    zero_stage: int = 0
+    mixed: bool = False
+    checkpointing: bool = False
+    accumulates: bool = False
+    offloaded: Mapping[str, str] = field(default_factory=dict)
+    reference: float = 0
+    is_spread: bool = False
+    is_converted: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"Training {self.name}"
+
+    def memory(self, tokens: int) -> Parts:
+        parts = {name: size for name, size in self._state().items() if name not in self.offloaded}
+        passing = {"activations": self._activations(tokens), "buffers": self._buffers()}
+        if not self.accumulates and not self.checkpointing:
+            # The gradients appear as the backward pass frees the activations.
+            passing["activations"] = max(passing["activations"] - parts.get("gradients", 0), 0)
+        return {**parts, **passing, "reference": self.reference}
+
+    @property
+    def checkpoint_size(self) -> tuple[float, float]:
+        """The weights that a checkpoint holds, and the optimizer's state."""
+        saved = self.shape.trained if self.shape.has_adapter else self.shape.weights
+        return sum(weight.numel * self._weight_bytes(weight) for weight in saved), self._optimizer_state()
+
+    def host_memory(self, processes: int) -> Parts:
+        """Of a host whose `processes` each have an accelerator."""
+        parts = {name: size * processes for name, size in self._state().items() if self.offloaded.get(name) == "cpu"}
+        if self.back_end == "fsdp" or self.zero_stage == 3:
+            parts["weights"] = max(parts.get("weights", 0), self.checkpoint_size[0])  # gathered to be saved
+        elif self.ranks > 1 and self.is_converted and not self.shape.is_quantised:
+            # Each process converts a copy before it moves that to its device. Unconverted weights stay mapped files.
+            parts["loading"] = processes * self.shape.size
+        return parts
+
+    def remedies(self) -> Iterator[tuple[str, Self]]:
+        """Changes that save memory, those that alter the result least first."""
+        shape, is_plain = self.shape, self.back_end == "ddp"
+        if not self.checkpointing:
+            yield "set `activation_checkpointing: true`", replace(self, checkpointing=True)
+        if self.batch_size > 1:
+            yield (
+                f"set `per_device_train_batch_size: 1` with {self.batch_size} times the `gradient_accumulation_steps`",
+                replace(self, batch_size=1, tokens=self.tokens.scaled(1 / self.batch_size), accumulates=True),
+            )
+        can_shard = not shape.is_quantised and self.optimizer.name != "sadl" and self.optimizer.keeps_gradients
+        if self.ranks > 1 and can_shard and self.back_end != "fsdp" and self.zero_stage < 3:
+            sharded = replace(self, back_end="fsdp", zero_stage=0, offloaded={})
+            yield "shard the model with FSDP2 (`--config_file recipes/accelerate_configs/fsdp2.yaml`)", sharded
+        if shape.itemsize > 2:
+            yield "load the model in bfloat16 (`dtype`)", replace(self, shape=shape.in_dtype(2), is_converted=False)
+        if not shape.has_adapter:
+            yield "train a LoRA adapter (`use_peft`)", replace(self, shape=shape.with_lora(16))
+        elif is_plain and not shape.is_quantised:
+            yield "quantise the frozen weights (`load_in_4bit`)", replace(self, shape=shape.quantised(4))
+
+    def _weight_bytes(self, weight: Weight) -> float:
+        if self.back_end == "zero":  # it casts the model, and keeps float32 copies with the optimizer's state
+            return min(weight.itemsize, self._compute_bytes)
+        return self.optimizer.weight_bytes(weight)
+
+    @property
+    def _compute_bytes(self) -> float:
+        return 2 if self.mixed else self.shape.itemsize
+
+    def _optimizer_state(self) -> float:
+        if self.back_end != "zero":
+            return sum(map(self.optimizer.state, self.shape.trained))
+        return sum(self.optimizer.state(w._replace(itemsize=4)) + 4 * w.numel for w in self.shape.trained)
+
+    def _state(self) -> Parts:
+        shape = self.shape
+        gradients = [weight.numel * self._weight_bytes(weight) for weight in shape.trained]
+        parts = {
+            "optimizer state": self._optimizer_state(),
+            "gradients": sum(gradients) if self.optimizer.keeps_gradients else max(gradients, default=0),
+            "weights": sum(weight.numel * self._weight_bytes(weight) for weight in shape.weights),
+        }
+        # ZeRO's stages split one more part each, in this order.
+        split = list(parts)[: 3 if self.back_end == "fsdp" else self.zero_stage]
+        return {name: size / (self.ranks if name in split else 1) for name, size in reversed(parts.items())}
+
+    def _buffers(self) -> float:
+        """Copies of weights and of gradients that exist during a pass."""
+        shape, compute = self.shape, self._compute_bytes
+        # The gradient of the head or the embeddings is built whole before it is added to the one that is kept.
+        total = max((w.numel * self._weight_bytes(w) for w in shape.trained if w.block is None), default=0)
+        if self.back_end == "fsdp" or self.zero_stage == 3:
+            outer = [weight for weight in shape.weights if weight.block is None]
+            block = max(shape.blocks, key=len, default=[])
+            # A block runs while the next is gathered. Gradients are whole until they are reduced, in float32.
+            gathered = _numel(outer) + 2 * _numel(block)
+            return total + compute * gathered + (compute + 4) * _numel([w for w in (*outer, *block) if w.is_trained])
+        if self.back_end == "ddp" and self.ranks > 1 and self.optimizer.name != "sadl":
+            total += self._state()["gradients"]  # DDP's buckets
+        # Autocast keeps its half-precision copy of a trained weight, and the graph that of a frozen one.
+        cast = (w for w in shape.weights if w.kind in ("linear", "adapter") and self._weight_bytes(w) > compute)
+        return total + sum(compute * w.numel for w in cast if w.is_trained or not self.checkpointing)
+
+    def _activations(self, tokens: int) -> float:
+        shape, compute = self.shape, self._compute_bytes
+        stream = shape.itemsize if self.back_end == "ddp" else compute
+        blocks = shape.blocks
+        if not any(weight.is_trained for weight in shape.weights if weight.block is None):
+            # The backward pass ends at the first block that has something to learn.
+            blocks = blocks[next((n for n, block in enumerate(blocks) if any(w.is_trained for w in block)), 0) :]
+        kept = [_kept_by_block(shape, block, compute, stream) for block in blocks] or [0]
+        stored = len(kept) * shape.width * stream + max(kept) if self.checkpointing else sum(kept)
+        return tokens * (stored + _working_bytes(shape, compute)) + _head_bytes(shape, tokens)
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A frozen model that scores, samples or judges.
+
+    Attributes:
+        tokens: Of one pass or, if it `samples`, of all the sequences under way.
+        batch_option: The option that sets `batch_size`.
+        shards: Over how many ranks its weights are split.
+    """
+
+    title: str
+    shape: Shape
+    tokens: Tokens
+    batch_option: str
+    batch_size: int | None = None
+    samples: bool = False
+    shards: int = 1
+    can_quantise: bool = True
+
+    def memory(self, tokens: int) -> Parts:
+        shape, parts = self.shape, {"weights": self.shape.size / self.shards}
+        if self.samples:
+            sequences = self.batch_size or 1
+            parts["key-value cache"] = sequences * _cache_bytes(shape, tokens // sequences)
+            tokens = self.tokens.least // sequences  # prompts are read about one at a time
+        parts["activations"] = tokens * _working_bytes(shape, shape.itemsize) + _head_bytes(shape, tokens)
+        if self.shards > 1:
+            outer = sum(weight.size for weight in shape.weights if weight.block is None)
+            parts["buffers"] = outer + 2 * max((sum(w.size for w in block) for block in shape.blocks), default=0)
+        return parts
+
+    def remedies(self) -> Iterator[tuple[str, Self]]:
+        size = (self.batch_size or 1) // 2
+        while self.batch_size and size:
+            smaller = replace(self, batch_size=size, tokens=self.tokens.scaled(size / self.batch_size))
+            yield f"set `{self.batch_option}: {size}`", smaller
+            size //= 2
+        if self.can_quantise and not self.shape.is_quantised:
+            words = "load it in 4 bits (`load_in_4bit` in its `model_init_kwargs`, or `source_bits: 4` for all sources)"
+            yield words, replace(self, shape=self.shape.quantised(4), shards=1)
+
+
+def _numel(weights: list[Weight]) -> int:
+    return sum(weight.numel for weight in weights)
+
+
+def _widths(shape: Shape, block: list[Weight]) -> tuple[int, int]:
+    """The numbers that a block's layers put out for one token, and the width of its MLP."""
+    linear = [weight.shape for weight in block if weight.kind == "linear"]
+    outputs, inner = sum(rows for rows, _ in linear), max((columns for _, columns in linear), default=0)
+    # Architectures stack their experts in either orientation, but one side is always the model's width.
+    sides = [sum(weight.shape[1:]) - shape.width for weight in block if weight.kind == "experts"]
+    if sides:
+        active = getattr(shape.config, "num_experts_per_tok", None) or 1
+        outputs, inner = outputs + active * (max(sides) + 2 * shape.width), max(inner, active * min(sides))
+    return outputs, inner
+
+
+def _kept_by_block(shape: Shape, block: list[Weight], compute: float, stream: float) -> float:
+    """The bytes that a block keeps of one token for the backward pass."""
+    width, (outputs, inner) = shape.width, _widths(shape, block)
+    # Any gradient needs queries, keys, values, attention's output, the MLP's gates, and two norms' inputs in float32.
+    kept = compute * (outputs - width + inner) + 2 * 4 * width
+    # A trained layer keeps its input too. Layers share an input, unless each casts a copy of it.
+    shared = inner + 2 * width
+    if inputs := sum(w.shape[1] for w in block if w.kind == "linear" and w.is_trained):
+        return kept + 2 * stream * width + compute * (max(inputs - width, shared) if stream > compute else shared)
+    inputs = sum(w.shape[1] for w in block if w.kind == "adapter" and len(w.shape) == 2 and w.shape[0] < w.shape[1])
+    return kept + compute * (min(inputs, shared) if compute == 4 else inputs)
+
+
+def _working_bytes(shape: Shape, compute: float) -> float:
+    """For each token, what the widest block holds while it runs, forwards or backwards."""
+    inner = max((_widths(shape, block)[1] for block in shape.blocks), default=0)
+    return compute * (3 * inner + 4 * shape.width)
+
+
+def _head_bytes(shape: Shape, tokens: int) -> float:
+    return 4 * _TILES_HELD * min(tokens * getattr(shape.config, "vocab_size", 0), _TILE)
+
+
+def _cache_bytes(shape: Shape, length: int) -> float:
+    """The keys and values of one sequence. A sliding layer keeps its window, and a recurrent one next to nothing."""
+    config = shape.config
+    heads = getattr(config, "num_attention_heads", None)
+    if not isinstance(heads, int):
+        return 0
+    head_size = getattr(config, "head_dim", None) or shape.width // heads
+    width = (
+        getattr(config, "kv_lora_rank", None) or 2 * (getattr(config, "num_key_value_heads", 0) or heads) * head_size
+    )
+    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or length
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(shape.blocks)
+    kinds = kinds[: len(kinds) - (getattr(config, "num_kv_shared_layers", None) or 0)]
+    windowed = kinds.count("sliding_attention") + kinds.count("chunked_attention")
+    return shape.itemsize * width * (kinds.count("full_attention") * length + windowed * min(length, window))

@@ -1,0 +1,250 @@
+"""All that a run will do, read from its config, its models' configs and its rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from datasets import Dataset
+from torch import nn
+
+from hf_optim._cache import cache_root
+from hf_optim._shards import is_sharded
+from hf_optim.scoring._architecture import base_model, name_of
+from hf_optim.scoring._cache import score_cache
+from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
+from hf_optim.scoring._encoding import Encoded
+from hf_optim.scoring._sources import Source
+from hf_optim.trainers._arguments import is_set, loading_options
+from hf_optim.trainers._sharding import asks_for
+from hf_optim.trainers._upstream import CHECKPOINTING
+from hf_optim.trainers.fit.disk import Files, checkpoints, downloads
+from hf_optim.trainers.fit.memory import Inference, Optimizer, Tokens, Training
+from hf_optim.trainers.fit.shapes import Shape, loaded_shape, shape_of, stored_itemsize
+from hf_optim.trainers.fit.verdict import check_needs
+
+# What a scoring pass puts into one batch on a CPU and on an accelerator, unless it is given a number of rows.
+_SCORED_TOKENS = {True: 1536, False: 16384}
+
+
+class Lengths(NamedTuple):
+    """The tokens of each row, and of its sequences if each had a copy of the prompt and the longest one's length."""
+
+    packed: torch.Tensor
+    padded: torch.Tensor
+
+    @classmethod
+    def of(cls, rows: Dataset) -> Self:
+        """Of a preference trainer's encoded rows. Arrow knows the lengths, so no token is read."""
+        packed, padded = [], []
+        for table in rows.select_columns(list(Encoded._fields)).with_format("arrow").iter(4096):
+            prompts = table["prompt_ids"].combine_chunks().value_lengths().to_pylist()
+            groups = table["completion_ids"].combine_chunks()
+            sizes = iter(groups.flatten().value_lengths().to_pylist())
+            for prompt, count in zip(prompts, groups.value_lengths().to_pylist(), strict=True):
+                completions = [next(sizes) for _ in range(count)]
+                packed.append(prompt + sum(completions))
+                padded.append(count * (prompt + max(completions)))
+        return cls(torch.tensor(packed), torch.tensor(padded))
+
+    def longest_batch(self, args: Any, regroups: bool) -> Tokens:
+        """With `regroups`, as the preference trainers fill micro-batches; without, in padded batches."""
+        size = min(args.per_device_train_batch_size, len(self.packed))
+        window = min(size * args.gradient_accumulation_steps, len(self.packed))
+        seen = args.max_steps * window * args.world_size if args.max_steps > 0 else len(self.packed)
+        covers_all = seen >= len(self.packed) and (args.max_steps > 0 or args.num_train_epochs >= 1)
+        longest, typical = int(self.packed.max()), int(size * self.packed.median())
+        if not regroups:
+            return Tokens(size * longest if covers_all else typical, size * longest)
+        shuffled = self.packed[torch.randperm(len(self.packed), generator=torch.Generator().manual_seed(0))]
+        fullest = int(shuffled.unfold(0, window, window).sum(1).max())
+        likely = max(min(fullest, size * int(self.padded.max())), longest)
+        return Tokens(min(max(typical, longest * covers_all), likely), likely)
+
+
+class Plan:
+    """The jobs that take turns on the device, and the files. What cannot be known is left out, so it stops no run."""
+
+    def __init__(self, args: Any) -> None:
+        self.args = args
+        self.jobs: list[Training | Inference] = []
+        self.files: list[Files] = []
+
+    def check(self, warns: bool = True) -> None:
+        """Raise if the run cannot fit, and warn if it may not. Every rank must call this."""
+        check_needs(self.jobs, self.files, self.args.device, warns)
+
+    def policy(self, model: str | nn.Module, peft_config: Any = None, quantization_config: Any = None) -> Shape | None:
+        """The model as the trainer will hold it."""
+        if isinstance(model, nn.Module):
+            return loaded_shape(model, peft_config)
+        options = {"dtype": "float32", **loading_options(self.args)}
+        options["quantization_config"] = quantization_config or options.get("quantization_config")
+        return self._shape(Checkpoint(model, loading_options(self.args)), options, peft_config)
+
+    def train(
+        self,
+        model: str | nn.Module,
+        shape: Shape,
+        tokens: Tokens,
+        rows: int | None,
+        *,
+        args: Any = None,
+        optimizer: Any = None,
+    ) -> Training:
+        """`args` stand in for the run's. `optimizer` is one that was built, or a class with its options."""
+        args = args or self.args
+        zero = getattr(args.deepspeed_plugin, "deepspeed_config", {}).get("zero_optimization", {})
+        shards = asks_for(args, "fsdp") or (isinstance(model, nn.Module) and is_sharded(model))
+        offloads = {
+            "optimizer state": "offload_optimizer",
+            "gradients": "offload_optimizer",
+            "weights": "offload_param",
+        }
+        job = Training(
+            model if isinstance(model, str) else name_of(model) or "the model",
+            shape,
+            tokens,
+            args.per_device_train_batch_size,
+            _optimizer(args, optimizer),
+            args.world_size,
+            "fsdp" if shards else "zero" if asks_for(args, "deepspeed") else "ddp",
+            zero["stage"] if isinstance(zero.get("stage"), int) else 0,
+            mixed=bool(args.bf16 or args.fp16),
+            checkpointing=bool(getattr(args, CHECKPOINTING) or getattr(model, "is_gradient_checkpointing", False)),
+            accumulates=args.gradient_accumulation_steps > 1,
+            offloaded={part: to for part, key in offloads.items() if (to := _offloaded_to(zero.get(key)))},
+            is_spread=_is_spread(model, args),
+            is_converted=isinstance(model, str) and shape.itemsize != stored_itemsize(shape.config),
+        )
+        self.jobs.append(job)
+        self.files.append(checkpoints(args, *job.checkpoint_size, rows))
+        return job
+
+    def export(self, shape: Shape, folder: str | Path, whole: bool = False, is_sure: bool = True) -> None:
+        """An adapter, unless the `whole` model is asked for."""
+        size = sum(weight.size for weight in shape.trained)
+        if whole or not shape.has_adapter:
+            size = shape.numel * stored_itemsize(shape.config)
+        self.files.append(Files("exported weights", Path(folder), size, least=int(is_sure)))
+
+    def infer(
+        self, verb: str, source: Source, tokens: Tokens, option: str, batch_size: int | None, **details: Any
+    ) -> Shape | None:
+        """A frozen model's turn on the device. Returns its shape, if that is known and it is not given a place."""
+        shape: Shape | None
+        if source.model is not None:
+            shape, is_placed = Shape.of(source.model), bool(getattr(base_model(source.model), "hf_device_map", None))
+        else:
+            options = source.checkpoint._init_kwargs
+            found = self._shape(source.checkpoint, options, classifies=verb == "Judging")
+            shape, is_placed = found, options.get("device_map") is not None
+        if shape is None or is_placed:  # a device map may reach over several devices, the CPU and the disk
+            return None
+        if details.get("samples") and self.args.device.type == "cpu" and not has_fast_bfloat16(self.args.device):
+            shape = shape.in_dtype(4)
+        self.jobs.append(Inference(f"{verb} with {source.name}", shape, tokens, option, batch_size, **details))
+        return shape
+
+    def score(self, source: Source, longest: Tokens, total: int, can_quantise: bool = True) -> Shape | None:
+        """Rows of `total` tokens. A model whose scores are in the cache may never be loaded, and is left out."""
+        args, rows = self.args, self.args.precompute_ref_batch_size
+        root = cache_root(args.cache_dir)
+        if score_cache(root, source.scoring_pass(root, args.device, rows).model_key).entries:
+            return None
+        likely = rows * longest.likely if rows else max(_SCORED_TOKENS[args.device.type == "cpu"], longest.likely)
+        shards = args.world_size if source.will_be_sharded(asks_for(args, "fsdp")) else 1
+        tokens = Tokens(longest.least, min(likely, total))
+        options = {"shards": shards, "can_quantise": can_quantise and source.model is None}
+        return self.infer("Scoring", source, tokens, "precompute_ref_batch_size", rows, **options)
+
+    def _shape(
+        self, checkpoint: Checkpoint, options: Mapping[str, Any], peft_config: Any = None, classifies: bool = False
+    ) -> Shape | None:
+        shape = shape_of(checkpoint, options, peft_config, classifies)
+        if shape is not None:
+            self.files += [files for files in downloads(checkpoint, shape) if files not in self.files]
+        return shape
+
+
+def check_preference_run(
+    args: Any,
+    model: str | nn.Module,
+    rows: Any,
+    *,
+    sources: Sequence[Source] = (),
+    reference: Source | None = None,
+    peft_config: Any = None,
+    quantization_config: Any = None,
+    optimizer: Any = None,
+) -> None:
+    """Check a preference trainer's run on its encoded `rows`, before any model is loaded."""
+    if not args.check_fit:
+        return
+    plan, first = Plan(args), next(iter(rows))
+    is_stream = not isinstance(rows, Dataset)
+    if is_stream:
+        longest = Tokens(0, args.max_length or 0)
+        batch, total = longest.scaled(args.per_device_train_batch_size * len(first["completion_ids"])), longest.likely
+    else:
+        lengths = Lengths.of(rows)
+        longest = Tokens(int(lengths.packed.max()), int(lengths.packed.max()))
+        batch, total = lengths.longest_batch(args, regroups=True), int(lengths.packed.sum())
+    carried = [entry if isinstance(entry, str) else entry["name"] for entry in first.get("fuse_sources") or ()]
+    for source in sources:
+        if source.name not in carried and not is_stream:
+            plan.score(source, longest, total)
+    frozen = None if reference is None else plan.score(reference, longest, total, can_quantise=False)
+    if shape := plan.policy(model, peft_config, quantization_config):
+        job = plan.train(model, shape, batch, None if is_stream else len(rows), optimizer=optimizer)
+        if is_stream and "ref_chosen_logps" not in first:  # it is scored at every step, so its weights stay at hand
+            size = frozen.size if frozen else sum(weight.size for weight in shape.trained) * (reference is None)
+            plan.jobs[-1] = replace(job, reference=size / (args.world_size if job.back_end == "fsdp" else 1))
+        plan.export(shape, args.output_dir, is_sure=args.save_strategy != "no")
+    plan.check()
+
+
+def check_supervised_run(
+    args: Any, model: str | nn.Module, rows: Any, peft_config: Any = None, quantization_config: Any = None
+) -> None:
+    """Check an `SFTTrainer`'s run on its tokenised `rows`. Without them, only raise for what no row can change."""
+    plan = Plan(args)
+    if not args.check_fit or (shape := plan.policy(model, peft_config, quantization_config)) is None:
+        return
+    tokens, count = Tokens(0, args.per_device_train_batch_size * (args.max_length or 0)), None
+    if isinstance(rows, Dataset):
+        tables = rows.select_columns("input_ids").with_format("arrow").iter(4096)
+        sizes = torch.tensor([n for table in tables for n in table[0].combine_chunks().value_lengths().to_pylist()])
+        sizes = sizes.clamp(max=args.max_length or 2**62)
+        tokens, count = Lengths(sizes, sizes).longest_batch(args, regroups=bool(args.padding_free)), len(rows)
+    plan.train(model, shape, tokens, count)
+    plan.export(shape, args.output_dir, is_sure=args.save_strategy != "no")
+    plan.check(warns=rows is not None)
+
+
+def _optimizer(args: Any, given: Any) -> Optimizer:
+    if isinstance(given, tuple):
+        builder, options = given
+        kind = getattr(builder, "__self__", builder)  # one of ours comes as its `factory`
+    elif given is not None:
+        kind, options = type(given), given.defaults
+    elif args._named_optimizer is not None:
+        return Optimizer(args._named_optimizer, args._optimizer_options())
+    else:
+        return Optimizer(str(getattr(args.optim, "value", args.optim))) if is_set(args, "optim") else Optimizer()
+    if name := getattr(kind, "_name", None):
+        return Optimizer(name, options)
+    return Optimizer("adamw" if kind in (torch.optim.AdamW, torch.optim.Adam) else "unknown")
+
+
+def _offloaded_to(options: Mapping[str, Any] | None) -> str | None:
+    device = (options or {}).get("device")
+    return device if device in ("cpu", "nvme") else None
+
+
+def _is_spread(model: str | nn.Module, args: Any) -> bool:
+    """Whether its layers may lie on several devices. In a single process, TRL loads with `device_map="auto"`."""
+    if isinstance(model, nn.Module):
+        return len({weight.device for weight in model.parameters()}) > 1
+    return args.world_size == 1 and loading_options(args).get("device_map", "auto") is not None
