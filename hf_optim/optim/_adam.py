@@ -1,7 +1,8 @@
-"""Adam's arithmetic for all our optimizers, through torch's fused kernel."""
+"""Adam's arithmetic for all our optimizers, through torch's fused kernel or, in half precision on a GPU, our own."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from hf_optim.optim._precision import HALF, add_scaled, derive_seed, pieces, widened, zeros_for
+from hf_optim.optim.kernels import kernels_for
 
 _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -43,12 +45,21 @@ def adamw_update(
     for item in tensors:
         if item.weight.dtype not in HALF:
             alike[item.step, item.weight.device, item.weight.dtype].append(item)
-            continue
-        for index, (weight, grad, *moments) in enumerate(pieces(item.weight, item.grad, *item.moments)):
-            with widened(weight, derive_seed(item.seed, index)) as wide:
-                _kernel([AdamTensors(wide, grad.float(), moments, item.step)], options)
+        elif kernels := kernels_for(item.weight, item.grad, *item.moments):
+            kernels.adamw(*item, **options)
+        else:
+            _update_in_pieces(item, options)
     for items in alike.values():
         _kernel(items, options)
+
+
+def _update_in_pieces(item: AdamTensors, options: dict[str, Any]) -> None:
+    """A half-precision weight, through float32 copies of one slice at a time."""
+    for index, (weight, grad, *moments) in enumerate(pieces(item.weight, item.grad, *item.moments)):
+        with ExitStack() as stack:
+            wide = stack.enter_context(widened(weight, derive_seed(item.seed, index)))
+            moments = [stack.enter_context(widened(m, derive_seed(item.seed, index, n))) for n, m in enumerate(moments)]
+            _kernel([AdamTensors(wide, grad.float(), moments, item.step)], options)
 
 
 def _kernel(items: list[AdamTensors], options: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor
 
 from hf_optim._shards import group_of
+from hf_optim.optim.kernels import kernels_for
 
 HALF = (torch.bfloat16, torch.float16)
 _PIECE = 1 << 22
@@ -58,7 +59,8 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int) -> Tenso
 def round_with_dither(values: Tensor, dtype: torch.dtype, dither: Tensor) -> Tensor:
     """The same, given 16 bits of `dither` for each element."""
     if dtype == torch.bfloat16:  # the upper half of a float32
-        values.view(torch.int32).add_(dither).bitwise_and_(-(1 << 16))
+        # CUDA's NaN has all its bits set, and the dither would carry it over to zero.
+        values.view(torch.int32).clamp_(max=0x7FFF0000).add_(dither).bitwise_and_(-(1 << 16))
         return values
     half = torch.finfo(dtype)
     binade = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
@@ -75,8 +77,16 @@ def widened(weight: Tensor, seed: int) -> Iterator[Tensor]:
         return
     wide = weight.float()
     yield wide
-    for index, (target, values) in enumerate(pieces(weight, wide)):
-        target.copy_(round_stochastically(values, weight.dtype, derive_seed(seed, index)))
+    round_into(weight, wide, seed)
+
+
+def round_into(weight: Tensor, values: Tensor, seed: int) -> None:
+    """Give a half-precision weight these float32 values, rounded stochastically."""
+    if kernels := kernels_for(weight, values):
+        kernels.round_into(weight, values, seed)
+        return
+    for index, (target, part) in enumerate(pieces(weight, values)):
+        target.copy_(round_stochastically(part.clone(), weight.dtype, derive_seed(seed, index)))
 
 
 @contextmanager
@@ -91,6 +101,9 @@ def flattened(weights: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 
 def add_scaled(weight: Tensor, direction: Tensor, scale: float, seed: int, shrink: float = 1.0) -> None:
     """weight ← shrink · weight + scale · direction."""
+    if weight.dtype in HALF and (kernels := kernels_for(weight, direction)):
+        kernels.add_scaled(weight, direction, scale, seed, shrink)
+        return
     for index, (part, its_direction) in enumerate(pieces(weight, direction)):
         with widened(part, derive_seed(seed, index)) as wide:
             if shrink != 1:

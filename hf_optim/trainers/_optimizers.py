@@ -4,22 +4,29 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers import TrainerCallback
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from hf_optim._logging import get_logger
 from hf_optim.optim import SADL, SARA
+from hf_optim.optim._adam import adam_options
 from hf_optim.optim._hooks import held_ids
 from hf_optim.optim._names import optimizers
+from hf_optim.optim._precision import HALF
 from hf_optim.optim._state import BaseOptimizer
+from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
 from hf_optim.trainers._arguments import OptimizerArguments
 
 logger = get_logger(__name__)
 
 
 def layers_of(optimizer: Any) -> Iterator[Any]:
-    """The optimizer without Accelerate's wrapper, then the one that it wraps itself, if any."""
+    """The optimizer without Accelerate's wrapper and `MasterWeights`, then the one that it wraps itself, if any."""
     optimizer = getattr(optimizer, "optimizer", optimizer)
+    if isinstance(optimizer, MasterWeights):
+        optimizer = optimizer.optimizer
     while optimizer is not None:
         yield optimizer
         optimizer = getattr(optimizer, "base_optimizer", None)
@@ -58,6 +65,30 @@ def _own_rates(built: Any, cls_and_kwargs: Any, args: OptimizerArguments) -> lis
     if built is not None:
         return [group.get("initial_lr", group["lr"]) for group in built.param_groups]
     return [cls_and_kwargs[1].get("lr") if cls_and_kwargs else args.learning_rate]
+
+
+def keeping_small_updates(optimizer: Any, model: nn.Module, seed: int, is_default: bool) -> Any:
+    """The optimizer, or what must step in its place so that half-precision weights lose no update.
+
+    `is_default` says that Trainer has just built it from `optim`, so that nobody else holds it.
+    """
+    inner = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+    is_half = any(weight.dtype in HALF and weight.requires_grad for weight in model.parameters())
+    if not is_half or isinstance(inner, BaseOptimizer | StochasticRoundingAdamW | MasterWeights):
+        return optimizer
+    if isinstance(inner, LayerWiseDummyOptimizer) or hasattr(inner, "fused_backward"):
+        logger.warning(
+            "This `optim` steps during the backward pass, where small updates of half-precision weights round to "
+            "nothing. Load the model in float32, or use `optimizer='sara'` with `per_layer`."
+        )
+        return optimizer
+    # Masters cost an adapter little. Whole weights, or embeddings beside an adapter, might no longer fit.
+    adapter = getattr(model, "active_peft_config", None)
+    has_embeddings = getattr(adapter, "modules_to_save", None)
+    if is_default and type(inner) is torch.optim.AdamW and (adapter is None or has_embeddings):
+        groups = [{"params": group["params"], **adam_options(group)} for group in inner.param_groups]
+        return StochasticRoundingAdamW(groups, seed=seed, **adam_options(inner.defaults))
+    return MasterWeights(inner, seed=seed)
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:

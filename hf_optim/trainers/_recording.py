@@ -20,6 +20,7 @@ from hf_optim.trainers._checkpointing import Checkpointing
 from hf_optim.trainers._optimizers import (
     FlushAtLastStep,
     coming_method,
+    keeping_small_updates,
     method_of,
     optimizer_metrics,
     optimizer_name,
@@ -66,6 +67,15 @@ class Recording(Checkpointing, Sharding):
     def _reference_digest(self) -> str:
         """A digest of every model that the loss compares the policy with."""
         return ""
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """As in `Trainer`, but half-precision weights get stochastic rounding or float32 masters."""
+        self.optimizer: Any
+        is_default = self.optimizer is None and self.optimizer_cls_and_kwargs is None
+        super().create_optimizer(*args, **kwargs)
+        if not self.is_deepspeed_enabled:  # which has masters of its own
+            self.optimizer = keeping_small_updates(self.optimizer, self.model, self.args.seed, is_default)
+        return self.optimizer
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. The record notes whether the schedule is the config's."""

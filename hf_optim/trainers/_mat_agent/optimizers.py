@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer, RAdam
 
+from hf_optim.optim.half_precision import MasterWeights
+
 _MOMENTUM = 0.9
 _TRUST = 0.01
 # Each rate, as a multiple of Adam's.
@@ -58,7 +60,7 @@ class SwitchingOptimizer(Optimizer):
         inner = self._inner[self.active]
         for group, own in zip(inner.param_groups, self.param_groups, strict=True):
             group["lr"] = own["lr"]
-        inner.step()
+        MasterWeights(inner).step()  # which changes nothing for float32 weights
         return loss
 
     def forget(self) -> None:
@@ -73,7 +75,7 @@ class SwitchingOptimizer(Optimizer):
         super().load_state_dict(state_dict)
         self.active = state_dict["active"]
         for name, state in state_dict["inner"].items():
-            self._inner[name].load_state_dict(state)
+            MasterWeights(self._inner[name]).load_state_dict(state)
         self._share_moments()
 
     def _build(self, name: str, adam_options: dict[str, Any]) -> Optimizer:

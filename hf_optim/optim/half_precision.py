@@ -1,0 +1,191 @@
+"""Stock optimizers on bf16 and fp16 weights, where a small update would otherwise round to nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import AdamW, Optimizer
+
+from hf_optim._shards import local
+from hf_optim.optim._adam import AdamTensors, adam_options, adamw_update
+from hf_optim.optim._precision import HALF, derive_seed, round_into
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_REMAINDER = "master_remainder"
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+class StochasticRoundingAdamW(AdamW):
+    """`torch.optim.AdamW` in the same memory, and with the same saved state, but right on average in half precision.
+
+    The moments of such weights are bf16, and are rounded stochastically as the weights are. Rounded to nearest, a
+    second moment could never fall, as it decays by a thousandth a step; in fp16 it would underflow.
+
+    Args:
+        params: Parameters or groups.
+        seed: For the rounding. It must be the same on all ranks.
+        options: `lr`, `betas`, `eps` and `weight_decay`.
+    """
+
+    def __init__(self, params: Any, *, seed: int = 0, **options: Any) -> None:
+        super().__init__(params, **options)
+        self.seed = seed
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        positions = {weight: position for position, weight in enumerate(weights_of(self))}
+        for group in self.param_groups:
+            tensors = [self._tensors(w, w.grad, positions[w]) for w in group["params"] if w.grad is not None]
+            adamw_update(tensors, **adam_options(group))
+        return loss
+
+    def _tensors(self, weight: Tensor, grad: Tensor, position: int) -> AdamTensors:
+        """Count a step of the weight, and gather this rank's part of what it needs."""
+        state = self.state[weight]
+        if not state:
+            state["step"] = torch.zeros((), device="cpu")
+            state.update({name: torch.zeros_like(weight, dtype=_moment_dtype(weight)) for name in _MOMENTS})
+        state["step"] = state["step"].cpu() + 1  # a loaded count may be on the device, where each read would wait
+        step, moments = int(state["step"]), [local(state[name]) for name in _MOMENTS]
+        return AdamTensors(local(weight), local(grad), moments, step, derive_seed(self.seed, position, step))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        for key, weight in zip(keys, weights_of(self), strict=True):
+            if weight.dtype == torch.float16 and key in state_dict["state"]:  # torch has cast its moments to fp16
+                for name in _MOMENTS:
+                    self.state[weight][name] = state_dict["state"][key][name].to(weight.device, torch.bfloat16)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "seed": self.seed}
+
+
+def _moment_dtype(weight: Tensor) -> torch.dtype:
+    return torch.bfloat16 if weight.dtype in HALF else weight.dtype
+
+
+class MasterWeights(Optimizer):
+    """Steps any optimizer on float32 masters of its half-precision weights. It shares that one's groups and state.
+
+    A weight is its master rounded stochastically, with the same dither at every step. So the model shows, on average,
+    even a change far below the spacing of its dtype, and the error never adds up. Between steps only the remainder,
+    master − weight, is kept. Thus whatever loads or edits the weights changes the masters too.
+
+    Args:
+        optimizer: Any torch optimizer that steps without a closure.
+        seed: For the rounding. It must be the same on all ranks.
+    """
+
+    def __init__(self, optimizer: Optimizer, *, seed: int = 0) -> None:
+        self.optimizer, self.seed = optimizer, seed
+        # bitsandbytes finds the embeddings, whose state it keeps in 32 bits, by their identity.
+        getattr(optimizer, "check_overrides", lambda: None)()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer" or name.startswith(("__", "_step_supports")):  # a scaler must unscale for us
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        weights = [weight for weight in weights_of(self) if weight.dtype in HALF and weight.grad is not None]
+        with self._masters(weights) as masters:
+            # One by one there and back, so that the gradients are never held in both dtypes.
+            for weight, master in masters.items():
+                _move_gradient(weight, master)
+            try:
+                self.optimizer.step()
+            finally:
+                for weight, master in masters.items():
+                    _move_gradient(master, weight)
+        return loss
+
+    def train(self) -> None:
+        self._switch("train")
+
+    def eval(self) -> None:
+        self._switch("eval")
+
+    def _switch(self, mode: str) -> None:
+        """A schedule-free optimizer moves the weights between training and evaluation."""
+        if hasattr(self.optimizer, mode):
+            with self._masters([weight for weight, state in self.state.items() if _REMAINDER in state]):
+                getattr(self.optimizer, mode)()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # torch casts the state to each parameter's dtype.
+        halves = (weight for weight in weights_of(self) if weight.dtype in HALF)
+        with self._standing_in(
+            {weight: torch.empty(0, dtype=torch.float32, device=weight.device) for weight in halves}
+        ):
+            self.optimizer.load_state_dict(state_dict)
+
+    @contextmanager
+    def _masters(self, weights: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
+        """The optimizer holds masters in place of these weights, which then follow them."""
+        masters = {weight: self._take_master(weight) for weight in dict.fromkeys(weights)}
+        try:
+            with self._standing_in(masters):
+                yield masters
+        finally:
+            for position, weight in enumerate(dict.fromkeys(weights_of(self))):
+                if weight in masters:
+                    part, master = local(weight).detach(), local(masters[weight])
+                    round_into(part, master, derive_seed(self.seed, position))
+                    master.sub_(part)
+                    self.state[weight][_REMAINDER] = masters[weight]
+
+    def _take_master(self, weight: Tensor) -> Tensor:
+        state = self.state[weight]
+        if _REMAINDER in state:
+            master = state.pop(_REMAINDER)
+            local(master).add_(local(weight).detach())
+            return master
+        # State from before the first step here, such as Adagrad's, has the weight's dtype.
+        state.update({name: v.float() for name, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})
+        return weight.detach().float()
+
+    @contextmanager
+    def _standing_in(self, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
+        # Changing a weight's own dtype for the step would detach DDP's hooks from it.
+        self._replace(stand_ins)
+        try:
+            yield
+        finally:
+            self._replace({stand_in: weight for weight, stand_in in stand_ins.items()})
+
+    def _replace(self, tensors: dict[Tensor, Tensor]) -> None:
+        for group in self.param_groups:
+            group["params"] = [tensors.get(tensor, tensor) for tensor in group["params"]]
+        for old, new in tensors.items():
+            if old in self.state:
+                self.state[new] = self.state.pop(old)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "seed": self.seed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def _move_gradient(source: Tensor, target: Tensor) -> None:
+    if source.grad is not None:
+        target.grad, source.grad = source.grad.to(target.dtype), None

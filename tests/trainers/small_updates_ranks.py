@@ -1,0 +1,39 @@
+"""Run by `test_small_updates.py` on two ranks: bf16 weights under DDP and FSDP2, unbroken and resumed."""
+
+import os
+import sys
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from hf_optim import PROConfig, PROTrainer
+from hf_optim._shards import reshard, whole
+from tests import tiny
+from tests.trainers.conftest import builder
+
+
+def weights(trainer):
+    reshard(trainer.model)
+    return {name: whole(weight.detach()).clone() for name, weight in trainer.model.named_parameters()}
+
+
+def main(folder, model):
+    results = {}
+    for is_sharded, optim in product((False, True), ("adamw_torch", "rmsprop")):
+        name = f"{optim}_{is_sharded}"
+        options = {"model": model, "train_dataset": tiny.pairs(16), "model_init_kwargs": {"dtype": "bfloat16"}}
+        options |= {"save_strategy": "steps", "save_steps": 2, "max_steps": 3, "fsdp": is_sharded or None}
+        rate = 1e-4 if optim == "adamw_torch" else 1e-5  # RMSprop's first steps are ten times its rate
+        build = builder(PROTrainer, PROConfig, folder / name, optim=optim, learning_rate=rate, **options)
+        unbroken = build()
+        start = weights(unbroken)
+        unbroken.train()
+        resumed = build()
+        resumed.train(folder / name / "out" / "checkpoint-2")
+        results[name] = {"start": start, "unbroken": weights(unbroken), "resumed": weights(resumed)}
+    torch.save(results, folder / f"rank_{os.environ['RANK']}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
