@@ -1,12 +1,17 @@
 import math
-import shutil
+import sys
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from hf_optim import PaZO
+from hf_optim.optim import _pazo
 from hf_optim.optim._pazo import noise as _noise
 from hf_optim.optim._pazo.noise import Direction, hashed_normal, normal, shift_range, shift_rows
 from hf_optim.optim._precision import derive_seed
+from tests import tiny
 
 CPU, COUNT = torch.device("cpu"), 1 << 20
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -95,31 +100,72 @@ def test_the_fallback_gives_the_same_stream(dtype, monkeypatch):
     torch.testing.assert_close(fast, (0.9 * weight.double() + 0.01 * z).to(dtype), atol=2e-3, rtol=1e-2)
 
 
-@pytest.fixture
-def as_on_an_accelerator(monkeypatch):
-    def switch():
-        monkeypatch.setattr(_noise, "_cpu_kernels", lambda: None)
-        monkeypatch.setattr(_noise, "_is_compiled", lambda device: _noise._compiler_works)
-        monkeypatch.setattr(_noise, "_compiler_works", True)
-
-    return switch
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_noise, "_cpu_kernels", lambda: None)
+    monkeypatch.setattr(_noise, "_TRITON_DEVICES", ("cpu",))
+    monkeypatch.setattr(_noise, "_triton_kernels", cache(_noise._triton_kernels.__wrapped__))
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on the CPU")
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_the_accelerators_route_compiles_once_and_gives_the_same_stream(as_on_an_accelerator):
-    cases = [(weights(torch.bfloat16, 5000 + 77 * n), Direction(derive_seed(n), 0.01 * n)) for n in (1, 2, 3)]
-    expected = [shifted(*case) for case in cases]
-    as_on_an_accelerator()
-    with torch._dynamo.config.patch(recompile_limit=1):
-        for case, values in zip(cases, expected, strict=True):
-            assert_same_stream(shifted(*case), values)
+def through_every_entry(dtype, device):
+    """Weights from float16's subnormal numbers up, keys with their highest bit set, and indices beyond 2^32."""
+    weight = (weights(torch.float32, 5000) * torch.logspace(-8, 2, 5000)).to(device, dtype)
+    direction = Direction(0x7ABCDEF1_F2345678, 0.01)
+    given = direction._replace(values=weights(torch.float32, 5000).view(50, 100).to(device))
+    rows = torch.tensor([49, 0, 3, 0, 3, 0, 0], dtype=torch.int32, device=device)[::2]
+    in_place = weight.clone()
+    shift_range(in_place, direction._replace(offset=2**32 - 100), 0, in_place, 0.9)
+    exact = {
+        "whole": shifted(weight, direction),
+        "tiny steps": shifted(weight, direction._replace(scale=1e-7)),
+        "in place": in_place,
+        "range": shift_range(weight, direction._replace(offset=7), 2047, weight.new_empty(2050)),
+        "one element": shift_range(weight, direction, 1, weight.new_empty(1)),
+        "strided": shifted(weight[::2], direction),
+        "rows": shift_rows(weight, direction, rows, 100),
+        "no rows": shift_rows(weight, direction, rows[:0], 100),
+        "given values": shift_range(weight, given, 100, weight.new_empty(300)),
+        "rows of given values": shift_rows(weight, given, rows, 100),
+        "noise": normal(direction.seed, 3_000_000_000, 100, weight.device),
+    }
+    shaped = direction._replace(variance=torch.linspace(0.1, 10, 5000).view(50, 100).to(device))
+    with_roots = shift_range(weight, shaped, 100, weight.new_empty(4000)), shift_rows(weight, shaped, rows, 100)
+    return {name: values.cpu() for name, values in exact.items()}, torch.cat(with_roots).cpu()
 
 
-def test_without_a_compiler_it_warns_and_goes_on(as_on_an_accelerator, monkeypatch):
+@DTYPES
+@pytest.mark.filterwarnings("error:PaZO")
+def test_the_triton_kernel_gives_the_bits_of_the_plain_operations(dtype, monkeypatch):
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    from hf_optim.optim._pazo import noise_triton
+
+    monkeypatch.setattr(_noise, "_cpu_kernels", lambda: None)
+    expected, expected_with_roots = through_every_entry(dtype, CPU)
+    as_on_a_gpu(monkeypatch)
+    monkeypatch.setattr(noise_triton, "_shift", interpreter.InterpretedFunction(noise_triton._shift.fn))
+    found, with_roots = through_every_entry(dtype, CPU)
+    assert _noise._triton_kernels(CPU) is noise_triton
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert_same_stream(with_roots, expected_with_roots)
+
+
+def test_on_a_gpu_a_pass_launches_once_for_each_tile(monkeypatch):
+    launched = []
+    kernels = SimpleNamespace(shift=lambda source, out, *args, **kwargs: launched.append(out.numel()))
+    monkeypatch.setattr(_noise, "_triton_kernels", lambda device: kernels)
+    with torch.device("meta"):
+        model = tiny.model(hidden_size=4096, intermediate_size=14336, num_hidden_layers=1, vocab_size=32768)
+    ids = torch.zeros(1, 8, dtype=torch.long, device="meta")
+    PaZO(model, preconditioner="mezo").probe(lambda: model(ids, use_cache=True).logits.sum())
+    # The head has two tiles, and of the embedding only the 8 rows are shifted.
+    assert len(launched) == 2 * (len(list(model.parameters())) + 1)
+    assert sum(launched) == 2 * (model.num_parameters() - (32768 - 8) * 4096)
+
+
+def test_without_triton_it_warns_and_goes_on(monkeypatch):
     weight, direction = weights(torch.float32), Direction(5, 0.01)
     expected = shifted(weight, direction)
-    as_on_an_accelerator()
-    monkeypatch.setattr(_noise, "_compiled", lambda: 1 / 0)
-    with pytest.warns(RuntimeWarning, match="cannot be compiled"):
+    as_on_a_gpu(monkeypatch)
+    monkeypatch.delattr(_pazo, "noise_triton", raising=False)
+    monkeypatch.setitem(sys.modules, "hf_optim.optim._pazo.noise_triton", None)
+    with pytest.warns(RuntimeWarning, match="without Triton"):
         assert_same_stream(shifted(weight, direction), expected)

@@ -1,15 +1,15 @@
 """Counter-based noise, added to a weight in the sweep that reads it.
 
 The number for element i of a tensor is a hash of i and a seed. So any slice or choice of rows can be made alone, in
-any order, on any device, and nothing is stored. Numba runs it on a CPU and `torch.compile` on an accelerator; without
-them, plain tensor operations give the same numbers.
+any order, on any device, and nothing is stored. Numba runs it on a CPU and Triton on a GPU; without them,
+plain tensor operations give the same numbers.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from hf_optim.optim._precision import DITHER_STRIDE, HALF, derive_seed, round_wi
 _RUN = 1 << 13  # elements that a thread takes at a time
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 22
 _LOW_32 = 0xFFFFFFFF
+_TRITON_DEVICES = ("cuda", "xpu")
 
 
 class Direction(NamedTuple):
@@ -38,7 +39,7 @@ class Direction(NamedTuple):
         return self._replace(scale=self.scale * factor)
 
 
-def hashed_normal(index: Tensor, keys: Any) -> Tensor:
+def hashed_normal(index: Tensor, keys: tuple[int, ...]) -> Tensor:
     """The definition of the noise: a float32, standard normal but for its far tails, for each 64-bit `index`."""
     bits = ((index & _LOW_32) * STEP + keys[0]) & _LOW_32
     bits = (((bits ^ (bits >> 16)) * MIXERS[0]) & _LOW_32) ^ keys[1]
@@ -58,6 +59,10 @@ def normal(seed: int, start: int, count: int, device: torch.device) -> Tensor:
     """Elements `start` to `start + count` of the noise."""
     if device.type == "cpu" and (kernels := _cpu_kernels()):
         return kernels.normal(count, torch.arange(start, start + count, _RUN, device=device), _RUN, _keys(seed))
+    if kernels := _triton_kernels(device):
+        noise = torch.empty(count, dtype=torch.float32, device=device)
+        kernels.shift(None, noise, _keys(seed, start))
+        return noise
     return hashed_normal(torch.arange(start, start + count, device=device), _keys(seed))
 
 
@@ -77,11 +82,14 @@ def shift_range(weight: Tensor, direction: Direction, start: int, out: Tensor, s
         starts = torch.arange(start, start + len(out), _RUN, device=weight.device)
         kernels.shift(weight, out, starts, _RUN, keys, direction.scale, shrink)
         return out
+    if kernels := _triton_kernels_for(weight):
+        span = slice(start, start + len(out))
+        factors = {name: factor[span] for name, factor in _factors(direction).items()}
+        keys = _keys(direction.seed, direction.offset + start)
+        kernels.shift(weight[span], out, keys, direction.scale, shrink, **factors)
+        return out
     for span in spans(len(out), weight.device, start):
         part = out[span.start - start : span.stop - start]
-        if direction.variance is None and direction.values is None and _is_compiled(weight.device):
-            part.copy_(_run_compiled(weight[span], span.start, keys, direction.scale, shrink))
-            continue
         index = torch.arange(span.start, span.stop, device=weight.device) if weight.dtype in HALF else None
         noise = normal(direction.seed, direction.offset + span.start, len(part), weight.device)
         part.copy_(_add(weight[span], _shaped(direction, noise, span, weight), index, keys[2], shrink))
@@ -90,13 +98,29 @@ def shift_range(weight: Tensor, direction: Direction, start: int, out: Tensor, s
 
 def shift_rows(weight: Tensor, direction: Direction, rows: Tensor, width: int) -> Tensor:
     """The same for the given `rows`, of `width` elements each, of flat `weight`. They must be in range."""
-    keys, starts = _keys(direction.seed), rows.long() * width
+    keys = _keys(direction.seed)
+    if width and (kernels := _triton_kernels_for(weight)):
+        rows = rows.long().contiguous()
+
+        def picked(flat: Tensor) -> Tensor:  # by torch, which checks the bounds
+            return flat.view(-1, width).index_select(0, rows).view(-1)
+
+        out, factors = picked(weight), {name: picked(factor) for name, factor in _factors(direction).items()}
+        kernels.shift(out, out, keys, direction.scale, rows=rows, **factors)
+        return out
+    starts = rows.long() * width
     if kernels := _kernels_for(weight, direction):
         out = weight.new_empty(len(rows) * width)
         kernels.shift(weight, out, starts, width, keys, direction.scale, 1.0)
         return out
     index = (starts[:, None] + torch.arange(width, device=weight.device)).flatten()
     return _add(weight[index], _shaped(direction, hashed_normal(index, keys), index, weight), index, keys[2], 1.0)
+
+
+def _factors(direction: Direction) -> dict[str, Tensor]:
+    """The direction's own tensors, flat."""
+    tensors = {"variance": direction.variance, "values": direction.values}
+    return {name: tensor.contiguous().view(-1) for name, tensor in tensors.items() if tensor is not None}
 
 
 def _shaped(direction: Direction, noise: Tensor, where: slice | Tensor, weight: Tensor) -> Tensor:
@@ -107,7 +131,7 @@ def _shaped(direction: Direction, noise: Tensor, where: slice | Tensor, weight: 
     return noise if direction.variance is None else noise.mul_(direction.variance.view(-1)[where].rsqrt())
 
 
-def _add(values: Tensor, change: Tensor, index: Tensor | None, key: Any, shrink: Any) -> Tensor:
+def _add(values: Tensor, change: Tensor, index: Tensor | None, key: int, shrink: float) -> Tensor:
     total = values.to(change.dtype) * shrink + change
     if values.dtype in HALF:
         assert index is not None
@@ -130,34 +154,22 @@ def _cpu_kernels() -> ModuleType | None:
     return noise_cpu
 
 
-def _fused(values: Tensor, integers: Tensor, numbers: Tensor) -> Tensor:
-    """Its scalars come in tensors, since a new Python number would be compiled anew."""
-    index = torch.arange(len(values), device=values.device) + integers[3]
-    change = hashed_normal(index, integers).to(numbers.dtype) * numbers[0]
-    return _add(values, change, index, integers[2], numbers[1])
-
-
-_compiler_works = True
-
-
-def _is_compiled(device: torch.device) -> bool:
-    return _compiler_works and device.type in ("cuda", "xpu")
+def _triton_kernels_for(weight: Tensor) -> ModuleType | None:
+    return _triton_kernels(weight.device) if weight.dtype in (torch.float32, *HALF) and weight.is_contiguous() else None
 
 
 @cache
-def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(_fused, dynamic=True, fullgraph=True)
-
-
-def _run_compiled(values: Tensor, start: int, keys: tuple[int, ...], scale: float, shrink: float) -> Tensor:
-    global _compiler_works
-    integers = torch.tensor([*keys, start]).to(values.device, non_blocking=True)
-    numbers = torch.tensor([scale, shrink], dtype=working_dtype(values)).to(values.device, non_blocking=True)
+def _triton_kernels(device: torch.device) -> ModuleType | None:
+    if device.type not in _TRITON_DEVICES:
+        return None
     try:
-        return _compiled()(values.detach(), integers, numbers)
+        from hf_optim.optim._pazo import noise_triton
+
+        trial = torch.zeros(16, dtype=torch.float32, device=device)
+        noise_triton.shift(trial, trial, _keys(0))
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # a missing compiler shows in many ways
-        _compiler_works = False
-        warnings.warn(f"PaZO's noise is slower, as it cannot be compiled: {error!r:.300}", RuntimeWarning, stacklevel=2)
-        return _fused(values, integers, numbers)
+    except Exception as error:  # a missing package, a missing C compiler and an old card all show differently
+        warnings.warn(f"PaZO's noise is many times slower without Triton: {error!r:.300}", RuntimeWarning, stacklevel=2)
+        return None
+    return noise_triton
