@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from hf_optim._options import ADAM_RULES, COUNT, POSITIVE, SWITCH, one_of, optional
@@ -15,6 +14,7 @@ from hf_optim.optim._groups import Group, Parameters, as_list, is_named, usual_g
 from hf_optim.optim._hooks import Hooks, Replicas
 from hf_optim.optim._precision import add_scaled, widened, without_autocast, working_dtype
 from hf_optim.optim._sara.inner import INNER, bitsandbytes, corrected_eps, fira_residual, transport_momentum
+from hf_optim.optim._sara.sharing import Agreement, shared_bases
 from hf_optim.optim._sara.subspace import choose_basis, is_flipped, overlap, upright
 from hf_optim.optim._sara.targets import is_matrix, projected_names
 from hf_optim.optim._state import Slot
@@ -111,7 +111,7 @@ class SARA(GradientOptimizer):
         self._attach()
 
     def _attach(self) -> None:
-        self._replicas, self._hooks = Replicas(self), Hooks()
+        self._replicas, self._agreement, self._hooks = Replicas(self), Agreement(), Hooks()
         self._hooked: dict[Tensor, Slot] = {}
         # Per-layer mode: the parameters that this step has dealt with, and whether their gradient was finite.
         self._seen: dict[Tensor, bool] = {}
@@ -162,7 +162,10 @@ class SARA(GradientOptimizer):
     def _step(self, slots: list[Slot]) -> None:
         self._replicas.stop_searching()
         if not self._per_layer:
-            super()._step(slots)
+            self._prepare_gradients(slots)
+            culprit = first_non_finite(slots)
+            self._update(slots if culprit is None else [])  # with none as well, since other ranks may be waiting
+            self._count_step(culprit and f"the gradient of {culprit.name}")
             return
         self._hook_parameters()
         self._expects_pass = True
@@ -201,8 +204,9 @@ class SARA(GradientOptimizer):
         weight.grad = None
 
     def _update(self, slots: list[Slot]) -> None:
+        self._refresh([slot for slot in slots if _is_projected(slot)])
         for slot in slots:
-            if slot.group["rank"] is not None and is_matrix(slot.weight):
+            if _is_projected(slot):
                 self._update_projected(slot)
             else:
                 self._update_whole(slot)
@@ -216,15 +220,10 @@ class SARA(GradientOptimizer):
 
     def _update_projected(self, slot: Slot) -> None:
         group, state = slot.group, self.state[slot.weight]
-        gathers = _gathers(slot)
-        is_due, dtype = state.setdefault("step", 0) % group["update_interval"] == 0, working_dtype(slot.weight)
-        assert slot.weight.grad is not None
-        full = whole(slot.weight.grad).to(dtype) if is_due or gathers else None
-        if full is not None and is_due:
-            self._refresh(slot, full, own_rows(slot.weight) if full.ndim == 3 and not gathers else slice(None))
-        state["step"] += 1
-        shrink = 1 - float(group["lr"]) * group["weight_decay"]
-        if full is not None and gathers:
+        state["step"] = state.get("step", 0) + 1
+        dtype, shrink = working_dtype(slot.weight), 1 - float(group["lr"]) * group["weight_decay"]
+        if _gathers(slot):
+            full = _whole_gradient(slot).to(dtype)
             self._descend(slot, change := torch.zeros_like(full), full, shrink)
             add_scaled(slot.part, change[own_rows(slot.weight)], 1.0, self._seed(slot), shrink)
         else:
@@ -248,16 +247,48 @@ class SARA(GradientOptimizer):
             residual = _add_product(grad.clone(), basis, projected, flipped, -scale)
             upright(weight).add_(fira_residual(upright(residual), projected, direction, state), alpha=size)
 
-    def _refresh(self, slot: Slot, grad: Tensor, kept: slice) -> None:
-        group, state = slot.group, self.state[slot.weight]
+    def _refresh(self, slots: list[Slot]) -> None:
+        """Give a new basis to those that are due. Ranks that share a matrix split the work, and so get equal bases."""
+        due = [slot for slot in slots if self._steps_taken(slot) % slot.group["update_interval"] == 0]
+        shared: dict[Any, list[Slot]] = {}
+        for slot in due:
+            if (ranks := group_of(slot.weight)) is not None:
+                shared.setdefault(ranks, []).append(slot)
+        if (wrapper := self._replicas.wrapper) is not None:
+            unsharded = [slot for slot in due if group_of(slot.weight) is None]
+            common = self._agreement.common(wrapper, unsharded, self._steps_without_refresh(slots))
+            shared.setdefault(wrapper.process_group, []).extend(common)
+        alone = {slot.weight: slot for slot in due}
+        for ranks, members in shared.items():
+            for slot, basis in shared_bases(members, ranks, self._choose_basis):
+                self._adopt(alone.pop(slot.weight), basis)
+        for slot in alone.values():
+            self._adopt(slot, self._choose_basis(slot, _whole_gradient(slot)))
+
+    def _steps_taken(self, slot: Slot) -> int:
+        return self.state.get(slot.weight, {}).get("step", 0)
+
+    def _steps_without_refresh(self, stepping: list[Slot]) -> int:
+        """After this step, which the matrices in `stepping` take."""
+        weights = {slot.weight for slot in stepping}
+        waits = [
+            -(self._steps_taken(slot) + (slot.weight in weights)) % slot.group["update_interval"]
+            for slot in self._trained()
+            if _is_projected(slot)
+        ]
+        return min(waits, default=self.defaults["update_interval"] - 1)
+
+    def _choose_basis(self, slot: Slot, grad: Tensor) -> Tensor:
+        group = slot.group
         decomposition = group["decomposition"] or ("svd" if group["subspace"] == "top" else "gram")
         generator = torch.Generator().manual_seed(self._seed(slot, "subspace"))
-        basis = choose_basis(grad, group["rank"], group["subspace"], decomposition, generator)
-        wrapper = self._replicas.wrapper
-        # Unlike hardware may order close values differently.
-        if (ranks := group_of(slot.weight) if wrapper is None else wrapper.process_group) is not None:
-            dist.broadcast(basis, group=ranks, group_src=0)
-        basis = basis[kept].clone()
+        grad = grad.to(working_dtype(slot.weight))
+        return choose_basis(grad, group["rank"], group["subspace"], decomposition, generator)
+
+    def _adopt(self, slot: Slot, basis: Tensor) -> None:
+        group, state = slot.group, self.state[slot.weight]
+        if basis.ndim == 3 and not _gathers(slot):  # a rank keeps the bases of its own experts
+            basis = basis[own_rows(slot.weight)].clone()
         if "basis" in state:
             state["overlap"] = overlap(basis, state["basis"])
             if group["moments"] == "transport":
@@ -285,6 +316,15 @@ def _groups(params: Parameters, target_modules: Sequence[str] | str | None) -> l
         return entries
     chosen = projected_names(entries, params if isinstance(params, nn.Module) else None, target_modules)
     return usual_groups(entries, lambda name, weight: {} if name in chosen else {"rank": None})
+
+
+def _is_projected(slot: Slot) -> bool:
+    return slot.group["rank"] is not None and is_matrix(slot.weight)
+
+
+def _whole_gradient(slot: Slot) -> Tensor:
+    assert slot.weight.grad is not None
+    return whole(slot.weight.grad)
 
 
 def _gathers(slot: Slot) -> bool:

@@ -50,9 +50,13 @@ def with_fixed_signs(basis: Tensor) -> Tensor:
     return basis * basis.gather(-2, basis.abs().argmax(-2, keepdim=True)).sign()
 
 
+def basis_shape(matrix: Tensor, rank: int) -> tuple[int, ...]:
+    side = min(matrix.shape[-2:])
+    return (*matrix.shape[:-2], side, min(rank, side))
+
+
 def random_basis(grad: Tensor, rank: int, generator: torch.Generator) -> Tensor:
-    shape = (*upright(grad).shape[:-1], rank)
-    return torch.linalg.qr(torch.randn(shape, generator=generator).to(grad)).Q
+    return torch.linalg.qr(torch.randn(basis_shape(grad, rank), generator=generator).to(grad)).Q
 
 
 def choose_basis(grad: Tensor, rank: int, subspace: str, decomposition: str, generator: torch.Generator) -> Tensor:
