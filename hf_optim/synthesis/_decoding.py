@@ -20,6 +20,7 @@ from hf_optim._logging import get_logger
 from hf_optim.scoring._architecture import base_model, packing_obstacle
 from hf_optim.synthesis._slots import Prefix, Slots
 from hf_optim.synthesis._tokens import Sampling, next_tokens
+from hf_optim.utils.attention import without_cudnn_attention
 
 logger = get_logger(__name__)
 
@@ -127,6 +128,7 @@ class _Continuous:
         ids = torch.tensor([draft.ids[-1:] for draft in active], device=device)
         return self._logits(self._slots, input_ids=ids, attention_mask=mask, position_ids=positions)
 
+    @without_cudnn_attention()  # the keys are one longer at every step
     def _logits(self, cache: Any, **inputs: Tensor) -> Tensor:
         return self._model(**inputs, **{self._cache_name: cache}, **self._options).logits[:, -1]
 
@@ -179,13 +181,14 @@ def _padded(model: Any, drafts: list[Draft], sampling: Sampling) -> Iterator[lis
         steering, own_config = _Steering(batch, sampling), base.generation_config
         base.generation_config = GenerationConfig()  # else its penalties and its EOS would apply
         try:
-            model.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                generation_config=GenerationConfig(max_new_tokens=limit, do_sample=False, use_cache=True),
-                logits_processor=[steering.force],
-                stopping_criteria=[steering.is_done],
-            )
+            with without_cudnn_attention():
+                model.generate(
+                    input_ids=ids,
+                    attention_mask=mask,
+                    generation_config=GenerationConfig(max_new_tokens=limit, do_sample=False, use_cache=True),
+                    logits_processor=[steering.force],
+                    stopping_criteria=[steering.is_done],
+                )
         finally:
             base.generation_config = own_config
         yield batch

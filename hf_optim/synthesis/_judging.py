@@ -49,7 +49,8 @@ def judge_responses(
             as a Hub id, a folder, a model or a `SourceModel`. A function is called as TRL calls a reward function:
             with `prompts`, `completions` and the other columns as keywords, each a list. It returns a number, a bool
             or None for each. Only the first two kinds are cached.
-        batch_size: Rows for each call to a model or a function.
+        batch_size: Rows for each call to a function. A model gets the tokens of so many of the longest row, and at
+            most 16,384, so shorter rows go in larger batches.
         cache_dir: The cache. By default `$HF_OPTIM_CACHE`, or `hf_optim` in the Hugging Face home.
         progress: Draw a bar.
 

@@ -1,6 +1,8 @@
 """Rewards from a sequence-classification model."""
 
+import inspect
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,10 @@ from hf_optim.scoring._encoding import Text
 from hf_optim.scoring._sources import REWARD_MODEL, Source, SourceLike
 from hf_optim.synthesis._columns import text_of
 from hf_optim.synthesis._work import Progress
+from hf_optim.utils.attention import without_cudnn_attention
+
+# Enough to keep a GPU busy. A larger batch would only take more memory.
+_MOST_TOKENS = 16384
 
 
 class RewardModel:
@@ -51,21 +57,40 @@ class RewardModel:
     def rewards(
         self, inputs: dict[int, dict[str, list[int]]], batch_size: int, device: torch.device
     ) -> Progress[float]:
-        order = sorted(inputs, key=lambda index: -len(inputs[index]["input_ids"]))
+        lengths = {index: len(row["input_ids"]) for index, row in inputs.items()}
         # A decoder finds its last token by the config's padding id, and without one takes no batches.
         pad_id = getattr(self.source.config.get_text_config(), "pad_token_id", None)
-        size = 1 if pad_id is None else batch_size
+        budget = 0 if pad_id is None else min(batch_size * max(lengths.values()), _MOST_TOKENS)
         with self.source.loaded(device) as model:
-            for batch in (order[start : start + size] for start in range(0, len(order), size)):
+            for batch in _batches(lengths, budget):
                 yield dict(zip(batch, self._run(model, [inputs[index] for index in batch], pad_id), strict=True))
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def _run(self, model: nn.Module, rows: list[dict[str, list[int]]], pad_id: int | None) -> list[float]:
         width, device = len(rows[0]["input_ids"]), base_model(model).device
         fill = {name: pad_id if name == "input_ids" else 0 for name in rows[0]}
         batch = {n: torch.tensor([row[n] + [fill[n]] * (width - len(row[n])) for row in rows]).to(device) for n in fill}
-        logits = model(**batch).logits.float()
+        logits = model(**batch, **_cache_off(model)).logits.float()
         rewards = (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
         if not all(map(math.isfinite, rewards)):
             raise FloatingPointError(f"{self.source.name} gave a reward that is not finite. Load it in bfloat16.")
         return rewards
+
+
+def _batches(lengths: dict[int, int], budget: int) -> Iterator[list[int]]:
+    """Longest first, each of one row or of at most `budget` tokens with its padding."""
+    order, start = sorted(lengths, key=lambda index: -lengths[index]), 0
+    while start < len(order):
+        size = max(1, budget // max(1, lengths[order[start]]))
+        yield order[start : start + size]
+        start += size
+
+
+def _cache_off(model: nn.Module) -> dict[str, bool]:
+    """A decoder would keep every layer's keys and values. An encoder may not know the argument."""
+    base = base_model(model)
+    parameters = inspect.signature(base.forward).parameters
+    passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    has_cache = getattr(base.config.get_text_config(), "use_cache", False)
+    return {"use_cache": False} if "use_cache" in parameters or (passes_on and has_cache) else {}

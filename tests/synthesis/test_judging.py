@@ -7,7 +7,7 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hf_optim import SourceModel
-from hf_optim.synthesis import _work, judge_responses
+from hf_optim.synthesis import _rewards, _work, judge_responses
 from hf_optim.synthesis._answers import NO_ANSWER, NO_REFERENCE, RIGHT, WRONG, verdict
 from tests import tiny
 
@@ -85,6 +85,25 @@ def test_a_reward_model_scores_each_conversation_as_it_would_alone(tmp_path, lab
     judged = judge_responses(rows, tmp_path / "judge", batch_size=3)
     assert list(judged["reward"]) == pytest.approx((logits[:, -1] - (labels - 1) * logits[:, 0]).tolist(), abs=1e-5)
     assert "correct" not in judged.column_names
+
+
+@pytest.mark.parametrize(("most", "rows_in_batches"), [(16384, [2, 8]), (100, [1, 4, 4, 1])])
+def test_a_reward_model_fills_a_token_budget_and_keeps_no_cache(monkeypatch, most, rows_in_batches):
+    monkeypatch.setattr(_rewards, "_MOST_TOKENS", most)
+    model, tokenizer = reward_model("llama", num_labels=1, pad_token_id=301), tiny.tokenizer(template=None)
+    texts = ["#" * size for size in (*range(19, 24), 199, *range(20, 24))]
+    rows = [{"prompt": "$%"[index > 5], "completion": text} for index, text in enumerate(texts)]
+    expected = [model(**tokenizer(r["prompt"] + r["completion"], return_tensors="pt")).logits.item() for r in rows]
+    batches = []
+
+    def note(module, args, output):
+        assert list(output) == ["logits"] and not torch.backends.cuda.cudnn_sdp_enabled()
+        batches.append(len(output.logits))
+
+    model.register_forward_hook(note)
+    judged = judge_responses(rows, SourceModel(model, processing_class=tokenizer), batch_size=2)
+    assert list(judged["reward"]) == pytest.approx(expected, abs=1e-5)
+    assert batches == rows_in_batches and model.config.use_cache and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_an_encoder_reads_a_pair_is_cached_and_counts_what_it_cuts(warned):

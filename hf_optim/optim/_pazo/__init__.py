@@ -26,6 +26,7 @@ from hf_optim.optim._pazo.preconditioners import (
 from hf_optim.optim._pazo.probes import probing, probing_shards
 from hf_optim.optim._precision import HALF, flattened, without_autocast
 from hf_optim.optim._state import BaseOptimizer, Slot
+from hf_optim.utils.attention import without_cudnn_attention
 
 Closure = Callable[[], Tensor | float]
 
@@ -155,7 +156,8 @@ class PaZO(BaseOptimizer):
         for number, shift in enumerate(shifts, 1):
             devices = [] if device.type == "cpu" else [device]
             same_dropout = torch.random.fork_rng(devices, number < len(shifts), device_type=device.type)
-            with same_dropout, probing(shift) if model is None else probing_shards(model, shift):
+            shifted = probing(shift) if model is None else probing_shards(model, shift)
+            with same_dropout, shifted, without_cudnn_attention():
                 losses.append(self._as_loss(closure()))
         stacked = torch.stack(losses)
         step.losses = stacked if step.losses is None else step.losses + stacked

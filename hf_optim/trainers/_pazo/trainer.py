@@ -21,6 +21,7 @@ from hf_optim.trainers._pazo.mixin import PaZOMixin
 from hf_optim.trainers._pazo.text_tasks import NO_LABEL, MaskedChoices, TextTask, task_for
 from hf_optim.trainers._recording import TrainerRecording
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs
+from hf_optim.utils.attention import without_cudnn_attention
 
 
 class PaZOTrainer(TrainerRecording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
@@ -173,6 +174,7 @@ class PaZOTrainer(TrainerRecording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
             loss = loss / count
         return (loss, log_probs) if return_outputs else loss
 
+    @without_cudnn_attention()
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> Any:
