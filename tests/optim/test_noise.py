@@ -135,13 +135,13 @@ def through_every_entry(dtype, device):
 @DTYPES
 @pytest.mark.filterwarnings("error:PaZO")
 def test_the_triton_kernel_gives_the_bits_of_the_plain_operations(dtype, monkeypatch):
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    if not pytest.importorskip("triton").knobs.runtime.interpret:
+        pytest.skip("with a GPU, test_gpu_serving.py runs the kernel itself")
     from hf_optim.optim._pazo import noise_triton
 
     monkeypatch.setattr(_noise, "_cpu_kernels", lambda: None)
     expected, expected_with_roots = through_every_entry(dtype, CPU)
     as_on_a_gpu(monkeypatch)
-    monkeypatch.setattr(noise_triton, "_shift", interpreter.InterpretedFunction(noise_triton._shift.fn))
     found, with_roots = through_every_entry(dtype, CPU)
     assert _noise._triton_kernels(CPU) is noise_triton
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
