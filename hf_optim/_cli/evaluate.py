@@ -166,7 +166,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", type=Path, help="a JSON file for the results")
     add("--no_card", action="store_true", help="write nothing into the model's folder")
     add("--batch_size", type=int, default=BATCH_SIZE, help="for generating, and for tasks")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="by default each checkpoint's own")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="by default the models' own, or float32 if they differ",
+    )
     add("--trust_remote_code", action="store_true", help="run the code that comes with the models")
     add("--cache_dir", help="for scores and samples")
     add_data_flags(parser, split="test")

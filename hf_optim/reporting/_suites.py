@@ -15,7 +15,8 @@ from hf_optim.reporting._estimates import Observed, change, preferences
 from hf_optim.reporting._results import Result
 from hf_optim.scoring._encoding import Example, template_kwargs_of
 from hf_optim.scoring._fingerprint import digest_rows
-from hf_optim.scoring._sources import Source
+from hf_optim.scoring._sources import Source, SourceModel
+from hf_optim.scoring.dtypes import Dtypes, dtype_name
 from hf_optim.synthesis._columns import check_text, shaped_like
 from hf_optim.synthesis._judging import MATH, Judge, run_judge
 from hf_optim.synthesis._sampling import BATCH_SIZE, Sampler
@@ -148,7 +149,28 @@ class Answers(_RowSuite):
         return {**asdict(self.sampling), "num_responses": self.num_responses, **self.prompting}
 
 
+def in_one_dtype(*models: Source) -> list[Source]:
+    """The models, all in float32 if their dtypes differ: rounding alone changes scores as much as a gentle training."""
+    if len({_loading_dtype(model) for model in models}) == 1:
+        return list(models)
+    return [model if _loading_dtype(model) == "float32" else _in_float32(model) for model in models]
+
+
+def _loading_dtype(model: Source) -> str:
+    checkpoint = model.checkpoint
+    named = checkpoint._init_kwargs.get("dtype") or "auto"
+    return dtype_name(checkpoint.config.dtype or Dtypes.of_checkpoint(checkpoint).main if named == "auto" else named)
+
+
+def _in_float32(model: Source) -> Source:
+    options = {**model.checkpoint._init_kwargs, "dtype": "float32"}
+    tokenizing = {"processing_class": model.tokenizer, "chat_template_kwargs": model.template_kwargs}
+    return Source(SourceModel(model.origin, model_init_kwargs=options, **tokenizing), model.name)
+
+
 def measure(suites: Sequence[Suite], before: Source | None, after: Source, place: Workplace) -> list[Result]:
+    if before is not None:
+        before, after = in_one_dtype(before, after)
     for suite in suites:
         for model in filter(None, (before, after)):
             suite.check(model)

@@ -1,6 +1,7 @@
 """The weighted average of two models of one architecture."""
 
 import copy
+import json
 import os
 import shutil
 from pathlib import Path
@@ -16,9 +17,20 @@ from transformers import PreTrainedModel
 
 from hf_optim._files import atomic_path
 from hf_optim._logging import get_logger
-from hf_optim._options import SHARE
+from hf_optim._options import SHARE, one_of, optional
 from hf_optim.scoring._architecture import base_model
 from hf_optim.scoring._checkpoints import Checkpoint
+from hf_optim.scoring.dtypes import (
+    DTYPES,
+    ENOUGH_KEPT,
+    Dtypes,
+    Sample,
+    dtype_name,
+    is_half,
+    rounding_sums,
+    set_config_dtype,
+    share_kept,
+)
 from hf_optim.synthesis._weights import (
     INDEX_NAME,
     SINGLE_NAME,
@@ -39,17 +51,21 @@ _LISTED = 8
 _BEHAVIOUR = ("rope_parameters", "num_attention_heads", "hidden_act", "sliding_window")
 
 
-def merge_models(long: nn.Module | Name, short: nn.Module | Name, *, weight: float = 0.8) -> PreTrainedModel:
+def merge_models(
+    long: nn.Module | Name, short: nn.Module | Name, *, weight: float = 0.8, dtype: str | None = None
+) -> PreTrainedModel:
     """A new model with the tensors `weight · long + (1 − weight) · short`. The inputs are untouched.
 
-    Sums are taken in float32. The dtype, the config and integer buffers are `long`'s, and tied tensors stay tied.
+    Sums are taken in float32. The config and integer buffers are `long`'s, and tied tensors stay tied.
 
     Args:
         long: A model, a Hub id or a folder.
         short: The same, or a LoRA adapter: a `PeftModel`, or its Hub id or folder.
         weight: The share of `long`, from 0 to 1.
+        dtype: `"float32"`, `"bfloat16"` or `"float16"`. By default `long`'s, or float32 where rounding to that would
+            erase most of what `short` adds.
     """
-    SHARE.check("weight", weight)
+    _check_options(weight, dtype)
     # Both are loaded, since some architectures name their tensors differently on disk.
     other = loaded_weights(short if isinstance(short, nn.Module) else _load(short, "short"))
     if isinstance(long, nn.Module):
@@ -61,12 +77,22 @@ def merge_models(long: nn.Module | Name, short: nn.Module | Name, *, weight: flo
     else:
         merged = _load(long, "long").requires_grad_(True)
         _check_compatible(loaded_weights(merged), other)
-    for key, read in loaded_weights(merged).readers.items():
-        _blend_into(read(), other.readers[key](), weight)
+    own = loaded_weights(merged)
+    tensors = merged.state_dict(keep_vars=True)
+    main = Dtypes.of_tensors(tensors).main
+    target = _merged_dtype(own, other, weight, main, dtype)
+    for tensor, name in {tensor: name for name, tensor in tensors.items()}.items():  # a tied one once
+        if (key := own.key(name)) in own.readers:
+            tensor.data = _blend(tensor.detach(), other.readers[key](), weight, _dtype_for(tensor, main, target))
+    for config in (merged.config, *(getattr(merged.config, name) for name in merged.config.sub_configs)):
+        if config is not None:
+            config.dtype = target
     return merged
 
 
-def merge_checkpoints(long: Name, short: Name, output_dir: Name, *, weight: float = 0.8, progress: bool = True) -> Path:
+def merge_checkpoints(
+    long: Name, short: Name, output_dir: Name, *, weight: float = 0.8, dtype: str | None = None, progress: bool = True
+) -> Path:
     """`merge_models` from disk to disk, in the memory of one shard and one tensor.
 
     Args:
@@ -74,32 +100,76 @@ def merge_checkpoints(long: Name, short: Name, output_dir: Name, *, weight: floa
         short: The same, or those of a LoRA adapter.
         output_dir: A new or empty folder. It gets `long`'s shards, config and tokenizer, and appears once complete.
         weight: The share of `long`, from 0 to 1.
+        dtype: As in `merge_models`.
         progress: Draw a bar.
 
     Returns:
         `output_dir`, as a path.
     """
-    SHARE.check("weight", weight)
+    _check_options(weight, dtype)
     folder = Path(output_dir)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ValueError(f"{folder} is not empty. Choose another `output_dir`, or empty it.")
-    write_merge(_checkpoint(long, "long"), _checkpoint(short, "short"), folder, weight, progress)
+    write_merge(_checkpoint(long, "long"), _checkpoint(short, "short"), folder, weight, progress, dtype)
     return folder
 
 
-def write_merge(first: Checkpoint, second: Checkpoint, folder: Path, weight: float, progress: bool = True) -> None:
+def write_merge(
+    first: Checkpoint, second: Checkpoint, folder: Path, weight: float, progress: bool = True, dtype: str | None = None
+) -> None:
     own, other = stored_weights(first), stored_weights(second)
     _check_compatible(own, other)
     tokenizer = _common_tokenizer(first, second)
+    main = Dtypes.of_checkpoint(first).main
+    target = _merged_dtype(own, other, weight, main, dtype)
     with atomic_path(folder.resolve()) as scratch:
         scratch.mkdir()
+        size = 0
         for shard in tqdm(shards := shards_of(first), "Merging", unit="shard", delay=1, disable=not progress):
-            _merge_shard(shard, own, other, weight, scratch / shard.name)
+            size += _merge_shard(shard, own, other, weight, main, target, scratch / shard.name)
         for name in ("config.json", "generation_config.json", *[INDEX_NAME] * (shards[0].name != SINGLE_NAME)):
             if file := first.file(name):
                 shutil.copyfile(file, scratch / name)
+        if target != main:
+            set_config_dtype(scratch / "config.json", target)
+            _set_total_size(scratch / INDEX_NAME, size)
         if tokenizer is not None:
             tokenizer.save_pretrained(scratch)
+
+
+def _set_total_size(index: Path, size: int) -> None:
+    if index.exists():
+        content = json.loads(index.read_text())
+        content.setdefault("metadata", {})["total_size"] = size
+        index.write_text(json.dumps(content, indent=2))
+
+
+def _check_options(weight: float, dtype: str | None) -> None:
+    SHARE.check("weight", weight)
+    optional(one_of(*DTYPES)).check("dtype", dtype)
+
+
+def _merged_dtype(long: Weights, short: Weights, weight: float, own: torch.dtype, named: str | None) -> torch.dtype:
+    if named is not None or not is_half(own):
+        return own if named is None else DTYPES[named]
+
+    def samples(key: str) -> tuple[Sample, Sample]:
+        ours, theirs = (Sample.of(weights.readers[key]()) for weights in (long, short))
+        return ours, Sample(torch.lerp(theirs.values, ours.values, weight), ours.size)
+
+    floats = (key for key, read in long.readers.items() if read().is_floating_point())
+    if (kept := share_kept(rounding_sums(map(samples, floats), own))) >= ENOUGH_KEPT:
+        return own
+    logger.warning(
+        "Rounding to %s keeps only %.0f%% of what the short model adds, so the merge is in float32.",
+        *(dtype_name(own), 100 * kept),
+    )
+    return torch.float32
+
+
+def _dtype_for(tensor: Tensor, main: torch.dtype, target: torch.dtype) -> torch.dtype:
+    """Integers stay, and so does what the model keeps in a wider dtype than its other weights."""
+    return target if tensor.is_floating_point() and tensor.itemsize <= main.itemsize else tensor.dtype
 
 
 def _common_tokenizer(long: Checkpoint, short: Checkpoint) -> Any:
@@ -146,24 +216,31 @@ def _plain_copy(long: nn.Module, short: Any) -> Any:
     return merged
 
 
-def _merge_shard(shard: Path, own: Weights, other: Weights, weight: float, destination: Path) -> None:
+def _merge_shard(
+    shard: Path, own: Weights, other: Weights, weight: float, main: torch.dtype, target: torch.dtype, destination: Path
+) -> int:
+    """Returns the bytes of its tensors."""
     with safe_open(shard, "pt") as stored:
         names = list(stored.keys())
     merged = {}
     for name in names:
-        merged[name] = read_tensor(shard, name).clone()
+        tensor = merged[name] = read_tensor(shard, name).clone()
         if (key := own.key(name)) in own.readers:
-            _blend_into(merged[name], other.readers[key](), weight)
+            merged[name] = _blend(tensor, other.readers[key](), weight, _dtype_for(tensor, main, target))
     save_file(merged, destination, metadata={"format": "pt"})
+    return sum(tensor.nbytes for tensor in merged.values())
 
 
-def _blend_into(long: Tensor, short: Tensor, weight: float) -> None:
+def _blend(long: Tensor, short: Tensor, weight: float, dtype: torch.dtype) -> Tensor:
+    """The average in `dtype`. It overwrites `long`, if that has this dtype."""
     if not long.is_floating_point():
-        return
-    dtype = torch.promote_types(long.dtype, torch.float32)
+        return long
+    blend = long if dtype == long.dtype else torch.empty_like(long, dtype=dtype)
+    wide = torch.promote_types(long.dtype, torch.float32)
     rows = max(_CHUNK * len(torch.atleast_1d(long)) // max(long.numel(), 1), 1)
-    for ours, theirs in zip(*(torch.atleast_1d(tensor).split(rows) for tensor in (long, short)), strict=True):
-        ours.copy_(torch.lerp(theirs.to(ours.device, dtype), ours.to(dtype), weight))
+    for part, ours, theirs in zip(*(torch.atleast_1d(t).split(rows) for t in (blend, long, short)), strict=True):
+        part.copy_(torch.lerp(theirs.to(ours.device, wide), ours.to(wide), weight))
+    return blend
 
 
 def _check_compatible(long: Weights, short: Weights) -> None:

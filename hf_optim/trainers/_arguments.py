@@ -11,10 +11,12 @@ import torch
 from transformers import TrainingArguments
 
 from hf_optim._fields import option
+from hf_optim._options import one_of, optional
 from hf_optim._secrets import guarded, redacted
 from hf_optim.optim._names import check_options, gradient_optimizers, optimizer_class
 from hf_optim.scoring._architecture import name_of
 from hf_optim.scoring._checkpoints import has_fast_bfloat16
+from hf_optim.scoring.dtypes import DTYPES
 from hf_optim.trainers._sharding import asks_for, check_back_end
 
 # A real base would put its defaults before those of the parent config.
@@ -24,11 +26,18 @@ else:
     _Parent = object
 
 
+@dataclass
 class CheckedArguments(_Parent):
     """Sound defaults for device and precision, no token in any file, and no option that is silently ignored."""
 
     # Options that must keep their default, and why.
     _unsupported: ClassVar[dict[str, str]] = {"parallelism_config": "only DDP, FSDP2 and DeepSpeed ZeRO are supported"}
+
+    export_dtype: str | None = option(
+        None,
+        f"The saved model's: {', '.join(DTYPES)}. By default that of the model that came in, or float32 where "
+        "rounding would erase most of what was learnt.",
+    )
 
     def __post_init__(self) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -61,6 +70,7 @@ class CheckedArguments(_Parent):
     def _check(self) -> None:
         """Refuse what the trainer would not honour. Trainers call this again, as fields may be set later."""
         refuse_options(self, {name: reason for name, reason in self._unsupported.items() if self._is_set(name)})
+        optional(one_of(*DTYPES)).check("export_dtype", self.export_dtype)
         check_back_end(self)
 
 

@@ -10,12 +10,14 @@ from typing import Any, ClassVar
 
 from transformers import SchedulerType, Trainer
 from transformers.trainer import OPTIMIZER_NAME
+from transformers.utils import CONFIG_NAME
 
 from hf_optim._logging import get_logger
 from hf_optim.reporting._card import write_card
 from hf_optim.reporting._plot import PICTURE_NAME, draw_runs, has_curves
 from hf_optim.reporting._record import RunRecord, last_complete_checkpoint
 from hf_optim.scoring._architecture import base_model, is_transformers_model, name_of
+from hf_optim.scoring.dtypes import dtype_name, set_config_dtype
 from hf_optim.trainers._checkpointing import Checkpointing
 from hf_optim.trainers._optimizers import (
     FlushAtLastStep,
@@ -29,6 +31,7 @@ from hf_optim.trainers._optimizers import (
 from hf_optim.trainers._pushing import at_hub, is_hub_fault, upload
 from hf_optim.trainers._rank_state import PATTERN
 from hf_optim.trainers._sharding import Sharding
+from hf_optim.trainers.export import Export, Plan, dtype_of
 
 logger = get_logger(__name__)
 
@@ -50,7 +53,10 @@ class Recording(Checkpointing, Sharding):
         self._origin: dict[str, Any] = {}  # what a recipe did before this trainer
         self._saves_curves = False
         self._has_configured_schedule = False
+        self._export = Export(args[0] if args else kwargs.get("model"))
+        self._export_plan: Plan | None = None  # of the latest save, unless that was a checkpoint
         super().__init__(*args, **kwargs)
+        self._export.start(self.model, self.args)
         self.add_callback(FlushAtLastStep)
         # Noted now, as a recipe may replace the model with its merged form.
         self._adapter = getattr(self.model, "active_peft_config", None)
@@ -88,7 +94,7 @@ class Recording(Checkpointing, Sharding):
         if resume_from_checkpoint:
             resume_from_checkpoint = os.fspath(resume_from_checkpoint)
             self._check_resumable(Path(resume_from_checkpoint))
-        self._best_step = None
+        self._best_step = self._export_plan = None
         output = super().train(resume_from_checkpoint, *args, **kwargs)
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
             self._best_step = self.state.best_global_step
@@ -142,13 +148,22 @@ class Recording(Checkpointing, Sharding):
             logs.update(optimizer_metrics(self.optimizer))
         super().log(logs, start_time)
 
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self._export_plan is not None and self.args.should_save:
+            state_dict = self._export.convert(self.model, state_dict, self._export_plan)
+        super()._save(output_dir, state_dict)
+
     def _save_beside(self, scratch: Path, folder: Path) -> None:
+        if self._export_plan is not None and is_transformers_model(self.model) and (scratch / CONFIG_NAME).exists():
+            set_config_dtype(scratch / CONFIG_NAME, self._export_plan.dtype)  # Transformers wrote the live model's
         self._record().save(scratch)
         if self._saves_curves:
             self._save_curves(scratch, folder)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        self._saves_curves = output_dir is None or not _internal_call  # not for a checkpoint
+        """As in `Trainer`, in the dtype that `export_dtype` describes. The model itself stays as it is."""
+        self._saves_curves = is_export = output_dir is None or not _internal_call  # not a checkpoint
+        self._export_plan = self._export.plan(self.model) if is_export else None
         super().save_model(output_dir and os.fspath(output_dir), _internal_call)
         if self.args.should_save:  # last, as PEFT writes a card of its own
             self._write_card(Path(output_dir or self.args.output_dir), self._record())
@@ -207,7 +222,7 @@ class Recording(Checkpointing, Sharding):
             (folder / PICTURE_NAME).unlink(missing_ok=True)  # an earlier run's
 
     def _record(self) -> RunRecord:
-        args, weights = self.args, (weight for weight in self.model.parameters() if weight.is_floating_point())
+        args, plan = self.args, self._export_plan or Plan(dtype_of(self.model), {})
         adapter, quantization = self._adapter, self._quantization
         return RunRecord(
             method=self._method,
@@ -221,11 +236,11 @@ class Recording(Checkpointing, Sharding):
             optimizer=optimizer_name(self.optimizer),
             optimizer_options=optimizer_options(self.optimizer),
             scheduler=self._scheduler_name(),
-            dtype=str(next(weights).dtype).removeprefix("torch."),
+            dtype=dtype_name(plan.dtype),
             args=args.to_dict(),
             adapter=adapter and adapter.to_dict(),
             quantization=quantization and quantization.to_dict(),
-            details=self._method_details() | self._origin,
+            details=self._method_details() | self._origin | plan.details,
             run_key=self._run_key,
             results={prefix: result for prefix, result in self._results if result["step"] <= self._weights_step},
         )

@@ -134,3 +134,17 @@ def test_other_vocabularies_are_refused_and_strangers_get_a_warning(saved, tmp_p
     assert warned("no common ancestor")
     with pytest.raises(ValueError, match="weight"):
         merge_models(*relatives(), weight=1.5)
+
+
+@pytest.mark.parametrize(("named", "dtype"), [(None, torch.float32), ("float16", torch.float16)])
+def test_a_merge_that_bf16_would_round_away_is_in_float32_unless_a_dtype_is_named(tmp_path, warned, named, dtype):
+    long, short = relatives("qwen2", torch.bfloat16)
+    for ours, theirs in zip(long.parameters(), short.parameters(), strict=True):
+        theirs.data = torch.nextafter(ours.data, torch.full_like(ours, 9))  # a fifth of this step rounds to nothing
+    long.save_pretrained(tmp_path / "long", max_shard_size="20KB")
+    short.save_pretrained(tmp_path / "short")
+    folder = merge_checkpoints(tmp_path / "long", tmp_path / "short", tmp_path / "merged", dtype=named)
+    for merged in (AutoModelForCausalLM.from_pretrained(folder), merge_models(long, short, dtype=named)):
+        assert merged.config.dtype == dtype
+        assert_blend(merged, copy.deepcopy(long).to(dtype).state_dict(), short.state_dict())
+    assert len(warned("keeps only 0%")) == (0 if named else 2)

@@ -1,7 +1,5 @@
 """bf16 weights learn at the papers' tiny rates, in each trainer and with any optimizer."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -14,6 +12,7 @@ from tests import tiny
 from tests.processes import launch_two_ranks
 from tests.trainers import small_updates_ranks
 from tests.trainers.conftest import builder
+from tests.trainers.test_export import stated
 
 BF16 = {"model_init_kwargs": {"dtype": "bfloat16"}}
 RESUMABLE = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "learning_rate": 1e-4}
@@ -89,8 +88,10 @@ def test_a_checkpoint_of_the_plain_optimizer_resumes(pro, optim, tmp_path, monke
     assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {4}
 
 
-def test_two_ranks_stay_identical_and_resume_exactly(saved, tmp_path):
-    launch_two_ranks(small_updates_ranks.__name__, tmp_path, Path(saved["pivot"]))
+def test_two_ranks_stay_identical_resume_exactly_and_export_from_shards(tmp_path):
+    half = tiny.save(tmp_path / "half", "qwen2", tiny.tokenizer(), dtype=torch.bfloat16)
+    launch_two_ranks(small_updates_ranks.__name__, tmp_path, half)
+    assert [stated(tmp_path / name / "out") for name in ("large", "tiny")] == ["bfloat16", "float32"]
     first, second = (torch.load(tmp_path / f"rank_{rank}.pt") for rank in (0, 1))
     assert_close(first, second, rtol=0, atol=0)
     assert len(first) == 4

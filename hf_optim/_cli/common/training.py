@@ -17,8 +17,9 @@ from hf_optim._cli.common.progress import show_briefly
 from hf_optim._cli.common.resuming import checkpoint_to_resume, run_key
 from hf_optim._shards import is_sharded
 from hf_optim.reporting._plot import History
-from hf_optim.scoring._architecture import base_model
+from hf_optim.scoring._architecture import base_model, name_of
 from hf_optim.scoring._sharding import loading_whole
+from hf_optim.scoring.dtypes import is_half
 from hf_optim.trainers._recording import Recording
 
 
@@ -72,39 +73,66 @@ def train_and_save(trainer: Recording, recipe: DataArguments) -> dict[str, Any]:
         masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
     trainer._dataset_name = " + ".join(part.path for part in recipe.datasets) or recipe.dataset_name
+    trainer._export.start(trainer.model, args, name_of(trainer.model))  # some recipes load the model themselves
     trainer._run_key = run_key(trainer)
     if checkpoint := checkpoint_to_resume(args, trainer._run_key):
         trainer.accelerator.print(f"Going on from {checkpoint}. `--resume_from_checkpoint false` starts afresh.")
     args.eval_on_start &= trainer.eval_dataset is not None  # a demo's file may set it; the summary says what is lacking
     show_briefly(trainer)
     result = trainer.train(resume_from_checkpoint=checkpoint)
-    metrics = {} if trainer.eval_dataset is None else trainer.evaluate()
+    merges = isinstance(recipe, RecipeArguments) and recipe.merge_adapter
+    if not merges:  # "after" is measured on the values that are saved, in the arithmetic of "before"
+        trainer._export.round(trainer.model, trainer._export.plan(trainer.model))
+    metrics = _evaluate(trainer)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry] or [result.training_loss]
     if not math.isfinite(losses[-1]) and not math.isfinite(metrics.get("eval_loss", math.nan)):
         raise FloatingPointError("Training ended with a loss that is not finite, so nothing is saved. Lower the rate.")
-    if isinstance(recipe, RecipeArguments) and recipe.merge_adapter:
-        _save_merged(trainer)
-    else:
-        trainer.save_model()  # which pushes, if asked to
+    if merges:
+        return _save_merged(trainer) or metrics
+    trainer.save_model()  # which pushes, if asked to
     return metrics
 
 
-def _save_merged(trainer: Recording) -> None:
-    """Keep the adapter in `adapter/`, and have the trainer save the merged model."""
-    folder = Path(trainer.args.output_dir, "adapter")
+def _evaluate(trainer: Recording) -> dict[str, Any]:
+    return {} if trainer.eval_dataset is None else trainer.evaluate()
+
+
+def _save_merged(trainer: Recording) -> dict[str, Any]:
+    """Keep the adapter in `adapter/`, and save the merged model. Returns its metrics, if rounding has changed them."""
+    folder, model, metrics = Path(trainer.args.output_dir, "adapter"), trainer.model, {}
     trainer.save_model(str(folder), _internal_call=True)
-    if not trainer.args.should_save:
-        return
-    model, base = trainer.model, base_model(trainer.model)
     # Merging into 4 or 8 bits would round most of the adapter away.
-    if getattr(base, "is_quantized", False) or is_sharded(model) or trainer.is_deepspeed_enabled:
-        options = {**trainer.args.model_init_kwargs, "trust_remote_code": trainer.args.trust_remote_code}
-        options.pop("quantization_config", None)
-        model_class = next(kind for kind in type(base).__mro__ if not issubclass(kind, FSDPModule))
-        with loading_whole():
-            model = PeftModel.from_pretrained(model_class.from_pretrained(base.name_or_path, **options), folder)  # type: ignore[attr-defined]
-    trainer.model, trainer.is_deepspeed_enabled = model.merge_and_unload(), False
+    reloads = getattr(base_model(model), "is_quantized", False) or is_sharded(model) or trainer.is_deepspeed_enabled
+    if reloads and not trainer.args.should_save:
+        return metrics
+    if reloads:
+        model = PeftModel.from_pretrained(_reloaded_base(trainer), folder, torch_device="cpu")
+    plan = trainer._export.plan_merge(model, is_measured=not reloads)
+    merges_early = is_half(plan.dtype) and not reloads  # to evaluate what rounding leaves of the adapter
+    if merges_early:
+        model.merge_adapter()
+        trainer._export.round(model, plan)
+        metrics = _evaluate(trainer)
+    if not trainer.args.should_save:
+        return metrics
+    if not is_half(plan.dtype) and is_half(base_model(model).dtype):  # the device may not hold twice the weights
+        model.to("cpu", plan.dtype).load_adapter(folder, model.active_adapter, torch_device="cpu")
+    trainer.model = model.unload() if merges_early else model.merge_and_unload()
+    trainer.is_deepspeed_enabled = False
     trainer.save_model()
+    return metrics
+
+
+def _reloaded_base(trainer: Recording) -> Any:
+    """Whole and unquantised, on the CPU, and in half precision if it was trained or stored so."""
+    base = base_model(trainer.model)
+    options = {**trainer.args.model_init_kwargs, "trust_remote_code": trainer.args.trust_remote_code}
+    options.pop("quantization_config", None)
+    if options.get("dtype") in (None, "float32"):
+        options["dtype"] = "auto"
+    model_class = next(kind for kind in type(base).__mro__ if not issubclass(kind, FSDPModule))
+    with loading_whole():
+        return model_class.from_pretrained(base.name_or_path, **options)  # type: ignore[attr-defined]
 
 
 def _summary(metrics: dict[str, Any], history: History) -> str:
