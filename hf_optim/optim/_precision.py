@@ -120,13 +120,13 @@ def norm(tensor: Tensor) -> Tensor:
 
 def whole_norms(parts: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """The L2 norms of tensors that are split as `weights` are, from this rank's `parts`, in one exchange."""
-    norms = torch.stack([norm(part).to(parts[0].device) for part in parts])
+    norms = [norm(part).to(parts[0].device) for part in parts]
     groups = [group_of(weight) for weight in weights]
     for group in dict.fromkeys(filter(None, groups)):
-        squares = norms.square()
+        # Only the group's own entries: an unsharded weight may have a gradient on some ranks alone.
+        members = [index for index, other in enumerate(groups) if other is group]
+        squares = torch.stack([norms[index] for index in members]).square_()
         dist.all_reduce(squares, group=group)
-        roots = squares.sqrt_()
-        if any(other is not group for other in groups):
-            roots = torch.stack([(roots if other is group else norms)[n] for n, other in enumerate(groups)])
-        norms = roots
-    return norms
+        for index, root in zip(members, squares.sqrt_(), strict=True):
+            norms[index] = root
+    return torch.stack(norms)

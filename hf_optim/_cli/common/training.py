@@ -99,7 +99,8 @@ def _evaluate(trainer: Recording) -> dict[str, Any]:
 
 def _save_merged(trainer: Recording) -> dict[str, Any]:
     """Keep the adapter in `adapter/`, and save the merged model. Returns its metrics, if rounding has changed them."""
-    folder, model, metrics = Path(trainer.args.output_dir, "adapter"), trainer.model, {}
+    folder, model = Path(trainer.args.output_dir, "adapter"), trainer.model
+    metrics: dict[str, Any] = {}
     trainer.save_model(str(folder), _internal_call=True)
     # Merging into 4 or 8 bits would round most of the adapter away.
     reloads = getattr(base_model(model), "is_quantized", False) or is_sharded(model) or trainer.is_deepspeed_enabled
