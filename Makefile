@@ -25,7 +25,7 @@ docs: $(READY)
 
 # With the environment's own Python, whose torch matches its driver.
 gpu:
-	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) -m pytest -o addopts= -q -rs tests/test_gpu.py
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) -m pytest -o addopts= -q -rfEs tests/test_gpu*.py
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 lint: $(READY)

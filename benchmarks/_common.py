@@ -61,13 +61,13 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
 
 
-def time_steps(trainer: Any) -> dict[str, Any]:
-    """Train, and time every step but the first, which allocates the optimizer's state."""
+def time_steps(trainer: Any, warm_ups: int = 1) -> dict[str, Any]:
+    """Train, and time every step but the first few, which allocate the optimizer's state and compile kernels."""
     timer = StepTimer()
     trainer.add_callback(timer)
     trainer.train()
     return {
-        "seconds_per_step": (timer.ends[-1] - timer.ends[0]) / (len(timer.ends) - 1),
+        "seconds_per_step": (timer.ends[-1] - timer.ends[warm_ups - 1]) / (len(timer.ends) - warm_ups),
         "peak_gib": peak_gib(),
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
     }

@@ -1,5 +1,6 @@
-"""Every speed comparison in bf16 on one GPU, with a random Llama of 1.1B parameters and no download.
+"""Every speed comparison in bf16 on one GPU, with random weights and no download.
 
+Preference training runs on the shapes of real models, and the other comparisons on a Llama of 1.1B parameters.
 `--tiny` rehearses the script on any device. A peer that is not installed is left out, and named.
 """
 
@@ -18,17 +19,17 @@ from typing import Any
 
 import torch
 from _common import QUIET, Results, print_table, time_steps
+from _gpu_preference import compare_with_trl
 from _language import DEVICE
 from _mezo import mezo_step
 from _shapes import median_seconds, seconds, word_tokenizer
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, PrinterCallback
-from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
+from trl import KTOConfig, KTOTrainer
 
-from hf_optim import ALTO, MSAM, SADL, SARA, InfiFPOConfig, InfiFPOTrainer, PaZO, PROConfig, PROTrainer, SourceModel
+from hf_optim import ALTO, MSAM, SADL, SARA, PaZO, PROConfig, PROTrainer
 from hf_optim.synthesis._decoding import Draft, generate
 from hf_optim.synthesis._tokens import Sampling
-from hf_optim.trainers._upstream import CHECKPOINTING
 
 FULL = {
     "vocab_size": 32000,
@@ -38,6 +39,8 @@ FULL = {
     "num_attention_heads": 32,
 }
 TINY = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
+# The last one lets Liger patch Transformers for the rest of the process.
+COMPARISONS = ["thumbs", "sampling", "forward_only", "optimizers", "low_rank", "pairs"]
 Times = dict[str, float]
 
 
@@ -64,7 +67,7 @@ class Bench:
 
         return Dataset.from_list([{name: text() for name in ("prompt", *columns)} for _ in range(6 * self.batch)])
 
-    def step_of(self, trainer_class: Any, config: Any, rows: Dataset, **arguments: Any) -> float:
+    def step_of(self, trainer_class: Any, config: Any, rows: Dataset) -> float:
         with tempfile.TemporaryDirectory() as folder:
             model, is_ours = self.model(), config.__module__.startswith("hf_optim")
             settings: dict[str, Any] = {
@@ -74,21 +77,14 @@ class Bench:
                 "max_length": None,
             }
             settings |= {
-                CHECKPOINTING: False,
+                "activation_checkpointing": False,
                 "precompute_ref_log_probs": True,
                 **({"cache_dir": folder} if is_ours else {}),
             }
-            if trainer_class is InfiFPOTrainer:
-                arguments["source_models"] = [SourceModel(model, processing_class=self.tokenizer)]
             args = config(f"{folder}/out", **QUIET, **settings)
-            trainer = trainer_class(model, args=args, train_dataset=rows, processing_class=self.tokenizer, **arguments)
+            trainer = trainer_class(model, args=args, train_dataset=rows, processing_class=self.tokenizer)
             trainer.remove_callback(PrinterCallback)
             return time_steps(trainer)["seconds_per_step"]
-
-    def pairs(self) -> Times:
-        rows = self.rows("chosen", "rejected")
-        peer = self.step_of(DPOTrainer, DPOConfig, rows)
-        return {"TRL's DPO, precomputed": peer, "InfiFPO": self.step_of(InfiFPOTrainer, InfiFPOConfig, rows)}
 
     def thumbs(self) -> Times:
         rows = self.rows("completion").add_column("label", [True, False] * 3 * self.batch)
@@ -180,20 +176,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=COMPARISONS)
     options = parser.parse_args()
     if DEVICE == "cpu" and not options.tiny:
         sys.exit("error: there is no CUDA device. `--tiny` rehearses the script without one.")
     bench, rows = Bench(options.tiny), []
     results = Results(options.output / f"gpu{'_tiny' * options.tiny}.json", bench.shape)
-    for comparison in (bench.pairs, bench.thumbs, bench.sampling, bench.forward_only, bench.optimizers, bench.low_rank):
-        times = results.get(comparison.__name__, comparison)
-        rows += [
-            [comparison.__name__, name, f"{t:.4f}", f"{next(iter(times.values())) / t:.2f}"]
-            for name, t in times.items()
-        ]
+    for comparison in (name for name in COMPARISONS[:-1] if name in options.only):
+        times = results.get(comparison, getattr(bench, comparison))
+        rows += [[comparison, name, f"{t:.4f}", f"{next(iter(times.values())) / t:.2f}"] for name, t in times.items()]
         gc.collect()
         torch.cuda.empty_cache()
     print_table(["Comparison", "Contender", "Seconds", "Speed, relative to the first"], rows)
+    if "pairs" in options.only:
+        compare_with_trl(results, options.tiny)
 
 
 if __name__ == "__main__":

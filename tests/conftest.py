@@ -28,6 +28,9 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture
 def warned(caplog):
     """A function that lists the package's warnings that contain some text."""
+    from hf_optim.scoring._engine import _warn_once
+
+    _warn_once.cache_clear()
     caplog.set_level(logging.WARNING)
     return lambda text="": [
         record.getMessage()

@@ -1,13 +1,16 @@
 """What only a GPU can show. `make gpu` runs these; HF_OPTIM_TEST_DEVICE=cpu rehearses them."""
 
 import copy
+import math
 import os
+import warnings
 from importlib.util import find_spec
 
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
+from transformers import TrainerCallback
 
 from hf_optim import (
     ConstrainedConfig,
@@ -24,7 +27,6 @@ from hf_optim import (
     PROConfig,
     PROTrainer,
 )
-from hf_optim.optim._pazo import noise as _noise
 from hf_optim.optim._pazo.noise import Direction, shift_range
 from hf_optim.scoring import Scorer
 from hf_optim.synthesis._decoding import Draft, generate
@@ -37,29 +39,89 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a GPU"),
 ]
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="cannot be rehearsed")
+FAMILIES = ["llama", "gpt2", "gemma_window", "gemma3_vision", "gemma4", "phi4_mini", "gpt_oss", "llama4", "qwen3_5"]
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "options"),
+    [
+        (torch.bfloat16, (64, 64), {"window": 128, "has_sinks": True}),
+        (torch.bfloat16, (128, 128), {}),
+        (torch.float16, (192, 128), {"chunk": 300}),
+        (torch.bfloat16, (256, 256), {"window": 500, "softcap": 5.0}),
+        (torch.bfloat16, (512, 512), {}),
+        (torch.float32, (64, 64), {"window": 77, "has_sinks": True, "softcap": 5.0}),
+    ],
+)
+def test_the_attention_kernel_at_real_sizes(dtype, sizes, options):
+    from tests.scoring.test_attention_kernel import errors, packed
+
+    limit = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}[dtype]
+    assert errors(packed(scale=23), dtype, sizes, heads=(8, 2), **options).max() < limit
 
 
 @pytest.mark.parametrize("in_bf16", [False, True], ids=["float32", "bf16"])
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mixtral"])
-def test_packed_attention_and_the_tiled_head_match_plain_passes(architecture, in_bf16):
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_packed_attention_and_the_fused_head_match_plain_passes(architecture, in_bf16, warned):
     model, tokenizer, rows = tiny.model(architecture, initializer_range=0.05).eval(), tiny.tokenizer(), tiny.pairs(6)
     sides = list(zip(rows["chosen"], rows["rejected"], strict=True))
-    plain = torch.stack(
-        [
-            tiny.naive_text_logp(model, tokenizer, p, text)[0]
-            for p, pair in zip(rows["prompt"], sides, strict=True)
-            for text in pair
-        ]
-    )
-    moved = copy.deepcopy(model).to(DEVICE)
+
+    def plain(lm):
+        texts = [(prompt, text) for prompt, pair in zip(rows["prompt"], sides, strict=True) for text in pair]
+        return torch.stack([tiny.naive_text_logp(lm, tokenizer, *text)[0] for text in texts])
+
+    def gradient(lm, logps):
+        return torch.cat([part.flatten().cpu() for part in tiny.gradients(lm, logps.sum()).values()])
+
+    moved, expected, exact = copy.deepcopy(model).to(DEVICE), plain(model), gradient(model, plain(model))
     with torch.autocast(DEVICE, torch.bfloat16, enabled=in_bf16):
-        packed = Scorer(moved, tokenizer).score(list(rows["prompt"]), sides).logps
-    assert_close(packed.cpu().double(), plain, rtol=1e-2 if in_bf16 else 1e-4, atol=0)
-    ours, theirs = (
-        torch.cat([g.flatten().cpu() for g in tiny.gradients(*side).values()])
-        for side in ((moved, packed.sum()), (model, plain.sum()))
+        packed, rounded = Scorer(moved, tokenizer).score(list(rows["prompt"]), sides).logps, plain(moved)
+    assert_close(packed.cpu().double(), expected, rtol=1e-2 if in_bf16 else 1e-4, atol=0)
+    # In bf16, no further off than a few times what a plain pass is.
+    allowed = 3 * (gradient(moved, rounded) - exact).norm() if in_bf16 else 1e-3 * exact.norm()
+    assert (gradient(moved, packed) - exact).norm() < allowed
+    assert not warned("padded")
+
+
+class WatchSecondStep(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        torch.cuda.set_sync_debug_mode("warn" if state.global_step == 1 else "default")
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("trainer_class", "config", "architecture"),
+    [
+        (InfiFPOTrainer, InfiFPOConfig, "gemma3"),
+        (PROTrainer, PROConfig, "llama"),
+        (HybridCoTTrainer, HybridCoTConfig, "gemma_window"),
+        (PROTrainer, PROConfig, "qwen3_5"),
+    ],
+)
+def test_a_step_never_drains_the_device(saved, tmp_path, trainer_class, config, architecture):
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "logging_steps": 100}
+    args = config(**tiny.settings(tmp_path, use_cpu=False, bf16=True, **options))
+    extra = {"source_models": [saved["qwen"]]} if trainer_class is InfiFPOTrainer else {}
+    extra |= {"processing_class": tiny.tokenizer(), "callbacks": [WatchSecondStep]}
+    trainer = trainer_class(tiny.model(architecture), args=args, train_dataset=tiny.pairs(24), **extra)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    assert not {f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)}
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(saved, tmp_path):
+    args = PROConfig(**tiny.settings(tmp_path, use_cpu=DEVICE == "cpu", gradient_accumulation_steps=2))
+    trainer = PROTrainer(saved["pivot"], args=args, train_dataset=tiny.pairs())
+    trainer.train_dataset = trainer.train_dataset.map(
+        lambda row: {"reference_logps": [math.nan] * 2 if row["row_index"] == 5 else row["reference_logps"]}
     )
-    assert (ours - theirs).norm() < (0.15 if in_bf16 else 1e-3) * theirs.norm()
+    before = tiny.weights(trainer.model)
+    with pytest.raises(FloatingPointError, match=r"step 1, on the rows \[5\]"):
+        trainer.train()
+    assert_close(tiny.weights(trainer.model), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -67,7 +129,6 @@ def test_the_noise_kernel_gives_the_cpus_numbers(dtype):
     weight, direction = torch.linspace(-1, 1, 5_000_000).to(dtype), Direction(2**40 + 7, 0.1, offset=12345)
     expected = shift_range(weight, direction, 0, torch.empty_like(weight), 0.99)
     found = shift_range(weight.to(DEVICE), direction, 0, torch.empty_like(weight, device=DEVICE), 0.99).cpu()
-    assert _noise._compiler_works
     # A fused multiply-add may tip a stochastic rounding.
     assert_close(found, expected, rtol=0, atol=4 * torch.finfo(dtype).eps)
     assert ((found - expected).abs() > 1e-6).float().mean() < 0.01

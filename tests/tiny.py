@@ -1,11 +1,12 @@
 """Tiny models, tokenizers and data, and plain ways of computing what the package computes cleverly."""
 
+import copy
 import random
 
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 WORDS = ["the", "a", "cat", "dog", "bird", "sees", "likes", "finds", "red", "small", "house", "river", "and", "today"]
 TEMPLATE = (
@@ -16,13 +17,47 @@ TEMPLATE = (
 
 _COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
 _LLAMA = {**_COMMON, "intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
+# Windows and chunks are shorter than the tests' rows.
+_WINDOWED = {**_LLAMA, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_PROJECTOR = {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+_GEMMA4 = {
+    **_WINDOWED,
+    **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
+    **{"global_head_dim": 16, "vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 4},
+}
+_PHI4_MINI = {
+    **_LLAMA,
+    **{"tie_word_embeddings": True, "max_position_embeddings": 8192, "partial_rotary_factor": 0.75},
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 3, "long_factor": [4.0] * 3},
+}
+_LLAMA4 = {
+    **_LLAMA,
+    **{"intermediate_size_mlp": 64, "num_local_experts": 4, "no_rope_layers": [1, 0]},
+    **{"attention_chunk_size": 5, "floor_scale": 6, "attn_scale": 0.5},
+}
+_QWEN3_5 = {
+    **_LLAMA,
+    **{"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]},
+}
 ARCHITECTURES = {
     "llama": ("llama", _LLAMA),
     "qwen2": ("qwen2", {**_LLAMA, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", _LLAMA),
     "mistral_window": ("mistral", {**_LLAMA, "sliding_window": 4}),
-    "gemma_window": ("gemma2", {**_LLAMA, "sliding_window": 4, "final_logit_softcapping": 2.0}),
-    "gemma_full": ("gemma2", {**_LLAMA, "layer_types": ["full_attention"] * 2, "final_logit_softcapping": 2.0}),
+    "gemma_window": ("gemma2", {**_WINDOWED, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.3}),
+    "gemma3": ("gemma3_text", _WINDOWED),
+    "gemma3_vision": ("gemma3", {"text_config": _WINDOWED, "vision_config": _VISION, "mm_tokens_per_image": 4}),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "olmo3": ("olmo3", _WINDOWED),
+    "phi4_mini": ("phi3", {**_PHI4_MINI, "sliding_window": 4}),
+    "gpt_oss": ("gpt_oss", {**_WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "llama4": ("llama4_text", _LLAMA4),
+    "llama4_vision": ("llama4", {"text_config": _LLAMA4, "vision_config": {**_VISION, **_PROJECTOR}}),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_vision": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": {**_VISION, "depth": 1, "num_heads": 2}}),
     "phi": ("phi", {**_COMMON, "intermediate_size": 64}),
     "phi3": ("phi3", _LLAMA),
     "gpt2": ("gpt2", {**_COMMON, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
@@ -70,10 +105,13 @@ def tokenizer(size=300, *, template=TEMPLATE, bos=True, adds_eos=False, shuffle_
 def model(architecture="llama", vocab_size=304, seed=0, attention=None, **changes):
     model_type, settings = ARCHITECTURES[architecture]
     no_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    config = AutoConfig.for_model(model_type, vocab_size=vocab_size, **{**settings, **no_ids, **changes})
+    settings = copy.deepcopy(settings)
+    settings.get("text_config", settings).update({"vocab_size": vocab_size, **no_ids, **changes})
+    config = AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(seed)
     attention = attention or ("eager" if model_type == "gemma2" else None)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    auto_class = AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM
+    return auto_class.from_config(config, attn_implementation=attention)
 
 
 def save(folder, architecture, its_tokenizer, seed=0, dtype=torch.float32, **changes):
@@ -117,9 +155,9 @@ def mixture(count):
 
 def naive_logp(lm, prompt_ids, completion_ids):
     """One sequence, all its logits, a float64 softmax."""
-    ids = torch.tensor([prompt_ids + completion_ids])
+    ids = torch.tensor([prompt_ids + completion_ids], device=lm.device)
     logits = lm(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, -len(completion_ids) - 1 : -1]
-    return logits.double().log_softmax(-1).gather(1, torch.tensor(completion_ids)[:, None]).sum()
+    return logits.double().log_softmax(-1).gather(1, ids[0, -len(completion_ids) :, None]).sum()
 
 
 def naive_text_logp(lm, its_tokenizer, prompt, completion):

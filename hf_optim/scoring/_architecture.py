@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from hf_optim.scoring._head import LogitTransform
 
-_WINDOW_FIELDS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size", "keep_window_size")
+_SPARSE_LAYERS = ("sparse", "indexed", "compressed")
 # Transformers lists these as causal, but their plain forward pass does not predict left to right.
 _NOT_LEFT_TO_RIGHT = ("cpmant", "prophetnet", "xlnet")
 _SOFTCAP_FIELDS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -87,29 +87,28 @@ def virtual_tokens(peft_config: Any) -> int:
 
 
 def packing_obstacle(model: nn.Module) -> str | None:
-    """Why sequences that share a row would not get their exact scores from this model; None if they would."""
+    """What rules a packed row out, as far as that shows without running the model; None if nothing does."""
     base = base_model(model)
-    config = base.config
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    has_window = any(getattr(config, name, None) for name in _WINDOW_FIELDS)
-    mixes_neighbours = any(isinstance(module, nn.Conv1d) for module in base.modules())
-    obstacles = {
-        "a prompt-learning adapter": virtual_tokens(getattr(model, "active_peft_config", None)),
-        "a multimodal wrapper": config.get_text_config() is not config,
-        "sliding-window attention": "sliding_attention" in layer_types or (has_window and not layer_types),
-        "recurrent or hybrid layers": (mixes_neighbours or layer_types - {"full_attention"}),
-        "ALiBi or implicit positions": (
-            getattr(config, "alibi", False)
-            or "position_ids" not in inspect.signature(base.forward).parameters
-            or config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES  # RoBERTa does not count from 0
-        ),
-        f"the {config._attn_implementation} back end": config._attn_implementation not in ("sdpa", "eager"),
-        "attention code of its own": not (
-            base.is_backend_compatible()
-            and any(cls.__module__.startswith("transformers.models.") for cls in type(base).__mro__)
-        ),
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    config = base.config.get_text_config()
+    attends = any("Attention" in type(module).__name__ for module in base.modules())
+    if virtual_tokens(getattr(model, "active_peft_config", None)):
+        return "a prompt-learning adapter"
+    # These differ from plain attention only in long sequences, so a short check would pass them.
+    if any(word in kind for kind in getattr(config, "layer_types", None) or () for word in _SPARSE_LAYERS):
+        return "sparse attention that selects its own keys"
+    if getattr(config, "alibi", False) or (
+        attends and "position_ids" not in inspect.signature(base.forward).parameters
+    ):
+        return "ALiBi or implicit positions"
+    if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return "positions that may not count from 0"  # as RoBERTa's
+    return None
+
+
+def rope_switch_length(config: PreTrainedConfig) -> int | None:
+    """Under `longrope`, one sequence that is longer than this changes the positions' encoding for its whole batch."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 def logit_transform(config: PreTrainedConfig) -> LogitTransform:

@@ -1,129 +1,151 @@
-"""Attention over a packed batch, in which a token sees only the earlier tokens of its own sequence.
+"""Attention over a packed row, in which a token sees only earlier tokens of its own sequence.
 
-The model is handed a 4-D mask. Under SDPA that mask is a `PathMask`, which takes over the attention call as
-`torch.nn.attention.bias.CausalBias` does, and never builds the square. It travels with the layer's arguments, so
-activation checkpointing recomputes with it, and the model needs no change.
+It is a back end of Transformers' attention interface. The model asks it for each kind of mask and gets a `PackedMask`,
+which a layer then hands back with its queries, its soft cap and its sinks. So no architecture needs to be listed.
 """
 
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from hf_optim.scoring._packing import Batch, round_up
+from hf_optim.scoring._packing import Batch
+from hf_optim.scoring.span_attention import Piece, attend_by_piece, split_into_pieces
 
-_LOOPING_DEVICES = ("cpu",)
-
-
-class PathAttention:
-    """The attention pattern of one batch; what it builds is shared by all layers."""
-
-    def __init__(self, batch: Batch, pad_to_multiple_of: int | None = None) -> None:
-        self.batch = batch
-        self._multiple = pad_to_multiple_of
-
-    @cached_property
-    def dense(self) -> Tensor:
-        """(rows, 1, width, width): true where a query may see a key."""
-        batch = self.batch
-        rows, width = batch.input_ids.shape
-        mask = batch.paths.new_zeros((rows * width, width), dtype=torch.bool)
-        for path, span in zip(batch.paths.split(batch.path_lengths), batch.span_lengths, strict=True):
-            mask[path[-span:, None], path % width] = mask.new_ones((span, len(path))).tril(len(path) - span)
-        return mask.view(rows, 1, width, width)
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """SDPA on tensors of shape (rows, heads, width, head size)."""
-        flat = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
-        attend = self._span_by_span if query.device.type in _LOOPING_DEVICES else self._in_one_call
-        return attend(*flat, **options).unflatten(0, self.batch.input_ids.shape).transpose(1, 2)
-
-    def _span_by_span(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """For CPUs, where a call is cheap and padding is not."""
-        batch = self.batch
-        # One gather and a split, not a slice per span: each slice's backward would fill a whole zero tensor.
-        keys, values = (tensor.index_select(0, batch.paths).split(batch.path_lengths) for tensor in (key, value))
-        outputs = []
-        for q, k, v in zip(query.split(batch.span_lengths), keys, values, strict=True):
-            span, shared = len(q), len(k) - len(q)
-            if shared > span:
-                bias = _reversed_bias(q, len(k))
-                outputs.append(_sdpa(q.flip(0)[None], k[None], v[None], attn_mask=bias, **options)[0].flip(0))
-            else:
-                # The causal kernel skips half the square, which pays for a few blank queries and needs no mask.
-                blank_first = pad(q, (0, 0, 0, 0, shared, 0)) if shared else q
-                outputs.append(_sdpa(blank_first[None], k[None], v[None], is_causal=True, **options)[0, shared:])
-        return torch.cat(outputs)
-
-    def _in_one_call(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """For accelerators: unpack for attention alone, so that one causal kernel serves the batch."""
-        unpack, repack = (index.to(query.device) for index in self._unpacking)
-        padded = (t.index_select(0, unpack.flatten()).unflatten(0, unpack.shape) for t in (query, key, value))
-        return _sdpa(*padded, is_causal=True, **options).flatten(0, 1).index_select(0, repack)
-
-    @cached_property
-    def _unpacking(self) -> tuple[Tensor, Tensor]:
-        """The paths as a right-padded matrix, and where each token of the grid lies in that matrix."""
-        batch = self.batch
-        length = round_up(max(batch.path_lengths), self._multiple)
-        unpack = pad_sequence(list(batch.paths.split(batch.path_lengths)), batch_first=True)
-        ends = [number * length + path for number, path in enumerate(batch.path_lengths)]
-        repack = torch.cat([torch.arange(end - span, end) for end, span in zip(ends, batch.span_lengths, strict=True)])
-        return pad(unpack, (0, length - unpack.shape[1])), repack.to(unpack.device)
+BACK_END = "hf_optim_packed"
+# Tensors that reach the attention function in some models, and that its result does not depend on.
+_IDLE_ARGUMENTS = {"position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "input_ids"}
+# A wider head would overflow the shared memory of smaller cards.
+_KERNEL_HEAD_BYTES = 1024
 
 
-def _reversed_bias(query: Tensor, keys: int) -> Tensor:
-    """The causal bias for queries in reverse order. Each row is the last one shifted, so one line holds them all."""
-    line = pad(query.new_zeros(keys), (0, len(query) - 1), value=-torch.inf)
-    return line.as_strided((len(query), keys), (1, 1))
+class CannotPack(Exception):
+    """The model would not get its exact scores from a packed row. The message completes "The model has ..."."""
 
 
-def _sdpa(*tensors: Tensor, **options: Any) -> Tensor:
-    """SDPA with tokens before heads, which is how they lie in memory."""
-    query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
-    return scaled_dot_product_attention(query, key, value, **options).transpose(1, 2)
+@dataclass
+class PackedPass:
+    """A forward pass over a packed batch."""
+
+    batch: Batch
+    attention_calls: int = 0
 
 
-class PathMask(Tensor):
-    """A boolean mask without storage. SDPA runs its `PathAttention`; any other operation sees the dense mask."""
-
-    attention: PathAttention
-
-    @staticmethod
-    def __new__(cls: type[Self], attention: PathAttention, device: torch.device) -> Self:
-        rows, width = attention.batch.input_ids.shape
-        mask = Tensor._make_wrapper_subclass(cls, (rows, 1, width, width), dtype=torch.bool, device=device)
-        mask.attention = attention
-        return mask
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        mask = kwargs.get("attn_mask")
-        if func is scaled_dot_product_attention and isinstance(mask, cls) and len(args) == 3:
-            options = {name: value for name, value in kwargs.items() if name not in ("attn_mask", "is_causal")}
-            return mask.attention(*args, **options)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        # Checkpointing detaches a layer's arguments, and a device map moves them.
-        moves = func is torch.ops.aten._to_copy.default and kwargs.get("dtype") in (None, torch.bool)
-        if moves or func is torch.ops.aten.detach.default:
-            return cls(args[0].attention, kwargs.get("device") or args[0].device)
-        args, kwargs = tree_map_only(cls, lambda mask: mask.attention.dense.to(mask.device), (args, kwargs))
-        return func(*args, **kwargs)
+_current: ContextVar[PackedPass] = ContextVar("packed_pass")
 
 
-def packed_mask(batch: Batch, implementation: str, dtype: torch.dtype, pad_to_multiple_of: int | None) -> Tensor:
-    """The `attention_mask` of a packed batch, in the form that the back end takes."""
-    attention = PathAttention(batch, pad_to_multiple_of)
-    if implementation == "sdpa":
-        return PathMask(attention, batch.input_ids.device)
-    return torch.zeros_like(attention.dense, dtype=dtype).masked_fill_(~attention.dense, torch.finfo(dtype).min)
+@contextmanager
+def attending(packed: PackedPass) -> Iterator[None]:
+    """The masks that a model asks for meanwhile are those of this pass."""
+    token = _current.set(packed)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+class PackedMask:
+    """What the layers of one kind may see. Each kernel's form of it is built once, and serves them all."""
+
+    def __init__(self, packed: PackedPass, reach: Tensor) -> None:
+        self.packed = packed
+        self._reach = reach  # (tokens,): how many earlier tokens of its sequence each token sees
+        self._forms: dict[Any, Any] = {}
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """Gemma 4 slices its masks to the queries that it keeps, which here are all."""
+        if not all(part in (slice(None), slice(0, None)) for part in index):
+            raise CannotPack("layers that cut their attention masks")
+        return self
+
+    def pieces(self, in_blocks: bool) -> tuple[Tensor, list[Piece]]:
+        if in_blocks not in self._forms:
+            self._forms[in_blocks] = split_into_pieces(self.packed.batch, self._reach, in_blocks)
+        return self._forms[in_blocks]
+
+    def blocks(self, size: int, device: torch.device) -> Any:
+        from hf_optim.scoring.attention_kernel import block_pattern
+
+        if (size, device) not in self._forms:
+            batch = self.packed.batch
+            first = batch.paths[batch.path_places - self._reach]
+            self._forms[size, device] = block_pattern(first.to(device), batch.subtree_ends.to(device), size)
+        return self._forms[size, device]
+
+
+def packed_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PackedMask:
+    packed = _current.get()
+    positions = packed.batch.position_ids[0]
+    if local_size is None or local_size >= max(packed.batch.path_lengths):
+        return PackedMask(packed, positions)
+    # A window and a chunk both come as `local_size`. Bisection on the model's own rule tells how far back each sees.
+    zero, reach = positions.new_zeros(()), torch.zeros_like(positions)
+    for bit in reversed(range(local_size.bit_length())):
+        further = torch.minimum(reach + (1 << bit), positions)
+        reach = torch.where(mask_function(zero[None], zero[None], positions, positions - further), further, reach)
+    return PackedMask(packed, reach)
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,  # (1, heads, tokens, size)
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, PackedMask):
+        raise CannotPack("attention masks of its own")
+    batch = attention_mask.packed.batch
+    if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name not in _IDLE_ARGUMENTS]:
+        raise CannotPack(f"attention that takes `{unknown[0]}`")
+    if any((len(tensor), tensor.shape[2]) != batch.input_ids.shape for tensor in (query, key)):
+        raise CannotPack("attention over other things than its tokens")
+    attention_mask.packed.attention_calls += 1
+
+    query = _retuned(module, query, batch.position_ids[0])
+    device = query.device
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+    query, key, value = (
+        tensor.squeeze(0).transpose(0, 1).to(dtype, memory_format=torch.contiguous_format)
+        for tensor in (query, key, value)
+    )
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    head_bytes = max(query.shape[-1], value.shape[-1]) * dtype.itemsize
+    if runs_triton(device) and head_bytes <= _KERNEL_HEAD_BYTES and dtype != torch.float64 and not dropout:
+        from hf_optim.scoring.attention_kernel import block_size, flash_attention
+
+        attend = partial(flash_attention, pattern=attention_mask.blocks(block_size(query, value), device))
+    else:
+        keys, pieces = attention_mask.pieces(in_blocks=softcap is not None or s_aux is not None)
+        attend = partial(attend_by_piece, keys=keys, pieces=pieces, dropout=dropout)
+    return attend(query, key, value, scale=scale, softcap=softcap, sinks=s_aux)[None], None
+
+
+@cache
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
+
+
+def _retuned(module: Any, query: Tensor, positions: Tensor) -> Tensor:
+    """Llama 4 scales its queries by their place in the row, where their place in the sequence is meant."""
+    if not getattr(module, "attn_temperature_tuning", False) or module.use_rope or len(positions) < module.floor_scale:
+        return query
+    places = torch.stack([positions.to(query.device), torch.arange(len(positions), device=query.device)])
+    meant, applied = ((places + 1) // module.floor_scale).log1p() * module.attn_scale + 1
+    return query * (meant / applied)[:, None]
+
+
+AttentionInterface.register(BACK_END, packed_attention)
+AttentionMaskInterface.register(BACK_END, packed_mask)

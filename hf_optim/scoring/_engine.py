@@ -4,27 +4,36 @@ The model's own `forward` runs, under hooks that last for the call. So whatever 
 device map) sees an ordinary pass, and the model is never left patched.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import extract_model_from_parallel
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import PreTrainedConfig
 
 from hf_optim._logging import get_logger
-from hf_optim._patching import replaced
+from hf_optim._patching import in_eval_mode, replaced
 from hf_optim.scoring import _architecture as architecture
-from hf_optim.scoring._attention import packed_mask
+from hf_optim.scoring._attention import BACK_END, CannotPack, PackedPass, attending
+from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._head import LogitTransform, TokenScores, scores_from_hidden, scores_from_logits, target_logits
 from hf_optim.scoring._packing import Batch, Packer
+from hf_optim.scoring.recurrent import by_sequence, recurrent_modules
 
 logger = get_logger(__name__)
 
-# Eager attention builds the square of a row; under SDPA the cost follows the sequences, whatever the row.
-_ROW_LENGTH = {"eager": 512, "sdpa": 32768}
+# Where Transformers' layers and torch's `CheckpointWrapper` keep the function that checkpoints them.
+_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
+# cuDNN's attention would build a graph for each new shape.
+_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# How far packed scores may lie from plain ones, as a share of their standard deviation.
+_TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.005, 0.1
 
 
 class BatchScores(NamedTuple):
@@ -54,21 +63,18 @@ class Engine:
         config = self._base.config
         self.name = config.name_or_path or type(self._base).__name__
         architecture.require_causal_model(self._base)
-        obstacle = architecture.packing_obstacle(self._root)
-        if obstacle:
-            logger.warning("%s has %s, so it is scored in padded batches, which is slower.", self.name, obstacle)
         context = architecture.context_length(config)
         reserved = architecture.virtual_tokens(getattr(self._root, "active_peft_config", None))
-        self.packer = Packer(
-            row_length=None if obstacle else _ROW_LENGTH[config._attn_implementation],
-            context=context and context - reserved,
-            pad_to_multiple_of=pad_to_multiple_of,
-            keep_last=aux_loss,
-        )
+        self.packer = Packer(True, context and context - reserved, pad_to_multiple_of, keep_last=aux_loss)
+        if obstacle := architecture.packing_obstacle(self._root):
+            self._stop_packing(obstacle)
+        configs = (getattr(module, "config", None) for module in self._base.modules())
+        self._configs = list({id(item): item for item in configs if isinstance(item, PreTrainedConfig)}.values())
+        self._recurrent = recurrent_modules(self._base.get_decoder())
         self._aux_loss = aux_loss
         self.dtype = torch.float64 if precise else torch.float32
         self._transform = None if precise else architecture.logit_transform(config)
-        self._transform_checked = False
+        self.is_checked = False
         architecture.keep_4bit_layout(self._base)
 
     @property
@@ -82,39 +88,104 @@ class Engine:
         The head then reads just the targets' rows.
         """
         self._check_vocabulary(batch)
-        batch = batch.to(self.device)
-        head = _HeadTap(batch, self._transform, self.dtype, not self._transform_checked, normalize)
+        self.check()
+        if batch.is_packed != self.packer.packs:
+            batch = self.packer(batch.examples)
+        batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
+        head = _HeadTap(batch, self._transform, self.dtype, normalize)
+        output = self._run(self._model if model is None else model, PackedPass(batch), head, self._aux_loss)
+        logps = batch.sum_by_completion(output["logps"])
+        entropy, mean_logit, is_top = batch.sum_by_completion(torch.stack([output[n] for n in TokenScores._fields[1:]]))
+        return BatchScores(
+            logps, batch.is_scored.sum(1).to(logps.device), entropy, mean_logit, is_top, output["aux_loss"]
+        )
+
+    def check(self) -> None:
+        """Before the first batch, compare the fast path with a plain forward pass, and give up what does not match.
+
+        The tokens are fixed, so that all ranks of a sharded model make the same calls.
+        """
+        if self.is_checked:
+            return
+        # No autocast cache: its casts would outlive the check, and carry no gradient.
+        with torch.no_grad(), in_eval_mode(self._root), _without_autocast_cache():
+            examples = _trial_examples(self._base.config)
+            if self.packer.packs:
+                try:
+                    self._check_packing(examples)
+                except CannotPack as obstacle:
+                    self._stop_packing(str(obstacle))
+            if not self.packer.packs:
+                self._trial(PackedPass(self.packer(examples).to(self.device)))
+        self.is_checked = True
+
+    def _check_packing(self, examples: list[Encoded]) -> None:
+        if self._recurrent and any(hasattr(weight, "ds_id") for weight in self._base.parameters()):
+            raise CannotPack("recurrent layers under ZeRO-3, whose ranks must call each layer equally often")
+        packed = PackedPass(self.packer(examples).to(self.device))
+        try:
+            found = self._trial(packed)
+        except (AttributeError, TypeError, KeyError, IndexError, ValueError) as error:
+            raise CannotPack(f"attention code of its own ({type(error).__name__}: {error})") from error
+        if not packed.attention_calls and not self._recurrent:
+            raise CannotPack("no layer that uses Transformers' attention interface")
+        with self._back_end("eager"):
+            expected = self._trial(PackedPass(replace(self.packer, packs=False)(examples).to(self.device)))
+        is_exact = self._base.dtype.itemsize >= 4 and not torch.is_autocast_enabled(self.device.type)
+        tolerance = _TOLERANCE if is_exact and not hasattr(self._base, "hf_quantizer") else _LOW_PRECISION_TOLERANCE
+        if (gap := (found - expected).abs().mean()) > tolerance * expected.std() + 1e-5:
+            raise CannotPack(f"layers that score a packed row differently (by {gap:.2g} a token)")
+
+    def _trial(self, packed: PackedPass) -> Tensor:
+        """Each token's log-probability. The tiled head is given up if the model does more to its logits."""
+        head = _HeadTap(packed.batch, self._transform, self.dtype, normalize=True)
+        logps = self._run(self._root, packed, head, aux_loss=False)["logps"]
+        if head.was_transformed_as_expected():
+            return logps
+        self._transform = None
+        return self._trial(packed)
+
+    def _stop_packing(self, obstacle: str) -> None:
+        self.packer = replace(self.packer, packs=False)
+        _warn_once(f"{self.name} has {obstacle}, so it is scored in padded batches, which is slower.")
+
+    def _run(self, model: nn.Module, packed: PackedPass, head: "_HeadTap", aux_loss: bool) -> dict[str, Any]:
+        batch = packed.batch
+        # A mixture of experts weights its router loss by this mask, so a shared token counts once for each sequence.
+        inputs = {"input_ids": batch.input_ids, "attention_mask": batch.multiplicity, "use_cache": False}
+        if batch.is_packed:
+            inputs["position_ids"] = batch.position_ids
+        if hasattr(self._base.config.get_text_config(), "output_router_logits"):
+            inputs["output_router_logits"] = aux_loss
         with ExitStack() as hooks:
             head.attach(self._base.get_output_embeddings(), hooks)
             # First in line, so that sharding hooks on the same module see the scores as its output.
             hooks.enter_context(self._root.register_forward_hook(head.replace_output, prepend=True))
-            output = (self._model if model is None else model)(**self._inputs(batch, hooks))
-        self._transform_checked = True
-        if not output:
-            self._transform = None
-            return self(batch, model, normalize)
-        logps, entropy, mean_logit, is_top = (batch.sum_by_completion(output[name]) for name in TokenScores._fields)
-        num_tokens = batch.is_scored.sum(1).to(logps.device)
-        return BatchScores(logps, num_tokens, entropy, mean_logit, is_top, output["aux_loss"])
+            layout = partial(self._layout, packed, {module: _forward_of(module) for module in self._recurrent})
+            hooks.enter_context(layout())
+            if torch.is_grad_enabled():
+                _recompute_under(layout, self._root, hooks)
+            return model(**inputs)
 
-    def _inputs(self, batch: Batch, hooks: ExitStack) -> dict[str, Any]:
-        config = self._base.config
-        inputs = {"input_ids": batch.input_ids, "attention_mask": batch.multiplicity, "use_cache": False}
-        if hasattr(config.get_text_config(), "output_router_logits"):
-            inputs["output_router_logits"] = self._aux_loss
-        if self.packer.row_length is None:
-            return inputs
-        inputs["position_ids"] = batch.position_ids
-        mask = packed_mask(batch, config._attn_implementation, self._base.dtype, self.packer.pad_to_multiple_of)
-        if not self._aux_loss:
-            return {**inputs, "attention_mask": mask}
+    @contextmanager
+    def _layout(self, packed: PackedPass, recurrent: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+        """Have the layers read the batch as it is laid out."""
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(sdpa_kernel(_SDPA_KERNELS))
+            if packed.batch.is_packed:
+                stack.enter_context(attending(packed))
+                stack.enter_context(self._back_end(BACK_END))
+                for module, forward in recurrent.items():
+                    stack.enter_context(_replaced_forward(module, partial(by_sequence, forward, packed.batch)))
+            yield
 
-        # The outer model weights its router loss by the 2-D mask, so a shared token counts once per sequence.
-        def swap_mask(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            return args, {**kwargs, "attention_mask": mask}
-
-        hooks.enter_context(self._base.get_decoder().register_forward_pre_hook(swap_mask, with_kwargs=True))
-        return inputs
+    @contextmanager
+    def _back_end(self, name: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            for config in self._configs:
+                stack.enter_context(replaced(config, _attn_implementation_internal=name))
+            yield
 
     def _check_vocabulary(self, batch: Batch) -> None:
         size = getattr(self._base.get_input_embeddings(), "num_embeddings", None)
@@ -128,17 +199,15 @@ class Engine:
 class _HeadTap:
     """Feeds the output head the scored positions alone and, where it is a plain linear map, runs it in tiles."""
 
-    def __init__(
-        self, batch: Batch, transform: LogitTransform | None, dtype: torch.dtype, check: bool, normalize: bool
-    ) -> None:
+    def __init__(self, batch: Batch, transform: LogitTransform | None, dtype: torch.dtype, normalize: bool) -> None:
         self._score = scores_from_hidden if normalize else target_logits
         self._batch = batch
         self._transform = transform
         self._dtype = dtype
-        self._check = check
         self._selected = False
         self._scores: TokenScores | None = None
         self._decoy: Tensor | None = None
+        self._decoy_after: Tensor | None = None
 
     def attach(self, head: nn.Module | None, hooks: ExitStack) -> None:
         if head is None:
@@ -150,13 +219,13 @@ class _HeadTap:
                 hooks.enter_context(linear.register_forward_hook(self._swap_for_decoy))
 
     def replace_output(self, module: nn.Module, args: Any, output: Any) -> dict[str, Tensor | None]:
-        """The scores and `aux_loss`; nothing if the model does more to its logits than the config told us."""
+        """The scores and `aux_loss`."""
         scores = self._scores
         if scores is None:
             logits = output.logits[0] if self._selected else self._select(output.logits)
             scores = scores_from_logits(logits, self._batch.targets, self._dtype)
-        elif self._check and not self._is_transformed_as_expected(output.logits):
-            return {}
+        else:
+            self._decoy_after = output.logits
         return {**scores._asdict(), "aux_loss": getattr(output, "aux_loss", None)}
 
     def _select(self, grid: Tensor) -> Tensor:
@@ -178,12 +247,64 @@ class _HeadTap:
         self._decoy = torch.linspace(-50, 50, linear.out_features, device=output[0].device).view(1, 1, -1)
         return self._decoy.clone()
 
-    def _is_transformed_as_expected(self, logits: Tensor) -> bool:
-        assert self._decoy is not None and self._transform is not None
+    def was_transformed_as_expected(self) -> bool:
+        """Whether the model did no more to its logits than its config says."""
+        logits = self._decoy_after
+        if logits is None or self._decoy is None or self._transform is None:
+            return True
         expected = self._transform.apply_(self._decoy).to(logits.device)
         return logits.shape == expected.shape and torch.allclose(logits.float(), expected, atol=1e-4)
 
 
-def _replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+def _trial_examples(config: PreTrainedConfig) -> list[Encoded]:
+    """Short sequences of ordinary tokens, in which a wrong position or a foreign neighbour changes every score."""
+    text = config.get_text_config()
+    first, generator = text.vocab_size // 16, torch.Generator().manual_seed(0)
+    ids = torch.randint(first, 3 * first + 2, (24,), generator=generator, device="cpu").tolist()
+    bos = getattr(text, "bos_token_id", None)
+    start = [bos] if isinstance(bos, int) and 0 <= bos < text.vocab_size else []
+    return [Encoded(start + ids[:3], [ids[3:9], ids[9:13]]), Encoded(start + ids[13:15], [ids[15:19], ids[19:]])]
+
+
+def _recompute_under(context: Callable[[], AbstractContextManager[None]], model: nn.Module, hooks: ExitStack) -> None:
+    """Activation checkpointing runs a layer again during the backward pass, when the hooks of its call are gone."""
+
+    def checkpoint(original: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return function(*args, **kwargs)
+
+        return original(run, *args, **kwargs)
+
+    for module in model.modules():
+        for name in _CHECKPOINTERS:
+            if name in vars(module):
+                hooks.enter_context(replaced(module, **{name: partial(checkpoint, vars(module)[name])}))
+
+
+@contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _forward_name(module: nn.Module) -> str:
     # Accelerate's device hooks live in `forward` and call `_old_forward`; they must keep running.
-    return replaced(module, **{"_old_forward" if hasattr(module, "_old_forward") else "forward": forward})
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
+def _forward_of(module: nn.Module) -> Callable[..., Any]:
+    return getattr(module, _forward_name(module))
+
+
+def _replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    return replaced(module, **{_forward_name(module): forward})

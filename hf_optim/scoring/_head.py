@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hf_optim.scoring._attention import runs_triton
+
 # (tokens, vocabulary entries). A CPU tile stays in cache; an accelerator's is large enough to keep it busy.
 _CPU_TILE = (1024, 2048)
 _ACCELERATOR_TILE = (2048, 16384)
+_FUSED_TILE = 32768  # vocabulary entries
 # Tiles of up to this many numbers in all (256 MiB) are kept for the backward pass; the rest are recomputed.
 _KEPT_ELEMENTS = 2**26
 
@@ -42,6 +45,8 @@ def scores_from_hidden(
     transform: LogitTransform,
 ) -> TokenScores:
     """Score `targets` under a linear head without ever holding all the logits."""
+    if runs_triton(hidden.device):
+        return _fused_scores(hidden, weight, bias, targets.to(hidden.device), transform)
     device = hidden.device.type
     if torch.is_autocast_enabled(device):
         hidden = hidden.to(torch.get_autocast_dtype(device))
@@ -50,6 +55,26 @@ def scores_from_hidden(
     keep = _KEPT_ELEMENTS if trains and transform.softcap is None else 0
     with torch.autocast(device, enabled=False):
         return TokenScores(*_TiledHead.apply(hidden, weight, bias, targets.to(hidden.device), transform, keep))
+
+
+def _fused_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> TokenScores:
+    """TRL's Triton kernel, which folds each tile in one pass and accumulates the gradients in float32."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    options = (
+        1.0,
+        min(len(weight), _FUSED_TILE),
+        transform.softcap,
+        transform.scale,
+        ("entropy", "mean_logits", "is_top1"),
+    )
+    with torch.cuda.device_of(hidden):
+        logps, entropy, _, mean_logit, is_top, _ = ChunkedLogProbFunction.apply(
+            hidden, weight, bias, targets, *options, None, None
+        )
+    return TokenScores(logps, entropy.detach(), mean_logit, is_top.float())
 
 
 def target_logits(
@@ -132,7 +157,7 @@ class _TiledHead(torch.autograd.Function):
         hidden, weight, bias, targets, log_partition, *kept = ctx.saved_tensors
         transform = ctx.transform
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         upstream = grad_logps * transform.scale
         for index, (rows, columns) in enumerate(_tiles(hidden, weight)):
@@ -149,15 +174,8 @@ class _TiledHead(torch.autograd.Function):
                 grad.mul_(1 - logits.div_(transform.softcap).square_())
             if grad_bias is not None:
                 grad_bias[columns] += grad.sum(0)
-            grad = grad.to(hidden.dtype)
-            _add_product_(grad_hidden[rows], grad, weight[columns].to(hidden.dtype))
+            # In float32, since a product that is rounded to half precision for each tile biases the sum.
+            grad_hidden[rows].addmm_(grad, weight[columns].float())
             if grad_weight is not None:
-                _add_product_(grad_weight[columns], grad.T, hidden[rows])
+                grad_weight[columns].addmm_(grad.T, hidden[rows].float())
         return grad_hidden, grad_weight, grad_bias, None, None, None
-
-
-def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)

@@ -1,12 +1,12 @@
 """Token ids to batches: packed, with every common prefix stored once, or plainly padded."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hf_optim.scoring._encoding import Encoded, common_length
 
@@ -15,8 +15,9 @@ from hf_optim.scoring._encoding import Encoded, common_length
 class Batch:
     """A grid of tokens, and where to read each completion's scores. Indices count through the flattened grid.
 
-    The grid is a run of spans, each holding the tokens that one sequence does not share with an earlier one (or a
-    row's padding). A span's path is its whole sequence: the shared tokens, then the span itself.
+    A packed grid is one row, and a padded one has a row for each sequence. Either is a run of spans, each holding the
+    tokens that one sequence does not share with an earlier one (or a row's padding). A span's path is its whole
+    sequence: the shared tokens, then the span itself.
     """
 
     input_ids: Tensor  # (rows, width)
@@ -25,16 +26,24 @@ class Batch:
     paths: Tensor  # the paths of all spans, end to end
     path_lengths: list[int]
     span_lengths: list[int]
+    path_places: Tensor  # (rows × width,): where a token stands in `paths`, as part of its own span
+    subtree_ends: Tensor  # (rows × width,): the tokens that continue a token follow it in the grid, up to here
     read_at: Tensor  # (scored tokens,): the token that predicts each, completion by completion
     targets: Tensor  # (scored tokens,)
     is_scored: Tensor  # (completions, longest completion): true for a completion's first `num_tokens` places
     largest_id: int
+    is_packed: bool
     examples: Sequence[Encoded]  # for a model that needs another layout
 
     def to(self, device: torch.device, **kwargs: Any) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        moved: dict[str, Any] = {n: v.to(device, **kwargs) for n, v in values.items() if isinstance(v, Tensor)}
-        return replace(self, **moved)
+        return self._with_tensors(lambda tensor: tensor.to(device, **kwargs))
+
+    def pin_memory(self) -> Self:
+        return self._with_tensors(Tensor.pin_memory)
+
+    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed: dict[str, Any] = {name: change(item) for name, item in vars(self).items() if isinstance(item, Tensor)}
+        return replace(self, **changed)
 
     @property
     def num_tokens(self) -> int:
@@ -42,8 +51,17 @@ class Batch:
         return sum(len(prompt) + len(ids) for prompt, completions in self.examples for ids in completions)
 
     def sum_by_completion(self, per_token: Tensor) -> Tensor:
-        is_scored = self.is_scored.to(per_token.device)
-        return per_token.new_zeros(is_scored.shape).masked_scatter(is_scored, per_token).sum(1)
+        """Over the last dimension."""
+        return spread(per_token, self.is_scored.to(per_token.device)).sum(-1)
+
+
+def spread(values: Tensor, mask: Tensor) -> Tensor:
+    """The last dimension of `values` at the true places of `mask`, and zeros elsewhere.
+
+    `masked_scatter` does the same, but its backward pass waits for the device.
+    """
+    order = mask.flatten().cumsum(0) * mask.flatten()
+    return pad(values, (1, 0)).index_select(-1, order).unflatten(-1, mask.shape)
 
 
 class _Window(NamedTuple):
@@ -59,25 +77,22 @@ class Packer:
     """Lays examples out on a grid.
 
     Attributes:
-        row_length: Examples share rows of about this many tokens; None gives each sequence a padded row.
+        packs: All sequences share one row; otherwise each gets a padded row.
         context: The most tokens that the model reads at once.
         keep_last: Feed each sequence's last token too. It predicts nothing, but expert routers count it.
     """
 
-    row_length: int | None
+    packs: bool
     context: int | None = None
     pad_to_multiple_of: int | None = None
     keep_last: bool = False
 
     def __call__(self, examples: Sequence[Encoded]) -> Batch:
-        groups = [
-            [window for ids in example.completion_ids for window in self._windows(example.prompt_ids, ids)]
-            for example in examples
-        ]
-        windows = [window for group in groups for window in group]
-        rows = [_share_prefixes(windows, row) for row in self._assign_rows(groups)]
+        windows = self._all_windows(examples)
+        members = [range(len(windows))] if self.packs else [[index] for index in range(len(windows))]
+        rows = [_share_prefixes(windows, row) for row in members]
         # At least 2, since Transformers rearranges the heads of a lone query.
-        width = round_up(max(2, *(len(tokens) for tokens, _ in rows)), self.pad_to_multiple_of)
+        width = _round_up(max(2, *(len(tokens) for tokens, _ in rows)), self.pad_to_multiple_of)
 
         grid, spans, path_of = [], [], {}
         for number, (tokens, row_paths) in enumerate(rows):
@@ -95,6 +110,10 @@ class Packer:
         visited = torch.cat(list(path_of.values()))
         positions = torch.cat([torch.arange(len(path)) for path in path_of.values()])
         num_tokens = torch.tensor([len(ids) for example in examples for ids in example.completion_ids])
+        subtree_ends, path_places, stop = input_ids.new_empty(input_ids.numel()), [], 0
+        for path, length in spans:
+            subtree_ends[path], stop = path[-1] + 1, stop + len(path)
+            path_places.append(torch.arange(stop - length, stop))
         return Batch(
             input_ids=input_ids,
             position_ids=torch.zeros_like(input_ids).put_(visited, positions),
@@ -102,12 +121,20 @@ class Packer:
             paths=torch.cat([path for path, _ in spans]),
             path_lengths=[len(path) for path, _ in spans],
             span_lengths=[length for _, length in spans],
+            path_places=torch.cat(path_places),
+            subtree_ends=subtree_ends,
             read_at=torch.cat([path_of[index][window.read] for index, window in enumerate(windows)]),
             targets=torch.tensor([token for window in windows for token in window.targets]),
             is_scored=torch.arange(int(num_tokens.max())) < num_tokens[:, None],
             largest_id=max(max(window.inputs + window.targets) for window in windows),
+            is_packed=self.packs,
             examples=examples,
         )
+
+    def _all_windows(self, examples: Sequence[Encoded]) -> list[_Window]:
+        return [
+            window for prompt, completions in examples for ids in completions for window in self._windows(prompt, ids)
+        ]
 
     def _windows(self, prompt: list[int], completion: list[int]) -> Iterator[_Window]:
         """Cover a completion with sequences that fit the context, scoring each token once.
@@ -123,23 +150,8 @@ class Packer:
             yield _Window(inputs, slice(start - first - 1, end - first - 1), ids[start:end])
             start = end
 
-    def _assign_rows(self, groups: list[list[_Window]]) -> list[list[int]]:
-        """The windows of each row. An example stays in one row, and the largest goes first to the emptiest."""
-        ends = list(accumulate(map(len, groups)))
-        if self.row_length is None:
-            return [[index] for index in range(ends[-1])]
-        sizes = [len(_share_prefixes(group, range(len(group)))[0]) for group in groups]
-        count = min(len(groups), -(-sum(sizes) // max(self.row_length, *sizes)))
-        rows: list[list[int]] = [[] for _ in range(count)]
-        loads = [0] * count
-        for index in sorted(range(len(groups)), key=lambda index: -sizes[index]):
-            emptiest = loads.index(min(loads))
-            rows[emptiest] += range(ends[index] - len(groups[index]), ends[index])
-            loads[emptiest] += sizes[index]
-        return rows
 
-
-def round_up(length: int, multiple: int | None) -> int:
+def _round_up(length: int, multiple: int | None) -> int:
     return -(-length // multiple) * multiple if multiple else length
 
 

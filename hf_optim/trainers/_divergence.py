@@ -5,6 +5,7 @@ from collections.abc import Sized
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
@@ -18,6 +19,26 @@ def non_finite_loss(step: int, rows: list[int] | None) -> FloatingPointError:
     return FloatingPointError(
         f"The loss is not finite at step {step}{where}. Lower the learning rate, or use bf16 for fp16."
     )
+
+
+class LossWatch:
+    """Notes the rows whose loss is not finite, without making the device run dry."""
+
+    def __init__(self) -> None:
+        self._notes: list[tuple[Tensor, torch.cuda.Event | None]] = []
+
+    def add(self, losses: Tensor, row_index: Tensor) -> None:
+        rows = torch.where(losses.isfinite(), -1, row_index).to("cpu", non_blocking=losses.is_cuda)
+        self._notes.append((rows, torch.cuda.current_stream(losses.device).record_event() if losses.is_cuda else None))
+
+    def check(self, step: int) -> None:
+        """Needs only the forward passes to have ended, so a backward pass that is queued keeps the device busy."""
+        notes, self._notes = self._notes, []
+        for _, copied in notes:
+            if copied is not None:
+                copied.synchronize()
+        if rows := [row for noted, _ in notes for row in noted.tolist() if row >= 0]:
+            raise non_finite_loss(step, rows)
 
 
 class StopsAtNonFiniteLoss(_Parent):

@@ -86,7 +86,7 @@ def test_packed_scoring_stays_on_the_device_and_never_waits(monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=None: False)
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: nullcontext())
     engine = Engine(tiny.model().to("meta"))
-    engine._transform_checked = True  # the first pass reads one value
+    engine.is_checked = True  # the check reads values
     with NoStrays(), Waits() as waits:
         engine(engine.packer([Encoded([1, 2, 3], [[4, 5], [6]]), Encoded([7], [[8, 9, 10]])])).logps.sum().backward()
     assert waits.count == 0

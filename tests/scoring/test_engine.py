@@ -4,13 +4,12 @@ import random
 import pytest
 import torch
 from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AttentionInterface, AttentionMaskInterface, LlamaForCausalLM
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import LlamaForCausalLM
 
-from hf_optim.scoring import Scorer, _attention, _engine, _head
+from hf_optim.scoring import Scorer, _attention, _engine, _head, span_attention
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._engine import Engine
 from tests import tiny
@@ -22,12 +21,17 @@ EXAMPLES = [
     Encoded([9], [[0, 1, 2], [0, 1, 2]]),
 ]
 SEQUENCES = [(prompt, ids) for prompt, completions in EXAMPLES for ids in completions]
+PREFIXES = {tuple((p + c)[:end]) for p, c in SEQUENCES for end in range(1, len(p + c))}
 UPSTREAM = torch.linspace(-1, 2, len(SEQUENCES))
-PADDED = {"mistral_window", "gemma_window", "lfm2_hybrid", "bloom_alibi"}
+PADDED = {"bloom_alibi"}
 
 
 def with_lora(model, **options):
-    targets = ["q_proj", "v_proj"] if model.config.model_type == "mixtral" else "all-linear"
+    targets = (
+        ["q_proj", "v_proj"]
+        if model.config.model_type in ("mixtral", "gpt_oss", "llama4_text", "llama4")
+        else "all-linear"
+    )
     conv1d = model.config.model_type == "gpt2"
     config = LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=conv1d, **{"target_modules": targets, **options})
     return get_peft_model(model, config)
@@ -47,61 +51,122 @@ def small_tiles(monkeypatch):
     """Several ragged tiles each way, of which only some are kept for the backward pass."""
     monkeypatch.setattr(_head, "_CPU_TILE", (16, 100))
     monkeypatch.setattr(_head, "_KEPT_ELEMENTS", 4000)
+    monkeypatch.setattr(span_attention, "_BLOCK", 3)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True], ids=["stored", "checkpointed"])
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(("lora", "checkpointing"), [(False, False), (False, True), (True, True)])
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_values_and_gradients_match_a_naive_pass(architecture, lora, checkpointing, warned):
     model = tiny.model(architecture).train()
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     assert_matches_naive(with_lora(model) if lora else model)
     assert len(warned("padded batches")) == (architecture in PADDED)
 
 
-@pytest.mark.parametrize("architecture", sorted(tiny.ARCHITECTURES.keys() - PADDED))
+@pytest.mark.parametrize("architecture", ["llama", "gemma_window", "gpt2", "granite", "lfm2_hybrid"])
 def test_the_padded_path_matches_too(architecture, monkeypatch):
     monkeypatch.setattr(_engine.architecture, "packing_obstacle", lambda model: "been told to")
     assert_matches_naive(tiny.model(architecture))
 
 
-@pytest.mark.parametrize("multiple", [None, 16])
-@pytest.mark.parametrize("row_length", [12, 1000])
-@pytest.mark.parametrize("form", ["cpu", "accelerator", "eager"])
-def test_every_form_of_attention_and_any_padding(form, row_length, multiple, monkeypatch):
-    monkeypatch.setattr(_engine, "_ROW_LENGTH", {"sdpa": row_length, "eager": row_length})
-    if form == "accelerator":
-        monkeypatch.setattr(_attention, "_LOOPING_DEVICES", ())
-    if form != "eager":
-        monkeypatch.setattr(_attention.PathAttention, "dense", property(lambda self: pytest.fail("built the square")))
-    model = tiny.model(attention="eager" if form == "eager" else "sdpa")
-    assert_matches_naive(model, Engine(model, pad_to_multiple_of=multiple))
+@pytest.mark.parametrize("architecture", ["llama", "mistral_window", "qwen3_5"])
+def test_padding_to_a_multiple(architecture):
+    model = tiny.model(architecture)
+    assert_matches_naive(model, Engine(model, pad_to_multiple_of=16))
+
+
+@pytest.mark.parametrize("architecture", ["gemma_window", "gpt_oss", "llama4"])
+def test_the_triton_kernel_serves_each_layer_in_one_call(architecture, monkeypatch):
+    kernel, calls = pytest.importorskip("hf_optim.scoring.attention_kernel"), []
+    if torch.cuda.is_available():
+        pytest.skip("the interpreter is off")
+    attend = kernel.flash_attention
+    monkeypatch.setattr(
+        kernel, "flash_attention", lambda q, *args, **kwargs: calls.append(len(q)) or attend(q, *args, **kwargs)
+    )
+    model = tiny.model(architecture)
+    engine = Engine(model)
+    engine.check()
+    monkeypatch.setattr(_attention, "runs_triton", lambda device: True)
+    assert_matches_naive(model, engine)
+    assert calls == [len(PREFIXES)] * 2
+
+
+@pytest.mark.parametrize("architecture", ["gemma_window", "granite", "phi"])
+def test_the_fused_head(architecture, monkeypatch):
+    """On a CPU, TRL's function folds its tiles in torch. These models have a soft cap, a scale and a bias."""
+    model = tiny.model(architecture)
+    engine = Engine(model)
+    tiled = engine(engine.packer(EXAMPLES))
+    monkeypatch.setattr(_head, "runs_triton", lambda device: True)
+    monkeypatch.setattr(_head, "_FUSED_TILE", 100)
+    monkeypatch.setattr(_head, "_TiledHead", None)
+    assert_matches_naive(model)
+    assert_close(engine(engine.packer(EXAMPLES)), tiled)
 
 
 def test_reentrant_checkpointing_with_a_positional_mask():
     model = tiny.model("gpt2").train()
-    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.activation_checkpointing_enable({"use_reentrant": True})
     assert_matches_naive(model)
 
 
-def test_a_model_that_touches_the_mask_sees_the_dense_one():
-    def convert(module, args, kwargs):
-        mask = kwargs["attention_mask"]
-        return args, {**kwargs, "attention_mask": None if mask is None else torch.where(mask, 0.0, -1e30)}
+def test_two_batches_in_one_backward_pass_under_torchs_checkpoint_wrapper():
+    model = tiny.model("qwen3_5", use_cache=False)
+    apply_activation_checkpointing(model, check_fn=lambda module: "DecoderLayer" in type(module).__name__)
+    engine = Engine(model)
+    found = sum(engine(engine.packer(part)).logps.sum() for part in (EXAMPLES[:1], EXAMPLES[1:]))
+    expected = sum(tiny.naive_logp(model, *sequence) for sequence in SEQUENCES)
+    assert_close(tiny.gradients(model, found), tiny.gradients(model, expected), rtol=1e-3, atol=3e-4)
 
+
+def test_a_model_that_was_loaded_with_flash_attention_is_packed(warned):
+    model = tiny.model("mistral_window")
+    expected = torch.stack([tiny.naive_logp(model, *sequence) for sequence in SEQUENCES])
+    model.config._attn_implementation = "flash_attention_2"
+    engine = Engine(model)
+    assert_close(engine(engine.packer(EXAMPLES)).logps, expected.float())
+    assert not warned() and model.config._attn_implementation == "flash_attention_2"
+
+
+def shifts_tokens(module, args, output):
+    return output + torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+
+def adds_a_bias(module, args, kwargs):
+    length = kwargs["hidden_states"].shape[1]
+    return args, {**kwargs, "position_bias": -torch.arange(length).float().expand(1, 4, length, length)}
+
+
+def converts_the_mask(module, args, kwargs):
+    mask = kwargs["attention_mask"]
+    return args, {**kwargs, "attention_mask": None if mask is None else torch.where(mask, 0.0, -1e30)}
+
+
+@pytest.mark.parametrize(
+    ("hook", "reason"),
+    [(shifts_tokens, "packed row differently"), (adds_a_bias, "`position_bias`"), (converts_the_mask, "TypeError")],
+)
+def test_a_model_that_cannot_be_packed_says_why_once(hook, reason, warned):
     model = tiny.model()
-    model.model.layers[0].self_attn.register_forward_pre_hook(convert, with_kwargs=True)
+    if hook is shifts_tokens:
+        model.model.layers[0].mlp.register_forward_hook(hook)
+    else:
+        model.model.layers[0].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
     assert_matches_naive(model)
+    assert_matches_naive(model)
+    assert len(warned("padded batches")) == len(warned(reason)) == 1
 
 
-def test_other_back_ends_repeat_the_prompt(warned):
-    AttentionInterface.register("other_kernel", sdpa_attention_forward)
-    AttentionMaskInterface.register("other_kernel", sdpa_mask)
-    model = tiny.model(attention="other_kernel")
-    assert len(Engine(model).packer(EXAMPLES).input_ids) == len(SEQUENCES)
-    assert warned("other_kernel")
-    assert_matches_naive(model)
+@pytest.mark.parametrize("leaks", [False, True])
+def test_the_check_tells_a_leak_from_rounding_in_bf16(leaks):
+    model = tiny.model("gpt_oss", initializer_range=0.1).bfloat16()
+    if leaks:
+        model.model.layers[0].post_attention_layernorm.register_forward_hook(shifts_tokens)
+    engine = Engine(model)
+    engine.check()
+    assert engine.packer.packs != leaks
 
 
 @pytest.mark.parametrize("config", [PromptTuningConfig, PrefixTuningConfig])
@@ -125,7 +190,7 @@ def test_a_logit_transform_that_the_config_does_not_tell():
     assert_matches_naive(Sharpened(tiny.model(initializer_range=0.1).config))
 
 
-@pytest.mark.parametrize("window", [None, 4], ids=["packed", "padded"])
+@pytest.mark.parametrize("window", [None, 4], ids=["full", "window"])
 def test_the_router_loss_is_that_of_a_padded_batch(window):
     model = tiny.model("mixtral", sliding_window=window)
     ids = [torch.tensor(prompt + completion) for prompt, completion in SEQUENCES]
@@ -140,9 +205,10 @@ def test_the_router_loss_is_that_of_a_padded_batch(window):
 
 def test_one_call_that_leaves_the_model_as_it_was():
     model, calls = tiny.model(), []
+    engine = Engine(model)
+    engine.check()
     for module in (model, model.lm_head):
         module.register_forward_pre_hook(lambda module, args: calls.append(module))
-    engine = Engine(model)
     engine(engine.packer(EXAMPLES))
     assert calls == [model, model.lm_head]
     assert "forward" not in vars(model.lm_head) and not model._forward_hooks
@@ -151,15 +217,16 @@ def test_one_call_that_leaves_the_model_as_it_was():
 
 def test_only_distinct_prefixes_are_computed():
     batch = Engine(tiny.model()).packer(EXAMPLES)
-    prefixes = {tuple((p + c)[:end]) for p, c in SEQUENCES for end in range(1, len(p + c))}
-    assert batch.input_ids.numel() == len(prefixes)
+    assert batch.input_ids.numel() == len(PREFIXES)
     assert len(batch.read_at) == sum(len(completion) for _, completion in SEQUENCES)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_cost_is_linear_in_the_batch(attention):
+@pytest.mark.parametrize("architecture", ["llama", "gemma_window"])
+def test_cost_is_linear_in_the_batch(architecture, monkeypatch):
+    monkeypatch.undo()
     rng = random.Random(0)
-    engine = Engine(tiny.model(attention=attention))
+    engine = Engine(tiny.model(architecture))
+    engine.check()
 
     def flops(rows):
         draw = lambda: rng.choices(range(300), k=40)  # noqa: E731

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from hf_optim.scoring._engine import BatchScores
+from hf_optim.scoring._packing import spread
 
 # A name, values, and the weight of each value in their mean.
 Metric = tuple[str, Tensor, Tensor]
@@ -42,8 +43,7 @@ class ScoredRows:
 
 
 def by_row(values: Tensor, present: Tensor) -> Tensor:
-    values = values.to(present.device)
-    return values.new_zeros(present.shape).masked_scatter(present, values)
+    return spread(values.to(present.device), present)
 
 
 def usual_metrics(rows: ScoredRows, beta: float) -> Iterator[Metric]:

@@ -151,6 +151,17 @@ def with_column(rows: Dataset, name: str, values: list[Any]) -> Dataset:
     return (rows.remove_columns(name) if name in rows.column_names else rows).add_column(name, values)
 
 
+class HostRows:
+    """A batch's rows, in a form that stays on the host. The first `counted` are real; others only fill the batch up."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows, self.counted = rows, len(rows)
+
+
+def tokens_of(row: Row) -> Encoded:
+    return Encoded(row["prompt_ids"], row["completion_ids"])
+
+
 @dataclass(frozen=True)
 class Collator:
     """Packs rows. Each of `columns` holds a value per row or per completion; the latter are padded with zeros."""
@@ -160,13 +171,14 @@ class Collator:
     dtype: torch.dtype
 
     def __call__(self, rows: list[Row]) -> dict[str, Any]:
-        tokens = self.packer([Encoded(row["prompt_ids"], row["completion_ids"]) for row in rows])
+        tokens = self.packer([tokens_of(row) for row in rows])
         sizes = torch.tensor([len(row["completion_ids"]) for row in rows])
         batch = {
             "counted": torch.ones(len(rows)),  # first, because Trainer reads the batch size off the first tensor
             "row_index": torch.tensor([row["row_index"] for row in rows]),
             "present": torch.arange(int(sizes.max())) < sizes[:, None],
             "tokens": tokens,
+            "host": HostRows(rows),
             "input_ids": tokens.input_ids,
             "attention_mask": tokens.multiplicity.clamp(max=1),
         }

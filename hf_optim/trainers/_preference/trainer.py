@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,7 +15,8 @@ from transformers.trainer_utils import EvalLoopOutput
 from hf_optim._cache import cache_root
 from hf_optim._logging import get_logger
 from hf_optim._shards import is_sharded
-from hf_optim.scoring._encoding import Encoded, Encoder
+from hf_optim.scoring._architecture import base_model, rope_switch_length
+from hf_optim.scoring._encoding import Encoder
 from hf_optim.scoring._engine import Engine
 from hf_optim.scoring._fingerprint import digest, digest_arithmetic
 from hf_optim.scoring._passes import ScoringPass
@@ -23,13 +24,14 @@ from hf_optim.scoring._ranks import require_same_on_all_ranks
 from hf_optim.scoring._reasoning_encoder import LosslessEncoder
 from hf_optim.scoring._sources import Source, SourceModel
 from hf_optim.trainers._checks import disable_functional_dropout
-from hf_optim.trainers._divergence import non_finite_loss
-from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer
+from hf_optim.trainers._divergence import LossWatch
+from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer, optimizer_options
 from hf_optim.trainers._preference.checks import check_arguments
 from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows, by_row, usual_metrics, with_margin
 from hf_optim.trainers._preference.policy import Policy
 from hf_optim.trainers._preference.reference import GivenReference, InitialPolicy
+from hf_optim.trainers._preference.regrouping import Regrouper, is_empty, token_budget
 from hf_optim.trainers._preference.rows import (
     ENCODED_COLUMNS,
     REFERENCE_COLUMN,
@@ -39,12 +41,14 @@ from hf_optim.trainers._preference.rows import (
     Rows,
     Tally,
     encoded_rows,
+    tokens_of,
     with_column,
 )
 from hf_optim.trainers._pushing import check_hub_access
 from hf_optim.trainers._recording import Recording
 from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import BareDPOTrainer, prepared_inputs
+from hf_optim.trainers.fit.plan import check_preference_run
 
 logger = get_logger(__name__)
 
@@ -57,6 +61,7 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
     # Columns that `_annotate` adds and `_row_losses` reads.
     _method_columns: ClassVar[list[str]] = []
     _encoder_class: ClassVar[type[Encoder]] = LosslessEncoder
+    _sources: Sequence[Source] = ()
 
     def __init__(
         self,
@@ -98,7 +103,8 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
         self._shards = asks_for(args, "fsdp") or (isinstance(model, nn.Module) and is_sharded(model))
         if ref_model is None and asks_for(args, "deepspeed"):  # it owns the policy's weights, which cannot be swapped
             ref_model = model
-        given = None if ref_model is None else _given_reference(ref_model, policy, args, precise, self._shards)
+        reference_source = None if ref_model is None else _reference_source(ref_model, policy, args)
+        given = reference_source and GivenReference(reference_source, args.device, precise, self._shards)
         self._row_encoder = policy.row_encoder(grader, self._encoder_class)
         self._tallies: dict[str, Tally] = {}
 
@@ -106,6 +112,16 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
         splits = {name: self._encode(rows, name) for name, rows in _name_splits(train_dataset, eval_dataset).items()}
         if isinstance(splits["train"], IterableDataset) and args.max_steps <= 0:
             raise ValueError("The train data is a stream of unknown length, so set `max_steps`.")
+        check_preference_run(
+            args,
+            model,
+            splits["train"],
+            sources=self._sources,
+            reference=reference_source,
+            peft_config=peft_config,
+            quantization_config=quantization_config,
+            optimizer=optimizers[0] or optimizer_cls_and_kwargs,
+        )
         check_hub_access(args)
         splits = self._annotate(splits)
         columns = [REFERENCE_COLUMN, *self._method_columns]
@@ -141,6 +157,10 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
         self.train_dataset, self.eval_dataset = self._splits["train"], _eval_splits(self._splits, eval_dataset)
         self._means = {"train": RunningMeans(), "eval": RunningMeans()}
         self._unlogged_tokens = torch.zeros((), dtype=torch.long, device=args.device)
+        self._watch = LossWatch()
+        self._regrouper: Regrouper | None = None
+        if args.device.type == "cuda":
+            self.accelerator.dataloader_config.non_blocking = True
 
     def _standardize(self, rows: Rows, name: str) -> Rows:
         """The rows in the shape that the grader reads."""
@@ -184,7 +204,7 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
     def _spot_check_reference(self, row: Row, name: str) -> None:
         """Scores that came with the data may stem from another model. Precision alone explains a few percent."""
         with torch.no_grad(), self.accelerator.autocast(), self._reference.open() as engine:
-            own = engine(engine.packer([Encoded(row["prompt_ids"], row["completion_ids"])])).logps.tolist()
+            own = engine(engine.packer([tokens_of(row)])).logps.tolist()
         if not all(
             math.isclose(*pair, rel_tol=0.03, abs_tol=0.5) for pair in zip(own, row[REFERENCE_COLUMN], strict=True)
         ):
@@ -212,12 +232,43 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
             raise ValueError("Some rows are too long to score, so predictions would not line up. Raise `max_length`.")
         return super().get_test_dataloader(rows)
 
+    def get_train_dataloader(self) -> Any:
+        rows, budget = self.train_dataset, 0  # a stream's later rows are unknown
+        if isinstance(rows, Dataset) and self.args.gradient_accumulation_steps > 1:
+            budget = token_budget(list(rows[self.args.length_column_name]), self.args.train_batch_size)
+        if isinstance(self.data_collator, Collator):
+            self._regrouper = Regrouper(self.data_collator, budget, rope_switch_length(base_model(self.model).config))
+        return super().get_train_dataloader()
+
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """The micro-batches of a step, and their rows over all ranks, so that every row weighs the same."""
         batches, _ = super().get_batch_samples(map(self._uncount_fillers, epoch_iterator), num_batches, device)
         if not batches:
             return batches, None
-        return batches, self.accelerator.reduce(torch.cat([batch["counted"] for batch in batches]).sum().to(device))
+        rows = self.accelerator.reduce(torch.cat([batch["counted"] for batch in batches]).sum().to(device))
+        if len(batches) > 1 and self._regrouper is not None and not self._loss_depends_on_batch:
+            with self.accelerator.autocast():
+                self._engine.check()
+            batches = self._regrouper(batches, device, self._engine.packer.packs)
+        return batches, rows
+
+    @property
+    def _loss_depends_on_batch(self) -> bool:
+        """Such a loss must see the user's own micro-batches."""
+        return self.aux_loss_enabled
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        if is_empty(inputs):
+            return torch.zeros((), device=self.args.device)
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        if self.accelerator.sync_gradients:
+            self._watch.check(self.state.global_step + 1)
+        return loss
+
+    @property
+    def _updates_in_backward(self) -> bool:
+        is_layerwise = any(word in self.args.optim for word in ("layerwise", "lomo"))
+        return self.is_deepspeed_enabled or is_layerwise or bool(optimizer_options(self.optimizer).get("per_layer"))
 
     def _uncount_fillers(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Accelerate repeats early rows to give every rank a full last batch."""
@@ -225,6 +276,7 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
         if state.end_of_dataloader and state.remainder > 0:
             real = state.remainder - self.accelerator.process_index * len(inputs["counted"])
             inputs["counted"][max(real, 0) :] = 0
+            inputs["host"].counted = real
         return inputs
 
     def _with_constants(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -250,10 +302,9 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
         if self.aux_loss_enabled and scores.aux_loss is not None:
             losses = losses + self.router_aux_loss_coef * scores.aux_loss
             means.add("aux_loss", scores.aux_loss, counted)
-        if not losses.isfinite().all():
-            raise non_finite_loss(
-                self.state.global_step + model.training, inputs["row_index"][~losses.isfinite()].tolist()
-            )
+        self._watch.add(losses, inputs["row_index"])
+        if not (model.training and losses.is_cuda) or self._updates_in_backward:
+            self._watch.check(self.state.global_step + model.training)
         for metric in usual_metrics(rows, self.args.beta):
             means.add(*metric)
         if model.training:
@@ -304,14 +355,12 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
             tally.warn()
 
 
-def _given_reference(
-    ref_model: str | nn.Module, policy: Policy, args: PreferenceConfig, precise: bool, shard: bool
-) -> GivenReference:
+def _reference_source(ref_model: str | nn.Module, policy: Policy, args: PreferenceConfig) -> Source:
     options = {"dtype": "float32", **(args.model_init_kwargs or {})} if isinstance(ref_model, str) else None
     if options and args.bf16 and asks_for(args, "deepspeed"):  # which casts the policy so
         options["dtype"] = "bfloat16"
     spec = SourceModel(ref_model, processing_class=policy.tokenizer, model_init_kwargs=options)
-    return GivenReference(Source(spec, "ref_model", args.trust_remote_code), args.device, precise, shard)
+    return Source(spec, "ref_model", args.trust_remote_code)
 
 
 def _name_splits(train_dataset: Any, eval_dataset: Any) -> dict[str, Any]:
