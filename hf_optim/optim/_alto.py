@@ -1,5 +1,7 @@
 """ALTO (Zhao, Li, Zhou, Tan and Jia, NeurIPS 2025): Lamb on the exploration adaptor's gradient."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
@@ -8,8 +10,9 @@ from hf_optim.optim._adam import AdamTensors, adam_moments, adamw_update
 from hf_optim.optim._base import GradientOptimizer, gradient, norms
 from hf_optim.optim._exploration import check_exploration, explore
 from hf_optim.optim._groups import Group, Parameters, usual_groups
-from hf_optim.optim._precision import whole_norms, widened, working_dtype, zeros_for
+from hf_optim.optim._precision import HALF, whole_norms, widened, working_dtype, zeros_for
 from hf_optim.optim._state import Slot
+from hf_optim.optim.kernels import kernels_for
 
 _RATIO_EPS = 1e-6
 _NORM_EPS = 1e-10
@@ -97,11 +100,26 @@ class ALTO(GradientOptimizer):
             kind = weight.device, working_dtype(weight)
             if kind not in buffers:
                 buffers[kind] = torch.empty(2, largest, device=kind[0], dtype=kind[1])
-            self._update_one(slot, *(row[: weight.numel()].view(weight.shape) for row in buffers[kind]))
+            adapted, descent = (row[: weight.numel()].view(weight.shape) for row in buffers[kind])
+            self.state[slot.weight]["step"] += 1
+            if weight.dtype in HALF and (kernels := kernels_for(weight, gradient(slot))):
+                self._update_in_kernels(slot, descent, kernels)
+            else:
+                self._update_one(slot, adapted, descent)
+
+    def _update_in_kernels(self, slot: Slot, descent: Tensor, kernels: ModuleType) -> None:
+        """The same step as below, in five launches."""
+        weight, group, state, lr = slot.part, slot.group, self.state[slot.weight], float(slot.group["lr"])
+        averages = [state["gradient_average"], *adam_moments(state, weight)]
+        kernels.alto_descent(weight, gradient(slot), averages, state["step"], group, descent)
+        if state["is_relative"] and group["trust_ratio"]:
+            sizes = whole_norms([weight, descent], [slot.weight] * 2)
+            kernels.add_trusted(weight, descent, sizes, lr, (_NORM_EPS, _RATIO_EPS), self._seed(slot))
+        else:
+            kernels.add_scaled(weight, descent, lr * group["absolute_lr_scale"], self._seed(slot), 1.0)
 
     def _update_one(self, slot: Slot, adapted: Tensor, descent: Tensor) -> None:
         group, state = slot.group, self.state[slot.weight]
-        state["step"] += 1
         explore(gradient(slot), state["gradient_average"], group["alpha"], group["beta"], out=adapted)
         with widened(slot.part, self._seed(slot)) as weight:
             # A unit Adam step from −weight_decay · θ ends at −r.

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from hf_optim import ALTO
 from hf_optim.optim._precision import round_stochastically
 
 SEED = 0x1234_5678_9ABC_DEF
@@ -58,4 +59,21 @@ def adamw(kernels, dtype, device):
                 assert_rounded(moment, state[name], SEED >> (16 + 16 * index))
 
 
-CHECKS = [rounding, adding, adamw]
+def alto(kernels, dtype, device):
+    """Through the optimizer, beside its float32 steps from the same weights. A vector takes the absolute step."""
+    half = [nn.Parameter(normal(0).view(shape).to(device, dtype)) for shape in ((50, 50), (2500,))]
+    wide = [nn.Parameter(weight.detach().float().cpu()) for weight in half]
+    options = {"lr": 0.1, "alpha": -2.0, "beta": 0.7, "weight_decay": 0.3, "absolute_lr_scale": 0.5, "eps": 0.1}
+    ours, exact = ALTO(half, **options), ALTO(wide, **options)
+    for step in range(3):
+        for weight, twin in zip(half, wide, strict=True):
+            weight.grad = normal(step + 1).view(weight.shape).to(weight)
+            twin.data, twin.grad = weight.detach().float().cpu(), weight.grad.float().cpu()
+        seeds = [ours._seed(slot) for slot in ours._slots()]
+        ours.step()
+        exact.step()
+        for weight, twin, seed in zip(half, wide, seeds, strict=True):
+            assert_rounded(weight.detach(), twin.detach(), seed)
+
+
+CHECKS = [rounding, adding, adamw, alto]

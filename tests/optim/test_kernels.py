@@ -16,8 +16,10 @@ from tests.scaling.test_devices import Waits
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of the NaN
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("check", kernel_checks.CHECKS)
-def test_the_kernels_compute_what_torch_does(check, dtype):
-    check(pytest.importorskip(f"{kernels.__name__}.rounding"), dtype, "cpu")
+def test_the_kernels_compute_what_torch_does(check, dtype, monkeypatch):
+    interpreted = pytest.importorskip(f"{kernels.__name__}.rounding")
+    monkeypatch.setattr(kernels, "kernels_on", lambda device: interpreted)
+    check(interpreted, dtype, "cpu")
 
 
 class Launches(TorchDispatchMode):
@@ -51,7 +53,7 @@ def launches_in_a_step(build, tensors, monkeypatch):
         (StochasticRoundingAdamW, 1),
         (lambda weights: MasterWeights(torch.optim.AdamW(weights, foreach=True)), 5),
         (cases.MAIN["msam"].build, 6),
-        (cases.MAIN["alto"].build, 25),
+        (cases.MAIN["alto"].build, 6),
     ],
     ids=["adamw", "masters", "msam", "alto"],
 )

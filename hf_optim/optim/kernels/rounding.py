@@ -3,7 +3,7 @@
 All tensors of a call are contiguous and have one shape. `_precision.py` and `_adam.py` do the same in torch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,10 +41,28 @@ def adamw(
     weight_decay: float,
 ) -> None:
     """One step of `torch.optim.AdamW`. Moments in half precision are rounded stochastically too."""
-    rates = 1 - beta1, 1 - beta2, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, eps, 1 - lr * weight_decay
+    rates = *_adam_rates(step, lr, beta1, beta2), eps, 1 - lr * weight_decay
     seeds = [(seed >> shift) & 0xFFFF for shift in (0, 16, 32)]
     first, second, peak = moments[0], moments[1], moments[-1]
     _launch(_adamw_kernel, weight, grad, first, second, peak, *map(float, rates), *seeds, AMSGRAD=len(moments) == 3)
+
+
+def alto_descent(
+    weight: Tensor, grad: Tensor, state: Sequence[Tensor], step: int, group: Mapping[str, Any], out: Tensor
+) -> None:
+    """ALTO's −r. `state` is the gradient's average and Adam's two moments, in float32, and takes in the gradient."""
+    exploring = -group["alpha"] * (1 - group["beta"]), 1 - group["beta"]
+    rates = *exploring, *_adam_rates(step, 1.0, *group["betas"]), group["eps"], group["weight_decay"]
+    _launch(_alto_kernel, weight, grad, *state, out, *map(float, rates))
+
+
+def add_trusted(weight: Tensor, descent: Tensor, norms: Tensor, lr: float, eps: Sequence[float], seed: int) -> None:
+    """weight ← weight + lr · descent · ALTO's `trust_ratio` of their two `norms`, which stay on the device."""
+    _launch(_trusted_kernel, weight, descent, norms, lr, *eps, seed & 0xFFFF)
+
+
+def _adam_rates(step: int, lr: float, beta1: float, beta2: float) -> tuple[float, ...]:
+    return 1 - beta1, 1 - beta2, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
 
 
 def _launch(kernel: Any, weight: Tensor, *arguments: Any, **constants: Any) -> None:
@@ -125,3 +143,46 @@ def _adamw_kernel(  # type: ignore[no-untyped-def]
         _store(peak, index, mask, v, second_seed)
     moved = shrink * _load(weight, index, mask) - step_size * m / (tl.sqrt(v) * correction + eps)
     _store(weight, index, mask, moved, weight_seed)
+
+
+@triton.jit
+def _alto_kernel(  # type: ignore[no-untyped-def]
+    count,
+    weight,
+    grad,
+    average,
+    first,
+    second,
+    out,
+    pull,
+    average_rate,
+    first_rate,
+    second_rate,
+    step_size,
+    correction,
+    eps,
+    weight_decay,
+    BLOCK: tl.constexpr,
+):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < count
+    g, mean = _load(grad, index, mask), _load(average, index, mask)
+    tl.store(average + index, mean + average_rate * (g - mean), mask=mask)
+    g += pull * (mean - g)
+    m, v = _load(first, index, mask), _load(second, index, mask)
+    m += first_rate * (g - m)
+    v += second_rate * (g * g - v)
+    tl.store(first + index, m, mask=mask)
+    tl.store(second + index, v, mask=mask)
+    r = step_size * m / (tl.sqrt(v) * correction + eps) + weight_decay * _load(weight, index, mask)
+    tl.store(out + index, -r, mask=mask)
+
+
+@triton.jit(do_not_specialize=["seed"])
+def _trusted_kernel(count, weight, descent, norms, lr, norm_eps, ratio_eps, seed, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < count
+    weight_norm, update_norm = tl.load(norms), tl.load(norms + 1)
+    size = weight_norm + norm_eps
+    ratio = tl.where((weight_norm > 0) & (update_norm > 0), size / (update_norm + ratio_eps * size), 1.0)
+    _store(weight, index, mask, _load(weight, index, mask) + lr * ratio * _load(descent, index, mask), seed)
