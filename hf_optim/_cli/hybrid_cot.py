@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,6 +27,8 @@ from hf_optim.synthesis._bilevel import STYLES, build_bilevel_pairs
 from hf_optim.synthesis._merging import write_merge
 from hf_optim.synthesis._rewards import RewardModel
 from hf_optim.trainers import HybridCoTConfig, HybridCoTTrainer
+from hf_optim.trainers.fit.memory import Bounds
+from hf_optim.trainers.fit.plan import Plan
 
 _DIFFICULTY_COLUMNS = ("difficulty", "level")
 
@@ -50,6 +53,7 @@ class HybridArguments(PipelineArguments):
 
 class HybridPipeline(Pipeline):
     recipe: HybridArguments
+    args: HybridCoTConfig
 
     def __init__(self, recipe: HybridArguments, args: HybridCoTConfig, model: ModelConfig) -> None:
         if (recipe.short_model_name_or_path is None) == (recipe.short_dataset_name is None):
@@ -77,21 +81,37 @@ class HybridPipeline(Pipeline):
         given = recipe.short_model_name_or_path and self._short().fingerprint
         models = [self.start.fingerprint, given]
         sampling = [models, recipe.num_responses, self.sampling_settings([problems["train"]])]
+        training = self.training_settings(self.args)
         stages = [] if given else [self._short_stage()]
         stages += [
-            Stage("merge", self._merge, [models, recipe.merge_weight], ["short"]),
-            Stage("sample", self._sample, sampling, ["short"]),
+            Stage("merge", self._merge, [models, recipe.merge_weight], ["short"], plan=self._plan_merge),
+            Stage("sample", self._sample, sampling, ["short"], plan=self._plan_sample),
             Stage("judge", self._judge, self.judge_settings(), ["sample"]),
-            Stage("train", self._train, self.training_settings(self.args), ["merge", "judge"], outputs=MODEL_FILES),
+            Stage("train", self._train, training, ["merge", "judge"], outputs=MODEL_FILES, plan=self._plan_train),
         ]
         if "test" not in problems:
             self.say("Nothing will be evaluated. Give `eval_dataset_name` or `test_split_size`.")
             return stages
         settings = [self.sampling_settings([problems["test"]]), recipe.eval_num_responses, self._difficulty]
-        return [
-            *stages,
-            Stage("evaluate", self._evaluate, [settings, self.judge_settings()], ["train"], outputs=[EVALUATION_NAME]),
-        ]
+        plan = partial(self.plan_evaluation, problems=problems["test"])
+        key = [settings, self.judge_settings()]
+        return [*stages, Stage("evaluate", self._evaluate, key, ["train"], outputs=[EVALUATION_NAME], plan=plan)]
+
+    def _plan_merge(self, plan: Plan) -> None:
+        if shape := plan.policy(self.model.model_name_or_path):
+            plan.export(shape, self.folder("merge"))
+
+    def _plan_sample(self, plan: Plan) -> None:
+        count, problems = self.recipe.num_responses, self._problems["train"]
+        self.plan_sampling(plan, "long", self.start, count, problems)
+        if self.recipe.short_model_name_or_path or "long" in self._servers:
+            short = self._short() if self.recipe.short_model_name_or_path else self.start
+            self.plan_sampling(plan, "short", short, count, problems)
+
+    def _plan_train(self, plan: Plan) -> None:
+        problems = self._problems["train"]
+        pairs = len(problems) * (self.args.group_pairs + self.args.instance_pairs)
+        self.plan_training(plan, self.args, self.row_length(problems, 2), Bounds(1, pairs))
 
     def _short(self) -> Source:
         return self.source(self.recipe.short_model_name_or_path or self.folder("short"), "short")
@@ -111,7 +131,12 @@ class HybridPipeline(Pipeline):
         encoded = self.sft_rows(rows, "completion", ReasoningEncoder(self.start.tokenizer))
         args = self.sft_config("short", learning_rate=1e-5, lr_scheduler_type="constant", num_train_epochs=1)
         settings = [self.training_settings(args), digest_rows(encoded)]
-        return Stage("short", lambda folder: self.fine_tune(args, encoded, merge_adapter=False), settings)
+
+        def plan(plan: Plan) -> None:
+            longest = min(max(map(len, encoded["input_ids"])), args.max_length or 2**62)
+            self.plan_training(plan, args, Bounds(0, longest), Bounds(len(encoded), len(encoded)), whole=False)
+
+        return Stage("short", lambda folder: self.fine_tune(args, encoded, merge_adapter=False), settings, plan=plan)
 
     def _merge(self, folder: Path) -> None:
         if self.args.should_save:
@@ -131,19 +156,16 @@ class HybridPipeline(Pipeline):
             self.say(f"The {style} model is right in {sum(own)} of {len(own)} samples")
 
     def _train(self, folder: Path) -> None:
-        samples = self.read("judge", "train")
-        with counted_by_stage(build_bilevel_pairs):
-            trainer = HybridCoTTrainer(
-                str(self.folder("merge")), args=self.args, train_dataset=samples, **self.adapter_options()
+        build = partial(HybridCoTTrainer, str(self.folder("merge")), train_dataset=self.read("judge", "train"))
+        with counted_by_stage(build_bilevel_pairs), self.trainer(build, self.args) as trainer:
+            self.say(
+                "Of {problems} problems, {long} prefer the long style, {short} the short one, and {unsolved} are "
+                "unsolved. They give {group} group-level and {instance} instance-level pairs, of which {truncated} "
+                "are truncated.".format(**trainer._counts)
             )
-        self.say(
-            "Of {problems} problems, {long} prefer the long style, {short} the short one, and {unsolved} are unsolved. "
-            "They give {group} group-level and {instance} instance-level pairs, of which {truncated} are "
-            "truncated.".format(**trainer._counts)
-        )
-        origin = {"short_model": self.recipe.short_model_name_or_path, "merge_weight": self.recipe.merge_weight}
-        trainer._origin = {"base_model": self.start.origin, **origin}
-        train_and_save(trainer, self.recipe)
+            origin = {"short_model": self.recipe.short_model_name_or_path, "merge_weight": self.recipe.merge_weight}
+            trainer._origin = {"base_model": self.start.origin, **origin}
+            train_and_save(trainer, self.recipe)
 
     def _evaluate(self, folder: Path) -> None:
         problems, trained = self._problems["test"], self.source(self.output_dir, "trained")

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from hf_optim.synthesis import build_ranked_pairs
 from hf_optim.synthesis._sampling import Sampler
 from hf_optim.trainers import InfiFPOConfig, InfiFPOTrainer
 from hf_optim.trainers._arguments import as_mapping
+from hf_optim.trainers.fit.memory import Bounds
+from hf_optim.trainers.fit.plan import Plan
 
 PIVOT = "pivot"
 _TASK_OPTIONS = ("include_path", "allow_code_execution", "limit", "num_fewshot", "apply_chat_template")
@@ -72,19 +75,42 @@ class FusionPipeline(Pipeline):
         models = {
             name: [model.fingerprint, model.template_kwargs, count] for name, (model, count) in self._models.items()
         }
+        prompts, training = self._problems["train"], self.training_settings(args)
+        sampling = [models, self.sampling_settings(self._problems.values())]
         stages = [
-            Stage("sample", self._sample, [models, self.sampling_settings(self._problems.values())]),
-            Stage("judge", self._judge, self.judge_settings(), ["sample"]),
+            Stage("sample", self._sample, sampling, plan=self._plan_sample),
+            Stage(
+                "judge", self._judge, self.judge_settings(), ["sample"], plan=lambda p: self.plan_judging(p, prompts)
+            ),
             Stage("pair", self._pair, [args._sides, args.seed, recipe.warm_up_share], ["judge"]),
             *([self._warm_up_stage()] if recipe.warm_up_share else []),
-            Stage("score", self._score, [models, args.max_length], ["pair"]),
-            Stage("train", self._train, self.training_settings(args), ["warm_up", "score"], outputs=MODEL_FILES),
+            Stage("score", self._score, [models, args.max_length], ["pair"], plan=self._plan_score),
+            Stage("train", self._train, training, ["warm_up", "score"], outputs=MODEL_FILES, plan=self._plan_train),
         ]
         if "test" not in self._problems and not recipe.tasks:
             self.say("Nothing will be evaluated. Give `eval_dataset_name`, `test_split_size` or `tasks`.")
             return stages
         settings = [recipe.tasks, recipe.task_kwargs, recipe.eval_num_responses]
-        return [*stages, Stage("evaluate", self._evaluate, settings, ["train", "pair"], outputs=[EVALUATION_NAME])]
+        plan = partial(self.plan_evaluation, problems=self._problems.get("test", prompts.select([0])))
+        evaluate = Stage("evaluate", self._evaluate, settings, ["train", "pair"], outputs=[EVALUATION_NAME], plan=plan)
+        return [*stages, evaluate]
+
+    def _plan_sample(self, plan: Plan) -> None:
+        for name, (model, count) in self._models.items():
+            self.plan_sampling(plan, name, model, count, self._problems["train"])
+
+    def _plan_score(self, plan: Plan) -> None:
+        length = self.row_length(self._problems["train"], len(self.args._sides))
+        for source in self._sources:
+            plan.score(source, length, length.likely * len(self._problems["train"]))
+
+    def _plan_train(self, plan: Plan) -> None:
+        length = self.row_length(self._problems["train"], len(self.args._sides))
+        self.plan_training(plan, self.args, length, self._pair_count(1 - self.recipe.warm_up_share))
+
+    def _pair_count(self, share: float) -> Bounds:
+        """A prompt gives a pair only if its responses' rewards differ."""
+        return Bounds(1, max(round(share * len(self._problems["train"])), 1))
 
     def _sample(self, folder: Path) -> None:
         for split, problems in self._problems.items():
@@ -127,7 +153,11 @@ class FusionPipeline(Pipeline):
                 args, self.sft_rows(self.read("pair", "warm_up"), "chosen", self.start.encoder), merge_adapter=True
             )
 
-        return Stage("warm_up", work, self.training_settings(args), ["pair"])
+        def plan(plan: Plan) -> None:
+            length = self.row_length(self._problems["train"], 1)
+            self.plan_training(plan, args, length, self._pair_count(self.recipe.warm_up_share))
+
+        return Stage("warm_up", work, self.training_settings(args), ["pair"], plan=plan)
 
     def _score(self, folder: Path) -> None:
         pairs = {split: rows for split in ("train", "test") if (rows := self.read("pair", split)) is not None}
@@ -136,11 +166,9 @@ class FusionPipeline(Pipeline):
     def _train(self, folder: Path) -> None:
         pivot = str(self.folder("warm_up")) if self.recipe.warm_up_share else self.model.model_name_or_path
         train, test = scored_splits(self.folder("score"))
-        trainer = InfiFPOTrainer(
-            pivot, args=self.args, train_dataset=train, eval_dataset=test, **self.adapter_options()
-        )
-        trainer._origin = {"base_model": self.start.origin, "warm_up_share": self.recipe.warm_up_share}
-        train_and_save(trainer, self.recipe)
+        with self.trainer(partial(InfiFPOTrainer, pivot, train_dataset=train, eval_dataset=test), self.args) as trainer:
+            trainer._origin = {"base_model": self.start.origin, "warm_up_share": self.recipe.warm_up_share}
+            train_and_save(trainer, self.recipe)
 
     def _evaluate(self, folder: Path) -> None:
         suites: list[Suite] = []

@@ -20,6 +20,7 @@ from hf_optim.trainers._preference.pairs import grade_pair, standard_pairs
 from hf_optim.trainers._preference.policy import Policy
 from hf_optim.trainers._preference.rows import encoded_rows, with_column
 from hf_optim.trainers._sharding import asks_for
+from hf_optim.trainers.fit.plan import Plan
 
 
 @dataclass
@@ -62,7 +63,12 @@ def save_scored(
     scorer = SourceScorer(sources, encode, args._sides, {SUM, MEAN}, *where)
     encoded = {name: encode(rows, name, args.dataset_num_proc)[0] for name, rows in splits.items()}
     roster, spec = scorer.roster(encoded["train"]), SourceModel(pivot, model_init_kwargs=args.model_init_kwargs)
-    score = Source(spec, "pivot", args.trust_remote_code).scoring_pass(*where) if with_pivot else None
+    reference = Source(spec, "pivot", args.trust_remote_code) if with_pivot else None
+    if args.check_fit:
+        plan = Plan(args)
+        plan.score_rows(encoded["train"], sources, reference)
+        plan.check()
+    score = None if reference is None else reference.scoring_pass(*where)
     for name, rows in scorer(encoded, roster).items():
         columns = {row["row_index"]: scorer.to_columns(row, roster) for row in rows}
         if score is not None:

@@ -1,15 +1,20 @@
 """What the recipes that start from bare prompts share: their options, and the stages that sample, judge and push."""
 
+import heapq
 import logging
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from huggingface_hub import create_branch
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
@@ -28,6 +33,7 @@ from hf_optim.reporting._card_results import publish_evaluation
 from hf_optim.reporting._markdown import label
 from hf_optim.reporting._results import Evaluation, Result, results_text
 from hf_optim.reporting._suites import Answers, Workplace
+from hf_optim.scoring._architecture import context_length
 from hf_optim.scoring._encoding import Encoder, Example, template_kwargs_of
 from hf_optim.scoring._fingerprint import digest_rows
 from hf_optim.scoring._ranks import gather_over_ranks
@@ -44,9 +50,14 @@ from hf_optim.trainers._checks import check_adapter
 from hf_optim.trainers._identity import changed_settings
 from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._pushing import check_hub_access, upload
+from hf_optim.trainers._recording import Recording
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.fit.memory import Bounds
+from hf_optim.trainers.fit.plan import Plan
 
 logger = get_logger(__name__)
+
+Trainer = TypeVar("Trainer", bound=Recording)
 
 MODEL_FILES = ("*.safetensors", "config.json", "adapter_config.json")
 # What the supervised stage takes from the main one: all that concerns the machine, and not the method.
@@ -55,7 +66,7 @@ _SHARED_WITH_SFT = (
     *("bf16", "fp16", "tf32", "activation_checkpointing", "gradient_checkpointing", "model_init_kwargs", "fsdp"),
     *("fsdp_config", "deepspeed", "ddp_backend", "ddp_timeout", "trust_remote_code", "report_to", "logging_steps"),
     *("disable_tqdm", "save_steps", "save_total_limit", "save_on_each_node", "optim", "optimizer", "optimizer_kwargs"),
-    "logging_strategy",
+    *("logging_strategy", "check_fit"),
 )
 
 
@@ -133,7 +144,9 @@ class Pipeline:
             args.hub_model_id = gather_over_ranks(check_hub_access(args))[0]
         args.push_to_hub = False  # the last stage pushes, once the card has the results
         push = Stage("push", self._push, [args.hub_model_id, args.hub_revision], ["train", stages[-1].name])
-        Stages([*stages, *[push] * self._pushes], self.output_dir, args.should_save, self.say).run(self.recipe.stages)
+        unset_hf_deepspeed_config()  # or ZeRO-3 would split the models that sample, judge and are evaluated
+        runner = Stages([*stages, *[push] * self._pushes], self.output_dir, args.should_save, self.say)
+        runner.run(self.recipe.stages, Plan(args) if args.check_fit else None)
         if "train" in (self.recipe.stages or ["train"]):
             self.say(f"The model and its card are in {self.output_dir}")
         else:
@@ -228,16 +241,61 @@ class Pipeline:
         return stored(encoded)
 
     def fine_tune(self, args: NamedOptimizerSFTConfig, rows: Dataset, merge_adapter: bool) -> None:
-        trainer = RecordedSFTTrainer(
-            self.model.model_name_or_path, args=args, train_dataset=rows, **self.adapter_options()
-        )
-        train_and_save(
-            trainer,
-            RecipeArguments(dataset_name=self.recipe.dataset_name, merge_adapter=merge_adapter and self.model.use_peft),
-        )
+        build = partial(RecordedSFTTrainer, self.model.model_name_or_path, train_dataset=rows)
+        merges = merge_adapter and self.model.use_peft
+        with self.trainer(build, args) as trainer:
+            train_and_save(trainer, RecipeArguments(dataset_name=self.recipe.dataset_name, merge_adapter=merges))
         if args.should_save:
             for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
                 shutil.rmtree(checkpoint, ignore_errors=True)
+
+    @contextmanager
+    def trainer(self, build: Callable[..., Trainer], args: Any) -> Iterator[Trainer]:
+        """A stage's trainer, which starts as if it were the process's first, and leaves nothing on the device."""
+        # Accelerate would keep the last trainer's FSDP plugin, and refuse a second one for DeepSpeed.
+        AcceleratorState._reset_state()
+        if args.deepspeed_plugin is not None:
+            args.deepspeed_plugin.set_deepspeed_weakref()  # so that ZeRO-3 splits the model as it loads
+        trainer = build(args=args, **self.adapter_options())
+        yield trainer
+        trainer.accelerator.free_memory()  # DeepSpeed's hooks would keep its engine alive
+        unset_hf_deepspeed_config()
+
+    def response_length(self, model: Source, problems: Dataset) -> Bounds:
+        """The tokens of the longest prompt with its response, which may be empty or run to `max_new_tokens`."""
+        prompts = heapq.nlargest(8, problems["prompt"], key=lambda prompt: len(str(prompt)))
+        longest = max(len(model.encoder.prompt_ids(Example(prompt, []))) for prompt in prompts)
+        return Bounds(longest, min(longest + self.sampling.max_new_tokens, context_length(model.config) or 2**62))
+
+    def plan_sampling(self, plan: Plan, name: str, model: Source, count: int, problems: Dataset) -> None:
+        """`model` is the one that is sampled under `name`, or has its shape if that is yet to be trained."""
+        if name not in self._servers:
+            sequences = min(self.place.batch_size, math.ceil(count * len(problems) / self.args.world_size))
+            key = Sampler(model, problems.select([0]), self.sampling).fingerprint
+            plan.sample(model, self.response_length(model, problems), sequences, key, model is not self.start)
+
+    def plan_judging(self, plan: Plan, problems: Dataset) -> None:
+        if isinstance(self.judge, RewardModel):
+            plan.judge(self.judge.source, self.response_length(self.start, problems), self.recipe.judging_batch_size)
+
+    def plan_training(self, plan: Plan, args: Any, length: Bounds, rows: Bounds, whole: bool = True) -> None:
+        """Of a model with the first one's shape, on rows of `length` tokens. The export is `whole`, or an adapter."""
+        name = self.model.model_name_or_path
+        if shape := plan.policy(name, **self.adapter_options()):
+            plan.export(shape, args.output_dir, whole)
+            tokens = Bounds(length.least, length.likely * min(args.per_device_train_batch_size, rows.likely))
+            plan.train(name, shape, tokens, rows, args=args, is_temporary=args is not self.args)
+
+    def row_length(self, problems: Dataset, completions: int) -> Bounds:
+        """Of the rows that samples will become. Any prompt may fail to give one, so no length is sure."""
+        longest = self.response_length(self.start, problems)
+        return Bounds(0, completions * min(longest.likely, self.args.max_length or longest.likely))
+
+    def plan_evaluation(self, plan: Plan, problems: Dataset) -> None:
+        sequences = math.ceil(self.recipe.eval_num_responses * len(problems) / self.args.world_size)
+        length = self.response_length(self.start, problems)
+        if not any(job.title.endswith(f"from {self.start.name}") for job in plan.jobs):
+            plan.sample(self.start, length, min(self.place.batch_size, sequences), None, can_quantise=False)
 
     def adapter_options(self) -> dict[str, Any]:
         return {"peft_config": get_peft_config(self.model), "quantization_config": get_quantization_config(self.model)}

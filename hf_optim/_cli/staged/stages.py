@@ -17,6 +17,7 @@ from hf_optim.data._errors import Row
 from hf_optim.data._store import store_rows
 from hf_optim.scoring._fingerprint import digest, digest_files
 from hf_optim.scoring._ranks import gather_over_ranks
+from hf_optim.trainers.fit.plan import Plan
 
 FORMAT_VERSION = 1
 # The underscore keeps it out of Hub uploads.
@@ -26,13 +27,17 @@ _CONTENT = (".safetensors", ".jsonl", ".parquet")
 
 @dataclass
 class Stage:
-    """`work` fills the stage's folder. Its files are the folder's, or else the `outputs` of `output_dir`."""
+    """`work` fills the stage's folder. Its files are the folder's, or else the `outputs` of `output_dir`.
+
+    `plan` adds the stage's models and files to the estimate that comes before the first stage.
+    """
 
     name: str
     work: Callable[[Path], None]
     settings: Any = None
     needs: Sequence[str] = ()
     outputs: Sequence[str] = field(default=(), kw_only=True)
+    plan: Callable[[Plan], None] | None = field(default=None, kw_only=True)
 
 
 class Stages:
@@ -43,13 +48,19 @@ class Stages:
         self._output_dir, self._root = output_dir, output_dir / STAGES_FOLDER
         self._is_writer, self._say = is_writer, say
 
-    def run(self, selected: Sequence[str] | None) -> None:
+    def run(self, selected: Sequence[str] | None, plan: Plan | None = None) -> None:
+        """With an empty `plan`, first check that the stages still to run will fit."""
         names = list(self._stages)
         if unknown := [name for name in selected or () if name not in names]:
             raise ValueError(f"`stages` names {unknown[0]!r}, but with these settings the stages are {names}.")
         stages = [stage for name, stage in self._stages.items() if not selected or name in selected]
         for stage in stages:
             self._check_needs(stage, {stage.name for stage in stages})
+        if plan is not None:
+            for stage in stages:
+                if stage.plan is not None and self._will_run(stage):
+                    stage.plan(plan)
+            plan.check()
         for stage in stages:
             self._check_needs(stage, set())
             if all(gather_over_ranks(self._output_of(stage) is not None)):
@@ -57,6 +68,11 @@ class Stages:
             else:
                 self._say(f"Stage {stage.name}")
                 self._run(stage)
+
+    def _will_run(self, stage: Stage) -> bool:
+        """One that has finished before may yet be skipped, if the stages that it waits for give what they gave then."""
+        waits = any(self._output_of(self._stages[name]) is None for name in stage.needs if name in self._stages)
+        return self._output_of(stage) is None and not (waits and "output" in self._record(stage))
 
     def _check_needs(self, stage: Stage, coming: set[str]) -> None:
         needs = [self._stages[name] for name in stage.needs if name in self._stages and name not in coming]

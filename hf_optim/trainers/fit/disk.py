@@ -10,6 +10,7 @@ from typing import Self
 from transformers import TrainingArguments
 
 from hf_optim.scoring._checkpoints import Checkpoint
+from hf_optim.trainers.fit.memory import Bounds
 from hf_optim.trainers.fit.shapes import Shape, stored_itemsize
 
 
@@ -39,30 +40,28 @@ class Files:
         return replace(self, count=min(self.count, count), least=min(self.least, count))
 
 
-def checkpoints(args: TrainingArguments, weights: float, state: float, rows: int | None) -> Files:
-    """`rows` is None where their number is not known yet."""
-    folder, batch = Path(args.output_dir), args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    per_epoch = max(math.ceil((rows or 0) / batch), 1)
+def checkpoints(args: TrainingArguments, weights: float, state: float, rows: Bounds | None) -> Files:
+    folder = Path(args.output_dir)
+    least, likely = (_kept_checkpoints(args, count) for count in rows or (None, None))
+    if args.metric_for_best_model is not None:  # a callback may stop the run early
+        least = min(least, 1)
+    size = weights + (0 if args.save_only_model else state)
+    return Files("checkpoints", folder, size, likely, least, present=size_of(folder.glob("checkpoint-*/**/*")))
+
+
+def _kept_checkpoints(args: TrainingArguments, rows: int | None) -> int:
+    """The most that lie on the disk at once. The last step is always saved."""
+    per_epoch = math.ceil((rows or 1) / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size))
     steps = args.max_steps if args.max_steps > 0 else math.ceil(per_epoch * args.num_train_epochs)
     if args.save_strategy == "steps":
-        count = math.ceil(
-            steps / (args.save_steps if args.save_steps >= 1 else math.ceil(steps * args.save_steps) or 1)
-        )
+        interval = args.save_steps if args.save_steps >= 1 else math.ceil(steps * args.save_steps)
+        count = math.ceil(steps / max(interval, 1))
     elif args.save_strategy == "epoch":
         count = math.ceil(steps / per_epoch) if rows or args.max_steps <= 0 else 1
     else:
         count = int(args.save_strategy == "best")
-    if args.save_total_limit:  # the oldest goes only once the newest is whole
-        count = min(count, args.save_total_limit + 1)
-    may_stop_early = args.metric_for_best_model is not None
-    return Files(
-        "checkpoints",
-        folder,
-        weights + (0 if args.save_only_model else state),
-        count,
-        min(count, 1) if may_stop_early else count,
-        size_of(folder.glob("checkpoint-*/**/*")),
-    )
+    # The oldest is deleted only once the newest is whole.
+    return min(count, args.save_total_limit + 1) if args.save_total_limit else count
 
 
 def downloads(checkpoint: Checkpoint, shape: Shape) -> Iterator[Files]:

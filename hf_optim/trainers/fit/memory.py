@@ -23,14 +23,14 @@ _PROJECTED_BYTES = {"adam": 8, "adafactor": 4, "adam_mini": 4, "adam_8bit": 2}
 _TILE, _TILES_HELD = 2**25, 3
 
 
-class Tokens(NamedTuple):
-    """How many a job will surely meet at once, and how many it probably will."""
+class Bounds(NamedTuple):
+    """A count that is not known yet: what it will surely reach, and what it probably will."""
 
     least: int
     likely: int
 
-    def scaled(self, factor: float) -> "Tokens":
-        return Tokens(round(self.least * factor), round(self.likely * factor))
+    def scaled(self, factor: float) -> "Bounds":
+        return Bounds(round(self.least * factor), round(self.likely * factor))
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,6 @@ class Optimizer:
 
     name: str = "adamw"
     options: Mapping[str, Any] = field(default_factory=dict)
-
-    def weight_bytes(self, weight: Weight) -> float:
-        """For each number. An optimizer that cannot round stochastically gets float32 weights."""
-        keeps_dtype = self.name in ("adamw", "sara", "msam", "sadl", "alto", "exploration_adaptor")
-        return weight.itemsize if keeps_dtype or not weight.is_trained else max(weight.itemsize, 4)
 
     def state(self, weight: Weight) -> float:
         if self.name == "adamw":
@@ -56,8 +51,10 @@ class Optimizer:
             moments = _PROJECTED_BYTES.get(self.options.get("inner", "adam"), 0)
             return weight.numel // (short * long) * min(rank, short) * (4 * short + moments * long)
         state = weight.numel * next((size for pattern, size in _STATE_BYTES.items() if pattern in self.name), 0)
-        # MSAM keeps the unperturbed values of half-precision weights, as rounding would not give them back.
-        return state + weight.size * (self.name == "msam" and weight.itemsize == 2)
+        if weight.itemsize > 2 or self.name in ("sadl", "alto", "exploration_adaptor", "unknown"):
+            return state
+        # Of half-precision weights, MSAM keeps the unperturbed values, and a stock optimizer gets float32 masters.
+        return state + weight.numel * (2 if self.name == "msam" else 4)
 
     @property
     def keeps_gradients(self) -> bool:
@@ -81,7 +78,7 @@ class Training:
 
     name: str
     shape: Shape
-    tokens: Tokens
+    tokens: Bounds
     batch_size: int = 1
     optimizer: Optimizer = Optimizer()
     ranks: int = 1
@@ -145,9 +142,8 @@ class Training:
             yield "quantise the frozen weights (`load_in_4bit`)", replace(self, shape=shape.quantised(4))
 
     def _weight_bytes(self, weight: Weight) -> float:
-        if self.back_end == "zero":  # it casts the model, and keeps float32 copies with the optimizer's state
-            return min(weight.itemsize, self._compute_bytes)
-        return self.optimizer.weight_bytes(weight)
+        """DeepSpeed casts the model, and keeps float32 copies with the optimizer's state."""
+        return min(weight.itemsize, self._compute_bytes) if self.back_end == "zero" else weight.itemsize
 
     @property
     def _compute_bytes(self) -> float:
@@ -211,7 +207,7 @@ class Inference:
 
     title: str
     shape: Shape
-    tokens: Tokens
+    tokens: Bounds
     batch_option: str
     batch_size: int | None = None
     samples: bool = False

@@ -12,15 +12,14 @@ from torch import nn
 from hf_optim._cache import cache_root
 from hf_optim._shards import is_sharded
 from hf_optim.scoring._architecture import base_model, name_of
-from hf_optim.scoring._cache import score_cache
 from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._sources import Source
-from hf_optim.trainers._arguments import is_set, loading_options
+from hf_optim.trainers._arguments import loading_options
 from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import CHECKPOINTING
 from hf_optim.trainers.fit.disk import Files, checkpoints, downloads
-from hf_optim.trainers.fit.memory import Inference, Optimizer, Tokens, Training
+from hf_optim.trainers.fit.memory import Bounds, Inference, Optimizer, Training
 from hf_optim.trainers.fit.shapes import Shape, loaded_shape, shape_of, stored_itemsize
 from hf_optim.trainers.fit.verdict import check_needs
 
@@ -48,7 +47,7 @@ class Lengths(NamedTuple):
                 padded.append(count * (prompt + max(completions)))
         return cls(torch.tensor(packed), torch.tensor(padded))
 
-    def longest_batch(self, args: Any, regroups: bool) -> Tokens:
+    def longest_batch(self, args: Any, regroups: bool) -> Bounds:
         """With `regroups`, as the preference trainers fill micro-batches; without, in padded batches."""
         size = min(args.per_device_train_batch_size, len(self.packed))
         window = min(size * args.gradient_accumulation_steps, len(self.packed))
@@ -56,11 +55,11 @@ class Lengths(NamedTuple):
         covers_all = seen >= len(self.packed) and (args.max_steps > 0 or args.num_train_epochs >= 1)
         longest, typical = int(self.packed.max()), int(size * self.packed.median())
         if not regroups:
-            return Tokens(size * longest if covers_all else typical, size * longest)
+            return Bounds(size * longest if covers_all else typical, size * longest)
         shuffled = self.packed[torch.randperm(len(self.packed), generator=torch.Generator().manual_seed(0))]
         fullest = int(shuffled.unfold(0, window, window).sum(1).max())
         likely = max(min(fullest, size * int(self.padded.max())), longest)
-        return Tokens(min(max(typical, longest * covers_all), likely), likely)
+        return Bounds(min(max(typical, longest * covers_all), likely), likely)
 
 
 class Plan:
@@ -87,13 +86,18 @@ class Plan:
         self,
         model: str | nn.Module,
         shape: Shape,
-        tokens: Tokens,
-        rows: int | None,
+        tokens: Bounds,
+        rows: Bounds | None,
         *,
         args: Any = None,
         optimizer: Any = None,
+        is_temporary: bool = False,
     ) -> Training:
-        """`args` stand in for the run's. `optimizer` is one that was built, or a class with its options."""
+        """`rows` is None if their number is not known.
+
+        `args` stand in for the run's, and `optimizer` is one that was built, or a class with its options.
+        `is_temporary` says that the checkpoints are deleted at the end.
+        """
         args = args or self.args
         zero = getattr(args.deepspeed_plugin, "deepspeed_config", {}).get("zero_optimization", {})
         shards = asks_for(args, "fsdp") or (isinstance(model, nn.Module) and is_sharded(model))
@@ -119,45 +123,75 @@ class Plan:
             is_converted=isinstance(model, str) and shape.itemsize != stored_itemsize(shape.config),
         )
         self.jobs.append(job)
-        self.files.append(checkpoints(args, *job.checkpoint_size, rows))
+        self.files.append(replace(checkpoints(args, *job.checkpoint_size, rows), is_temporary=is_temporary))
         return job
 
     def export(self, shape: Shape, folder: str | Path, whole: bool = False, is_sure: bool = True) -> None:
         """An adapter, unless the `whole` model is asked for."""
         size = sum(weight.size for weight in shape.trained)
         if whole or not shape.has_adapter:
-            size = shape.numel * stored_itemsize(shape.config)
+            named = getattr(self.args, "export_dtype", None) if folder == self.args.output_dir else None
+            stored = min(stored_itemsize(shape.config), shape.itemsize)
+            size = shape.numel * (getattr(torch, named).itemsize if named else stored)
         self.files.append(Files("exported weights", Path(folder), size, least=int(is_sure)))
 
-    def infer(
-        self, verb: str, source: Source, tokens: Tokens, option: str, batch_size: int | None, **details: Any
-    ) -> Shape | None:
-        """A frozen model's turn on the device. Returns its shape, if that is known and it is not given a place."""
-        shape: Shape | None
-        if source.model is not None:
-            shape, is_placed = Shape.of(source.model), bool(getattr(base_model(source.model), "hf_device_map", None))
-        else:
-            options = source.checkpoint._init_kwargs
-            found = self._shape(source.checkpoint, options, classifies=verb == "Judging")
-            shape, is_placed = found, options.get("device_map") is not None
-        if shape is None or is_placed:  # a device map may reach over several devices, the CPU and the disk
-            return None
-        if details.get("samples") and self.args.device.type == "cpu" and not has_fast_bfloat16(self.args.device):
-            shape = shape.in_dtype(4)
-        self.jobs.append(Inference(f"{verb} with {source.name}", shape, tokens, option, batch_size, **details))
-        return shape
-
-    def score(self, source: Source, longest: Tokens, total: int, can_quantise: bool = True) -> Shape | None:
-        """Rows of `total` tokens. A model whose scores are in the cache may never be loaded, and is left out."""
+    def score(self, source: Source, longest: Bounds, total: int, can_quantise: bool = True) -> Shape | None:
+        """Rows of `total` tokens in all."""
         args, rows = self.args, self.args.precompute_ref_batch_size
-        root = cache_root(args.cache_dir)
-        if score_cache(root, source.scoring_pass(root, args.device, rows).model_key).entries:
+        if self._is_cached("scores", source.scoring_pass(cache_root(args.cache_dir), args.device, rows).model_key):
             return None
         likely = rows * longest.likely if rows else max(_SCORED_TOKENS[args.device.type == "cpu"], longest.likely)
-        shards = args.world_size if source.will_be_sharded(asks_for(args, "fsdp")) else 1
-        tokens = Tokens(longest.least, min(likely, total))
-        options = {"shards": shards, "can_quantise": can_quantise and source.model is None}
-        return self.infer("Scoring", source, tokens, "precompute_ref_batch_size", rows, **options)
+        if shape := self._frozen(source):
+            self.jobs.append(
+                Inference(
+                    f"Scoring with {source.name}",
+                    shape,
+                    Bounds(longest.least, min(likely, total)),
+                    "precompute_ref_batch_size",
+                    rows,
+                    shards=args.world_size if source.will_be_sharded(asks_for(args, "fsdp")) else 1,
+                    can_quantise=can_quantise and source.model is None,
+                )
+            )
+        return shape
+
+    def score_rows(self, rows: Any, sources: Sequence[Source], reference: Source | None) -> Shape | None:
+        """Encoded rows, which may carry some models' scores already. Returns the reference's shape."""
+        first, longest, total = next(iter(rows)), Bounds(0, self.args.max_length or 0), self.args.max_length or 0
+        if isinstance(rows, Dataset):
+            lengths = Lengths.of(rows).packed
+            longest, total = Bounds(int(lengths.max()), int(lengths.max())), int(lengths.sum())
+            carried = [entry if isinstance(entry, str) else entry["name"] for entry in first.get("fuse_sources") or ()]
+            for source in sources:
+                if source.name not in carried:
+                    self.score(source, longest, total)
+        return None if reference is None else self.score(reference, longest, total, can_quantise=False)
+
+    def sample(self, source: Source, length: Bounds, sequences: int, key: str | None, can_quantise: bool) -> None:
+        """So many `sequences` at once, each of `length` tokens. `key` names its samples in the cache."""
+        if (key and self._is_cached("samples", key)) or (shape := self._frozen(source)) is None:
+            return
+        if self.args.device.type == "cpu" and not has_fast_bfloat16(self.args.device):
+            shape = shape.in_dtype(4)
+        title, tokens = f"Sampling from {source.name}", length.scaled(sequences)
+        self.jobs.append(Inference(title, shape, tokens, "sampling_batch_size", sequences, True, 1, can_quantise))
+
+    def judge(self, source: Source, length: Bounds, batch_size: int) -> None:
+        if not self._is_cached("rewards", source.fingerprint) and (shape := self._frozen(source, classifies=True)):
+            tokens = Bounds(length.least, max(min(batch_size * length.likely, _SCORED_TOKENS[False]), length.likely))
+            self.jobs.append(Inference(f"Judging with {source.name}", shape, tokens, "judging_batch_size", batch_size))
+
+    def _is_cached(self, kind: str, key: str) -> bool:
+        """A model that has left results in the cache has run before, perhaps elsewhere, and may not be loaded again."""
+        return any(cache_root(self.args.cache_dir).glob(f"{kind}/v*/{key}/*.log"))
+
+    def _frozen(self, source: Source, classifies: bool = False) -> Shape | None:
+        """None for a model with a device map, which may reach over several devices, the CPU and the disk."""
+        if source.model is not None:
+            return None if getattr(base_model(source.model), "hf_device_map", None) else Shape.of(source.model)
+        options = source.checkpoint._init_kwargs
+        shape = self._shape(source.checkpoint, options, classifies=classifies)
+        return shape if options.get("device_map") is None else None
 
     def _shape(
         self, checkpoint: Checkpoint, options: Mapping[str, Any], peft_config: Any = None, classifies: bool = False
@@ -182,22 +216,14 @@ def check_preference_run(
     """Check a preference trainer's run on its encoded `rows`, before any model is loaded."""
     if not args.check_fit:
         return
-    plan, first = Plan(args), next(iter(rows))
-    is_stream = not isinstance(rows, Dataset)
+    plan, first, is_stream = Plan(args), next(iter(rows)), not isinstance(rows, Dataset)
+    frozen = plan.score_rows(rows, sources, reference)
     if is_stream:
-        longest = Tokens(0, args.max_length or 0)
-        batch, total = longest.scaled(args.per_device_train_batch_size * len(first["completion_ids"])), longest.likely
+        batch = Bounds(0, (args.max_length or 0) * args.per_device_train_batch_size * len(first["completion_ids"]))
     else:
-        lengths = Lengths.of(rows)
-        longest = Tokens(int(lengths.packed.max()), int(lengths.packed.max()))
-        batch, total = lengths.longest_batch(args, regroups=True), int(lengths.packed.sum())
-    carried = [entry if isinstance(entry, str) else entry["name"] for entry in first.get("fuse_sources") or ()]
-    for source in sources:
-        if source.name not in carried and not is_stream:
-            plan.score(source, longest, total)
-    frozen = None if reference is None else plan.score(reference, longest, total, can_quantise=False)
+        batch = Lengths.of(rows).longest_batch(args, regroups=True)
     if shape := plan.policy(model, peft_config, quantization_config):
-        job = plan.train(model, shape, batch, None if is_stream else len(rows), optimizer=optimizer)
+        job = plan.train(model, shape, batch, None if is_stream else Bounds(len(rows), len(rows)), optimizer=optimizer)
         if is_stream and "ref_chosen_logps" not in first:  # it is scored at every step, so its weights stay at hand
             size = frozen.size if frozen else sum(weight.size for weight in shape.trained) * (reference is None)
             plan.jobs[-1] = replace(job, reference=size / (args.world_size if job.back_end == "fsdp" else 1))
@@ -212,12 +238,15 @@ def check_supervised_run(
     plan = Plan(args)
     if not args.check_fit or (shape := plan.policy(model, peft_config, quantization_config)) is None:
         return
-    tokens, count = Tokens(0, args.per_device_train_batch_size * (args.max_length or 0)), None
+    tokens, count = Bounds(0, args.per_device_train_batch_size * (args.max_length or 0)), None
     if isinstance(rows, Dataset):
         tables = rows.select_columns("input_ids").with_format("arrow").iter(4096)
         sizes = torch.tensor([n for table in tables for n in table[0].combine_chunks().value_lengths().to_pylist()])
         sizes = sizes.clamp(max=args.max_length or 2**62)
-        tokens, count = Lengths(sizes, sizes).longest_batch(args, regroups=bool(args.padding_free)), len(rows)
+        tokens, count = (
+            Lengths(sizes, sizes).longest_batch(args, regroups=bool(args.padding_free)),
+            Bounds(len(rows), len(rows)),
+        )
     plan.train(model, shape, tokens, count)
     plan.export(shape, args.output_dir, is_sure=args.save_strategy != "no")
     plan.check(warns=rows is not None)
@@ -232,10 +261,11 @@ def _optimizer(args: Any, given: Any) -> Optimizer:
     elif args._named_optimizer is not None:
         return Optimizer(args._named_optimizer, args._optimizer_options())
     else:
-        return Optimizer(str(getattr(args.optim, "value", args.optim))) if is_set(args, "optim") else Optimizer()
+        name = str(getattr(args.optim, "value", args.optim))
+        return Optimizer() if name in ("adamw_torch", "adamw_torch_fused") else Optimizer(name)
     if name := getattr(kind, "_name", None):
         return Optimizer(name, options)
-    return Optimizer("adamw" if kind in (torch.optim.AdamW, torch.optim.Adam) else "unknown")
+    return Optimizer("adam" if kind in (torch.optim.AdamW, torch.optim.Adam) else "unknown")
 
 
 def _offloaded_to(options: Mapping[str, Any] | None) -> str | None:

@@ -1,0 +1,65 @@
+"""Run by `test_staged.py`: the staged recipes on two ranks.
+
+python -m tests.scaling.staged FOLDER BACK_END:CASE ...
+"""
+
+import gc
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+from accelerate import DistributedType, PartialState
+from transformers import PreTrainedModel
+
+from tests.forks import fork, preload, rank_settings, wait
+from tests.scaling.recipes import run_recipe
+
+CASES = {
+    "fusion": ("infifpo_pipeline", {}),
+    "hybrid": ("hybrid_cot", {}),
+    "fusion with LoRA": ("infifpo_pipeline", {"use_peft": True, "lora_dropout": 0.0}),
+    "hybrid with LoRA": ("hybrid_cot", {"use_peft": True, "lora_dropout": 0.0}),
+}
+_AUTOMATIC = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+_ZERO = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True, "stage3_param_persistence_threshold": 0}
+BACK_ENDS = {
+    "ddp": {},
+    "fsdp": {"fsdp": True},
+    "zero": {"use_cpu": False, "deepspeed": {**dict.fromkeys(_AUTOMATIC, "auto"), "zero_optimization": _ZERO}},
+    "launched zero": {"use_cpu": False},
+}
+# What `accelerate launch` makes of recipes/accelerate_configs/zero3.yaml.
+_LAUNCHED_ZERO = {
+    "ACCELERATE_USE_DEEPSPEED": "true",
+    "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3",
+    "ACCELERATE_DEEPSPEED_ZERO3_INIT": "true",
+    "ACCELERATE_DEEPSPEED_ZERO3_SAVE_16BIT_MODEL": "true",
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "auto",
+    "ACCELERATE_GRADIENT_CLIPPING": "auto",
+}
+
+
+def run_rank(root, back_end, case):
+    folder = Path(root, back_end, case)
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    os.environ.update(DS_ACCELERATOR="cpu", HF_OPTIM_CACHE=str(folder / "cache"))
+    os.environ.update(_LAUNCHED_ZERO if back_end == "launched zero" else {})
+    if "zero" in back_end:  # without an accelerator, Accelerate would count one process
+        PartialState._prepare_backend = lambda *args: ("gloo", DistributedType.MULTI_CPU)
+    recipe, changes = CASES[case]
+    # The stages differ in what DeepSpeed's "auto" values resolve to.
+    first = {"max_steps": 2, "learning_rate": 1e-3, "adam_epsilon": 1e-5, "gradient_accumulation_steps": 2}
+    second = {"max_steps": 2, "learning_rate": 1e-3, "adam_epsilon": 1e-5}
+    run_recipe(Path(root), recipe, sft_kwargs=first, **second, **changes, **BACK_ENDS[back_end])
+    gc.collect()
+    # A model that outlived its stage would have taken the next one's memory.
+    assert not [found for found in gc.get_objects() if issubclass(type(found), PreTrainedModel)]
+
+
+if __name__ == "__main__":
+    preload()
+    for run in sys.argv[2:]:
+        ranks = [fork(partial(run_rank, sys.argv[1], *run.split(":")), env) for env in rank_settings()]
+        assert wait(ranks) == [0, 0], run
