@@ -8,21 +8,26 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import patch_environment
 
 from hf_optim._extras import require
 from hf_optim._journal import Journal
 from hf_optim.reporting._estimates import Estimate, Observed, around
 from hf_optim.reporting._results import Result
 from hf_optim.reporting._suites import Workplace
+from hf_optim.reporting.harness_ranks import run_on_all_ranks
 from hf_optim.scoring._fingerprint import digest, digest_files
+from hf_optim.scoring._ranks import gather_over_ranks, is_first_on_host, require_same_on_all_ranks
 from hf_optim.scoring._sources import Source
-from hf_optim.synthesis._work import Progress, complete
+from hf_optim.synthesis._work import progress_bar
+from hf_optim.utils.attention import without_cudnn_attention
 
 FORMAT_VERSION = 1
 # InfiFPO's benchmarks but TheoremQA, which `lm-eval` lacks.
@@ -118,20 +123,30 @@ class HarnessTasks:
         return results
 
     def _measure(self, model: Source, place: Workplace) -> dict[tuple[str, str], tuple[float, float | None, int]]:
-        def work(indices: list[int]) -> Progress[str]:
-            from lm_eval import simple_evaluate
-
-            with model.loaded(place.device, generates=True) as loaded, torch.no_grad():
-                wrapped = _wrapped(loaded, model.tokenizer, place.batch_size)
-                for index in indices:
-                    options = {"task_manager": self._manager, "log_samples": False, "bootstrap_iters": 1000}
-                    output = simple_evaluate(wrapped, tasks=self._tasks[index], **options, **self._options)
-                    yield {index: json.dumps(_figures(output))}
-
         journal = Journal[str](place.cache_dir / "tasks" / f"v{FORMAT_VERSION}" / model.fingerprint)
         shared = [version("lm_eval"), self._options, self._own_files, model.tokenizer.chat_template]
-        found = complete(journal, [digest([name, shared]) for name in self._names], work, f"Tasks for {model.name}")
-        return {(task, metric): tuple(rest) for text in found for task, metric, *rest in json.loads(text)}
+        keys = [digest([name, shared]) for name in self._names]
+        require_same_on_all_ranks(digest(keys), "tasks")
+        found: dict[str, str] = {}
+        for cached in gather_over_ranks({key: journal.entries[key] for key in keys if key in journal.entries}):
+            found |= cached
+        if missing := {key: tasks for key, tasks in zip(keys, self._tasks, strict=True) if key not in found}:
+            with model.loaded(place.device, generates=True) as loaded, torch.no_grad(), without_cudnn_attention():
+                wrapped = _wrapped(loaded, model.tokenizer, place.batch_size)
+                for key, tasks in progress_bar(f"Tasks for {model.name}", iterable=missing.items()):
+                    found[key] = run_on_all_ranks(wrapped, partial(self._run, tasks))
+                    if is_first_on_host():
+                        journal.add(found)
+                del loaded, wrapped  # so that the next model finds the memory free
+        return {(task, metric): tuple(rest) for key in keys for task, metric, *rest in json.loads(found[key])}
+
+    def _run(self, tasks: list[Any], model: Any) -> str:
+        """The figures, as JSON."""
+        from lm_eval import simple_evaluate
+
+        options = {"task_manager": self._manager, "log_samples": False, "bootstrap_iters": 1000, **self._options}
+        with patch_environment(local_rank="0"):  # under any other, `lm-eval` does the work and returns nothing
+            return json.dumps(_figures(simple_evaluate(model, tasks=tasks, **options)))
 
 
 @contextmanager
