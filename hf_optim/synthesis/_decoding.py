@@ -188,6 +188,7 @@ def _padded(model: Any, drafts: list[Draft], sampling: Sampling) -> Iterator[lis
                     generation_config=GenerationConfig(max_new_tokens=limit, do_sample=False, use_cache=True),
                     logits_processor=[steering.force],
                     stopping_criteria=[steering.is_done],
+                    synced_gpus=False,  # under ZeRO-3 it would wait at every token for ranks that have other work
                 )
         finally:
             base.generation_config = own_config
