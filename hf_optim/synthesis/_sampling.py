@@ -89,7 +89,7 @@ class Sampler:
             content = row if isinstance(model, Server) else self._checked_ids(model, example, index)
             key = digest([content, isinstance(example.prompt, str)])
             self._keys.append((key, seen[key]))  # a prompt that stands twice gets other responses the second time
-            self._lengths.append(len(content))
+            self._lengths.append(len(str(example.prompt) if isinstance(model, Server) else content))
             seen[key] += 1
 
     @property
@@ -160,7 +160,8 @@ class Sampler:
         count, seed = len(keys) // len(self._examples), self._sampling.seed
         requested = (
             (index, index // count, self._examples[index // count], int(digest([seed, keys[index]]), 16) % 2**31)
-            for index in indices
+            # Longest first, so that a prompt which fills the server's context is found at the start.
+            for index in sorted(indices, key=lambda index: -self._lengths[index // count])
         )
         return ask_server(self._model, requested, self._sampling, batch_size)
 

@@ -1,6 +1,7 @@
 """Sampling from an OpenAI-compatible server, such as vLLM or llama.cpp."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -9,11 +10,14 @@ from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
+from hf_optim._logging import get_logger
 from hf_optim._options import POSITIVE, WHOLE
 from hf_optim.scoring._encoding import Example
-from hf_optim.scoring._reasoning import with_reasoning
 from hf_optim.synthesis._tokens import Sampling
 from hf_optim.synthesis._work import Progress
+from hf_optim.synthesis.replies import PassingFault, Refusal, Reply, read_reply
+
+logger = get_logger(__name__)
 
 # The text, its number of tokens, and whether it hit the length limit.
 Response = list[Any]
@@ -25,6 +29,24 @@ _REMEDIES = {
     403: "Set `api_key_env` to the name of a variable that holds a valid key.",
     404: "Check `model`, and that `base_url` ends as the server expects, usually in /v1.",
 }
+_REMEDY = (
+    "If the prompt fills the server's context, shorten or remove the row. Otherwise lower `max_new_tokens`, or correct "
+    "`extra_body`, where None removes a field."
+)
+# The values that leave the model's distribution as it is. Where a field is missing, vLLM takes it from the model's
+# generation config, and llama.cpp has defaults of its own. A `top_k` of 0 is refused by older vLLM; -1 is not.
+_NEUTRAL = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_CONTEXT = re.compile(r"(?:context length (?:is|of)(?: only)? |max_model_len=(?:max_total_tokens=)?)(\d+)")
+_OUTPUT_CAP = re.compile(r"at most (\d+) completion tokens")
 
 
 @dataclass(frozen=True)
@@ -35,9 +57,9 @@ class Server:
         base_url: Such as `http://localhost:8000/v1`.
         model: The name under which it is served. Samples are cached under this name, whatever the address.
         api_key_env: The environment variable that holds the key. Without it, no key is sent.
-        timeout: Seconds to wait for a reply.
+        timeout: Seconds of silence after which a request is given up. Replies are streamed, so they may take longer.
         retries: How often a request is repeated after a time-out, a busy server or a reply that was cut off.
-        extra_body: Added to each request, such as `{"min_p": 0}`.
+        extra_body: Added to each request, such as `{"min_p": 0.05}`. None removes a field.
     """
 
     base_url: str
@@ -58,98 +80,180 @@ class Server:
             raise ValueError("The variable that `api_key_env` names is not set. Give its name, not the key itself.")
 
 
-class _Passing(Exception):
-    """A fault that may be gone at the next try, after the pause that the server asked for."""
-
-    def __init__(self, cause: str, pause: float = 0.0) -> None:
-        super().__init__(cause)
-        self.pause = pause
-
-
 def ask_server(
     server: Server, requested: Iterator[tuple[int, int, Example, int]], sampling: Sampling, concurrency: int
 ) -> Progress[Response]:
     """Responses to (index, row, prompt, seed). After a failure, those under way are still awaited and yielded."""
-    pool, stop = ThreadPoolExecutor(concurrency), threading.Event()
+    pool, client = ThreadPoolExecutor(concurrency), _Client(server)
     pending: dict[Future[Response | None], int] = {}
     failure: BaseException | None = None
     try:
         while True:
             for index, row, example, seed in islice(requested, 0 if failure else concurrency - len(pending)):
-                pending[pool.submit(_with_retries, server, _body(server, example, sampling, seed), row, stop)] = index
+                pending[pool.submit(client.ask, _body(server, example, sampling, seed), row)] = index
             if not pending:
                 break
             done = {future: pending.pop(future) for future in wait(pending, return_when=FIRST_COMPLETED).done}
             if failure := failure or next(filter(None, (future.exception() for future in done)), None):
-                stop.set()
+                client.stopping.set()
             yield {
                 index: reply for future, index in done.items() if not future.exception() and (reply := future.result())
             }
     finally:
-        stop.set()
+        client.stopping.set()
+        client.abandoned.set()
         pool.shutdown(wait=False)
     if failure:
         raise failure
 
 
 def _body(server: Server, example: Example, sampling: Sampling, seed: int) -> dict[str, Any]:
-    body: dict[str, Any] = {"model": server.model, "seed": seed, "max_tokens": sampling.max_new_tokens}
-    body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
-    body |= {"top_k": sampling.top_k} if sampling.top_k else {}
+    body: dict[str, Any] = {"model": server.model, "seed": seed, **_NEUTRAL}
+    body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+    body |= {"max_tokens": sampling.max_new_tokens, "stream": True, "stream_options": {"include_usage": True}}
     if isinstance(example.prompt, str):
-        return {**body, "prompt": example.prompt, **(server.extra_body or {})}
-    body["messages"] = [{key: value for key, value in turn.items() if value is not None} for turn in example.prompt]
-    options = dict(example.template_kwargs)
-    body |= {"tools": options.pop("tools")} if "tools" in options else {}
-    return {**body, **({"chat_template_kwargs": options} if options else {}), **(server.extra_body or {})}
+        body["prompt"] = example.prompt
+    else:
+        options = dict(example.template_kwargs)
+        body["messages"] = [_without_none(turn) for turn in example.prompt]
+        body["tools"] = options.pop("tools", None)
+        body["chat_template_kwargs"] = options or None
+    body = _without_none({**body, **(server.extra_body or {})})
+    if "max_completion_tokens" in body:
+        body.pop("max_tokens", None)
+    if not body.get("stream"):
+        body.pop("stream_options", None)
+    return body
 
 
-def _with_retries(server: Server, body: dict[str, Any], row: int, stop: threading.Event) -> Response | None:
-    for attempt in range(server.retries + 1):
+def _without_none(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    """The request for an API that refuses these fields. One that refuses `max_tokens` gets its newer name."""
+    kept = {name: value for name, value in body.items() if name not in refused}
+    if "max_tokens" in refused and "max_tokens" in body:
+        kept["max_completion_tokens"] = body["max_tokens"]
+    return kept
+
+
+class _Client:
+    """Sends requests from several threads, and learns from the server's refusals what it takes."""
+
+    def __init__(self, server: Server) -> None:
+        self._server, self._lock = server, threading.Lock()
+        self._key = os.environ[server.api_key_env].strip() if server.api_key_env else ""
+        self._refused: dict[str, set[str]] = {"/completions": set(), "/chat/completions": set()}
+        # Once `stopping`, nothing is tried again. Once `abandoned`, streams are closed too.
+        self.stopping, self.abandoned = threading.Event(), threading.Event()
+
+    def ask(self, body: dict[str, Any], row: int) -> Response | None:
+        server, path = self._server, "/chat/completions" if "messages" in body else "/completions"
+        for attempt in range(server.retries + 1):
+            try:
+                reply = self._negotiate(path, body)
+                return [reply.text, reply.num_tokens, reply.is_cut]
+            except Refusal as refusal:
+                raise ValueError(
+                    f"{server.base_url} refuses row {row}: HTTP {refusal.status} {self._redacted(refusal.message)}. "
+                    f"The samples drawn so far are kept. {_REMEDIES.get(refusal.status, _REMEDY)}"
+                ) from None
+            except PassingFault as fault:
+                cause = self._redacted(str(fault))
+                pause = min(max(_FIRST_PAUSE * 2**attempt, fault.pause), _LONGEST_PAUSE)
+                if attempt < server.retries and self.stopping.wait(pause):
+                    return None
+        raise ConnectionError(
+            f"{server.base_url} gave no answer to row {row} in {server.retries + 1} tries; the last: {cause}. The "
+            "samples drawn so far are kept. Check the server, or raise `timeout` or `retries`, and run again."
+        )
+
+    def _redacted(self, text: str) -> str:
+        """A server may quote the key."""
+        return (text.replace(self._key, "***") if self._key else text)[:300].strip()
+
+    def _negotiate(self, path: str, body: dict[str, Any]) -> Reply:
+        """After a refusal, go on without the optional fields that it names, or else with a limit that fits."""
+        refused, is_clamped = set(self._refused[path]), False
+        while True:
+            sent = _without(body, refused)
+            try:
+                reply = self._post(path, sent)
+            except Refusal as refusal:
+                if refusal.status not in (400, 422):
+                    raise
+                if named := self._optional_fields(sent, refusal.message):
+                    refused |= named
+                elif not is_clamped and (room := self._room(path, sent, refusal.message)):
+                    body, is_clamped = body | {name: min(body[name], room) for name in _LIMITS if name in body}, True
+                else:
+                    raise
+            else:
+                self._remember(path, refused)  # only now, since an error about a bad row may quote all of the request
+                return reply
+
+    def _optional_fields(self, body: dict[str, Any], message: str) -> set[str]:
+        """Those that `message` names, of the fields that the user has not asked for."""
+        words, own = set(re.findall(r"\w+", message)), self._server.extra_body or {}
+        named = {name for name in words & _NEUTRAL.keys() - own.keys() if body.get(name) == _NEUTRAL[name]}
+        if body.get("stream") and words & {"stream", "stream_options"}:
+            named |= {"stream", "stream_options"}
+        if {"messages", "max_tokens"} <= body.keys() and "max_completion_tokens" in words:
+            named.add("max_tokens")
+        return named
+
+    def _remember(self, path: str, refused: set[str]) -> None:
+        with self._lock:
+            new = refused - self._refused[path] - {"max_tokens", "stream_options"}
+            self._refused[path] = self._refused[path] | refused
+        if new:
+            logger.warning("%s refuses %s, so its own defaults apply.", self._server.base_url, ", ".join(sorted(new)))
+
+    def _room(self, path: str, body: dict[str, Any], message: str) -> int | None:
+        """The most tokens that the server will add to this prompt, if that can be found out."""
+        if cap := _OUTPUT_CAP.search(message):
+            return int(cap[1])
+        # Asking for one token counts the prompt as the server renders it. The count in a refusal cannot be trusted:
+        # vLLM stops tokenizing at the first token too many.
+        used = self._post(path, body | {name: 1 for name in _LIMITS if name in body}).prompt_tokens
+        stated = _CONTEXT.search(message)
+        context = self._context() or (int(stated[1]) if stated else None)
+        return context - used if context and used and context > used else None
+
+    def _context(self) -> int | None:
+        """As vLLM lists it. An adapter has that of its parent."""
+        import requests
+
         try:
-            return _request(server, body, row)
-        except _Passing as fault:
-            cause = str(fault)
-            if attempt < server.retries and stop.wait(min(max(_FIRST_PAUSE * 2**attempt, fault.pause), _LONGEST_PAUSE)):
-                return None
-    raise ConnectionError(
-        f"{server.base_url} gave no answer to row {row} in {server.retries + 1} tries; the last: {cause}. The samples "
-        "drawn so far are kept. Check the server, or raise `timeout` or `retries`, and run again."
-    )
+            with self._send("GET", "/models") as response:
+                cards = {card["id"]: card for card in response.json()["data"]}
+            card = cards[self._server.model]
+            return int(card.get("max_model_len") or cards[card["parent"]]["max_model_len"])
+        except (requests.RequestException, ValueError, LookupError, TypeError):
+            return None
 
+    def _post(self, path: str, body: dict[str, Any]) -> Reply:
+        import requests
 
-def _request(server: Server, body: dict[str, Any], row: int) -> Response:
-    import requests  # here, since the trainers import this package and do not need it
+        try:
+            with self._send("POST", path, body) as response:
+                if response.status_code == 200:
+                    return read_reply(response, self.abandoned)
+                status, text, pause = response.status_code, response.text, response.headers.get("Retry-After", "")
+        except requests.RequestException as error:
+            is_silent = isinstance(error, requests.Timeout) or "timed out" in str(error)  # the latter within a stream
+            cause = "it timed out" if is_silent else f"the connection failed ({type(error).__name__})"
+            raise PassingFault(cause) from None
+        if status in _PASSING_STATUSES:
+            raise PassingFault(f"HTTP {status} {text}", float(pause) if pause.isdigit() else 0.0)
+        raise Refusal(status, text)
 
-    url = server.base_url.rstrip("/") + ("/chat/completions" if "messages" in body else "/completions")
-    key = os.environ[server.api_key_env].strip() if server.api_key_env else ""
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    try:
-        reply = requests.post(url, json=body, headers=headers, timeout=server.timeout, allow_redirects=False)
-    except requests.RequestException as error:
-        raise _Passing(
-            "it timed out" if isinstance(error, requests.Timeout) else f"the connection failed ({type(error).__name__})"
-        ) from None
-    if reply.status_code == 200:
-        return _parsed(reply)
-    cause = f"HTTP {reply.status_code} {(reply.text.replace(key, '***') if key else reply.text)[:300].strip()}"
-    if reply.status_code in _PASSING_STATUSES:
-        pause = reply.headers.get("Retry-After", "")
-        raise _Passing(cause, float(pause) if pause.isdigit() else 0.0)
-    remedy = _REMEDIES.get(reply.status_code, "Correct the row, `max_new_tokens` or `extra_body`.")
-    raise ValueError(f"{url} refuses row {row}: {cause}. The samples drawn so far are kept. {remedy}")
+    def _send(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        import requests  # here, since the trainers import this package and do not need it
 
-
-def _parsed(reply: Any) -> Response:
-    try:
-        content = reply.json()
-        choice, num_tokens = content["choices"][0], int(content["usage"]["completion_tokens"])
-        reason, message = choice["finish_reason"], choice.get("message") or {"content": choice["text"]}
-        reasoning, text = message.get("reasoning_content") or message.get("reasoning"), message.get("content") or ""
-        text = text if isinstance(text, str) else "".join(part.get("text", "") for part in text)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise _Passing(f"its reply is cut off, or lacks `choices` or `usage` ({error!r:.80})") from None
-    if reason in (None, "abort", "error"):
-        raise _Passing(f"it ended the answer with the reason {reason!r}")
-    is_cut = reason in ("length", "content_filter", "tool_calls")
-    return [with_reasoning(reasoning, text, is_cut).encode(errors="replace").decode(), num_tokens, is_cut]
+        url, timeout = self._server.base_url.rstrip("/") + path, self._server.timeout
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        return requests.request(
+            method, url, json=body, headers=headers, timeout=timeout, allow_redirects=False, stream=True
+        )

@@ -1,10 +1,6 @@
 import json
 import shutil
 import subprocess
-import threading
-import time
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -12,49 +8,24 @@ from hf_optim import SourceModel
 from hf_optim.synthesis import Server, _server, sample_responses
 from tests import tiny
 from tests.processes import free_port
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Answers with the request's seed, unless the server's next fault says otherwise."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append((self.path, self.headers["Authorization"], body))
-        fault = self.server.faults.pop(0) if self.server.faults else None
-        choice = {"text": f"seed {body['seed']}", "finish_reason": "abort" if fault == "abort" else "stop"}
-        if "messages" in body:
-            choice = {"message": {"content": "4", "reasoning_content": "2 and 2"}, "finish_reason": "length"}
-        content = json.dumps({"choices": [choice], "usage": {"completion_tokens": 3}}).encode()
-        content = {"html": b"<html>", 401: f"bad key {self.headers['Authorization']}".encode()}.get(fault, content)
-        if fault == "slow":
-            time.sleep(0.6)
-        with suppress(OSError):
-            self.send_response(fault if isinstance(fault, int) else 200)
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content[:20] if fault == "cut" else content)
-
-    def log_message(self, *args):
-        pass
+from tests.synthesis.servers import CONTEXT, TEXT, serving
 
 
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(_server, "_FIRST_PAUSE", 0.001)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.seen, running.faults, running.url = [], [], f"http://127.0.0.1:{running.server_port}/v1"
-        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
+    with serving() as running:
         yield running
-        running.shutdown()
 
 
 def test_passing_faults_are_retried_and_change_nothing(server, tmp_path):
     def draw(**options):
-        return sample_responses(Server(server.url, "m", timeout=0.4), ["a", "b"], num_responses=2, **options).to_list()
+        model = Server(server.url, "m", timeout=0.4, retries=8)
+        return sample_responses(model, ["a", "b"], num_responses=2, max_new_tokens=9, **options).to_list()
 
     clean = draw(cache_dir=tmp_path / "clean")
     assert len({row["completion"] for row in clean}) == 4 and {row["num_tokens"] for row in clean} == {3}
-    server.faults += [429, "slow", "cut", 503, "html", "abort"]
+    server.faults += [429, "slow", "cut", 503, "html", "abort", "stall", "crash"]
     assert draw(batch_size=1) == clean and not server.faults
     assert {(path, key) for path, key, _ in server.seen} == {("/v1/completions", None)}
 
@@ -64,26 +35,87 @@ def test_a_lasting_fault_names_its_row_and_loses_no_sample(server, fault, error)
     model = Server(server.url, "m", retries=1)
     server.faults += [None, None, fault, fault]
     with pytest.raises(error, match=f"row 2.*HTTP {fault}.*are kept"):
-        sample_responses(model, ["a", "b", "c"], batch_size=1)
+        sample_responses(model, ["a", "b", "c"], batch_size=1, max_new_tokens=9)
     server.faults.clear()
     server.seen.clear()
-    assert len(sample_responses(model, ["a", "b", "c"])) == 3
+    assert len(sample_responses(model, ["a", "b", "c"], max_new_tokens=9)) == 3
     assert [body["prompt"] for _, _, body in server.seen] == ["c"]
 
 
 def test_a_conversation_keeps_its_reasoning_and_its_key_reaches_no_file(server, monkeypatch, cache_dir):
     monkeypatch.setenv("MY_KEY", "secret-123")
-    model = Server(server.url, "m", api_key_env="MY_KEY", extra_body={"min_p": 0})
+    model = Server(server.url, "m", api_key_env="MY_KEY", extra_body={"min_p": 0.1, "presence_penalty": None})
     (row,) = sample_responses(model, [tiny.chat("user", "2+2?")], temperature=0.6, max_new_tokens=9)
-    assert row["completion"] == tiny.chat("assistant", "<think>\n2 and 2\n</think>\n\n4") and row["is_truncated"]
+    assert row["completion"] == tiny.chat("assistant", f"<think>\n2 and 2\n</think>\n\n{TEXT}")
     ((path, key, body),) = server.seen
     assert (path, key) == ("/v1/chat/completions", "Bearer secret-123")
-    assert (body["temperature"], body["max_tokens"], body["min_p"]) == (0.6, 9, 0)
+    assert (body["temperature"], body["max_tokens"], body["min_p"]) == (0.6, 9, 0.1) and "presence_penalty" not in body
     assert not any(b"secret-123" in file.read_bytes() for file in cache_dir.rglob("*") if file.is_file())
     server.faults.append(401)
     with pytest.raises(ValueError, match="api_key_env") as refusal:
         sample_responses(model, ["a"])
     assert "secret-123" not in str(refusal.value)
+
+
+def prompt_of(size, is_chat):
+    """The server's template adds three tokens."""
+    return tiny.chat("user", "a " * (size - 3)) if is_chat else "a " * size
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+@pytest.mark.parametrize("limit", [40, 1000])
+@pytest.mark.parametrize("api", ["vllm 0.11", "vllm 0.17", "vllm 0.36", "gateway"])
+def test_a_response_may_fill_the_context(server, api, limit, is_chat):
+    server.api, server.length, sizes = api, 1000, [5, 30, CONTEXT - 1]
+    rows = sample_responses(Server(server.url, "m"), [prompt_of(n, is_chat) for n in sizes], max_new_tokens=limit)
+    assert list(rows["num_tokens"]) == [min(limit, CONTEXT - size) for size in sizes] and all(rows["is_truncated"])
+
+
+def test_an_adapter_has_the_context_of_its_parent(server):
+    server.api, server.length = "vllm 0.11", 1000
+    assert sample_responses(Server(server.url, "adapter"), ["a " * 30], max_new_tokens=40)[0]["num_tokens"] == 34
+
+
+def test_a_prompt_that_fills_the_context_is_refused_before_any_other_is_sent(server):
+    prompts = ["a", "b", prompt_of(CONTEXT, False)]
+    with pytest.raises(ValueError, match=r"row 2.*context length.*shorten"):
+        sample_responses(Server(server.url, "m"), prompts, batch_size=1)
+    assert {body["prompt"] for _, _, body in server.seen} == {prompts[2]}
+
+
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_the_servers_own_defaults_do_not_apply(server, top_k):
+    sample_responses(Server(server.url, "m"), ["a"], top_k=top_k, max_new_tokens=9)
+    neutral = {"temperature": 1, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0}
+    assert server.applied == [{**neutral, "top_k": top_k or -1}]
+
+
+def test_a_response_may_take_longer_than_the_timeout(server):
+    server.length, server.pause = 30, 0.03
+    (row,) = sample_responses(Server(server.url, "m", timeout=0.6, retries=0), ["a"], max_new_tokens=40)
+    assert (row["num_tokens"], row["is_truncated"]) == (30, False)
+
+
+def test_an_api_that_knows_fewer_fields_is_learnt_once(server, warned):
+    server.api, server.length = "openai", 1000
+    prompts = [tiny.chat("user", text) for text in "abc"]
+    rows = sample_responses(Server(server.url, "m"), prompts, max_new_tokens=20, batch_size=1)
+    assert list(rows["num_tokens"]) == [20] * 3 and warned("top_k")
+    assert [body["messages"] for _, _, body in server.seen[-3:]] == prompts
+    assert all(body["stream"] and body["max_completion_tokens"] == 20 for _, _, body in server.seen[-3:])
+    assert sample_responses(Server(server.url, "m"), prompts[:1], max_new_tokens=50)[0]["num_tokens"] == 32
+    with pytest.raises(ValueError, match="top_k"):  # what was asked for is never dropped
+        sample_responses(Server(server.url, "m"), prompts, top_k=5)
+
+
+@pytest.mark.parametrize("api", ["no stream", "no usage in streams"])
+def test_a_server_with_no_usable_stream_gives_the_same_rows(server, api, tmp_path):
+    def draw(folder):
+        return sample_responses(Server(server.url, "m"), [tiny.chat("user", "a")], max_new_tokens=9, cache_dir=folder)
+
+    streamed = draw(tmp_path / "streamed")
+    server.api = api
+    assert draw(tmp_path / "whole").to_list() == streamed.to_list()
 
 
 @pytest.mark.parametrize(
@@ -140,5 +172,12 @@ def test_llama_cpp_gives_the_answers_that_transformers_gives(tmp_path):
                 assert sample_responses(served, prompts, **options).to_list() == own.to_list()
             drawn = sample_responses(served, ["a dog"], num_responses=4, max_new_tokens=4, top_k=10)
             assert len(set(drawn["completion"])) > 1
+            # Its own `top_k` is 40, and would allow no more first tokens than that.
+            broken = [[index, False] for index in range(len(tokenizer)) if "\ufffd" in tokenizer.decode(index)]
+            flat = Server(served.base_url, "tiny", extra_body={"logit_bias": broken})
+            drawn = sample_responses(flat, ["a dog"], num_responses=100, max_new_tokens=1, temperature=100)
+            assert len(set(drawn["completion"])) > 40
+            (row,) = sample_responses(served, ["a dog " * 250], temperature=0)
+            assert row["is_truncated"] and row["num_tokens"] < 20
         finally:
             process.kill()
