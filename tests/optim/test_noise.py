@@ -112,6 +112,7 @@ def through_every_entry(dtype, device):
     direction = Direction(0x7ABCDEF1_F2345678, 0.01)
     given = direction._replace(values=weights(torch.float32, 5000).view(50, 100).to(device))
     rows = torch.tensor([49, 0, 3, 0, 3, 0, 0], dtype=torch.int32, device=device)[::2]
+    gpus_nan = torch.full((5000,), 0x7FFFFFFF, dtype=torch.int32, device=device).view(torch.float32)
     in_place = weight.clone()
     shift_range(in_place, direction._replace(offset=2**32 - 100), 0, in_place, 0.9)
     exact = {
@@ -125,6 +126,7 @@ def through_every_entry(dtype, device):
         "no rows": shift_rows(weight, direction, rows[:0], 100),
         "given values": shift_range(weight, given, 100, weight.new_empty(300)),
         "rows of given values": shift_rows(weight, given, rows, 100),
+        "not a number": shifted(weight, given._replace(values=gpus_nan)).isnan(),
         "noise": normal(direction.seed, 3_000_000_000, 100, weight.device),
     }
     shaped = direction._replace(variance=torch.linspace(0.1, 10, 5000).view(50, 100).to(device))

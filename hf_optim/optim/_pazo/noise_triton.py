@@ -49,7 +49,8 @@ def _shift(  # type: ignore[no-untyped-def]  # Triton reads annotations as its o
     # Stochastic rounding, as in `round_with_dither`. The store then converts without any loss.
     dither = ((counter * _DITHER_STRIDE + dither_key.to(tl.uint32)) & 0xFFFF).to(tl.int32)
     if out.dtype.element_ty == tl.bfloat16:
-        total = ((total.to(tl.int32, bitcast=True) + dither) & -65536).to(tl.float32, bitcast=True)
+        pattern = tl.minimum(total.to(tl.int32, bitcast=True), 0x7FFF0000)  # or the dither would turn a NaN into zero
+        total = ((pattern + dither) & -65536).to(tl.float32, bitcast=True)
     elif out.dtype.element_ty == tl.float16:
         # The spacing of float16 here, and its inverse, are made from the exponent: a GPU's division is not exact.
         exponent = tl.maximum((total.to(tl.int32, bitcast=True) >> 23) & 0xFF, 127 - 14) - 10
