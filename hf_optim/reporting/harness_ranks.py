@@ -59,5 +59,8 @@ def _answer(model: Any, kind: str, shares: list[list[Any]]) -> list[list[Any]]:
     from lm_eval.api.instance import Instance
 
     rank = rank_and_world_size()[0]
-    own = [Instance(kind, doc={}, arguments=arguments, idx=0) for arguments in shares[rank]]
+    share = shares[rank]
+    if kind == "generate_until":  # under ZeRO-3, `generate` would wait at every token for ranks that have other work
+        share = [(context, {**options, "synced_gpus": False}) for context, options in share]
+    own = [Instance(kind, doc={}, arguments=arguments, idx=0) for arguments in share]
     return gather_over_ranks(getattr(model, kind)(own, disable_tqdm=rank > 0) if own else [])
