@@ -336,3 +336,14 @@ def test_the_wrong_pairing_of_trainer_and_optimizer_is_refused(tmp_path):
         build(tmp_path, token_rows(), model, optimizers=(PaZO(model), None), peft_config=LoraConfig())
     with pytest.raises(ValueError, match="use `PaZOTrainer`"):
         Trainer(model, TrainingArguments(**tiny.settings(tmp_path)), optimizers=(PaZO(model), None)).optimizer.step()
+
+
+def test_a_named_model_is_exported_in_its_checkpoints_dtype(tmp_path):
+    tiny.model().bfloat16().save_pretrained(tmp_path / "half")
+    tiny.tokenizer().save_pretrained(tmp_path / "half")
+    args = PaZOConfig(**tiny.settings(tmp_path, learning_rate=1e-2, max_steps=2))
+    trainer = PaZOTrainer(tmp_path / "half", args, train_dataset=tiny.pairs(sides=("completion",)))
+    trainer.train()
+    trainer.save_model()
+    exported = type(trainer.model).from_pretrained(args.output_dir)
+    assert (trainer.model.dtype, exported.dtype) == (torch.float32, torch.bfloat16)

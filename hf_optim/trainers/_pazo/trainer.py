@@ -69,9 +69,9 @@ class PaZOTrainer(TrainerRecording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
         config = as_pazo_config(args or PaZOConfig(default_output_dir(model or "", "PaZO")))
         config._check()
         check_adapter(model, peft_config, quantization_config)
-        if isinstance(model, str | os.PathLike):
-            checkpoint = checkpoint_of(os.fspath(model), config)
-            model = _load(checkpoint, config, quantization_config)
+        model_name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        if model_name is not None:
+            model = _load(checkpoint_of(model_name, config), config, quantization_config)
         if model is not None and peft_config is not None:
             transformers.set_seed(config.seed)
             model = get_peft_model(model, peft_config)
@@ -84,6 +84,7 @@ class PaZOTrainer(TrainerRecording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
             *(compute_loss_func, compute_metrics, callbacks, optimizers, optimizer_cls_and_kwargs),
             preprocess_logits_for_metrics,
         )
+        self._export.start(self.model, self.args, model_name)  # the export takes that checkpoint's dtype
         self._may_read_text = data_collator is None
         self.compute_metrics: Any
         self.processing_class: Any
