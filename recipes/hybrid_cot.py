@@ -4,6 +4,8 @@ The stages are short (optional), merge, sample, judge, train, evaluate and push.
 
 accelerate launch recipes/hybrid_cot.py              # a small demo, into runs/hybrid_cot
 accelerate launch recipes/hybrid_cot.py --config run.yaml --stages sample judge
+
+recipes/configs/hybrid_cot_7b.yaml has the paper's settings, and the command for 8 GPUs.
 """
 
 from trl import ModelConfig

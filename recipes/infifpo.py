@@ -1,7 +1,9 @@
 """Fuse source models into a pivot with InfiFPO.
 
 accelerate launch recipes/infifpo.py                  # a small demo, into runs/demo
-accelerate launch recipes/infifpo.py --config recipes/configs/infifpo_phi4.yaml --dataset_name pairs.jsonl
+accelerate launch recipes/infifpo.py --model_name_or_path org/pivot --source_models org/a --dataset_name pairs.jsonl
+
+recipes/configs/infifpo_phi4.yaml has the command for Phi-4 on 8 GPUs, and infifpo_phi4_qlora.yaml that for one.
 """
 
 from trl import ModelConfig, get_peft_config, get_quantization_config

@@ -3,7 +3,9 @@
 The stages are sample, judge, pair, warm_up, score, train, evaluate and push. Finished ones are skipped.
 
 accelerate launch recipes/infifpo_pipeline.py        # a small demo, into runs/infifpo_pipeline
-accelerate launch recipes/infifpo_pipeline.py --config recipes/configs/infifpo_pipeline_phi4.yaml --dataset_name p.jsonl
+accelerate launch recipes/infifpo_pipeline.py --config run.yaml --stages sample judge
+
+recipes/configs/infifpo_pipeline_phi4.yaml has the paper's settings, and the command for 8 GPUs.
 """
 
 from trl import ModelConfig

@@ -1,7 +1,9 @@
 """Pretrain a Llama from scratch, with any of our optimizers.
 
 accelerate launch recipes/pretrain.py --optimizer sara    # a small demo, into runs/pretrain
-accelerate launch recipes/pretrain.py --config recipes/configs/pretrain_60m.yaml --dataset_name corpus.txt
+accelerate launch recipes/pretrain.py --dataset_name corpus.txt --max_length 256 --output_dir out
+
+recipes/configs/pretrain_60m.yaml has GaLore's settings for 60M parameters, and the command for 8 GPUs.
 """
 
 from hf_optim._cli.common.arguments import DataArguments

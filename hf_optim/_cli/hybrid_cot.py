@@ -20,6 +20,7 @@ from hf_optim.data._demo import demo_problems
 from hf_optim.data._plain import load_rows, renamed
 from hf_optim.reporting._difficulty import DIFFICULTY_PICTURE, by_difficulty, draw_difficulty, summary
 from hf_optim.reporting._results import EVALUATION_NAME, aligned, difficulty_table
+from hf_optim.reporting._suites import in_one_dtype
 from hf_optim.scoring._fingerprint import digest_rows
 from hf_optim.scoring._reasoning_encoder import ReasoningEncoder
 from hf_optim.scoring._sources import Source
@@ -102,11 +103,11 @@ class HybridPipeline(Pipeline):
             plan.export(shape, self.folder("merge"))
 
     def _plan_sample(self, plan: Plan) -> None:
-        count, problems = self.recipe.num_responses, self._problems["train"]
-        self.plan_sampling(plan, "long", self.start, count, problems)
+        problems = self._problems["train"]
+        self.plan_sampling(plan, "long", self.start, problems)
         if self.recipe.short_model_name_or_path or "long" in self._servers:
             short = self._short() if self.recipe.short_model_name_or_path else self.start
-            self.plan_sampling(plan, "short", short, count, problems)
+            self.plan_sampling(plan, "short", short, problems)
 
     def _plan_train(self, plan: Plan) -> None:
         problems = self._problems["train"]
@@ -169,14 +170,14 @@ class HybridPipeline(Pipeline):
 
     def _evaluate(self, folder: Path) -> None:
         problems, trained = self._problems["test"], self.source(self.output_dir, "trained")
-        models = [self.start, self._short(), self.source(self.folder("merge"), "merged"), trained]
-        suite = self.answers(problems)
-        graded = {model.name: _right_or_wrong(suite.graded(model, self.place)) for model in models}
+        models = in_one_dtype(self.start, self._short(), self.source(self.folder("merge"), "merged"), trained)
+        suite, place = self.answers(problems), self.place_for(models, problems)
+        graded = {model.name: _right_or_wrong(suite.graded(model, place)) for model in models}
         rows = by_difficulty(graded, list(problems[self._difficulty]) if self._difficulty else None, len(problems))
         if self.args.should_save and find_spec("matplotlib"):
             draw_difficulty(rows, self.output_dir / DIFFICULTY_PICTURE)
         self.say(f"\n{aligned(difficulty_table(rows))}")
-        self.publish(suite.compare(self.start, trained, self.place), rows)
+        self.publish(suite.compare(models[0], models[-1], place), rows)
         self.say(summary(rows))
 
 

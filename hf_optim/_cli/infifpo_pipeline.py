@@ -96,8 +96,8 @@ class FusionPipeline(Pipeline):
         return [*stages, evaluate]
 
     def _plan_sample(self, plan: Plan) -> None:
-        for name, (model, count) in self._models.items():
-            self.plan_sampling(plan, name, model, count, self._problems["train"])
+        for name, (model, _) in self._models.items():
+            self.plan_sampling(plan, name, model, self._problems["train"])
 
     def _plan_score(self, plan: Plan) -> None:
         length = self.row_length(self._problems["train"], len(self.args._sides))
@@ -175,4 +175,6 @@ class FusionPipeline(Pipeline):
         if "test" in self._problems:
             answers, pairs = self.answers(self._problems["test"]), self.read("pair", "test")
             suites += [answers] if pairs is None else [Preferences(answers.name, pairs), answers]
-        self.publish(measure(suites + self._tasks, self.start, self.source(self.output_dir, "trained"), self.place))
+        trained = self.source(self.output_dir, "trained")
+        place = self.place_for([self.start, trained], self._problems.get("test", self._problems["train"]))
+        self.publish(measure(suites + self._tasks, self.start, trained, place))

@@ -1,5 +1,10 @@
-# The paper's settings for its 7B model (section 5.1 and appendix A). They have never been run with hf_optim.
-# Pass 2,500 problems with --dataset_name, and 2,000 short solutions of others with --short_dataset_name.
+# The paper's settings for its 7B model (section 5.1 and appendix A), for 8 GPUs of 80 GB.
+# They have never been run with hf_optim.
+#
+# accelerate launch --config_file recipes/accelerate_configs/fsdp2.yaml recipes/hybrid_cot.py \
+#     --config recipes/configs/hybrid_cot_7b.yaml --dataset_name problems.jsonl --short_dataset_name short.jsonl
+#
+# The paper takes 2,500 problems, and 2,000 short solutions of others.
 model_name_or_path: deepseek-ai/DeepSeek-R1-Distill-Qwen-7B
 output_dir: runs/hybrid-cot-7b
 
@@ -22,3 +27,5 @@ max_length: 4096
 # A global batch of 32 on 8 devices.
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 4
+# A checkpoint takes 91 GB.
+save_total_limit: 1

@@ -1,5 +1,8 @@
 # SARA under GaLore's published settings for its 60M model: 512 rows of 256 tokens a step, here from 8 devices.
 # It has not been run at this size.
+#
+# accelerate launch --config_file recipes/accelerate_configs/ddp.yaml recipes/pretrain.py \
+#     --config recipes/configs/pretrain_60m.yaml
 dataset_name: allenai/c4
 dataset_config: en
 dataset_streaming: true

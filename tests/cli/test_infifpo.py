@@ -42,7 +42,7 @@ def test_the_papers_settings():
     )
     assert (model.model_name_or_path, len(recipe.sources())) == ("microsoft/phi-4", 5)
     assert (args.beta, args.learning_rate, args.max_length, args.get_warmup_steps(100)) == (2.5, 1e-7, 4096, 10)
-    assert 16 * args.per_device_train_batch_size * args.gradient_accumulation_steps == 128
+    assert 8 * args.per_device_train_batch_size * args.gradient_accumulation_steps == 128
 
 
 def test_the_demo_holds_out_whole_questions():

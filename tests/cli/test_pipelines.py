@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from hf_optim._cli.staged.judges import check_plain_numbers, last_number
 from hf_optim._cli.staged.problems import answers_of
 from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
+from hf_optim.trainers.fit.machine import Machine
 from tests import tiny
 from tests.cli import hub
 
@@ -189,3 +190,19 @@ def test_bad_settings_are_refused_before_any_stage(recipe, tmp_path, name, chang
     with pytest.raises(SystemExit, match=message):
         recipe(name, **changes)
     assert not (tmp_path / "out" / "_stages").exists()
+
+
+def test_only_the_stages_still_to_run_must_fit(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(Machine, "of", lambda device: Machine(450_000, 2**30))
+    with pytest.raises(SystemExit, match=r"does not fit.\nTraining"):
+        recipe("infifpo_pipeline")
+    assert not (tmp_path / "out" / "_stages").exists()
+    assert recipe("infifpo_pipeline", "--stages", "sample", "judge")[0] == ["sample", "judge"]
+    assert recipe("infifpo_pipeline", check_fit=False)[0] == ["pair", "warm_up", "score", "train", "evaluate"]
+    assert recipe("infifpo_pipeline")[0] == []
+
+
+def test_sampling_takes_a_smaller_batch_where_the_cache_would_not_fit(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(Machine, "of", lambda device: Machine(450_000, 2**30))
+    printed = recipe("infifpo_pipeline", "--stages", "sample", max_new_tokens=40)[1]
+    assert re.search(r"pivot samples \d responses at a time", printed) and len(rows_of(tmp_path, "sample")) == 66

@@ -2,11 +2,10 @@
 
 import heapq
 import logging
-import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -78,7 +77,7 @@ class PipelineArguments(PromptArguments, RecipeArguments):
     top_p: float = option(1.0, "Sample from the likeliest tokens that have this much probability.")
     top_k: int = option(0, "Sample from so many tokens; 0 for all.")
     max_new_tokens: int = option(2048, "A response is cut off there.")
-    sampling_batch_size: int = option(BATCH_SIZE, "Responses under way at once.")
+    sampling_batch_size: int = option(BATCH_SIZE, "The most responses under way at once; fewer if they would not fit.")
     judging_batch_size: int = option(8, "Responses in a call to the judge.")
     eval_num_responses: int = option(1, "Responses to each held-out problem.")
     servers: dict[str, Any] | str | None = field(
@@ -194,7 +193,9 @@ class Pipeline:
         place, drawn = self.place, {}
         for name, (model, count) in models.items():
             sampler = Sampler(self._servers.get(name, model), problems, self.sampling)
-            drawn[name] = sampler.draw(count, place.batch_size, place.cache_dir, place.device)
+            drawn[name] = sampler.draw(
+                count, self.batch_size(name, model, count, problems), place.cache_dir, place.device
+            )
         self.save(file, ({**row, column: name} for name, rows in drawn.items() for row in rows))
 
     def judged(self, samples: Dataset) -> Dataset:
@@ -267,12 +268,27 @@ class Pipeline:
         longest = max(len(model.encoder.prompt_ids(Example(prompt, []))) for prompt in prompts)
         return Bounds(longest, min(longest + self.sampling.max_new_tokens, context_length(model.config) or 2**62))
 
-    def plan_sampling(self, plan: Plan, name: str, model: Source, count: int, problems: Dataset) -> None:
+    def plan_sampling(self, plan: Plan, name: str, model: Source, problems: Dataset) -> None:
         """`model` is the one that is sampled under `name`, or has its shape if that is yet to be trained."""
         if name not in self._servers:
-            sequences = min(self.place.batch_size, math.ceil(count * len(problems) / self.args.world_size))
             key = Sampler(model, problems.select([0]), self.sampling).fingerprint
-            plan.sample(model, self.response_length(model, problems), sequences, key, model is not self.start)
+            length = self.response_length(model, problems)
+            plan.sample(model, length, self.place.batch_size, key, can_quantise=model is not self.start)
+
+    def batch_size(self, name: str, model: Source, count: int, problems: Dataset) -> int:
+        """`sampling_batch_size`, or what fits: one long response makes every row of the cache as long."""
+        most = self.place.batch_size
+        if name in self._servers or not self.args.check_fit:
+            return most
+        size = Plan(self.args).sample(model, self.response_length(model, problems), most)
+        if size < min(most, count * len(problems)):
+            self.say(f"{name} samples {size} responses at a time, as more might not fit")
+        return size
+
+    def place_for(self, models: Iterable[Source], problems: Dataset) -> Workplace:
+        """For evaluating these. They are compared in one dtype, so the widest sets the batch size."""
+        sizes = [self.batch_size(f"The {m.name} model", m, self.recipe.eval_num_responses, problems) for m in models]
+        return replace(self.place, batch_size=min(sizes))
 
     def plan_judging(self, plan: Plan, problems: Dataset) -> None:
         if isinstance(self.judge, RewardModel):
@@ -292,16 +308,15 @@ class Pipeline:
         return Bounds(0, completions * min(longest.likely, self.args.max_length or longest.likely))
 
     def plan_evaluation(self, plan: Plan, problems: Dataset) -> None:
-        sequences = math.ceil(self.recipe.eval_num_responses * len(problems) / self.args.world_size)
-        length = self.response_length(self.start, problems)
         if not any(job.title.endswith(f"from {self.start.name}") for job in plan.jobs):
-            plan.sample(self.start, length, min(self.place.batch_size, sequences), None, can_quantise=False)
+            plan.sample(self.start, self.response_length(self.start, problems), self.place.batch_size)
 
     def adapter_options(self) -> dict[str, Any]:
         return {"peft_config": get_peft_config(self.model), "quantization_config": get_quantization_config(self.model)}
 
     def training_settings(self, args: Any) -> list[Any]:
-        return [changed_settings(args), changed_settings(self.model), self.start.fingerprint]
+        settings = [changed_settings(args), changed_settings(self.model), self.start.fingerprint]
+        return [*settings, args.export_dtype] if args.export_dtype else settings
 
     def answers(self, problems: Dataset) -> Answers:
         recipe = self.recipe

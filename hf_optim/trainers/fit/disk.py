@@ -26,7 +26,7 @@ class Files:
     folder: Path
     size: float
     count: int = 1
-    least: int = 1
+    least: float = 1
     present: float = 0
     is_temporary: bool = False
 

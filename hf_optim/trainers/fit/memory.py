@@ -19,8 +19,10 @@ _STATE_BYTES = {
 }
 # Bytes of moments for each number of a matrix that SARA has projected.
 _PROJECTED_BYTES = {"adam": 8, "adafactor": 4, "adam_mini": 4, "adam_8bit": 2}
-# The head works on tiles of the logits, of at most so many numbers, and holds a few of them in float32.
-_TILE, _TILES_HELD = 2**25, 3
+# The head works on tiles of the logits, of at most so many tokens and vocabulary entries.
+_TILE = 4096, 32768
+# On a CPU, ours keeps up to so many logits for the backward pass.
+_KEPT_LOGITS = 2**26
 
 
 class Bounds(NamedTuple):
@@ -51,10 +53,13 @@ class Optimizer:
             moments = _PROJECTED_BYTES.get(self.options.get("inner", "adam"), 0)
             return weight.numel // (short * long) * min(rank, short) * (4 * short + moments * long)
         state = weight.numel * next((size for pattern, size in _STATE_BYTES.items() if pattern in self.name), 0)
-        if weight.itemsize > 2 or self.name in ("sadl", "alto", "exploration_adaptor", "unknown"):
-            return state
-        # Of half-precision weights, MSAM keeps the unperturbed values, and a stock optimizer gets float32 masters.
-        return state + weight.numel * (2 if self.name == "msam" else 4)
+        # Of half-precision weights, MSAM keeps the unperturbed values.
+        return state + weight.numel * (weight.itemsize == 2) * (2 if self.name == "msam" else 4 * self.has_masters)
+
+    @property
+    def has_masters(self) -> bool:
+        """Whether it steps half-precision weights on float32 copies, as it cannot round stochastically."""
+        return self.name not in ("adamw", "sara", "msam", "sadl", "alto", "exploration_adaptor", "unknown")
 
     @property
     def keeps_gradients(self) -> bool:
@@ -72,6 +77,7 @@ class Training:
         accumulates: Whether a pass may find the gradients of an earlier one.
         offloaded: The parts that DeepSpeed keeps off the device, and where: "cpu" or "nvme".
         reference: Bytes of a reference that stays on the device, as it does for a stream.
+        head: "kernel" on an accelerator. On a CPU, "tiles" for our head and "chunks" for TRL's.
         is_spread: Whether a device map may spread the layers over all of a host's devices.
         is_converted: Whether the weights load in another dtype than they are stored in.
     """
@@ -89,6 +95,7 @@ class Training:
     accumulates: bool = False
     offloaded: Mapping[str, str] = field(default_factory=dict)
     reference: float = 0
+    head: str = "kernel"
     is_spread: bool = False
     is_converted: bool = False
 
@@ -98,10 +105,8 @@ class Training:
 
     def memory(self, tokens: int) -> Parts:
         parts = {name: size for name, size in self._state().items() if name not in self.offloaded}
-        passing = {"activations": self._activations(tokens), "buffers": self._buffers()}
-        if not self.accumulates and not self.checkpointing:
-            # The gradients appear as the backward pass frees the activations.
-            passing["activations"] = max(passing["activations"] - parts.get("gradients", 0), 0)
+        activations, buffers = max(self._moments(tokens), key=sum)
+        passing = {"activations": activations, "buffers": buffers + self._communication()}
         return {**parts, **passing, "reference": self.reference}
 
     @property
@@ -166,33 +171,44 @@ class Training:
         split = list(parts)[: 3 if self.back_end == "fsdp" else self.zero_stage]
         return {name: size / (self.ranks if name in split else 1) for name, size in reversed(parts.items())}
 
-    def _buffers(self) -> float:
-        """Copies of weights and of gradients that exist during a pass."""
+    def _communication(self) -> float:
+        """The copies of weights and gradients that pass between the ranks."""
         shape, compute = self.shape, self._compute_bytes
-        # The gradient of the head or the embeddings is built whole before it is added to the one that is kept.
-        total = max((w.numel * self._weight_bytes(w) for w in shape.trained if w.block is None), default=0)
         if self.back_end == "fsdp" or self.zero_stage == 3:
             outer = [weight for weight in shape.weights if weight.block is None]
-            block = max(shape.blocks, key=len, default=[])
+            block = max(shape.blocks, key=_numel, default=[])
             # A block runs while the next is gathered. Gradients are whole until they are reduced, in float32.
             gathered = _numel(outer) + 2 * _numel(block)
-            return total + compute * gathered + (compute + 4) * _numel([w for w in (*outer, *block) if w.is_trained])
-        if self.back_end == "ddp" and self.ranks > 1 and self.optimizer.name != "sadl":
-            total += self._state()["gradients"]  # DDP's buckets
-        # Autocast keeps its half-precision copy of a trained weight, and the graph that of a frozen one.
-        cast = (w for w in shape.weights if w.kind in ("linear", "adapter") and self._weight_bytes(w) > compute)
-        return total + sum(compute * w.numel for w in cast if w.is_trained or not self.checkpointing)
+            return compute * gathered + (compute + 4) * _numel([w for w in (*outer, *block) if w.is_trained])
+        has_buckets = self.back_end == "ddp" and self.ranks > 1 and self.optimizer.name != "sadl"
+        return self._state()["gradients"] * has_buckets
 
-    def _activations(self, tokens: int) -> float:
+    def _moments(self, tokens: int) -> Iterator[tuple[float, float]]:
+        """The activations and the temporary copies at each moment of a step that may be its peak."""
         shape, compute = self.shape, self._compute_bytes
         stream = shape.itemsize if self.back_end == "ddp" else compute
-        blocks = shape.blocks
-        if not any(weight.is_trained for weight in shape.weights if weight.block is None):
-            # The backward pass ends at the first block that has something to learn.
+        blocks, embeddings = shape.blocks, [weight for weight in shape.trained if weight.block is None]
+        if not embeddings:  # the backward pass ends at the first block that has something to learn
             blocks = blocks[next((n for n, block in enumerate(blocks) if any(w.is_trained for w in block)), 0) :]
-        kept = [_kept_by_block(shape, block, compute, stream) for block in blocks] or [0]
-        stored = len(kept) * shape.width * stream + max(kept) if self.checkpointing else sum(kept)
-        return tokens * (stored + _working_bytes(shape, compute)) + _head_bytes(shape, tokens)
+        kept = [tokens * _kept_by_block(shape, block, compute, stream) for block in blocks] or [0]
+        stored = len(kept) * tokens * shape.width * stream if self.checkpointing else sum(kept)
+        if not self.accumulates:  # the gradients appear only as the backward pass frees the activations
+            stored = max(stored - self._state()["gradients"], 0)
+        # Autocast holds its copy of a trained weight until the forward pass ends. The graph holds any that it needs.
+        wide = [w for block in blocks for w in block if w.kind != "other" and self._weight_bytes(w) > compute]
+        wide = wide if self.back_end == "ddp" else []
+        cached = compute * _numel([w for w in wide if w.is_trained or not self.checkpointing])
+        in_graph = cached / max(len(blocks), 1) if self.checkpointing else cached
+        # The head's gradient is built whole and in float32, before it is added to the one that is kept.
+        head = max((weight.numel for weight in embeddings), default=0)
+        tied = head * stream * bool(getattr(shape.config, "tie_word_embeddings", False))
+        at_head = stored + tokens * shape.width * 12 + _head_bytes(shape, tokens, compute, self.head)
+        yield at_head, cached
+        yield at_head, in_graph + head * (4 if stream == 4 else 6)
+        yield stored + max(kept) * self.checkpointing + tokens * _backward_bytes(shape, compute), in_graph + tied
+        yield 0, head * stream + tied
+        if self.optimizer.has_masters and self.back_end == "ddp":  # whose gradients are float32 during the update
+            yield 0, sum(weight.size for weight in shape.trained if weight.itemsize == 2)
 
 
 @dataclass(frozen=True)
@@ -208,7 +224,7 @@ class Inference:
     title: str
     shape: Shape
     tokens: Bounds
-    batch_option: str
+    batch_option: str = ""
     batch_size: int | None = None
     samples: bool = False
     shards: int = 1
@@ -220,8 +236,10 @@ class Inference:
             sequences = self.batch_size or 1
             parts["key-value cache"] = sequences * _cache_bytes(shape, tokens // sequences)
             tokens = self.tokens.least // sequences  # prompts are read about one at a time
-        parts["activations"] = tokens * _working_bytes(shape, shape.itemsize) + _head_bytes(shape, tokens)
-        if self.shards > 1:
+        parts["activations"] = tokens * _forward_bytes(shape)
+        if self.samples:
+            parts["buffers"] = parts["key-value cache"] / 4  # the cache grows by a quarter at a time
+        elif self.shards > 1:
             outer = sum(weight.size for weight in shape.weights if weight.block is None)
             parts["buffers"] = outer + 2 * max((sum(w.size for w in block) for block in shape.blocks), default=0)
         return parts
@@ -266,14 +284,26 @@ def _kept_by_block(shape: Shape, block: list[Weight], compute: float, stream: fl
     return kept + compute * (min(inputs, shared) if compute == 4 else inputs)
 
 
-def _working_bytes(shape: Shape, compute: float) -> float:
-    """For each token, what the widest block holds while it runs, forwards or backwards."""
-    inner = max((_widths(shape, block)[1] for block in shape.blocks), default=0)
-    return compute * (3 * inner + 4 * shape.width)
+def _inner_width(shape: Shape) -> int:
+    return max((_widths(shape, block)[1] for block in shape.blocks), default=0)
 
 
-def _head_bytes(shape: Shape, tokens: int) -> float:
-    return 4 * _TILES_HELD * min(tokens * getattr(shape.config, "vocab_size", 0), _TILE)
+def _forward_bytes(shape: Shape) -> float:
+    """For each token, what a block holds at once in a pass without gradients."""
+    return shape.itemsize * (3 * _inner_width(shape) + 4 * shape.width)
+
+
+def _backward_bytes(shape: Shape, compute: float) -> float:
+    """For each token, the gradients that are under way in a block."""
+    return compute * 2 * _inner_width(shape) + 4 * shape.width
+
+
+def _head_bytes(shape: Shape, tokens: int, compute: float, head: str) -> float:
+    vocabulary = getattr(shape.config, "vocab_size", 0)
+    if head == "tiles":
+        return 4 * min(tokens * vocabulary, _KEPT_LOGITS)
+    # What the kernel does in place takes about four float32 copies of a tile in torch's own operations.
+    return min(tokens, _TILE[0]) * min(vocabulary, _TILE[1]) * (compute + 16 * (head == "chunks"))
 
 
 def _cache_bytes(shape: Shape, length: int) -> float:

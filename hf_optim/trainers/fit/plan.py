@@ -3,76 +3,42 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import nn
+from trl import SFTConfig
 
 from hf_optim._cache import cache_root
 from hf_optim._shards import is_sharded
 from hf_optim.scoring._architecture import base_model, name_of
 from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
-from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._sources import Source
 from hf_optim.trainers._arguments import loading_options
 from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import CHECKPOINTING
 from hf_optim.trainers.fit.disk import Files, checkpoints, downloads
+from hf_optim.trainers.fit.machine import Machine
 from hf_optim.trainers.fit.memory import Bounds, Inference, Optimizer, Training
 from hf_optim.trainers.fit.shapes import Shape, loaded_shape, shape_of, stored_itemsize
-from hf_optim.trainers.fit.verdict import check_needs
+from hf_optim.trainers.fit.verdict import check_needs, fits
 
 # What a scoring pass puts into one batch on a CPU and on an accelerator, unless it is given a number of rows.
-_SCORED_TOKENS = {True: 1536, False: 16384}
-
-
-class Lengths(NamedTuple):
-    """The tokens of each row, and of its sequences if each had a copy of the prompt and the longest one's length."""
-
-    packed: torch.Tensor
-    padded: torch.Tensor
-
-    @classmethod
-    def of(cls, rows: Dataset) -> Self:
-        """Of a preference trainer's encoded rows. Arrow knows the lengths, so no token is read."""
-        packed, padded = [], []
-        for table in rows.select_columns(list(Encoded._fields)).with_format("arrow").iter(4096):
-            prompts = table["prompt_ids"].combine_chunks().value_lengths().to_pylist()
-            groups = table["completion_ids"].combine_chunks()
-            sizes = iter(groups.flatten().value_lengths().to_pylist())
-            for prompt, count in zip(prompts, groups.value_lengths().to_pylist(), strict=True):
-                completions = [next(sizes) for _ in range(count)]
-                packed.append(prompt + sum(completions))
-                padded.append(count * (prompt + max(completions)))
-        return cls(torch.tensor(packed), torch.tensor(padded))
-
-    def longest_batch(self, args: Any, regroups: bool) -> Bounds:
-        """With `regroups`, as the preference trainers fill micro-batches; without, in padded batches."""
-        size = min(args.per_device_train_batch_size, len(self.packed))
-        window = min(size * args.gradient_accumulation_steps, len(self.packed))
-        seen = args.max_steps * window * args.world_size if args.max_steps > 0 else len(self.packed)
-        covers_all = seen >= len(self.packed) and (args.max_steps > 0 or args.num_train_epochs >= 1)
-        longest, typical = int(self.packed.max()), int(size * self.packed.median())
-        if not regroups:
-            return Bounds(size * longest if covers_all else typical, size * longest)
-        shuffled = self.packed[torch.randperm(len(self.packed), generator=torch.Generator().manual_seed(0))]
-        fullest = int(shuffled.unfold(0, window, window).sum(1).max())
-        likely = max(min(fullest, size * int(self.padded.max())), longest)
-        return Bounds(min(max(typical, longest * covers_all), likely), likely)
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 1536, 16384
 
 
 class Plan:
     """The jobs that take turns on the device, and the files. What cannot be known is left out, so it stops no run."""
 
     def __init__(self, args: Any) -> None:
-        self.args = args
+        self.args, self.machine = args, Machine.of(args.device)
         self.jobs: list[Training | Inference] = []
         self.files: list[Files] = []
 
     def check(self, warns: bool = True) -> None:
         """Raise if the run cannot fit, and warn if it may not. Every rank must call this."""
-        check_needs(self.jobs, self.files, self.args.device, warns)
+        check_needs(self.jobs, self.files, self.machine, warns)
 
     def policy(self, model: str | nn.Module, peft_config: Any = None, quantization_config: Any = None) -> Shape | None:
         """The model as the trainer will hold it."""
@@ -119,6 +85,7 @@ class Plan:
             checkpointing=bool(getattr(args, CHECKPOINTING) or getattr(model, "is_gradient_checkpointing", False)),
             accumulates=args.gradient_accumulation_steps > 1,
             offloaded={part: to for part, key in offloads.items() if (to := _offloaded_to(zero.get(key)))},
+            head="kernel" if self.machine.device else "chunks" if isinstance(args, SFTConfig) else "tiles",
             is_spread=_is_spread(model, args),
             is_converted=isinstance(model, str) and shape.itemsize != stored_itemsize(shape.config),
         )
@@ -129,18 +96,22 @@ class Plan:
     def export(self, shape: Shape, folder: str | Path, whole: bool = False, is_sure: bool = True) -> None:
         """An adapter, unless the `whole` model is asked for."""
         size = sum(weight.size for weight in shape.trained)
+        share = 1.0
         if whole or not shape.has_adapter:
             named = getattr(self.args, "export_dtype", None) if folder == self.args.output_dir else None
-            stored = min(stored_itemsize(shape.config), shape.itemsize)
-            size = shape.numel * (getattr(torch, named).itemsize if named else stored)
-        self.files.append(Files("exported weights", Path(folder), size, least=int(is_sure)))
+            stored = getattr(torch, named).itemsize if named else min(stored_itemsize(shape.config), shape.itemsize)
+            # It stays in float32 if rounding would erase what was learnt.
+            widest = stored if named else 4 if shape.has_adapter else shape.itemsize
+            size, share = shape.numel * widest, stored / widest
+        self.files.append(Files("exported weights", Path(folder), size, least=share * is_sure))
 
     def score(self, source: Source, longest: Bounds, total: int, can_quantise: bool = True) -> Shape | None:
         """Rows of `total` tokens in all."""
         args, rows = self.args, self.args.precompute_ref_batch_size
         if self._is_cached("scores", source.scoring_pass(cache_root(args.cache_dir), args.device, rows).model_key):
             return None
-        likely = rows * longest.likely if rows else max(_SCORED_TOKENS[args.device.type == "cpu"], longest.likely)
+        budget = _CPU_TOKENS if self.machine.device is None else _ACCELERATOR_TOKENS
+        likely = rows * longest.likely if rows else max(budget, longest.likely)
         if shape := self._frozen(source):
             self.jobs.append(
                 Inference(
@@ -159,26 +130,32 @@ class Plan:
         """Encoded rows, which may carry some models' scores already. Returns the reference's shape."""
         first, longest, total = next(iter(rows)), Bounds(0, self.args.max_length or 0), self.args.max_length or 0
         if isinstance(rows, Dataset):
-            lengths = Lengths.of(rows).packed
-            longest, total = Bounds(int(lengths.max()), int(lengths.max())), int(lengths.sum())
+            lengths = rows[self.args.length_column_name][:]
+            longest, total = Bounds(max(lengths), max(lengths)), sum(lengths)
             carried = [entry if isinstance(entry, str) else entry["name"] for entry in first.get("fuse_sources") or ()]
             for source in sources:
                 if source.name not in carried:
                     self.score(source, longest, total)
         return None if reference is None else self.score(reference, longest, total, can_quantise=False)
 
-    def sample(self, source: Source, length: Bounds, sequences: int, key: str | None, can_quantise: bool) -> None:
-        """So many `sequences` at once, each of `length` tokens. `key` names its samples in the cache."""
-        if (key and self._is_cached("samples", key)) or (shape := self._frozen(source)) is None:
-            return
-        if self.args.device.type == "cpu" and not has_fast_bfloat16(self.args.device):
+    def sample(
+        self, source: Source, length: Bounds, most: int, key: str | None = None, can_quantise: bool = False
+    ) -> int:
+        """Returns how many sequences of `length` tokens fit at once, up to `most`. `key` names them in the cache."""
+        if (shape := self._frozen(source)) is None:
+            return most
+        if self.machine.device is None and not has_fast_bfloat16(self.args.device):
             shape = shape.in_dtype(4)
-        title, tokens = f"Sampling from {source.name}", length.scaled(sequences)
-        self.jobs.append(Inference(title, shape, tokens, "sampling_batch_size", sequences, True, 1, can_quantise))
+        job = Inference(f"Sampling from {source.name}", shape, length, samples=True, can_quantise=can_quantise)
+        sizes = (replace(job, tokens=length.scaled(size), batch_size=size) for size in range(most, 1, -1))
+        job = next((batched for batched in sizes if fits(batched, self.machine)), job)
+        if key is None or not self._is_cached("samples", key):
+            self.jobs.append(job)
+        return job.batch_size or 1
 
     def judge(self, source: Source, length: Bounds, batch_size: int) -> None:
         if not self._is_cached("rewards", source.fingerprint) and (shape := self._frozen(source, classifies=True)):
-            tokens = Bounds(length.least, max(min(batch_size * length.likely, _SCORED_TOKENS[False]), length.likely))
+            tokens = Bounds(length.least, max(min(batch_size * length.likely, _ACCELERATOR_TOKENS), length.likely))
             self.jobs.append(Inference(f"Judging with {source.name}", shape, tokens, "judging_batch_size", batch_size))
 
     def _is_cached(self, kind: str, key: str) -> bool:
@@ -221,7 +198,7 @@ def check_preference_run(
     if is_stream:
         batch = Bounds(0, (args.max_length or 0) * args.per_device_train_batch_size * len(first["completion_ids"]))
     else:
-        batch = Lengths.of(rows).longest_batch(args, regroups=True)
+        batch = longest_batch(rows[args.length_column_name][:], args, is_padded=False)
     if shape := plan.policy(model, peft_config, quantization_config):
         job = plan.train(model, shape, batch, None if is_stream else Bounds(len(rows), len(rows)), optimizer=optimizer)
         if is_stream and "ref_chosen_logps" not in first:  # it is scored at every step, so its weights stay at hand
@@ -241,15 +218,24 @@ def check_supervised_run(
     tokens, count = Bounds(0, args.per_device_train_batch_size * (args.max_length or 0)), None
     if isinstance(rows, Dataset):
         tables = rows.select_columns("input_ids").with_format("arrow").iter(4096)
-        sizes = torch.tensor([n for table in tables for n in table[0].combine_chunks().value_lengths().to_pylist()])
-        sizes = sizes.clamp(max=args.max_length or 2**62)
-        tokens, count = (
-            Lengths(sizes, sizes).longest_batch(args, regroups=bool(args.padding_free)),
-            Bounds(len(rows), len(rows)),
-        )
+        lengths = [n for table in tables for n in table[0].combine_chunks().value_lengths().to_pylist()]
+        lengths = [min(length, args.max_length or length) for length in lengths]
+        is_padded = not (args.padding_free or args.packing)
+        tokens, count = longest_batch(lengths, args, is_padded), Bounds(len(rows), len(rows))
     plan.train(model, shape, tokens, count)
     plan.export(shape, args.output_dir, is_sure=args.save_strategy != "no")
     plan.check(warns=rows is not None)
+
+
+def longest_batch(lengths: Sequence[int], args: Any, is_padded: bool) -> Bounds:
+    """The tokens of a run's longest micro-batch. The rows' order is not known, so a random one stands in for it."""
+    size = min(args.per_device_train_batch_size, len(lengths))
+    order = torch.randperm(len(lengths), generator=torch.Generator().manual_seed(0))
+    batches = torch.tensor(lengths)[order].unfold(0, size, size)
+    likely = size * max(lengths) if is_padded else max(int(batches.sum(1).max()), max(lengths))
+    seen = args.max_steps * size * args.gradient_accumulation_steps * args.world_size
+    meets_all = seen >= len(lengths) if args.max_steps > 0 else args.num_train_epochs >= 1
+    return Bounds(min(max(size * int(batches.median()), max(lengths) * meets_all), likely), likely)
 
 
 def _optimizer(args: Any, given: Any) -> Optimizer:

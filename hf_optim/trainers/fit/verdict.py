@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from hf_optim._logging import get_logger
 from hf_optim.scoring._ranks import gather_over_ranks
 from hf_optim.trainers.fit.disk import Files
@@ -25,8 +23,7 @@ class Shortage(NamedTuple):
     is_sure: bool
 
 
-def check_needs(jobs: Sequence[Job], files: Sequence[Files], device: torch.device, warns: bool = True) -> None:
-    machine = Machine.of(device)
+def check_needs(jobs: Sequence[Job], files: Sequence[Files], machine: Machine, warns: bool = True) -> None:
     own = [*(found for job in jobs for found in memory_shortages(job, machine)), *disk_shortages(files)]
     # Hosts may differ, and all must stop if one does.
     shortages = next((found for found in gather_over_ranks(own) if any(s.is_sure for s in found)), own)
@@ -60,6 +57,10 @@ def _needs(job: Job, machine: Machine, tokens: int) -> list[tuple[str, Parts, fl
     return [("on each device", parts, machine.device), host]
 
 
+def fits(job: Job, machine: Machine) -> bool:
+    return _fullness(job, machine) <= _USABLE_SHARE
+
+
 def _fullness(job: Job, machine: Machine) -> float:
     return max(sum(parts.values()) / room for _, parts, room in _needs(job, machine, job.tokens.likely))
 
@@ -75,7 +76,7 @@ def _remedy(job: Job, machine: Machine) -> str:
                 if frozenset([*words, word]) not in changed and _fullness(smaller, machine) < fullness:
                     changed[frozenset([*words, word])] = [*words, word], smaller
         candidates = list(changed.values())
-        if enough := [(words, new) for words, new in candidates if _fullness(new, machine) <= _USABLE_SHARE]:
+        if enough := [(words, new) for words, new in candidates if fits(new, machine)]:
             offers = [f"{' and '.join(words)}, for {_size(_peak(new, machine))}" for words, new in enough[:3]]
             return f"To make it fit, {'; or '.join(offers)}."
     others = "a smaller model, a lower `max_length`, or more devices under FSDP2"
