@@ -1,15 +1,19 @@
 """What our trainers do for an optimizer beyond what the stock ones do."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from peft import PeftModel
 from torch import nn
 from transformers import TrainerCallback
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from hf_optim._logging import get_logger
+from hf_optim._patching import replaced
 from hf_optim.optim import SADL, SARA
 from hf_optim.optim._adam import adam_options
 from hf_optim.optim._hooks import held_ids
@@ -89,6 +93,13 @@ def keeping_small_updates(optimizer: Any, model: nn.Module, seed: int, is_defaul
         groups = [{"params": group["params"], **adam_options(group)} for group in inner.param_groups]
         return StochasticRoundingAdamW(groups, seed=seed, **adam_options(inner.defaults))
     return MasterWeights(inner, seed=seed)
+
+
+def keeping_dtypes(model: nn.Module) -> AbstractContextManager[None]:
+    """As it loads a checkpoint, PEFT would replace a bf16 adapter with float32 weights, which have no masters."""
+    if not isinstance(model, PeftModel):
+        return nullcontext()
+    return replaced(model, load_adapter=partial(model.load_adapter, autocast_adapter_dtype=False))
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:

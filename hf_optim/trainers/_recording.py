@@ -22,6 +22,7 @@ from hf_optim.trainers._checkpointing import Checkpointing
 from hf_optim.trainers._optimizers import (
     FlushAtLastStep,
     coming_method,
+    keeping_dtypes,
     keeping_small_updates,
     method_of,
     optimizer_metrics,
@@ -99,6 +100,14 @@ class Recording(Checkpointing, Sharding):
         if self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None:
             self._best_step = self.state.best_global_step
         return output
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with keeping_dtypes(self.model):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with keeping_dtypes(self.model):
+            super()._load_best_model()
 
     def _check_resumable(self, checkpoint: Path) -> None:
         earlier = RunRecord.load(checkpoint)

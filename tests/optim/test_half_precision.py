@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from hf_optim.optim._precision import round_stochastically
 from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
+from hf_optim.trainers._mat_agent.optimizers import SwitchingOptimizer
 from tests.optim.cases import Bowl, assert_equal, run, through_a_file
 from tests.scaling.test_devices import NoStrays, Waits
 
@@ -63,6 +64,18 @@ def test_masters_take_exactly_the_steps_of_float32_and_the_weights_show_them(nam
     assert (weight - exact).abs().max() < spacing
     moved, expected = weight.double().flatten() - 1.5, exact.double().flatten() - 1.5
     assert (moved @ expected / (expected @ expected)).item() == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("name", ["adam", "lars"])
+def test_the_optimizers_that_agents_switch_between_have_masters(name):
+    def build(weights, lr):
+        return SwitchingOptimizer(weights, {name: lr})
+
+    exact, half = (
+        descend(build, dtype, [slope(torch.bfloat16)] * 10, 1e-4 if name == "adam" else 1e-3)[0].double() - 1.5
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert ((half * exact).sum() / exact.square().sum()).item() == pytest.approx(1, abs=0.2)
 
 
 def test_masters_follow_an_edit_of_the_weights_and_leave_the_gradients():

@@ -69,11 +69,18 @@ def test_a_bf16_adapter_has_float32_masters(pro, saved):
     assert {state["exp_avg"].dtype for state in trainers[1].optimizer.state.values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("optim", ["adamw_torch_fused", "adamw_8bit"])
-def test_a_resumed_run_equals_the_unbroken_one(pro, optim, tmp_path):
-    unbroken = pro(optim=optim, **BF16, **RESUMABLE)
+@pytest.mark.parametrize("case", ["adamw_torch_fused", "adamw_8bit", "adapter"])
+def test_a_resumed_run_equals_the_unbroken_one(pro, saved, case, tmp_path):
+    def build():
+        if case != "adapter":
+            return pro(optim=case, **BF16, **RESUMABLE)
+        torch.manual_seed(0)
+        model = get_peft_model(load(saved, torch.bfloat16), LoraConfig(target_modules="all-linear")).bfloat16()
+        return pro(model=model, **RESUMABLE)
+
+    unbroken = build()
     unbroken.train()
-    resumed = pro(optim=optim, **BF16, **RESUMABLE)
+    resumed = build()
     resumed.train(tmp_path / "out" / "checkpoint-2")
     assert_close(tiny.weights(resumed.model), tiny.weights(unbroken.model), rtol=0, atol=0)
 
