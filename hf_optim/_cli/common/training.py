@@ -41,6 +41,7 @@ def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelC
         raise ValueError("`merge_adapter` needs an adapter to merge. Add `use_peft`.")
     if recipe.merge_adapter:
         args.hub_strategy = HubStrategy.END  # an adapter pushed on the way would be applied on top of the merge
+        args._merges_adapter = True  # for the estimate of the disk
     saves_adapter = model.use_peft and not recipe.merge_adapter
     other_kind = Path(args.output_dir, "config.json" if saves_adapter else "adapter_config.json")
     if other_kind.exists():
@@ -73,7 +74,8 @@ def train_and_save(trainer: Recording, recipe: DataArguments) -> dict[str, Any]:
         masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
     trainer._dataset_name = " + ".join(part.path for part in recipe.datasets) or recipe.dataset_name
-    trainer._export.start(trainer.model, args, name_of(trainer.model))  # some recipes load the model themselves
+    # The export aims at the dtype of the user's checkpoint, also where the recipe or an earlier stage made the model.
+    trainer._export.start(trainer.model, args, trainer._origin.get("base_model") or name_of(trainer.model))
     trainer._run_key = run_key(trainer)
     if checkpoint := checkpoint_to_resume(args, trainer._run_key):
         trainer.accelerator.print(f"Going on from {checkpoint}. `--resume_from_checkpoint false` starts afresh.")
