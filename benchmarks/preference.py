@@ -2,8 +2,9 @@
 
     python benchmarks/preference.py --data FOLDER
 
-Both train all weights with the length-normalised loss. InfiFPO's only source is the pivot, which makes it the same
-loss as TRL's; the step does not depend on the number of sources.
+Both train with the length-normalised loss, on SmolLM2-135M or on random models of its size.
+InfiFPO's only source is the pivot, which makes it the same loss as TRL's;
+the step does not depend on the number of sources.
 """
 
 import argparse
@@ -14,6 +15,8 @@ from typing import Any
 
 import torch
 from _common import MODEL, QUIET, Results, in_fresh_process, load_split, print_table, time_steps, timing_rows
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
 from hf_optim import InfiFPOConfig, InfiFPOTrainer, SourceModel
@@ -28,11 +31,34 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any], bool]] = {
     "InfiFPO, defaults": ("ours", {}, False),
     "TRL, defaults": ("trl", {}, False),
 }
+WIDTHS = {"vocab_size": 49152, "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+# Random models with SmolLM2's tokenizer and widths, and about as many weights. Most rows are longer than the window.
+RANDOM_MODELS: dict[str, dict[str, Any]] = {
+    "gemma3-like": {"model_type": "gemma3_text", "num_hidden_layers": 30, "intermediate_size": 1536},
+    "gpt-oss-like": {
+        **{"model_type": "gpt_oss", "num_hidden_layers": 12, "intermediate_size": 576},
+        **{"num_local_experts": 8, "num_experts_per_tok": 4},
+    },
+}
 
 
-def measure(contender: str, data: str, options: argparse.Namespace) -> dict[str, Any]:
+def save_random_model(name: str, folder: str) -> str:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    config = AutoConfig.for_model(**RANDOM_MODELS[name], **WIDTHS, **ids, sliding_window=128, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def measure(contender: str, data: str, model: str, options: argparse.Namespace) -> dict[str, Any]:
     kind, settings, grouped = CONTENDERS[contender]
-    rows = timing_rows(load_split(options.data, data, "train"), options.model, BATCH, options.steps, grouped)
+    rows = timing_rows(load_split(options.data, data, "train"), model, BATCH, options.steps, grouped)
+    shared = {
+        "train_dataset": rows,
+        "peft_config": LoraConfig(r=16, target_modules="all-linear") if options.lora else None,
+    }
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             **QUIET,
@@ -47,11 +73,13 @@ def measure(contender: str, data: str, options: argparse.Namespace) -> dict[str,
             "logging_steps": 1,
         }
         if kind == "trl":
-            return time_steps(DPOTrainer(options.model, args=DPOConfig(**settings), train_dataset=rows))
+            return time_steps(DPOTrainer(model, args=DPOConfig(**settings), **shared))
         args = InfiFPOConfig(**settings)
         # Left to itself a source is scored in bf16 where that is fast, and would then differ from TRL's reference.
-        source = SourceModel(options.model, model_init_kwargs={"dtype": "float32"})
-        trainer = InfiFPOTrainer(options.model, args=args, train_dataset=rows, source_models=[source])
+        source = SourceModel(model, model_init_kwargs={"dtype": "float32"})
+        trainer = InfiFPOTrainer(model, args=args, source_models=[source], **shared)
+        if options.lora or hasattr(trainer.model.config, "num_local_experts"):  # not six operations for every weight
+            return time_steps(trainer)
         return {**time_steps(trainer), "flops_per_step": useful_flops(trainer)}
 
 
@@ -80,17 +108,23 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="a folder with a NAME_train.* file for each set")
     parser.add_argument("--sets", nargs="+", default=["pairwise_hh_helpful", "pairwise_ultrafeedback"])
     parser.add_argument("--contenders", nargs="+", default=list(CONTENDERS), choices=CONTENDERS)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=MODEL, help=f"a name, a folder, or one of {list(RANDOM_MODELS)}")
+    parser.add_argument("--lora", action="store_true", help="train adapters of rank 16 on all linear layers")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/preference.json"))
     options = parser.parse_args()
 
-    results = Results(options.output, {name: getattr(options, name) for name in ("model", "steps", "bf16")})
+    results = Results(options.output, {name: getattr(options, name) for name in ("model", "lora", "steps", "bf16")})
     peak = results.get("peak_flops", peak_flops, options.bf16)
     table = []
     for data in options.sets:
-        runs = {n: results.get(f"{data}: {n}", in_fresh_process, measure, n, data, options) for n in options.contenders}
+        with tempfile.TemporaryDirectory() as folder:
+            model = save_random_model(options.model, folder) if options.model in RANDOM_MODELS else options.model
+            runs = {
+                name: results.get(f"{data}: {name}", in_fresh_process, measure, name, data, model, options)
+                for name in options.contenders
+            }
         unit = next(iter(runs.values()))["seconds_per_step"]
         for name, run in runs.items():
             seconds = run["seconds_per_step"]

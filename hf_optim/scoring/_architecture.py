@@ -42,7 +42,7 @@ def require_causal(config: PreTrainedConfig, classes: list[str], name: str) -> N
     }
     has_head = any(cls in causal or cls.endswith("ForCausalLM") for cls in classes)
     # BERT and its kin have a causal class that sees the future unless `is_decoder` is set.
-    sees_future = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+    sees_future = config.model_type in (*modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation") and not (
         getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     )
     if not has_head or sees_future or config.is_encoder_decoder or config.model_type in _NOT_LEFT_TO_RIGHT:
@@ -96,10 +96,10 @@ def packing_obstacle(model: nn.Module) -> str | None:
     # These differ from plain attention only in long sequences, so a short check would pass them.
     if any(word in kind for kind in getattr(config, "layer_types", None) or () for word in _SPARSE_LAYERS):
         return "sparse attention that selects its own keys"
-    if getattr(config, "alibi", False) or (
-        attends and "position_ids" not in inspect.signature(base.forward).parameters
-    ):
-        return "ALiBi or implicit positions"
+    if getattr(config, "alibi", False):
+        return "ALiBi"
+    if attends and "position_ids" not in inspect.signature(base.forward).parameters:
+        return "a `forward` that takes no `position_ids`"
     if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return "positions that may not count from 0"  # as RoBERTa's
     return None

@@ -31,18 +31,18 @@ class CannotPack(Exception):
 
 
 @dataclass
-class PackedPass:
-    """A forward pass over a packed batch."""
+class ForwardPass:
+    """One call to the model."""
 
     batch: Batch
     attention_calls: int = 0
 
 
-_current: ContextVar[PackedPass] = ContextVar("packed_pass")
+_current: ContextVar[ForwardPass] = ContextVar("packed_pass")
 
 
 @contextmanager
-def attending(packed: PackedPass) -> Iterator[None]:
+def attending(packed: ForwardPass) -> Iterator[None]:
     """The masks that a model asks for meanwhile are those of this pass."""
     token = _current.set(packed)
     try:
@@ -54,7 +54,7 @@ def attending(packed: PackedPass) -> Iterator[None]:
 class PackedMask:
     """What the layers of one kind may see. Each kernel's form of it is built once, and serves them all."""
 
-    def __init__(self, packed: PackedPass, reach: Tensor) -> None:
+    def __init__(self, packed: ForwardPass, reach: Tensor) -> None:
         self.packed = packed
         self._reach = reach  # (tokens,): how many earlier tokens of its sequence each token sees
         self._forms: dict[Any, Any] = {}

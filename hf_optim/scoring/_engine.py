@@ -5,33 +5,29 @@ device map) sees an ordinary pass, and the model is never left patched.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import extract_model_from_parallel
-from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedConfig
 
 from hf_optim._logging import get_logger
 from hf_optim._patching import in_eval_mode, replaced
 from hf_optim.scoring import _architecture as architecture
-from hf_optim.scoring._attention import BACK_END, CannotPack, PackedPass, attending
+from hf_optim.scoring._attention import BACK_END, CannotPack, ForwardPass, attending
 from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._head import LogitTransform, TokenScores, scores_from_hidden, scores_from_logits, target_logits
+from hf_optim.scoring._head import TokenScores
 from hf_optim.scoring._packing import Batch, Packer
+from hf_optim.scoring.hooks import HeadTap, forward_of, recompute_under, replaced_forward
 from hf_optim.scoring.recurrent import by_sequence, recurrent_modules
+from hf_optim.utils.attention import without_cudnn_attention
 
 logger = get_logger(__name__)
 
-# Where Transformers' layers and torch's `CheckpointWrapper` keep the function that checkpoints them.
-_CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
-# cuDNN's attention would build a graph for each new shape.
-_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # How far packed scores may lie from plain ones, as a share of their standard deviation.
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.005, 0.1
 
@@ -92,8 +88,8 @@ class Engine:
         if batch.is_packed != self.packer.packs:
             batch = self.packer(batch.examples)
         batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
-        head = _HeadTap(batch, self._transform, self.dtype, normalize)
-        output = self._run(self._model if model is None else model, PackedPass(batch), head, self._aux_loss)
+        head = HeadTap(batch, self._transform, self.dtype, normalize)
+        output = self._run(self._model if model is None else model, ForwardPass(batch), head, self._aux_loss)
         logps = batch.sum_by_completion(output["logps"])
         entropy, mean_logit, is_top = batch.sum_by_completion(torch.stack([output[n] for n in TokenScores._fields[1:]]))
         return BatchScores(
@@ -110,74 +106,82 @@ class Engine:
         # No autocast cache: its casts would outlive the check, and carry no gradient.
         with torch.no_grad(), in_eval_mode(self._root), _without_autocast_cache():
             examples = _trial_examples(self._base.config)
-            if self.packer.packs:
-                try:
-                    self._check_packing(examples)
-                except CannotPack as obstacle:
-                    self._stop_packing(str(obstacle))
-            if not self.packer.packs:
-                self._trial(PackedPass(self.packer(examples).to(self.device)))
+            obstacle = self._failed_trial(examples) if self.packer.packs else None
+            if obstacle or not self.packer.packs:
+                self._trial(self._padded(examples))  # a fault that has nothing to do with packing raises here
+            if obstacle:
+                self._stop_packing(obstacle)
         self.is_checked = True
 
-    def _check_packing(self, examples: list[Encoded]) -> None:
+    def _failed_trial(self, examples: list[Encoded]) -> str | None:
+        """What the model has that keeps it from being packed, if anything."""
         if self._recurrent and any(hasattr(weight, "ds_id") for weight in self._base.parameters()):
-            raise CannotPack("recurrent layers under ZeRO-3, whose ranks must call each layer equally often")
-        packed = PackedPass(self.packer(examples).to(self.device))
+            return "recurrent layers under ZeRO-3, whose ranks must call each layer equally often"
+        current = ForwardPass(self.packer(examples).to(self.device))
         try:
-            found = self._trial(packed)
-        except (AttributeError, TypeError, KeyError, IndexError, ValueError) as error:
-            raise CannotPack(f"attention code of its own ({type(error).__name__}: {error})") from error
-        if not packed.attention_calls and not self._recurrent:
-            raise CannotPack("no layer that uses Transformers' attention interface")
+            found = self._trial(current)
+        except CannotPack as obstacle:
+            return str(obstacle)
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            return f"code that fails on a packed row ({type(error).__name__}: {error})"
+        if not current.attention_calls and not self._recurrent:
+            return "no layer that uses Transformers' attention interface"
         with self._back_end("eager"):
-            expected = self._trial(PackedPass(replace(self.packer, packs=False)(examples).to(self.device)))
+            expected = self._trial(self._padded(examples))
         is_exact = self._base.dtype.itemsize >= 4 and not torch.is_autocast_enabled(self.device.type)
         tolerance = _TOLERANCE if is_exact and not hasattr(self._base, "hf_quantizer") else _LOW_PRECISION_TOLERANCE
         if (gap := (found - expected).abs().mean()) > tolerance * expected.std() + 1e-5:
-            raise CannotPack(f"layers that score a packed row differently (by {gap:.2g} a token)")
+            return f"layers that score a packed row differently (by {gap:.2g} a token)"
+        return None
 
-    def _trial(self, packed: PackedPass) -> Tensor:
+    def _padded(self, examples: list[Encoded]) -> ForwardPass:
+        return ForwardPass(replace(self.packer, packs=False)(examples).to(self.device))
+
+    def _trial(self, current: ForwardPass) -> Tensor:
         """Each token's log-probability. The tiled head is given up if the model does more to its logits."""
-        head = _HeadTap(packed.batch, self._transform, self.dtype, normalize=True)
-        logps = self._run(self._root, packed, head, aux_loss=False)["logps"]
+        head = HeadTap(current.batch, self._transform, self.dtype, normalize=True)
+        logps = self._run(self._root, current, head, aux_loss=False)["logps"]
         if head.was_transformed_as_expected():
             return logps
         self._transform = None
-        return self._trial(packed)
+        return self._trial(current)
 
     def _stop_packing(self, obstacle: str) -> None:
         self.packer = replace(self.packer, packs=False)
         _warn_once(f"{self.name} has {obstacle}, so it is scored in padded batches, which is slower.")
 
-    def _run(self, model: nn.Module, packed: PackedPass, head: "_HeadTap", aux_loss: bool) -> dict[str, Any]:
-        batch = packed.batch
+    def _run(self, model: nn.Module, current: ForwardPass, head: HeadTap, aux_loss: bool) -> dict[str, Any]:
+        batch = current.batch
         # A mixture of experts weights its router loss by this mask, so a shared token counts once for each sequence.
         inputs = {"input_ids": batch.input_ids, "attention_mask": batch.multiplicity, "use_cache": False}
         if batch.is_packed:
             inputs["position_ids"] = batch.position_ids
+            if self._recurrent and not aux_loss:  # for these, Transformers would read a 2-D mask on the host
+                inputs["attention_mask"] = batch.multiplicity[None]
         if hasattr(self._base.config.get_text_config(), "output_router_logits"):
             inputs["output_router_logits"] = aux_loss
         with ExitStack() as hooks:
             head.attach(self._base.get_output_embeddings(), hooks)
             # First in line, so that sharding hooks on the same module see the scores as its output.
             hooks.enter_context(self._root.register_forward_hook(head.replace_output, prepend=True))
-            layout = partial(self._layout, packed, {module: _forward_of(module) for module in self._recurrent})
+            layout = partial(self._layout, current, {module: forward_of(module) for module in self._recurrent})
             hooks.enter_context(layout())
             if torch.is_grad_enabled():
-                _recompute_under(layout, self._root, hooks)
+                recompute_under(layout, self._root, hooks)
             return model(**inputs)
 
     @contextmanager
-    def _layout(self, packed: PackedPass, recurrent: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    def _layout(self, current: ForwardPass, recurrent: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
         """Have the layers read the batch as it is laid out."""
         with ExitStack() as stack:
-            if self.device.type == "cuda":
-                stack.enter_context(sdpa_kernel(_SDPA_KERNELS))
-            if packed.batch.is_packed:
-                stack.enter_context(attending(packed))
+            stack.enter_context(without_cudnn_attention())
+            if current.batch.is_packed:
+                stack.enter_context(attending(current))
                 stack.enter_context(self._back_end(BACK_END))
                 for module, forward in recurrent.items():
-                    stack.enter_context(_replaced_forward(module, partial(by_sequence, forward, packed.batch)))
+                    stack.enter_context(replaced_forward(module, partial(by_sequence, forward, current.batch)))
             yield
 
     @contextmanager
@@ -196,66 +200,6 @@ class Engine:
             )
 
 
-class _HeadTap:
-    """Feeds the output head the scored positions alone and, where it is a plain linear map, runs it in tiles."""
-
-    def __init__(self, batch: Batch, transform: LogitTransform | None, dtype: torch.dtype, normalize: bool) -> None:
-        self._score = scores_from_hidden if normalize else target_logits
-        self._batch = batch
-        self._transform = transform
-        self._dtype = dtype
-        self._selected = False
-        self._scores: TokenScores | None = None
-        self._decoy: Tensor | None = None
-        self._decoy_after: Tensor | None = None
-
-    def attach(self, head: nn.Module | None, hooks: ExitStack) -> None:
-        if head is None:
-            return
-        hooks.enter_context(head.register_forward_pre_hook(self._select_input))
-        for linear in head.modules() if isinstance(head, ModulesToSaveWrapper) else [head]:
-            if self._transform is not None and type(linear).forward is nn.Linear.forward:
-                hooks.enter_context(_replaced_forward(linear, partial(self._run_tiled, linear, self._transform)))
-                hooks.enter_context(linear.register_forward_hook(self._swap_for_decoy))
-
-    def replace_output(self, module: nn.Module, args: Any, output: Any) -> dict[str, Tensor | None]:
-        """The scores and `aux_loss`."""
-        scores = self._scores
-        if scores is None:
-            logits = output.logits[0] if self._selected else self._select(output.logits)
-            scores = scores_from_logits(logits, self._batch.targets, self._dtype)
-        else:
-            self._decoy_after = output.logits
-        return {**scores._asdict(), "aux_loss": getattr(output, "aux_loss", None)}
-
-    def _select(self, grid: Tensor) -> Tensor:
-        # Prompt-learning adapters put virtual tokens first.
-        width = self._batch.input_ids.shape[1]
-        grid = grid if grid.shape[1] == width else grid[:, -width:]
-        return grid.flatten(0, 1).index_select(0, self._batch.read_at.to(grid.device))
-
-    def _select_input(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        self._selected = True
-        return self._select(args[0])[None], *args[1:]
-
-    def _run_tiled(self, linear: Any, transform: LogitTransform, hidden: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self._score(hidden[0], linear.weight, linear.bias, self._batch.targets, transform))
-
-    def _swap_for_decoy(self, linear: Any, args: Any, output: tuple[Tensor, ...]) -> Tensor:
-        """The rest of the model's `forward` expects logits. What it does to these shows its transform."""
-        self._scores = TokenScores(*output)
-        self._decoy = torch.linspace(-50, 50, linear.out_features, device=output[0].device).view(1, 1, -1)
-        return self._decoy.clone()
-
-    def was_transformed_as_expected(self) -> bool:
-        """Whether the model did no more to its logits than its config says."""
-        logits = self._decoy_after
-        if logits is None or self._decoy is None or self._transform is None:
-            return True
-        expected = self._transform.apply_(self._decoy).to(logits.device)
-        return logits.shape == expected.shape and torch.allclose(logits.float(), expected, atol=1e-4)
-
-
 def _trial_examples(config: PreTrainedConfig) -> list[Encoded]:
     """Short sequences of ordinary tokens, in which a wrong position or a foreign neighbour changes every score."""
     text = config.get_text_config()
@@ -264,22 +208,6 @@ def _trial_examples(config: PreTrainedConfig) -> list[Encoded]:
     bos = getattr(text, "bos_token_id", None)
     start = [bos] if isinstance(bos, int) and 0 <= bos < text.vocab_size else []
     return [Encoded(start + ids[:3], [ids[3:9], ids[9:13]]), Encoded(start + ids[13:15], [ids[15:19], ids[19:]])]
-
-
-def _recompute_under(context: Callable[[], AbstractContextManager[None]], model: nn.Module, hooks: ExitStack) -> None:
-    """Activation checkpointing runs a layer again during the backward pass, when the hooks of its call are gone."""
-
-    def checkpoint(original: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with context():
-                return function(*args, **kwargs)
-
-        return original(run, *args, **kwargs)
-
-    for module in model.modules():
-        for name in _CHECKPOINTERS:
-            if name in vars(module):
-                hooks.enter_context(replaced(module, **{name: partial(checkpoint, vars(module)[name])}))
 
 
 @contextmanager
@@ -295,16 +223,3 @@ def _without_autocast_cache() -> Iterator[None]:
 @cache
 def _warn_once(message: str) -> None:
     logger.warning("%s", message)
-
-
-def _forward_name(module: nn.Module) -> str:
-    # Accelerate's device hooks live in `forward` and call `_old_forward`; they must keep running.
-    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
-
-
-def _forward_of(module: nn.Module) -> Callable[..., Any]:
-    return getattr(module, _forward_name(module))
-
-
-def _replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
-    return replaced(module, **{_forward_name(module): forward})

@@ -16,14 +16,15 @@ from hf_optim.scoring._packing import Batch
 
 
 def recurrent_modules(decoder: nn.Module) -> list[nn.Module]:
-    """The parts of decoder layers that mix tokens without attention. Mamba, DeltaNet and their kin all convolve."""
+    """The parts of decoder layers that mix tokens through a state. All but lightning attention have a convolution."""
 
     def holds(module: nn.Module, kind: type) -> bool:
         return any(isinstance(inner, kind) for inner in module.modules())
 
     layers = (module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer))
     parts = (part for layer in layers for part in layer.children())
-    return [part for part in parts if holds(part, nn.Conv1d) and not holds(part, GradientCheckpointingLayer)]
+    mixing = (part for part in parts if holds(part, nn.Conv1d) or "LightningAttention" in type(part).__name__)
+    return [part for part in mixing if not holds(part, GradientCheckpointingLayer)]
 
 
 def by_sequence(forward: Callable[..., Any], batch: Batch, /, *args: Any, **kwargs: Any) -> Any:

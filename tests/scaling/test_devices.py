@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_optim import PaZO
+from hf_optim.scoring import _attention, _head
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._engine import Engine
 from hf_optim.synthesis._decoding import Draft, generate
@@ -23,6 +24,7 @@ CROSSING = {aten.copy_, aten._to_copy, aten.index, aten.index_put_}
 
 class NoStrays(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func.overloadpacket not in (aten.masked_select, aten.nonzero), f"{func} waits for its result's size"
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if func.overloadpacket not in CROSSING and any(tensor.is_meta for tensor in tensors):
             assert not any(tensor.is_cpu and tensor.ndim for tensor in tensors), f"{func} mixes devices"
@@ -82,14 +84,31 @@ def test_an_optimizer_stays_on_the_device_and_never_waits_per_tensor(name):
     assert waits_in_steps(BUILDERS[name], copies=1) == waits_in_steps(BUILDERS[name], copies=2) <= 12
 
 
-def test_packed_scoring_stays_on_the_device_and_never_waits(monkeypatch):
+class Launches(list):
+    """Stands in for a Triton kernel."""
+
+    def __getitem__(self, grid):
+        return lambda *args, **kwargs: self.append(
+            [item for item in (*args, *kwargs.values()) if torch.is_tensor(item)]
+        )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma_window", "gemma3_vision", "gemma4", "llama4", "qwen3_5"])
+def test_packed_scoring_stays_on_the_device_and_never_waits(architecture, monkeypatch):
+    kernel, launches = pytest.importorskip("hf_optim.scoring.attention_kernel"), Launches()
+    for name in ("_forward", "_backward_queries", "_backward_keys"):
+        monkeypatch.setattr(kernel, name, launches)
+    for module in (_attention, _head):
+        monkeypatch.setattr(module, "runs_triton", lambda device: True)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=None: False)
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: nullcontext())
-    engine = Engine(tiny.model().to("meta"))
+    engine = Engine(tiny.model(architecture).to("meta"))
     engine.is_checked = True  # the check reads values
+    batch = engine.packer([Encoded([1, 2, 3], [[4, 5, 6, 7, 8], [6]]), Encoded([7], [[8, 9, 10]])])
     with NoStrays(), Waits() as waits:
-        engine(engine.packer([Encoded([1, 2, 3], [[4, 5], [6]]), Encoded([7], [[8, 9, 10]])])).logps.sum().backward()
+        engine(batch).logps.sum().backward()
     assert waits.count == 0
+    assert launches and all(tensor.is_meta for tensors in launches for tensor in tensors)
 
 
 def test_sampling_stays_on_the_device_and_waits_once_a_token():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers.masking_utils import chunked_causal_mask_function, sliding_window_causal_mask_function
 
-from hf_optim.scoring._attention import PackedPass, attending, packed_mask
+from hf_optim.scoring._attention import ForwardPass, attending, packed_mask
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._packing import Packer
 
@@ -33,7 +33,7 @@ def packed(scale=1):
 def mask_of(batch, window=None, chunk=None):
     rule = window and sliding_window_causal_mask_function(window)
     rule = (chunk and chunked_causal_mask_function(chunk, torch.zeros(1, dtype=torch.long, device=DEVICE))) or rule
-    with attending(PackedPass(batch)):
+    with attending(ForwardPass(batch)):
         return packed_mask(rule, window or chunk)
 
 

@@ -27,11 +27,8 @@ PADDED = {"bloom_alibi"}
 
 
 def with_lora(model, **options):
-    targets = (
-        ["q_proj", "v_proj"]
-        if model.config.model_type in ("mixtral", "gpt_oss", "llama4_text", "llama4")
-        else "all-linear"
-    )
+    has_experts = hasattr(model.config.get_text_config(), "num_local_experts")
+    targets = ["q_proj", "v_proj"] if has_experts else "all-linear"
     conv1d = model.config.model_type == "gpt2"
     config = LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=conv1d, **{"target_modules": targets, **options})
     return get_peft_model(model, config)
