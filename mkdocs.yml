@@ -79,6 +79,7 @@ nav:
       - data.md
       - synthesis.md
       - evaluation.md
+      - memory.md
       - scaling.md
       - scoring.md
   - Measurements:

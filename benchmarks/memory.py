@@ -2,11 +2,14 @@
 
 python benchmarks/memory.py
 
-On a GPU the peak is that of the allocator's tensors. On a CPU it is how far the process's resident memory grows.
+On a GPU the peak is that of the allocator's tensors. On a CPU it is how far the process's resident memory grows, with
+glibc told to give freed memory back. The last column includes what the allocator keeps: on a GPU the reserved memory,
+and on a CPU the growth of a second process with glibc's defaults.
 """
 
 import argparse
 import gc
+import os
 import random
 import sys
 import tempfile
@@ -74,6 +77,7 @@ def train(folder: Path, size: str, lora: bool = False, supervised: bool = False,
 def peak_growth(work: Callable[[], None]) -> int:
     gc.collect()
     if ON_GPU:
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
@@ -111,11 +115,18 @@ def main() -> None:
         for size in {"tiny", args.size}:
             save_model(folder, size)
         for name in args.runs:
-            # A process never gives all of its memory back, as a GPU's allocator does.
             run = folder, args.size, RUNS[name]
-            estimate, peak = measure(*run) if ON_GPU else in_fresh_process(measure, *run)
-            rows.append([name, f"{estimate / 2**20:,.0f}", f"{peak / 2**20:,.0f}", f"{estimate / peak - 1:+.0%}"])
-    print_table(["Run", "Estimate, MiB", "Peak, MiB", "Error"], rows)
+            if ON_GPU:
+                estimate, peak = measure(*run)
+                held = torch.cuda.max_memory_reserved()
+            else:
+                held = in_fresh_process(measure, *run)[1]
+                with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+                    estimate, peak = in_fresh_process(measure, *run)
+            sizes = [f"{size / 2**20:,.0f}" for size in (estimate, peak, held)]
+            rows.append([name, *sizes[:2], f"{estimate / peak - 1:+.0%}", sizes[2]])
+            print(*rows[-1], file=sys.stderr)
+    print_table(["Run", "Estimate, MiB", "Peak, MiB", "Error", "With the allocator's gaps, MiB"], rows)
 
 
 if __name__ == "__main__":

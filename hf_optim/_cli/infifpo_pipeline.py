@@ -97,7 +97,7 @@ class FusionPipeline(Pipeline):
 
     def _plan_sample(self, plan: Plan) -> None:
         for name, (model, _) in self._models.items():
-            self.plan_sampling(plan, name, model, self._problems["train"])
+            self.plan_sampling(plan, name, model, self._problems["train"], is_source=name != PIVOT)
 
     def _plan_score(self, plan: Plan) -> None:
         length = self.row_length(self._problems["train"], len(self.args._sides))

@@ -19,6 +19,7 @@ class NamedOptimizerSFTConfig(OptimizerArguments, SFTConfig):
     """`trl.SFTConfig` with `optimizer`, `optimizer_kwargs` and `check_fit`."""
 
     check_fit: bool = option(True, "Estimate the memory and the disk first, and stop a run that cannot fit.")
+    _merges_adapter = False  # a recipe sets it, so that the estimate counts a whole model as the export
 
 
 @dataclass

@@ -206,3 +206,12 @@ def test_sampling_takes_a_smaller_batch_where_the_cache_would_not_fit(recipe, tm
     monkeypatch.setattr(Machine, "of", lambda device: Machine(450_000, 2**30))
     printed = recipe("infifpo_pipeline", "--stages", "sample", max_new_tokens=40)[1]
     assert re.search(r"pivot samples \d responses at a time", printed) and len(rows_of(tmp_path, "sample")) == 66
+
+
+@pytest.mark.parametrize("name", ["infifpo_pipeline", "hybrid_cot"])
+def test_no_stage_widens_a_half_precision_model(recipe, tmp_path, name):
+    recipe(name, model_name_or_path=tiny.save(tmp_path / "half", "llama", tiny.tokenizer(), dtype=torch.bfloat16))
+    files = list(tmp_path.glob("out/**/model.safetensors"))
+    assert len(files) > 1 and {weight.dtype for file in files for weight in load_file(file).values()} == {
+        torch.bfloat16
+    }

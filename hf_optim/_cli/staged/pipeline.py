@@ -268,12 +268,12 @@ class Pipeline:
         longest = max(len(model.encoder.prompt_ids(Example(prompt, []))) for prompt in prompts)
         return Bounds(longest, min(longest + self.sampling.max_new_tokens, context_length(model.config) or 2**62))
 
-    def plan_sampling(self, plan: Plan, name: str, model: Source, problems: Dataset) -> None:
+    def plan_sampling(self, plan: Plan, name: str, model: Source, problems: Dataset, is_source: bool = False) -> None:
         """`model` is the one that is sampled under `name`, or has its shape if that is yet to be trained."""
         if name not in self._servers:
             key = Sampler(model, problems.select([0]), self.sampling).fingerprint
             length = self.response_length(model, problems)
-            plan.sample(model, length, self.place.batch_size, key, can_quantise=model is not self.start)
+            plan.sample(model, length, self.place.batch_size, key, can_quantise=is_source)
 
     def batch_size(self, name: str, model: Source, count: int, problems: Dataset) -> int:
         """`sampling_batch_size`, or what fits: one long response makes every row of the cache as long."""

@@ -29,6 +29,7 @@ class PreferenceConfig(OptimizerArguments, DPOConfig):
         None, "Folder for cached scores. By default $HF_OPTIM_CACHE, or hf_optim in $HF_HOME."
     )
     check_fit: bool = option(True, "Estimate the memory and the disk first, and stop a run that cannot fit.")
+    _merges_adapter = False  # a recipe sets it, so that the estimate counts a whole model as the export
 
     @property
     def _weighted_losses(self) -> list[tuple[str, float]]:

@@ -75,7 +75,7 @@ class Training:
         back_end: "ddp" (also for one process), "fsdp" or "zero".
         mixed: Whether it computes in half precision, whatever the weights' dtype.
         accumulates: Whether a pass may find the gradients of an earlier one.
-        offloaded: The parts that DeepSpeed keeps off the device, and where: "cpu" or "nvme".
+        offloaded: The parts that are kept off the device, and where: "cpu" or "nvme".
         reference: Bytes of a reference that stays on the device, as it does for a stream.
         head: "kernel" on an accelerator. On a CPU, "tiles" for our head and "chunks" for TRL's.
         is_spread: Whether a device map may spread the layers over all of a host's devices.
@@ -140,11 +140,14 @@ class Training:
             sharded = replace(self, back_end="fsdp", zero_stage=0, offloaded={})
             yield "shard the model with FSDP2 (`--config_file recipes/accelerate_configs/fsdp2.yaml`)", sharded
         if shape.itemsize > 2:
-            yield "load the model in bfloat16 (`dtype`)", replace(self, shape=shape.in_dtype(2), is_converted=False)
+            yield "load the model with `dtype: bfloat16`", replace(self, shape=shape.in_dtype(2), is_converted=False)
         if not shape.has_adapter:
-            yield "train a LoRA adapter (`use_peft`)", replace(self, shape=shape.with_lora(16))
+            yield (
+                "train a LoRA adapter (`use_peft`, or `peft_config` in Python)",
+                replace(self, shape=shape.with_lora(16)),
+            )
         elif is_plain and not shape.is_quantised:
-            yield "quantise the frozen weights (`load_in_4bit`)", replace(self, shape=shape.quantised(4))
+            yield "quantise the frozen weights with `load_in_4bit`", replace(self, shape=shape.quantised(4))
 
     def _weight_bytes(self, weight: Weight) -> float:
         """DeepSpeed casts the model, and keeps float32 copies with the optimizer's state."""
@@ -157,7 +160,7 @@ class Training:
     def _optimizer_state(self) -> float:
         if self.back_end != "zero":
             return sum(map(self.optimizer.state, self.shape.trained))
-        return sum(self.optimizer.state(w._replace(itemsize=4)) + 4 * w.numel for w in self.shape.trained)
+        return sum(self.optimizer.state(w._replace(itemsize=4)) + 4 * self.mixed * w.numel for w in self.shape.trained)
 
     def _state(self) -> Parts:
         shape = self.shape
@@ -192,7 +195,9 @@ class Training:
             blocks = blocks[next((n for n, block in enumerate(blocks) if any(w.is_trained for w in block)), 0) :]
         kept = [tokens * _kept_by_block(shape, block, compute, stream) for block in blocks] or [0]
         stored = len(kept) * tokens * shape.width * stream if self.checkpointing else sum(kept)
-        if not self.accumulates:  # the gradients appear only as the backward pass frees the activations
+        if "activations" in self.offloaded:
+            stored = 0
+        elif not self.accumulates:  # the gradients appear only as the backward pass frees the activations
             stored = max(stored - self._state()["gradients"], 0)
         # Autocast holds its copy of a trained weight until the forward pass ends. The graph holds any that it needs.
         wide = [w for block in blocks for w in block if w.kind != "other" and self._weight_bytes(w) > compute]

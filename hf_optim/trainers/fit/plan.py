@@ -1,5 +1,6 @@
 """All that a run will do, read from its config, its models' configs and its rows."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from trl import SFTConfig
 
 from hf_optim._cache import cache_root
@@ -65,26 +67,24 @@ class Plan:
         `is_temporary` says that the checkpoints are deleted at the end.
         """
         args = args or self.args
-        zero = getattr(args.deepspeed_plugin, "deepspeed_config", {}).get("zero_optimization", {})
+        deepspeed = getattr(args.deepspeed_plugin, "deepspeed_config", {})
+        stage = deepspeed.get("zero_optimization", {}).get("stage")
         shards = asks_for(args, "fsdp") or (isinstance(model, nn.Module) and is_sharded(model))
-        offloads = {
-            "optimizer state": "offload_optimizer",
-            "gradients": "offload_optimizer",
-            "weights": "offload_param",
-        }
         job = Training(
             model if isinstance(model, str) else name_of(model) or "the model",
             shape,
             tokens,
             args.per_device_train_batch_size,
-            _optimizer(args, optimizer),
+            Optimizer(deepspeed["optimizer"]["type"].lower())
+            if "optimizer" in deepspeed
+            else _optimizer(args, optimizer),
             args.world_size,
             "fsdp" if shards else "zero" if asks_for(args, "deepspeed") else "ddp",
-            zero["stage"] if isinstance(zero.get("stage"), int) else 0,
+            stage if isinstance(stage, int) else 0,
             mixed=bool(args.bf16 or args.fp16),
-            checkpointing=bool(getattr(args, CHECKPOINTING) or getattr(model, "is_gradient_checkpointing", False)),
+            checkpointing=_recomputes(model, args),
             accumulates=args.gradient_accumulation_steps > 1,
-            offloaded={part: to for part, key in offloads.items() if (to := _offloaded_to(zero.get(key)))},
+            offloaded=_offloaded(args, deepspeed.get("zero_optimization", {})),
             head="kernel" if self.machine.device else "chunks" if isinstance(args, SFTConfig) else "tiles",
             is_spread=_is_spread(model, args),
             is_converted=isinstance(model, str) and shape.itemsize != stored_itemsize(shape.config),
@@ -175,7 +175,8 @@ class Plan:
     ) -> Shape | None:
         shape = shape_of(checkpoint, options, peft_config, classifies)
         if shape is not None:
-            self.files += [files for files in downloads(checkpoint, shape) if files not in self.files]
+            known = [files.folder for files in self.files]
+            self.files += [files for files in downloads(checkpoint, shape) if files.folder not in known]
         return shape
 
 
@@ -204,7 +205,7 @@ def check_preference_run(
         if is_stream and "ref_chosen_logps" not in first:  # it is scored at every step, so its weights stay at hand
             size = frozen.size if frozen else sum(weight.size for weight in shape.trained) * (reference is None)
             plan.jobs[-1] = replace(job, reference=size / (args.world_size if job.back_end == "fsdp" else 1))
-        plan.export(shape, args.output_dir, is_sure=args.save_strategy != "no")
+        plan.export(shape, args.output_dir, args._merges_adapter, is_sure=args.save_strategy != "no")
     plan.check()
 
 
@@ -223,7 +224,7 @@ def check_supervised_run(
         is_padded = not (args.padding_free or args.packing)
         tokens, count = longest_batch(lengths, args, is_padded), Bounds(len(rows), len(rows))
     plan.train(model, shape, tokens, count)
-    plan.export(shape, args.output_dir, is_sure=args.save_strategy != "no")
+    plan.export(shape, args.output_dir, args._merges_adapter, is_sure=args.save_strategy != "no")
     plan.check(warns=rows is not None)
 
 
@@ -235,7 +236,8 @@ def longest_batch(lengths: Sequence[int], args: Any, is_padded: bool) -> Bounds:
     likely = size * max(lengths) if is_padded else max(int(batches.sum(1).max()), max(lengths))
     seen = args.max_steps * size * args.gradient_accumulation_steps * args.world_size
     meets_all = seen >= len(lengths) if args.max_steps > 0 else args.num_train_epochs >= 1
-    return Bounds(min(max(size * int(batches.median()), max(lengths) * meets_all), likely), likely)
+    typical = int(batches.median()) * (1 if args.auto_find_batch_size else size)
+    return Bounds(min(max(typical, max(lengths) * meets_all), likely), likely)
 
 
 def _optimizer(args: Any, given: Any) -> Optimizer:
@@ -254,9 +256,19 @@ def _optimizer(args: Any, given: Any) -> Optimizer:
     return Optimizer("adam" if kind in (torch.optim.AdamW, torch.optim.Adam) else "unknown")
 
 
-def _offloaded_to(options: Mapping[str, Any] | None) -> str | None:
-    device = (options or {}).get("device")
-    return device if device in ("cpu", "nvme") else None
+def _recomputes(model: str | nn.Module, args: Any) -> bool:
+    """Whether activation checkpointing is on, in any of the places that can switch it on."""
+    by_fsdp = (args.fsdp_config or {}).get("activation_checkpointing", os.environ.get("FSDP_ACTIVATION_CHECKPOINTING"))
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    by_model = any(isinstance(m, CheckpointWrapper) or getattr(m, "is_gradient_checkpointing", False) for m in modules)
+    return bool(getattr(args, CHECKPOINTING)) or str(by_fsdp).lower() == "true" or by_model
+
+
+def _offloaded(args: Any, zero: Mapping[str, Any]) -> dict[str, str]:
+    keys = {"optimizer state": "offload_optimizer", "gradients": "offload_optimizer", "weights": "offload_param"}
+    places = {part: (zero.get(key) or {}).get("device") for part, key in keys.items()}
+    places["activations"] = "cpu" if getattr(args, "activation_offloading", False) else None
+    return {part: place for part, place in places.items() if place in ("cpu", "nvme")}
 
 
 def _is_spread(model: str | nn.Module, args: Any) -> bool:

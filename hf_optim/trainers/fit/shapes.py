@@ -73,7 +73,8 @@ class Shape:
 
     @property
     def numel(self) -> int:
-        return sum(weight.numel for weight in self.weights)
+        """Without an adapter's."""
+        return sum(weight.numel for weight in self.weights if weight.kind != "adapter")
 
     @property
     def trained(self) -> list[Weight]:
