@@ -20,7 +20,6 @@ from tests.scaling.sharded import accelerates_own_route
 CASES = {
     "fusion": ("infifpo_pipeline", {}),
     "hybrid": ("hybrid_cot", {}),
-    "fusion with LoRA": ("infifpo_pipeline", {"use_peft": True, "lora_dropout": 0.0}),
     "hybrid with LoRA": ("hybrid_cot", {"use_peft": True, "lora_dropout": 0.0}),
 }
 _AUTOMATIC = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")

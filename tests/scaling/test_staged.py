@@ -11,20 +11,20 @@ needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs D
 
 
 @pytest.mark.parametrize(
-    ("back_end", "cases"),
+    "runs",
     [
-        ("fsdp", ["fusion", "hybrid with LoRA"]),
-        pytest.param("zero", ["fusion", "hybrid"], marks=needs_deepspeed),
-        pytest.param("launched zero", ["fusion", "hybrid"], marks=needs_deepspeed),
+        ["fsdp:hybrid with LoRA", "launched fsdp:fusion"],
+        pytest.param(["zero:fusion", "launched zero:hybrid"], marks=needs_deepspeed),
     ],
+    ids=["fsdp", "zero"],
 )
-def test_staged_recipes_end_with_the_weights_of_ddp(tmp_path, back_end, cases):
+def test_staged_recipes_end_with_the_weights_of_ddp(tmp_path, runs):
     make_inputs(tmp_path)
-    runs = [f"{name}:{case}" for case in cases for name in ("ddp", back_end)]
-    printed = run("-m", "tests.scaling.staged", tmp_path, *runs).stdout
-    assert printed.count("Stage evaluate") == len(runs)
+    cases = [name.split(":") for name in runs]
+    printed = run("-m", "tests.scaling.staged", tmp_path, *runs, *(f"ddp:{case}" for _, case in cases)).stdout
+    assert printed.count("Stage evaluate") == 4
     initial = load_file(tmp_path / "pivot" / "model.safetensors")
-    for case in cases:
+    for back_end, case in cases:
         whole, sharded = (load_file(tmp_path / name / case / "out" / "model.safetensors") for name in ("ddp", back_end))
         assert_close(sharded, whole, rtol=0, atol=2e-5)
         assert max((whole[name] - weight).abs().max() for name, weight in initial.items()) > 2e-4

@@ -19,7 +19,7 @@ from hf_optim.trainers.fit import verdict
 from hf_optim.trainers.fit.disk import downloads
 from hf_optim.trainers.fit.machine import Machine
 from hf_optim.trainers.fit.memory import Bounds, Inference, Optimizer, Training
-from hf_optim.trainers.fit.plan import Plan
+from hf_optim.trainers.fit.plan import Plan, check_supervised_run
 from hf_optim.trainers.fit.shapes import Shape, loaded_shape, shape_of
 from tests import published, tiny
 from tests.trainers.conftest import builder
@@ -211,6 +211,16 @@ def test_a_source_that_will_not_be_loaded_here_stops_no_run(infifpo, wide, memor
     infifpo(source_models=[SourceModel(wide, model_init_kwargs={"device_map": "cpu"})])
     infifpo(source_models=[wide], check_fit=False)
     infifpo(source_models=[wide])  # from the cache
+
+
+def test_loading_options_and_offloading_lower_the_estimate(sft, wide, memory, plans):
+    memory(9 * 2**20)
+    trainer = sft(model_init_kwargs={"num_hidden_layers": 1}, activation_checkpointing=False)
+    trainer.args.gradient_accumulation_steps = 2
+    for offloads in (False, True):
+        trainer.args.activation_offloading = offloads  # afterwards, as TRL cannot do it on a CPU
+        check_supervised_run(trainer.args, wide, trainer.train_dataset)
+    assert total(plans[-1].jobs[-1]) < total(plans[-2].jobs[-1])
 
 
 def test_one_process_may_spread_a_model_over_its_devices(sft, memory):

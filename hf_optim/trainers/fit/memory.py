@@ -9,7 +9,7 @@ from hf_optim.trainers.fit.shapes import Shape, Weight
 Parts = dict[str, float]
 
 # The parts that follow from the weights' shapes alone. The others depend on kernels and on an architecture's details.
-EXACT_PARTS = ("weights", "gradients", "optimizer state", "reference", "key-value cache")
+EXACT_PARTS = ("weights", "gradients", "optimizer state", "other weights", "key-value cache")
 # Bytes of state for each float32 weight. The first pattern in an optimizer's name counts, and an unknown one has none.
 _STATE_BYTES = {
     # These keep next to nothing, or page it out.
@@ -76,7 +76,7 @@ class Training:
         mixed: Whether it computes in half precision, whatever the weights' dtype.
         accumulates: Whether a pass may find the gradients of an earlier one.
         offloaded: The parts that are kept off the device, and where: "cpu" or "nvme".
-        reference: Bytes of a reference that stays on the device, as it does for a stream.
+        resident: Bytes of a reference that stays on the device, as it does for a stream.
         head: "kernel" on an accelerator. On a CPU, "tiles" for our head and "chunks" for TRL's.
         is_spread: Whether a device map may spread the layers over all of a host's devices.
         is_converted: Whether the weights load in another dtype than they are stored in.
@@ -90,11 +90,12 @@ class Training:
     ranks: int = 1
     back_end: str = "ddp"
     zero_stage: int = 0
+    longest_row: int = 0
     mixed: bool = False
     checkpointing: bool = False
     accumulates: bool = False
     offloaded: Mapping[str, str] = field(default_factory=dict)
-    reference: float = 0
+    resident: float = 0
     head: str = "kernel"
     is_spread: bool = False
     is_converted: bool = False
@@ -107,7 +108,7 @@ class Training:
         parts = {name: size for name, size in self._state().items() if name not in self.offloaded}
         activations, buffers = max(self._moments(tokens), key=sum)
         passing = {"activations": activations, "buffers": buffers + self._communication()}
-        return {**parts, **passing, "reference": self.reference}
+        return {**parts, **passing, "other weights": self.resident}
 
     @property
     def checkpoint_size(self) -> tuple[float, float]:
@@ -131,9 +132,10 @@ class Training:
         if not self.checkpointing:
             yield "set `activation_checkpointing: true`", replace(self, checkpointing=True)
         if self.batch_size > 1:
+            least, likely = self.tokens.scaled(1 / self.batch_size)
             yield (
                 f"set `per_device_train_batch_size: 1` with {self.batch_size} times the `gradient_accumulation_steps`",
-                replace(self, batch_size=1, tokens=self.tokens.scaled(1 / self.batch_size), accumulates=True),
+                replace(self, batch_size=1, tokens=Bounds(least, max(likely, self.longest_row)), accumulates=True),
             )
         can_shard = not shape.is_quantised and self.optimizer.name != "sadl" and self.optimizer.keeps_gradients
         if self.ranks > 1 and can_shard and self.back_end != "fsdp" and self.zero_stage < 3:
@@ -224,6 +226,7 @@ class Inference:
         tokens: Of one pass or, if it `samples`, of all the sequences under way.
         batch_option: The option that sets `batch_size`.
         shards: Over how many ranks its weights are split.
+        resident: Bytes of a policy that was handed over on the device, and stays there meanwhile.
     """
 
     title: str
@@ -234,9 +237,10 @@ class Inference:
     samples: bool = False
     shards: int = 1
     can_quantise: bool = True
+    resident: float = 0
 
     def memory(self, tokens: int) -> Parts:
-        shape, parts = self.shape, {"weights": self.shape.size / self.shards}
+        shape, parts = self.shape, {"weights": self.shape.size / self.shards, "other weights": self.resident}
         if self.samples:
             sequences = self.batch_size or 1
             parts["key-value cache"] = sequences * _cache_bytes(shape, tokens // sequences)

@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from trl import SFTConfig
 
 from hf_optim._cache import cache_root
-from hf_optim._shards import is_sharded
+from hf_optim._shards import is_sharded, local
 from hf_optim.scoring._architecture import base_model, name_of
 from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
 from hf_optim.scoring._sources import Source
@@ -43,12 +43,16 @@ class Plan:
         check_needs(self.jobs, self.files, self.machine, warns)
 
     def policy(self, model: str | nn.Module, peft_config: Any = None, quantization_config: Any = None) -> Shape | None:
-        """The model as the trainer will hold it."""
+        """The model as the trainer will hold it, if that can be known."""
         if isinstance(model, nn.Module):
             return loaded_shape(model, peft_config)
         options = {"dtype": "float32", **loading_options(self.args)}
         options["quantization_config"] = quantization_config or options.get("quantization_config")
-        return self._shape(Checkpoint(model, loading_options(self.args)), options, peft_config)
+        try:
+            checkpoint = Checkpoint(model, loading_options(self.args), causal=False)
+        except ValueError:  # the trainer either finds a way to load it, or says why not
+            return None
+        return None if checkpoint.base else self._shape(checkpoint, options, peft_config)
 
     def train(
         self,
@@ -59,6 +63,7 @@ class Plan:
         *,
         args: Any = None,
         optimizer: Any = None,
+        longest_row: int = 0,
         is_temporary: bool = False,
     ) -> Training:
         """`rows` is None if their number is not known.
@@ -68,23 +73,22 @@ class Plan:
         """
         args = args or self.args
         deepspeed = getattr(args.deepspeed_plugin, "deepspeed_config", {})
-        stage = deepspeed.get("zero_optimization", {}).get("stage")
+        zero, own = deepspeed.get("zero_optimization", {}), deepspeed.get("optimizer")
         shards = asks_for(args, "fsdp") or (isinstance(model, nn.Module) and is_sharded(model))
         job = Training(
             model if isinstance(model, str) else name_of(model) or "the model",
             shape,
             tokens,
             args.per_device_train_batch_size,
-            Optimizer(deepspeed["optimizer"]["type"].lower())
-            if "optimizer" in deepspeed
-            else _optimizer(args, optimizer),
+            Optimizer(own["type"].lower()) if own else _optimizer(args, optimizer),
             args.world_size,
             "fsdp" if shards else "zero" if asks_for(args, "deepspeed") else "ddp",
-            stage if isinstance(stage, int) else 0,
+            zero["stage"] if isinstance(zero.get("stage"), int) else 0,
+            longest_row=longest_row,
             mixed=bool(args.bf16 or args.fp16),
             checkpointing=_recomputes(model, args),
             accumulates=args.gradient_accumulation_steps > 1,
-            offloaded=_offloaded(args, deepspeed.get("zero_optimization", {})),
+            offloaded=_offloaded(args, zero),
             head="kernel" if self.machine.device else "chunks" if isinstance(args, SFTConfig) else "tiles",
             is_spread=_is_spread(model, args),
             is_converted=isinstance(model, str) and shape.itemsize != stored_itemsize(shape.config),
@@ -196,15 +200,21 @@ def check_preference_run(
         return
     plan, first, is_stream = Plan(args), next(iter(rows)), not isinstance(rows, Dataset)
     frozen = plan.score_rows(rows, sources, reference)
+    if isinstance(model, nn.Module) and (plan.machine.device is None or base_model(model).device.type != "cpu"):
+        devices = {weight.device for weight in model.parameters()}
+        waiting = sum(local(weight).nbytes for weight in model.parameters()) / len(devices)
+        plan.jobs = [replace(job, resident=waiting) for job in plan.jobs if isinstance(job, Inference)]
     if is_stream:
-        batch = Bounds(0, (args.max_length or 0) * args.per_device_train_batch_size * len(first["completion_ids"]))
+        count, longest = None, (args.max_length or 0) * len(first["completion_ids"])
+        batch = Bounds(0, longest * args.per_device_train_batch_size)
     else:
-        batch = longest_batch(rows[args.length_column_name][:], args, is_padded=False)
+        lengths = rows[args.length_column_name][:]
+        count, longest, batch = Bounds(len(rows), len(rows)), max(lengths), longest_batch(lengths, args)
     if shape := plan.policy(model, peft_config, quantization_config):
-        job = plan.train(model, shape, batch, None if is_stream else Bounds(len(rows), len(rows)), optimizer=optimizer)
+        job = plan.train(model, shape, batch, count, optimizer=optimizer, longest_row=longest)
         if is_stream and "ref_chosen_logps" not in first:  # it is scored at every step, so its weights stay at hand
             size = frozen.size if frozen else sum(weight.size for weight in shape.trained) * (reference is None)
-            plan.jobs[-1] = replace(job, reference=size / (args.world_size if job.back_end == "fsdp" else 1))
+            plan.jobs[-1] = replace(job, resident=size / (args.world_size if job.back_end == "fsdp" else 1))
         plan.export(shape, args.output_dir, args._merges_adapter, is_sure=args.save_strategy != "no")
     plan.check()
 
@@ -217,7 +227,7 @@ def check_supervised_run(
     if not args.check_fit or (shape := plan.policy(model, peft_config, quantization_config)) is None:
         return
     tokens, count = Bounds(0, args.per_device_train_batch_size * (args.max_length or 0)), None
-    if isinstance(rows, Dataset):
+    if isinstance(rows, Dataset) and "input_ids" in rows.column_names:
         tables = rows.select_columns("input_ids").with_format("arrow").iter(4096)
         lengths = [n for table in tables for n in table[0].combine_chunks().value_lengths().to_pylist()]
         lengths = [min(length, args.max_length or length) for length in lengths]
@@ -228,7 +238,7 @@ def check_supervised_run(
     plan.check(warns=rows is not None)
 
 
-def longest_batch(lengths: Sequence[int], args: Any, is_padded: bool) -> Bounds:
+def longest_batch(lengths: Sequence[int], args: Any, is_padded: bool = False) -> Bounds:
     """The tokens of a run's longest micro-batch. The rows' order is not known, so a random one stands in for it."""
     size = min(args.per_device_train_batch_size, len(lengths))
     order = torch.randperm(len(lengths), generator=torch.Generator().manual_seed(0))
@@ -251,8 +261,8 @@ def _optimizer(args: Any, given: Any) -> Optimizer:
     else:
         name = str(getattr(args.optim, "value", args.optim))
         return Optimizer() if name in ("adamw_torch", "adamw_torch_fused") else Optimizer(name)
-    if name := getattr(kind, "_name", None):
-        return Optimizer(name, options)
+    if ours := getattr(kind, "_name", None):
+        return Optimizer(ours, options)
     return Optimizer("adam" if kind in (torch.optim.AdamW, torch.optim.Adam) else "unknown")
 
 
@@ -266,7 +276,7 @@ def _recomputes(model: str | nn.Module, args: Any) -> bool:
 
 def _offloaded(args: Any, zero: Mapping[str, Any]) -> dict[str, str]:
     keys = {"optimizer state": "offload_optimizer", "gradients": "offload_optimizer", "weights": "offload_param"}
-    places = {part: (zero.get(key) or {}).get("device") for part, key in keys.items()}
+    places: dict[str, Any] = {part: (zero.get(key) or {}).get("device") for part, key in keys.items()}
     places["activations"] = "cpu" if getattr(args, "activation_offloading", False) else None
     return {part: place for part, place in places.items() if place in ("cpu", "nvme")}
 

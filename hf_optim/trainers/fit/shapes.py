@@ -125,7 +125,9 @@ def shape_of(
     checkpoint: Checkpoint, options: Mapping[str, Any], peft_config: Any = None, classifies: bool = False
 ) -> Shape | None:
     """As `from_pretrained` would load it with these options. None if no empty copy can be built."""
-    config = checkpoint.config
+    config = copy.deepcopy(checkpoint.config)
+    # As in `from_pretrained`, an option such as `num_hidden_layers` overrides the config.
+    config.update({name: value for name, value in options.items() if type(value) is int and hasattr(config, name)})
     auto_class = AutoModelForSequenceClassification if classifies else checkpoint.language_model_class
     build = partial(auto_class.from_config, dtype=torch.float32, trust_remote_code=checkpoint.trusts_code)
     if (shape := _empty_shape(build, config, peft_config)) is None:
