@@ -30,6 +30,14 @@ def test_scores_match_a_naive_pass(name, prompt, answer):
     assert found[0] > found[1]
 
 
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+@torch.no_grad()
+def test_rounding_in_bf16_does_not_fail_the_first_check(name, warned):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16"), AutoTokenizer.from_pretrained(name)
+    right, wrong = Scorer(model, tokenizer).score(["The capital of France is"], [[" Paris.", " turnip."]]).logps
+    assert right > wrong and not warned("padded")
+
+
 def test_fusion_lowers_the_loss_and_copies_no_weights_to_the_cache(tmp_path, cache_dir):
     rows = demo_pairs("train").select(range(4))
     args = InfiFPOConfig(**tiny.settings(tmp_path, max_steps=2, learning_rate=1e-5, activation_checkpointing=False))

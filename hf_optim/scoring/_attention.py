@@ -121,7 +121,7 @@ def packed_attention(
         tensor.squeeze(0).transpose(0, 1).to(dtype, memory_format=torch.contiguous_format)
         for tensor in (query, key, value)
     )
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
     head_bytes = max(query.shape[-1], value.shape[-1]) * dtype.itemsize
     if runs_triton(device) and head_bytes <= _KERNEL_HEAD_BYTES and dtype != torch.float64 and not dropout:
         from hf_optim.scoring.attention_kernel import block_size, flash_attention

@@ -17,6 +17,7 @@ from transformers import PreTrainedConfig
 
 from hf_optim._logging import get_logger
 from hf_optim._patching import in_eval_mode, replaced
+from hf_optim._shards import is_sharded
 from hf_optim.scoring import _architecture as architecture
 from hf_optim.scoring._attention import BACK_END, CannotPack, ForwardPass, attending
 from hf_optim.scoring._encoding import Encoded
@@ -29,7 +30,10 @@ from hf_optim.utils.attention import without_cudnn_attention
 logger = get_logger(__name__)
 
 # How far packed scores may lie from plain ones, as a share of their standard deviation.
-_TOLERANCE, _LOW_PRECISION_TOLERANCE = 0.005, 0.1
+_TOLERANCE = 0.005
+# In half precision, eager attention's rounding alone moves GPT-2's by 0.09. A leak between sequences could hide in
+# that, so they are also compared with each sequence alone under our own kernel.
+_PLAIN_TOLERANCE, _ALONE_TOLERANCE = 0.3, 0.08
 
 
 class BatchScores(NamedTuple):
@@ -124,17 +128,26 @@ class Engine:
             return str(obstacle)
         except torch.OutOfMemoryError:
             raise
-        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        except Exception as error:
             return f"code that fails on a packed row ({type(error).__name__}: {error})"
         if not current.attention_calls and not self._recurrent:
             return "no layer that uses Transformers' attention interface"
-        with self._back_end("eager"):
-            expected = self._trial(self._padded(examples))
-        is_exact = self._base.dtype.itemsize >= 4 and not torch.is_autocast_enabled(self.device.type)
-        tolerance = _TOLERANCE if is_exact and not hasattr(self._base, "hf_quantizer") else _LOW_PRECISION_TOLERANCE
-        if (gap := (found - expected).abs().mean()) > tolerance * expected.std() + 1e-5:
-            return f"layers that score a packed row differently (by {gap:.2g} a token)"
+        with self._back_end("sdpa" if self._base._supports_sdpa else "eager"):
+            references = [(self._trial(self._padded(examples)), _PLAIN_TOLERANCE if self._rounds else _TOLERANCE)]
+        if self._rounds:
+            alone = (self.packer([Encoded(prompt, [ids])]) for prompt, completions in examples for ids in completions)
+            scores = [self._trial(ForwardPass(batch.to(self.device))) for batch in alone]
+            references.append((torch.cat(scores), _ALONE_TOLERANCE))
+        for expected, tolerance in references:
+            if (gap := (found - expected).abs().mean()) > tolerance * expected.std() + 1e-5:
+                return f"layers that score a packed row differently (by {gap:.2g} a token)"
         return None
+
+    @property
+    def _rounds(self) -> bool:
+        """Whether it may compute in less than float32."""
+        is_cast = torch.is_autocast_enabled(self.device.type) or is_sharded(self._root)
+        return is_cast or self._base.dtype.itemsize < 4 or hasattr(self._base, "hf_quantizer")
 
     def _padded(self, examples: list[Encoded]) -> ForwardPass:
         return ForwardPass(replace(self.packer, packs=False)(examples).to(self.device))
