@@ -51,10 +51,11 @@ def fork(work, env=None, cwd=None, log=None):
         os._exit(status)
 
 
-def rank_settings(hosts=1):
-    """The environments of two ranks, on one host or on two."""
-    shared = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2 // hosts, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return [{**shared, "RANK": rank, "LOCAL_RANK": rank if hosts == 1 else 0} for rank in (0, 1)]
+def rank_settings(hosts=1, ranks=2):
+    """The environments of the ranks, on one host or spread over several."""
+    shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks // hosts}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [{**shared, "RANK": rank, "LOCAL_RANK": rank % (ranks // hosts)} for rank in range(ranks)]
 
 
 def wait(children, patience=600):

@@ -107,7 +107,7 @@ class Checkpoint:
 
     @property
     def can_be_sharded(self) -> bool:
-        placed = ("quantization_config", "load_in_4bit", "load_in_8bit", "device_map")
+        placed = ("quantization_config", "load_in_4bit", "load_in_8bit", "device_map", "kernel_config")
         return not any(map(self._init_kwargs.get, placed)) and not getattr(self.config, "quantization_config", None)
 
     @property
@@ -145,9 +145,9 @@ class Checkpoint:
         options = sorted((k, v) for k, v in self._init_kwargs.items() if k not in _PLACEMENT_OPTIONS)
         return digest([weights, digest_config(self.config), options, self.base and self.base.fingerprint()])
 
-    def load(self, device: torch.device, auto_class: Any = None, widen: bool = True) -> PreTrainedModel:
+    def load(self, device: torch.device, auto_class: Any = None, widen: bool = True, **options: Any) -> PreTrainedModel:
         """The frozen model on `device`, in its checkpoint's dtype unless the options say otherwise."""
-        kwargs = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False, **self._init_kwargs}
+        kwargs = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False, **self._init_kwargs, **options}
         bits = {name: kwargs.pop(name) for name in ("load_in_4bit", "load_in_8bit") if name in kwargs}
         if any(bits.values()):
             kwargs["quantization_config"] = {**bits, "bnb_4bit_quant_type": "nf4"}

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_optim._patching import in_eval_mode
 from hf_optim._shards import is_sharded, reshard
@@ -23,7 +23,7 @@ from hf_optim.scoring._engine import Engine
 from hf_optim.scoring._fingerprint import digest, digest_arithmetic, digest_model
 from hf_optim.scoring._passes import ScoringPass
 from hf_optim.scoring._reasoning_encoder import LosslessEncoder
-from hf_optim.scoring._sharding import shard_blocks
+from hf_optim.scoring._sharding import load_on_first_rank, shard_blocks
 
 REWARD_MODEL = "reward model"
 
@@ -132,18 +132,17 @@ class Source:
                 yield self.model
             return
         shard = self.will_be_sharded(shard)
+        widens_once = generates or shard
+
+        def load(**options: Any) -> PreTrainedModel:
+            target = torch.device("cpu") if shard else device
+            model = self.checkpoint.load(target, self._auto_class, not widens_once, **options)
+            is_slow = device.type == "cpu" and not has_fast_bfloat16(device)
+            return model.float() if widens_once and is_slow and not hasattr(model, "hf_quantizer") else model
+
         # Loading may draw random numbers, and whether it happens depends on the cache.
         with torch.random.fork_rng(devices=[]):
-            model = self.checkpoint.load(
-                torch.device("cpu") if shard else device, self._auto_class, widen=not (generates or shard)
-            )
-        if (
-            (generates or shard)
-            and device.type == "cpu"
-            and not has_fast_bfloat16(device)
-            and not hasattr(model, "hf_quantizer")
-        ):
-            model.float()
+            model = load_on_first_rank(load) if shard else load()
         if shard:
             shard_blocks(model, device)
         try:

@@ -10,11 +10,13 @@ from accelerate.utils import fsdp2_prepare_model
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import TrainingArguments
+from transformers import AutoProcessor, TrainingArguments, set_seed
+from trl.trainer.utils import create_model_from_path
 
+from hf_optim._patching import replaced
 from hf_optim._shards import check_layout, is_sharded, whole
 from hf_optim.optim._sadl import SHARDING_OBSTACLE
-from hf_optim.scoring._sharding import shard_blocks
+from hf_optim.scoring._sharding import load_on_first_rank, shard_blocks, values_of_first_rank
 from hf_optim.trainers._checks import refuse
 from hf_optim.trainers._upstream import CHECKPOINTING
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from transformers import Trainer as _Parent
 else:
     _Parent = object
+
+_QUANTISED = "Quantised weights cannot be sharded here. Use DDP for QLoRA, or FSDP2 with plain LoRA."
 
 
 def asks_for(args: TrainingArguments, back_end: str) -> bool:
@@ -73,35 +77,83 @@ def check_back_end(args: TrainingArguments) -> None:
 class Sharding(_Parent):
     """A mixin that goes before a trainer. It takes a model that FSDP2 already shards, or shards it if asked to."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        config = next(value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments))
+        # Kernels of the user's choice may change the weights' layout, and cannot be set up on the meta device.
+        if (
+            isinstance(model, str)
+            and asks_for(config, "fsdp")
+            and "kernel_config" not in (config.model_init_kwargs or {})
+        ):
+            model = _load_policy(model, config, kwargs)
+            with replaced(config, model_init_kwargs=None):  # else TRL warns that they are ignored
+                super().__init__(model, *args, **kwargs)
+        else:
+            super().__init__(model, *args, **kwargs)
         if asks_for(self.args, "fsdp") and not is_sharded(self.model):
             self._shard_model()
         for name, weight in self.model.named_parameters():
             check_layout(weight, name)
         if not is_sharded(self.model):
             return
-        if self.args.save_only_model and self.args.load_best_model_at_end:
-            raise ValueError("Sharded weights are reloaded from the ranks' own files. Remove `save_only_model`.")
         if not self.is_fsdp_enabled and not getattr(self, "is_distributed_loading_by_transformers", False):
             prepare = partial(self.accelerator.prepare_model, device_placement=False, evaluation_mode=True)
             self.accelerator.prepare_model = lambda model, **_: prepare(model)  # autocast, but no DDP
             _average_unsharded(self.model)
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Under FSDP2, gradients are reduced after every micro-batch. `no_sync` would keep them whole on each rank."""
+        if not is_sharded(self.model):
+            return super().train(*args, **kwargs)
+        state = self.accelerator.gradient_state
+        with replaced(state, plugin_kwargs={**state.plugin_kwargs, "sync_each_batch": True}):
+            return super().train(*args, **kwargs)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not asks_for(self.args, "fsdp"):  # sharding moves it, and a move even to "cpu:0" copies every weight
+            super()._move_model_to_device(model, device)
+
     def _shard_model(self) -> None:
         if self.optimizer is not None:
             raise ValueError("Sharding replaces the weights that `optimizers` holds. Pass `optimizer_cls_and_kwargs`.")
         if getattr(self.model, "is_quantized", False):
-            raise ValueError("Quantised weights cannot be sharded here. Use DDP for QLoRA, or FSDP2 with plain LoRA.")
+            raise ValueError(_QUANTISED)
         if _fsdp_option(self.args, "activation_checkpointing") == "true":  # Accelerate skips it on a sharded model
             setattr(self.args, CHECKPOINTING, True)
         if self.is_fsdp_enabled:
-            fsdp2_prepare_model(self.accelerator, self.model)
-            return
-        # On a CPU, Accelerate would silently use DDP.
-        for weight in self.model.parameters():
-            dist.broadcast(weight.detach(), 0)
-        shard_blocks(self.model, self.args.device)
+            with values_of_first_rank(self.model, self.args.device, masters=self.accelerator.mixed_precision != "no"):
+                shard_with_accelerate(self.accelerator, self.model)
+        else:  # on a CPU, Accelerate would silently use DDP
+            shard_blocks(self.model, self.args.device)
+
+
+def shard_with_accelerate(accelerator: Any, model: nn.Module) -> None:
+    """As the launcher's settings say, but the embeddings and the head stay in the root unit, as in `shard_blocks`.
+
+    TRL's fused head never calls its module. In a unit of its own, its gradient would not be averaged over the ranks.
+    """
+    with (
+        replaced(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None),
+        # Accelerate's own way to send the weights ties the head again, which fails on an adapter's copy of it.
+        replaced(accelerator.state.fsdp_plugin, cpu_ram_efficient_loading=False),
+    ):
+        fsdp2_prepare_model(accelerator, model)
+
+
+def _load_policy(name: str, args: TrainingArguments, trainer_kwargs: dict[str, Any]) -> nn.Module:
+    """As TRL would, but on one rank. What TRL's trainers take only beside a name is settled in `trainer_kwargs`."""
+    options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+    options["device_map"] = None
+    quantization = trainer_kwargs.get("quantization_config") or options.get("quantization_config")
+    if quantization is not None and not getattr(quantization, "dequantize", False):
+        raise ValueError(_QUANTISED)
+    if trainer_kwargs.pop("quantization_config", None) is not None:
+        options["quantization_config"] = quantization
+    if trainer_kwargs.get("processing_class") is None and options.get("revision"):
+        hub = {key: options[key] for key in ("revision", "trust_remote_code")}
+        trainer_kwargs["processing_class"] = AutoProcessor.from_pretrained(name, **hub)
+    set_seed(args.seed)  # for weights that the checkpoint lacks
+    return load_on_first_rank(lambda **placement: create_model_from_path(name, **options | placement))
 
 
 def _average_unsharded(model: nn.Module) -> None:
