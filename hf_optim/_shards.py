@@ -1,6 +1,7 @@
 """Parameters that FSDP2 has split by rows. Each rank works on its own rows, as plain tensors."""
 
 import math
+from collections.abc import Iterable
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -42,6 +43,12 @@ def group_of(weight: Tensor) -> "dist.ProcessGroup | None":
     if not isinstance(weight, DTensor):
         return None
     return next((weight.device_mesh.get_group(n) for n, p in enumerate(weight.placements) if p.is_shard()), None)
+
+
+def shard_of(weights: Iterable[Tensor]) -> list[int] | None:
+    """Which of how many shards this rank holds; None if it holds the weights whole."""
+    group = next(filter(None, map(group_of, weights)), None)
+    return None if group is None else [group.rank(), group.size()]
 
 
 def own_rows(weight: Tensor) -> slice:

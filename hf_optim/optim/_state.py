@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hf_optim._formats import VERSION_KEY, check_version
 from hf_optim._options import Rule
-from hf_optim._shards import check_layout, group_of, local
+from hf_optim._shards import check_layout, group_of, local, shard_of
 from hf_optim.optim._groups import Group
 from hf_optim.optim._precision import derive_seed
 
@@ -109,8 +109,7 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def _shard(self) -> list[int] | None:
         """Which of how many shards the state belongs to."""
-        group = next(filter(None, (group_of(slot.weight) for slot in self._slots())), None)
-        return None if group is None else [group.rank(), group.size()]
+        return shard_of(slot.weight for slot in self._slots())
 
     @property
     def _shared(self) -> Group:
@@ -186,7 +185,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         if progress.pop("shard", None) != self._shard():
             raise ValueError(
                 "This optimizer state belongs to weights that are sharded differently. Each rank must save and load "
-                "its own, as our trainers do and stock ones do not. Resume with the same number of processes."
+                "its own, which stock trainers do not. Use one of our trainers, or as many processes as saved it."
             )
         if (writer := progress.pop("optimizer", "another optimizer")) != self._name:
             raise ValueError(

@@ -52,6 +52,22 @@ class RunRecord:
         """What the user started from, where a recipe's earlier stage made `model`."""
         return self.details.get("base_model", self.model)
 
+    @property
+    def world_size(self) -> int:
+        """The number of processes."""
+        per_process = self.args.get("per_device_train_batch_size", 1) * self.args.get("gradient_accumulation_steps", 1)
+        return self.global_batch_size // per_process
+
+    def batch_change(self, args: Any) -> str | None:
+        """How the rows in a step differ under the training arguments `args`, in words; None if they do not."""
+        now = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        if now == self.global_batch_size:
+            return None
+        return (
+            f"has {self.global_batch_size} rows in a step and this run {now} (processes x "
+            "`per_device_train_batch_size` x `gradient_accumulation_steps`)"
+        )
+
     def save(self, folder: Path) -> None:
         write_record(folder / RECORD_NAME, FORMAT_VERSION, asdict(self), default=_plain)
 

@@ -22,15 +22,19 @@ _IDLE_FIELDS = {
 }
 
 
-def digest(value: Any) -> str:
-    """The digest of a value made of JSON's types, sets, configs and things with a stable `str`."""
+def as_json(value: Any) -> str:
+    """A value made of JSON's types, sets, configs and things with a stable `str`."""
 
     def plain(item: Any) -> Any:
         if hasattr(item, "to_dict"):
             return item.to_dict()
         return sorted(item) if isinstance(item, set | frozenset) else str(item)
 
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, default=plain).encode())
+    return json.dumps(value, default=plain)
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(as_json(value).encode())
 
 
 def digest_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:

@@ -21,10 +21,20 @@ from hf_optim._logging import get_logger
 from hf_optim._patching import replaced
 from hf_optim._shards import is_sharded
 from hf_optim.optim import SADL
+from hf_optim.reporting._record import RunRecord
 from hf_optim.scoring._architecture import base_model, is_transformers_model
 from hf_optim.scoring._ranks import gather_over_ranks
 from hf_optim.trainers._optimizers import layers_of
-from hf_optim.trainers._rank_state import PATTERN, load_rank_state, rank_file, save_rank_state
+from hf_optim.trainers._rank_state import (
+    files_of_all_ranks,
+    is_own,
+    load_rank_state,
+    load_resharded_state,
+    load_weights,
+    rank_file,
+    save_rank_state,
+    was_sharded,
+)
 from hf_optim.trainers._sharding import whole_state
 
 if TYPE_CHECKING:
@@ -92,25 +102,64 @@ class Checkpointing(_Parent):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         folder = Path(resume_from_checkpoint)
-        was_sharded = any(folder.glob(PATTERN)) and not (folder / OPTIMIZER_NAME).exists()
-        if is_sharded(self.model) != was_sharded or (was_sharded and not self._rank_file(folder).exists()):
-            cause = "another sharding" if was_sharded else "no sharding, or with `save_only_model`"
-            raise ValueError(
-                f"{folder} was saved with {cause}, so this run has no optimizer state there. Launch as then, or start "
-                "a new run from the checkpoint's weights."
-            )
-        if not was_sharded:
+        self._warn_of_other_batches(folder)
+        if self._involves_shards(folder):
+            self._require_optimizer_state(folder)
+            load_weights(folder, self.model, self._rank_file(folder))
+        else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
+    def _involves_shards(self, checkpoint: Path) -> bool:
+        return is_sharded(self.model) or any(gather_over_ranks(was_sharded(checkpoint)))
+
+    def _require_optimizer_state(self, checkpoint: Path) -> None:
+        """On every rank, or those that have their files would wait for the others."""
+        needed = [] if is_own(self._rank_file(checkpoint), self.model) else files_of_all_ranks(checkpoint)
+        lacking = {name for names in gather_over_ranks([f.name for f in needed if not f.exists()]) for name in names}
+        if lacking:
+            raise ValueError(
+                f"To resume on other processes, each needs all ranks' files, and {checkpoint} lacks "
+                f"{', '.join(sorted(lacking))} on some host. Copy them from the other hosts, or launch as then."
+            )
+        if not all(gather_over_ranks(was_sharded(checkpoint) or (checkpoint / OPTIMIZER_NAME).exists())):
+            raise ValueError(
+                f"{checkpoint} holds no optimizer state that FSDP2 can use, as after `save_only_model` or DeepSpeed, "
+                "or not on every host. Copy it there, or start a new run from the checkpoint's weights."
+            )
+
+    def _warn_of_other_batches(self, checkpoint: Path) -> None:
+        """Trainer finds its place in the data by counting steps."""
+        earlier, args = RunRecord.load(checkpoint), self.args
+        if earlier is None or args.ignore_data_skip or args.auto_find_batch_size:
+            return
+        if change := earlier.batch_change(args):
+            logger.warning("%s %s, so some rows will be skipped or repeated.", checkpoint, change)
+        elif earlier.world_size != args.world_size and getattr(self.train_dataset, "num_shards", 1) > 1:
+            logger.warning(
+                "The stream's files are divided among the processes, of which %s had %d, so some rows may be skipped "
+                "or repeated.",
+                *(checkpoint, earlier.world_size),
+            )
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and self._rank_file(checkpoint).exists():
-            load_rank_state(self._rank_file(checkpoint), self.model, self.optimizer, self.lr_scheduler)
+        if checkpoint is None:
+            return
+        file = self._rank_file(checkpoint)
+        if not self._involves_shards(Path(checkpoint)):
+            if file.exists():  # SADL's
+                load_rank_state(file, self.model, self.optimizer, self.lr_scheduler)
+            else:
+                super()._load_optimizer_and_scheduler(checkpoint)
+        elif is_own(file, self.model):
+            load_rank_state(file, self.model, self.optimizer, self.lr_scheduler)
         else:
-            super()._load_optimizer_and_scheduler(checkpoint)
+            load_resharded_state(Path(checkpoint), self.optimizer, self.lr_scheduler)
 
     def _load_best_model(self) -> None:
+        best = Path(self.state.best_model_checkpoint)
         if is_sharded(self.model):
-            load_rank_state(self._rank_file(self.state.best_model_checkpoint), self.model)
+            gather_over_ranks(None)  # the first rank may still be writing it
+            load_weights(best, self.model, self._rank_file(best))
         else:
             super()._load_best_model()
 

@@ -122,6 +122,14 @@ def pro_recipe(command, *flags):
     return command("pro", "--config", "run.yaml", *flags)
 
 
+def sharded_recipe(command, *flags):
+    """The fixtures were written on two ranks, with `fsdp` and a batch size of 1."""
+    settings = {"model_name_or_path": "model", "dataset_name": write_rows("p.jsonl", PAIRS), **TRAINING}
+    settings |= {"per_device_train_batch_size": 2, "save_strategy": "steps", "save_steps": 2, "adam_epsilon": 1e-4}
+    Path("run.yaml").write_text(yaml.safe_dump(settings))
+    return command("pro", "--config", "run.yaml", *flags)
+
+
 def study():
     from hf_optim.tuning import tune_freeze_thaw
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
@@ -113,6 +114,20 @@ def test_a_ranks_state_continues_its_run():
     for parts in (whole, whole, whole, resumed, resumed):
         runs.rank_step(*parts)
     assert_close(resumed[0].state_dict(), whole[0].state_dict())
+
+
+@pytest.mark.parametrize("fixture", ["rank_state_v1", "rank_state_v2"])
+def test_a_recipe_goes_on_alone_from_the_checkpoint_of_two_ranks(hf_optim, fixture):
+    runs.sharded_recipe(hf_optim, "--output_dir", "unbroken")
+    runs.restore(f"{fixture}/checkpoint-2", "out/checkpoint-2")
+    assert "Going on from out/checkpoint-2" in runs.sharded_recipe(hf_optim)
+    assert_close(*(load_file(f"{name}/model.safetensors") for name in ("out", "unbroken")), atol=1e-4, rtol=0)
+
+
+def test_a_recipe_says_why_it_leaves_a_checkpoint_with_another_global_batch(hf_optim, warned):
+    runs.restore("rank_state_v1/checkpoint-2", "out/checkpoint-2")
+    assert "Going on" not in runs.sharded_recipe(hf_optim, "--gradient_accumulation_steps", 2)
+    assert warned("has 2 rows in a step and this run 4")
 
 
 def test_finished_stages_are_not_run_again(hf_optim):

@@ -15,7 +15,7 @@ from peft import LoraConfig
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.distributed import DistributedConfig
 
 from hf_optim import (
@@ -90,6 +90,29 @@ def accelerates_own_route():
         yield
 
 
+class GradientsStaySharded(TrainerCallback):
+    """Between the micro-batches of a step. Under `no_sync` the shards would have none yet."""
+
+    passes, has_run = 0, False
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        """Regrouping leaves a step's first micro-batches empty, and PaZO's passes have no gradient."""
+
+        def note_pass(*_):
+            self.has_run |= torch.is_grad_enabled()
+
+        model.register_forward_pre_hook(note_pass)
+
+    def on_step_end(self, *args, **kwargs):
+        self.has_run = False
+
+    def on_substep_end(self, args, state, control, model, optimizer, **kwargs):
+        if is_sharded(model) and self.has_run:
+            shards = [w for group in optimizer.param_groups for w in group["params"] if isinstance(w, DTensor)]
+            assert all(isinstance(weight.grad, DTensor) for weight in shards if weight.requires_grad)
+            self.passes += 1
+
+
 def cases(folder, models, world_size):
     sharding = {"fsdp": True} if world_size > 1 else {}
     common = {
@@ -132,7 +155,7 @@ def cases(folder, models, world_size):
             optimizer_kwargs={"rank": 4, "update_interval": 3, "subspace": "random"},
         ),
     )
-    yield "hybrid, lora", lambda: hybrid(peft_config=lora())
+    yield "hybrid, lora", lambda **changes: hybrid(peft_config=lora(), **changes)
     yield (
         "sharded at load, msam",
         lambda: pro(**loaded(), optimizer="msam", eval_dataset=tiny.pairs(3), eval_strategy="steps"),
@@ -148,6 +171,7 @@ def cases(folder, models, world_size):
 def outcome(build, resume=None, by_accelerate=False):
     os.environ.pop("ACCELERATE_USE_FSDP", None)  # which an earlier trainer has set
     trainer = build()
+    trainer.add_callback(GradientsStaySharded)
     trainer.train(resume)
     assert trainer.is_fsdp_enabled == by_accelerate
     assert is_sharded(trainer.model) == dist.is_initialized()
@@ -168,9 +192,16 @@ def check_refusals(folder, models):
     for options, message in (({"optimizer": "sadl"}, "SADL cannot"), ({"fsdp_config": {"version": 1}}, "FSDP 1")):
         with pytest.raises(ValueError, match=message):
             build(**options)
-    os.environ.pop("ACCELERATE_USE_FSDP", None)
-    with pytest.raises(ValueError, match="another sharding"):
-        build(fsdp=None).train(True)
+
+
+def best_model(folder, models):
+    """The held-out loss counts as better the higher it is, so an early checkpoint wins."""
+    build = dict(cases(folder, models, 2))["hybrid, lora"]
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    trainer = build(**best, eval_dataset=tiny.pairs(4), eval_strategy="steps", eval_steps=2, save_only_model=True)
+    trainer.train()
+    assert trainer.state.best_global_step == 2
+    return weights_of(trainer.model)
 
 
 def main(folder, models):
@@ -195,6 +226,12 @@ def main(folder, models):
         results.setdefault("calls after a partial hit", list(calls))
         results[f"{name}, resumed"] = outcome(build, folder / name / "out" / "checkpoint-2")
     check_refusals(folder / "infifpo", models)
+    results["best"] = best_model(folder / "best", models)
+    os.environ.pop("ACCELERATE_USE_FSDP", None)
+    build = dict(cases(folder / "ddp", models, 2))["infifpo"]
+    (trainer := build(fsdp=None)).train(folder / "infifpo" / "out" / "checkpoint-2")
+    assert not is_sharded(trainer.model)
+    results["infifpo, resumed under DDP"] = weights_of(trainer.model)
     with accelerates_own_route():
         for name in ("pro, sara", "hybrid, lora", "pazo"):
             build = dict(cases(folder / "accelerate" / name, models, 2))[name]

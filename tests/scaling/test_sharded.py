@@ -33,6 +33,16 @@ def test_ranks_call_a_sharded_source_equally_often_after_a_partial_cache_hit(run
     assert calls == [[2, 1, 2, 1, 2, 2, 2, 2], [2, 1, 2, 1, 2, 1, 2, 1]]
 
 
+def test_the_best_model_is_read_from_its_checkpoint(run):
+    folder, _, first, _ = run
+    best = PeftModel.from_pretrained(tiny.model("llama", 308), folder / "best/out/checkpoint-2", is_trainable=True)
+    assert_close(first["best"], tiny.weights(best), rtol=0, atol=0)
+
+
+def test_a_sharded_checkpoint_goes_on_under_ddp(run):
+    assert_close(run[2]["infifpo, resumed under DDP"], run[2]["infifpo"]["weights"], rtol=1e-3, atol=5e-5)
+
+
 @pytest.mark.parametrize("name", [name for name, _ in sharded.cases(Path(), Path(), 1)])
 def test_a_sharded_run_matches_one_process_resumes_exactly_and_saves_a_whole_model(run, tmp_path, name):
     folder, models, first, second = run

@@ -8,22 +8,30 @@ from typing import Any
 from transformers import TrainingArguments
 
 from hf_optim._logging import get_logger
-from hf_optim._shards import is_sharded
 from hf_optim.reporting._record import RunRecord, complete_checkpoints, last_complete_checkpoint
-from hf_optim.scoring._fingerprint import digest
+from hf_optim.scoring._fingerprint import as_json, digest
 from hf_optim.trainers._identity import adapter_key, changed_settings, data_key, weights_key
 from hf_optim.trainers._recording import Recording
+from hf_optim.trainers._sharding import asks_for
 
 logger = get_logger(__name__)
 
+# They spread a step's rows over the processes and passes, and may change as long as their number stays.
+_LAYOUT = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "fsdp",
+    "fsdp_config",
+)
+
 
 def run_key(trainer: Recording) -> dict[str, Any]:
-    """The settings that were changed, and a digest of the processes, the adapter, the initial weights and the data."""
-    args, model = trainer.args, trainer.model
-    parts = [args.world_size, is_sharded(model), adapter_key(model), weights_key(trainer)]
+    """The settings that were changed, the adapter, and digests of the initial weights and the data."""
+    inputs = [adapter_key(trainer.model), weights_key(trainer), data_key(trainer.train_dataset, trainer._dataset_name)]
     return {
-        "settings": json.loads(json.dumps(changed_settings(args), default=str)),
-        "inputs": digest([*parts, data_key(trainer.train_dataset, trainer._dataset_name)]),
+        "settings": json.loads(json.dumps(changed_settings(trainer.args), default=str)),
+        "inputs": json.loads(as_json(inputs)),
     }
 
 
@@ -57,7 +65,14 @@ def _obstacle(record: RunRecord | None, args: TrainingArguments, key: dict[str, 
         return "holds no optimizer state"
     earlier, now = record.run_key["settings"], key["settings"]
     # Options come and go with the versions of the libraries, so only those count that both runs know.
-    known = [name for name in args.to_dict() if name in record.args]
+    known = [name for name in args.to_dict() if name in record.args and name not in _LAYOUT]
     if changed := [name for name in known if (name in earlier, earlier.get(name)) != (name in now, now.get(name))]:
         return f"differs in {', '.join(changed)}"
-    return None if record.run_key["inputs"] == key["inputs"] else "differs in its model, data or processes"
+    # Earlier records hold one digest of the inputs and of how the run was launched.
+    digests = [digest([record.world_size, is_sharded, *key["inputs"]]) for is_sharded in (False, True)]
+    if record.run_key["inputs"] not in (key["inputs"], *digests):
+        return "differs in its model or data"
+    is_tied_to_ranks = asks_for(args, "deepspeed") or "SADL" in (record.optimizer or "")
+    if is_tied_to_ranks and record.world_size != args.world_size:
+        return f"holds the optimizer state of {record.world_size} processes"
+    return record.batch_change(args)
