@@ -159,7 +159,8 @@ def in_one_dtype(*models: Source) -> list[Source]:
 def _loading_dtype(model: Source) -> str:
     checkpoint = model.checkpoint
     named = checkpoint._init_kwargs.get("dtype") or "auto"
-    return dtype_name(checkpoint.config.dtype or Dtypes.of_checkpoint(checkpoint).main if named == "auto" else named)
+    dtype: Any = checkpoint.config.dtype or Dtypes.of_checkpoint(checkpoint).main if named == "auto" else named
+    return dtype_name(dtype)
 
 
 def _in_float32(model: Source) -> Source:

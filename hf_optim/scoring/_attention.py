@@ -135,7 +135,9 @@ def packed_attention(
 
 @cache
 def runs_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
+    """On NVIDIA's cards from Ampere on, for whose shared memory the tiles are sized."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and bool(find_spec("triton"))
 
 
 def _retuned(module: Any, query: Tensor, positions: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class BlockPattern(NamedTuple):
 def block_size(query: Tensor, value: Tensor) -> int:
     """The most tokens whose queries, keys and values fit the device's shared memory."""
     width = _padded(max(query.shape[-1], value.shape[-1])) * query.element_size()
-    is_roomy = query.is_cuda and torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin > 200_000
+    is_roomy = query.is_cuda and torch.cuda.get_device_capability(query.device) == (9, 0)  # Hopper
     return min(max((32768 if is_roomy else 16384) // width, 16), 64 if query.element_size() == 2 else 32)
 
 

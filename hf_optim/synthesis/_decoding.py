@@ -55,20 +55,35 @@ class Draft:
 @torch.no_grad()
 def generate(model: nn.Module, drafts: Iterator[Draft], sampling: Sampling, batch_size: int) -> Iterator[list[Draft]]:
     """Finish the drafts, and yield them as they end. They should come sorted by their prompts' length."""
-    base = base_model(model)
-    layers = DynamicCache(config=base.config).layers
-    is_plain = layers and all(type(layer) is DynamicLayer for layer in layers)
-    # A RoPE that depends on the longest row would tie a sample to its neighbours, and spoil the keys of shorter ones.
-    rope = str(getattr(base.config, "rope_parameters", ""))
-    obstacle = packing_obstacle(model) or (None if is_plain else "a cache of its own")
-    if obstacle or "longrope" in rope or "dynamic" in rope:
-        logger.warning(
-            "The model has %s, so it samples in padded batches, which is slower.", obstacle or "a scaled RoPE"
-        )
+    layers = DynamicCache(config=base_model(model).config).layers
+    if obstacle := _slots_obstacle(model, layers):
+        logger.warning("The model has %s, so it samples in padded batches, which is slower.", obstacle)
         while batch := [draft for _, draft in zip(range(batch_size), drafts, strict=False)]:
             yield from _padded(model, batch, sampling)
     else:
         yield from _Continuous(model, sampling, batch_size, len(layers)).run(drafts)
+
+
+def _slots_obstacle(model: nn.Module, cache_layers: list[Any]) -> str | None:
+    """Why sequences cannot begin and end independently in this model's batch; None if they can."""
+    base = base_model(model)
+    config = base.config
+    rope = str(getattr(config, "rope_parameters", ""))
+    is_stock = any(cls.__module__.startswith("transformers.models.") for cls in type(base).__mro__)
+    obstacles = {
+        "a multimodal wrapper": config.get_text_config() is not config,
+        "sliding windows, recurrent layers or a cache of its own": (
+            {type(layer) for layer in cache_layers} != {DynamicLayer}
+            or set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
+            or any(getattr(config, name, None) for name in ("attention_window_size", "window_size", "keep_window_size"))
+            or any(isinstance(module, nn.Conv1d) for module in base.modules())
+        ),
+        f"the {config._attn_implementation} back end": config._attn_implementation not in ("sdpa", "eager"),
+        "attention code of its own": not (is_stock and base.is_backend_compatible()),
+        # It would tie a sample to its neighbours, and spoil the keys of shorter ones.
+        "a RoPE that scales with the longest row": "longrope" in rope or "dynamic" in rope,
+    }
+    return packing_obstacle(model) or next((reason for reason, applies in obstacles.items() if applies), None)
 
 
 def _extend(drafts: Sequence[Draft], logits: Tensor, sampling: Sampling) -> None:

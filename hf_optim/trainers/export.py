@@ -41,7 +41,7 @@ class Export:
 
     def __init__(self, given: Any) -> None:
         """`given` is the trainer's argument, before sharding or DeepSpeed can change its dtype."""
-        self._given = given if isinstance(given, str | os.PathLike) else None
+        self._given = os.fspath(given) if isinstance(given, str | os.PathLike) else None
         self._incoming = Dtypes.of_tensors(_tensors(given)) if isinstance(given, nn.Module) else None
         self._initial: dict[str, Sample] = {}
         self._merged: Plan | None = None
@@ -74,7 +74,8 @@ class Export:
         sums, counts, roundings = zip(*(gather_over_ranks(own) if is_sharded(model) else [own]), strict=True)
         if not any(counts):  # nothing to round, or no way to tell what it would do: ZeRO-3 shows no weights
             return Plan(self._named or live, {})
-        return self._decide(wanted, share_kept(sum(sums)), {"measured_before": "rounding"} if any(roundings) else {})
+        kept = share_kept(torch.stack(sums).sum(0))
+        return self._decide(wanted, kept, {"measured_before": "rounding"} if any(roundings) else {})
 
     def plan_merge(self, model: PeftModel, is_measured: bool) -> Plan:
         """For saving the model once its adapter is merged. `is_measured` says that the result will be evaluated."""

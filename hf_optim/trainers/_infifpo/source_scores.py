@@ -44,7 +44,7 @@ class SourceScorer:
         needed: Which of `SUM` and `MEAN` the loss reads.
     """
 
-    sources: list[Source]
+    sources: Sequence[Source]
     row_encoder: RowEncoder
     sides: Sequence[str]
     needed: set[int]
