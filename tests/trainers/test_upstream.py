@@ -1,4 +1,4 @@
-"""If one of these fails after an upgrade, `_upstream.py` or `_checkpointing.py` of the trainers must follow."""
+"""If one of these fails after an upgrade, the trainers' `_upstream`, `_checkpointing` or `_sharding` must follow."""
 
 import inspect
 
@@ -30,6 +30,8 @@ from trl import DPOTrainer, SFTTrainer
         (Trainer.train, "self._load_from_checkpoint("),
         (Trainer._prepare_for_training, "self._load_optimizer_and_scheduler("),
         (Trainer._inner_training_loop, "self._run_epoch("),
+        (Trainer.__init__, "self._move_model_to_device("),
+        (Trainer._run_epoch, 'plugin_kwargs.get("sync_each_batch"'),
         (Trainer._finalize_training, "self._load_best_model()"),
         (deepspeed.unset_hf_deepspeed_config, "_hf_deepspeed_config_weak_ref"),
     ],
