@@ -26,7 +26,9 @@ from tests.optim import cases as optim
 from tests.scaling.sharded import SHAPES, GradientsStaySharded, accelerates_own_route, weights_of
 from tests.trainers.conftest import builder
 
-OPTIMIZERS = {name: case.build for name, case in optim.CASES.items() if case.name != "sadl"} | {
+# The variants whose state is laid out in another way.
+VARIANTS = ("fira", "transport", "adafactor", "8bit", "adaptor_around_msam")
+OPTIMIZERS = {name: optim.CASES[name].build for name in (*optim.MAIN, *VARIANTS) if name != "sadl"} | {
     "adamw": lambda model: torch.optim.AdamW(model.parameters(), lr=1e-2),
     "pazo": partial(PaZO, lr=1e-3, preconditioner="tensor"),
 }
