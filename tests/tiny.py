@@ -132,6 +132,13 @@ def pairs(count=8, *, conversational=False, seed=0, sides=("chosen", "rejected")
     return Dataset.from_list(rows)
 
 
+def ragged_pairs(count=8):
+    """One long row among short ones."""
+    rng = random.Random(0)
+    long = {"prompt": sentence(rng, 20, 20), "chosen": " " + sentence(rng, 25, 25), "rejected": " a dog"}
+    return Dataset.from_list([long, *pairs(count - 1)])
+
+
 def thumbs(labels, seed=0):
     rows = pairs(len(labels), seed=seed, sides=("completion",))
     return rows.add_column("label", labels)

@@ -1,11 +1,9 @@
 """Today's architectures beside TRL, and the regrouping of an accumulation window."""
 
 import copy
-import random
 
 import pytest
 import torch
-from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from trl import DPOConfig, DPOTrainer
@@ -20,13 +18,6 @@ FAMILIES = [
     *("llama4", "mixtral", "qwen3_5", "qwen3_5_vision", "lfm2_hybrid"),
 ]
 SGD = {"optim": "sgd", "max_grad_norm": 0, "lr_scheduler_type": "constant", "train_sampling_strategy": "sequential"}
-
-
-def ragged(count=8):
-    """One long row among short ones."""
-    rng = random.Random(0)
-    long = {"prompt": tiny.sentence(rng, 20, 20), "chosen": " " + tiny.sentence(rng, 25, 25), "rejected": " a dog"}
-    return Dataset.from_list([long, *tiny.pairs(count - 1)])
 
 
 def train(trainer):
@@ -46,7 +37,7 @@ def train(trainer):
 
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_trls_update_from_the_necessary_tokens(architecture, tmp_path, warned):
-    model, rows = tiny.model(architecture, initializer_range=0.1), ragged()
+    model, rows = tiny.model(architecture, initializer_range=0.1), tiny.ragged_pairs()
     options = {"train_dataset": rows, "processing_class": tiny.tokenizer(), "precompute_ref_log_probs": True, **SGD}
     options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.1}
     ours = builder(BaselineDPOTrainer, BaselineDPOConfig, tmp_path)(model=copy.deepcopy(model), **options)
@@ -62,7 +53,7 @@ def test_trls_update_from_the_necessary_tokens(architecture, tmp_path, warned):
 def test_a_window_is_regrouped_with_the_same_gradient_and_no_longer_batch(any_trainer):
     def run(batch_size):
         sizes = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": 8 // batch_size}
-        trainer = any_trainer(train_dataset=ragged(16), **sizes, **SGD)
+        trainer = any_trainer(train_dataset=tiny.ragged_pairs(16), **sizes, **SGD)
         return trainer, *train(trainer)
 
     (trainer, found, shapes), (whole, expected, _) = run(1), run(8)
@@ -85,7 +76,7 @@ def test_a_window_is_regrouped_with_the_same_gradient_and_no_longer_batch(any_tr
 def test_what_depends_on_the_batch_keeps_the_users_batches(pro, architecture, changes, options, passes):
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, **options}
     model = tiny.model(architecture, **changes)
-    _, shapes = train(pro(model=model, processing_class=tiny.tokenizer(), train_dataset=ragged(), **options))
+    _, shapes = train(pro(model=model, processing_class=tiny.tokenizer(), train_dataset=tiny.ragged_pairs(), **options))
     assert len(shapes) == 8 if passes == 8 else len(shapes) <= passes
 
 

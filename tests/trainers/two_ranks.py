@@ -37,6 +37,8 @@ def cases(folder, models, world_size):
     infifpo = builder(InfiFPOTrainer, InfiFPOConfig, folder, source_models=[models / "qwen"], **common)
     yield "full", infifpo
     yield "lora", lambda: infifpo(peft_config=LoraConfig(target_modules=["q_proj"]), learning_rate=0.1)
+    window = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8 // world_size}
+    yield "regrouped", lambda: infifpo(train_dataset=tiny.ragged_pairs(11), **window)
     pro = builder(PROTrainer, PROConfig, folder, **common)
     yield "opposite labels", lambda: pro(train_dataset=tiny.thumbs([True] * 4 + [False] * 7))
     yield "mixture", lambda: pro(train_dataset=tiny.mixture(11))
