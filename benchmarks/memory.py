@@ -35,7 +35,7 @@ from hf_optim.trainers.fit.plan import Plan
 
 ON_GPU = torch.cuda.is_available()
 # Layers, width, vocabulary, and the tokens of a prompt and of each answer.
-SIZES = {"tiny": (2, 64, 300, 8), "cpu": (12, 512, 16000, 128), "gpu": (16, 1536, 64000, 1024)}
+SIZES = {"tiny": (2, 64, 300, 8), "cpu": (12, 512, 16000, 128), "gpu": (12, 1024, 32000, 1024)}
 RUNS: dict[str, dict[str, Any]] = {
     "All weights": {},
     "All weights, no activation checkpointing": {CHECKPOINTING: False},

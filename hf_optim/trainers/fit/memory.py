@@ -119,8 +119,10 @@ class Training:
     def host_memory(self, processes: int) -> Parts:
         """Of a host whose `processes` each have an accelerator."""
         parts = {name: size * processes for name, size in self._state().items() if self.offloaded.get(name) == "cpu"}
-        if self.back_end == "fsdp" or self.zero_stage == 3:
-            parts["weights"] = max(parts.get("weights", 0), self.checkpoint_size[0])  # gathered to be saved
+        if self._splits_weights:
+            # One process gathers what is saved. Under FSDP2 it has also loaded the model for all.
+            loaded = self.shape.size * (self.back_end == "fsdp" and self.is_converted)
+            parts["weights"] = max(parts.get("weights", 0), self.checkpoint_size[0], loaded)
         elif self.ranks > 1 and self.is_converted and not self.shape.is_quantised:
             # Each process converts a copy before it moves that to its device. Unconverted weights stay mapped files.
             parts["loading"] = processes * self.shape.size
@@ -138,7 +140,7 @@ class Training:
                 replace(self, batch_size=1, tokens=Bounds(least, max(likely, self.longest_row)), accumulates=True),
             )
         can_shard = not shape.is_quantised and self.optimizer.name != "sadl" and self.optimizer.keeps_gradients
-        if self.ranks > 1 and can_shard and self.back_end != "fsdp" and self.zero_stage < 3:
+        if self.ranks > 1 and can_shard and not self._splits_weights:
             sharded = replace(self, back_end="fsdp", zero_stage=0, offloaded={})
             yield "shard the model with FSDP2 (`--config_file recipes/accelerate_configs/fsdp2.yaml`)", sharded
         if shape.itemsize > 2:
@@ -154,6 +156,10 @@ class Training:
     def _weight_bytes(self, weight: Weight) -> float:
         """DeepSpeed casts the model, and keeps float32 copies with the optimizer's state."""
         return min(weight.itemsize, self._compute_bytes) if self.back_end == "zero" else weight.itemsize
+
+    @property
+    def _splits_weights(self) -> bool:
+        return self.back_end == "fsdp" or self.zero_stage == 3
 
     @property
     def _compute_bytes(self) -> float:
@@ -179,12 +185,12 @@ class Training:
     def _communication(self) -> float:
         """The copies of weights and gradients that pass between the ranks."""
         shape, compute = self.shape, self._compute_bytes
-        if self.back_end == "fsdp" or self.zero_stage == 3:
+        if self._splits_weights:
             outer = [weight for weight in shape.weights if weight.block is None]
             block = max(shape.blocks, key=_numel, default=[])
             # A block runs while the next is gathered. Gradients are whole until they are reduced, in float32.
             gathered = _numel(outer) + 2 * _numel(block)
-            return compute * gathered + (compute + 4) * _numel([w for w in (*outer, *block) if w.is_trained])
+            return compute * gathered + (compute + 4) * _numel([weight for weight in block if weight.is_trained])
         has_buckets = self.back_end == "ddp" and self.ranks > 1 and self.optimizer.name != "sadl"
         return self._state()["gradients"] * has_buckets
 
@@ -208,12 +214,14 @@ class Training:
         in_graph = cached / max(len(blocks), 1) if self.checkpointing else cached
         # The head's gradient is built whole and in float32, before it is added to the one that is kept.
         head = max((weight.numel for weight in embeddings), default=0)
-        tied = head * stream * bool(getattr(shape.config, "tie_word_embeddings", False))
+        # It waits for that of the embeddings, if the two are one weight or are reduced together.
+        waits = self._splits_weights or getattr(shape.config, "tie_word_embeddings", False)
+        waiting = head * stream * bool(waits)
         at_head = stored + tokens * shape.width * 12 + _head_bytes(shape, tokens, compute, self.head)
         yield at_head, cached
         yield at_head, in_graph + head * (4 if stream == 4 else 6)
-        yield stored + max(kept) * self.checkpointing + tokens * _backward_bytes(shape, compute), in_graph + tied
-        yield 0, head * stream + tied
+        yield stored + max(kept) * self.checkpointing + tokens * _backward_bytes(shape, compute), in_graph + waiting
+        yield 0, head * stream + waiting + 4 * _numel(embeddings) * self._splits_weights
         if self.optimizer.has_masters and self.back_end == "ddp":  # whose gradients are float32 during the update
             yield 0, sum(weight.size for weight in shape.trained if weight.itemsize == 2)
 

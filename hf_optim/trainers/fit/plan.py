@@ -114,21 +114,19 @@ class Plan:
         args, rows = self.args, self.args.precompute_ref_batch_size
         if self._is_cached("scores", source.scoring_pass(cache_root(args.cache_dir), args.device, rows).model_key):
             return None
-        budget = _CPU_TOKENS if self.machine.device is None else _ACCELERATOR_TOKENS
-        likely = rows * longest.likely if rows else max(budget, longest.likely)
         if shape := self._frozen(source):
-            self.jobs.append(
-                Inference(
-                    f"Scoring with {source.name}",
-                    shape,
-                    Bounds(longest.least, min(likely, total)),
-                    "precompute_ref_batch_size",
-                    rows,
-                    shards=args.world_size if source.will_be_sharded(asks_for(args, "fsdp")) else 1,
-                    can_quantise=can_quantise and source.model is None,
-                )
-            )
+            shards = args.world_size if source.will_be_sharded(asks_for(args, "fsdp")) else 1
+            job = self.scoring(source.name, shape, longest, total, shards)
+            self.jobs.append(replace(job, can_quantise=can_quantise and source.model is None))
         return shape
+
+    def scoring(self, name: str, shape: Shape, longest: Bounds, total: int, shards: int) -> Inference:
+        rows = self.args.precompute_ref_batch_size
+        budget = _CPU_TOKENS if self.machine.device is None else _ACCELERATOR_TOKENS
+        likely = min(rows * longest.likely if rows else max(budget, longest.likely), total)
+        size = rows or max(likely // max(longest.likely, 1), 1)
+        tokens, option = Bounds(longest.least, likely), "precompute_ref_batch_size"
+        return Inference(f"Scoring with {name}", shape, tokens, option, size, shards=shards, can_quantise=False)
 
     def score_rows(self, rows: Any, sources: Sequence[Source], reference: Source | None) -> Shape | None:
         """Encoded rows, which may carry some models' scores already. Returns the reference's shape."""
@@ -215,6 +213,10 @@ def check_preference_run(
         if is_stream and "ref_chosen_logps" not in first:  # it is scored at every step, so its weights stay at hand
             size = frozen.size if frozen else sum(weight.size for weight in shape.trained) * (reference is None)
             plan.jobs[-1] = replace(job, resident=size / (args.world_size if job.back_end == "fsdp" else 1))
+        is_whole = job.back_end == "ddp" and not (job.is_spread and plan.machine.devices > 1)
+        if is_whole and not is_stream and reference is None and fits(job, plan.machine):
+            # The policy scores as its own reference, in batches that may be far longer than those that it trains on.
+            plan.jobs.insert(-1, plan.scoring(job.name, shape, Bounds(0, longest), sum(lengths), shards=1))
         plan.export(shape, args.output_dir, args._merges_adapter, is_sure=args.save_strategy != "no")
     plan.check()
 
