@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers import EvalPrediction, Trainer, TrainingArguments
 
 from hf_optim.scoring._architecture import base_model, continues_text, is_transformers_model
 from hf_optim.scoring._checkpoints import Checkpoint
+from hf_optim.scoring._sharding import load_on_first_rank
 from hf_optim.trainers._arguments import default_output_dir, loading_options
 from hf_optim.trainers._checks import STREAM_ROWS_CHECKED, check_adapter
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
@@ -20,6 +22,7 @@ from hf_optim.trainers._pazo.config import PaZOConfig, as_pazo_config
 from hf_optim.trainers._pazo.mixin import PaZOMixin
 from hf_optim.trainers._pazo.text_tasks import NO_LABEL, MaskedChoices, TextTask, task_for
 from hf_optim.trainers._recording import TrainerRecording
+from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs
 from hf_optim.utils.attention import without_cudnn_attention
 
@@ -219,6 +222,6 @@ def _load(checkpoint: Checkpoint, args: PaZOConfig, quantization_config: Any) ->
     options = {"dtype": "float32", **loading_options(args)}
     if quantization_config is not None:
         options["quantization_config"] = quantization_config
-    return getattr(transformers, saved_as, transformers.AutoModelForCausalLM).from_pretrained(
-        checkpoint.name, **options
-    )
+    model_class = getattr(transformers, saved_as, transformers.AutoModelForCausalLM)
+    load = partial(model_class.from_pretrained, checkpoint.name, **options)
+    return load_on_first_rank(load) if asks_for(args, "fsdp") and "quantization_config" not in options else load()
