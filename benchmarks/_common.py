@@ -61,9 +61,9 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
 
 
-def time_steps(trainer: Any, warm_ups: int = 1) -> dict[str, Any]:
+def time_steps(trainer: Any, warm_ups: int = 1, timer: StepTimer | None = None) -> dict[str, Any]:
     """Train, and time every step but the first few, which allocate the optimizer's state and compile kernels."""
-    timer = StepTimer()
+    timer = timer or StepTimer()
     trainer.add_callback(timer)
     trainer.train()
     return {

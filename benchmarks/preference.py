@@ -9,12 +9,14 @@ the step does not depend on the number of sources.
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
-from _common import MODEL, QUIET, Results, in_fresh_process, load_split, print_table, time_steps, timing_rows
+from _common import MODEL, QUIET, Results, StepTimer, in_fresh_process, load_split, print_table, time_steps, timing_rows
+from _language import DEVICE
+from _shapes import seconds
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
@@ -73,14 +75,14 @@ def measure(contender: str, data: str, model: str, options: argparse.Namespace) 
             "logging_steps": 1,
         }
         if kind == "trl":
-            return time_steps(DPOTrainer(model, args=DPOConfig(**settings), **shared))
+            return timed(DPOTrainer(model, args=DPOConfig(**settings), **shared), options.bf16)
         args = InfiFPOConfig(**settings)
         # Left to itself a source is scored in bf16 where that is fast, and would then differ from TRL's reference.
         source = SourceModel(model, model_init_kwargs={"dtype": "float32"})
         trainer = InfiFPOTrainer(model, args=args, source_models=[source], **shared)
         if options.lora or hasattr(trainer.model.config, "num_local_experts"):  # not six operations for every weight
-            return time_steps(trainer)
-        return {**time_steps(trainer), "flops_per_step": useful_flops(trainer)}
+            return timed(trainer, options.bf16)
+        return {**timed(trainer, options.bf16), "flops_per_step": useful_flops(trainer)}
 
 
 def useful_flops(trainer: InfiFPOTrainer) -> float:
@@ -91,16 +93,27 @@ def useful_flops(trainer: InfiFPOTrainer) -> float:
     return 6 * sum(layers * batch.input_ids.numel() + head * len(batch.targets) for batch in batches) / len(batches)
 
 
-def peak_flops(bf16: bool) -> float:
-    """The best of ten large matrix products."""
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
-    times = []
-    for _ in range(10):
-        start = time.perf_counter()
-        (matrix.T @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
+class PeakMeter(StepTimer):
+    """Times large matrix products between the steps, since a shared machine's speed drifts by a third in minutes."""
+
+    def __init__(self, bf16: bool) -> None:
+        super().__init__()
+        size = 8192 if DEVICE == "cuda" else 2048
+        self._matrix = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if bf16 else torch.float32)
+        self.peaks: list[float] = []
+        self._paused = 0.0
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        super().on_step_end()
+        self.ends[-1] -= self._paused
+        times = [seconds(lambda: self._matrix.T @ self._matrix) for _ in range(5)]
+        self.peaks.append(2 * len(self._matrix) ** 3 / min(times))
+        self._paused += sum(times)
+
+
+def timed(trainer: Any, bf16: bool) -> dict[str, Any]:
+    meter = PeakMeter(bf16)
+    return {**time_steps(trainer, timer=meter), "peak_flops": fmean(meter.peaks)}
 
 
 def main() -> None:
@@ -116,7 +129,6 @@ def main() -> None:
     options = parser.parse_args()
 
     results = Results(options.output, {name: getattr(options, name) for name in ("model", "lora", "steps", "bf16")})
-    peak = results.get("peak_flops", peak_flops, options.bf16)
     table = []
     for data in options.sets:
         with tempfile.TemporaryDirectory() as folder:
@@ -127,12 +139,12 @@ def main() -> None:
             }
         unit = next(iter(runs.values()))["seconds_per_step"]
         for name, run in runs.items():
-            seconds = run["seconds_per_step"]
-            share = f"{run['flops_per_step'] / seconds / peak:.0%}" if "flops_per_step" in run else ""
-            figures = f"{seconds:.2f}", f"{seconds / unit:.2f}", f"{run['peak_gib']:.1f}", share
+            step, peak = run["seconds_per_step"], run["peak_flops"]
+            share = f"{run['flops_per_step'] / step / peak:.0%}" if "flops_per_step" in run else ""
+            figures = f"{step:.2f}", f"{step / unit:.2f}", f"{run['peak_gib']:.1f}", f"{peak / 1e9:.0f}", share
             table.append([data, name, *figures, f"{run['losses'][-1]:.4f}"])
-    print_table(["Data", "Trainer", "Seconds a step", "Relative", "Peak GiB", "Share of peak", "Last loss"], table)
-    print(f"\nMatrix-multiply peak: {peak / 1e9:.0f} GFLOP/s")
+    header = "Data", "Trainer", "Seconds a step", "Relative", "Peak GiB", "Peak GFLOP/s", "Share of peak", "Last loss"
+    print_table(header, table)
 
 
 if __name__ == "__main__":

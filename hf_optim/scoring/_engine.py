@@ -24,10 +24,13 @@ from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._head import TokenScores
 from hf_optim.scoring._packing import Batch, Packer
 from hf_optim.scoring.hooks import HeadTap, forward_of, recompute_under, replaced_forward
+from hf_optim.scoring.norms import fused_norms
 from hf_optim.scoring.recurrent import by_sequence, recurrent_modules
 from hf_optim.utils.attention import without_cudnn_attention
 
 logger = get_logger(__name__)
+
+Forwards = dict[nn.Module, Callable[..., Any]]
 
 # How far packed scores may lie from plain ones, as a share of their standard deviation.
 _TOLERANCE = 0.005
@@ -71,6 +74,7 @@ class Engine:
         configs = (getattr(module, "config", None) for module in self._base.modules())
         self._configs = list({id(item): item for item in configs if isinstance(item, PreTrainedConfig)}.values())
         self._recurrent = recurrent_modules(self._base.get_decoder())
+        self._norms = fused_norms(self._base)
         self._aux_loss = aux_loss
         self.dtype = torch.float64 if precise else torch.float32
         self._transform = None if precise else architecture.logit_transform(config)
@@ -179,22 +183,29 @@ class Engine:
             head.attach(self._base.get_output_embeddings(), hooks)
             # First in line, so that sharding hooks on the same module see the scores as its output.
             hooks.enter_context(self._root.register_forward_hook(head.replace_output, prepend=True))
-            layout = partial(self._layout, current, {module: forward_of(module) for module in self._recurrent})
-            hooks.enter_context(layout())
+            layout = partial(self._layout, current, self._forwards(batch))
+            hooks.enter_context(layout(self._root))
             if torch.is_grad_enabled():
                 recompute_under(layout, self._root, hooks)
             return model(**inputs)
 
+    def _forwards(self, batch: Batch) -> Forwards:
+        """What runs in place of modules' own `forward`. A norm that Liger or a hook has taken over is left to them."""
+        if not batch.is_packed:
+            return {}
+        forwards = {module: forward for module, forward in self._norms.items() if "forward" not in vars(module)}
+        return forwards | {module: partial(by_sequence, forward_of(module), batch) for module in self._recurrent}
+
     @contextmanager
-    def _layout(self, current: ForwardPass, recurrent: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-        """Have the layers read the batch as it is laid out."""
+    def _layout(self, current: ForwardPass, forwards: Forwards, part: nn.Module) -> Iterator[None]:
+        """Have a part of the model read the batch as it is laid out."""
         with ExitStack() as stack:
             stack.enter_context(without_cudnn_attention())
             if current.batch.is_packed:
                 stack.enter_context(attending(current))
                 stack.enter_context(self._back_end(BACK_END))
-                for module, forward in recurrent.items():
-                    stack.enter_context(replaced_forward(module, partial(by_sequence, forward, current.batch)))
+                for module in forwards.keys() & part.modules():
+                    stack.enter_context(replaced_forward(module, forwards[module]))
             yield
 
     @contextmanager

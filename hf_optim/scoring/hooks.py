@@ -77,12 +77,14 @@ class HeadTap:
         return logits.shape == expected.shape and torch.allclose(logits.float(), expected, atol=1e-4)
 
 
-def recompute_under(context: Callable[[], AbstractContextManager[None]], model: nn.Module, hooks: ExitStack) -> None:
+def recompute_under(
+    context: Callable[[nn.Module], AbstractContextManager[None]], model: nn.Module, hooks: ExitStack
+) -> None:
     """Activation checkpointing runs a layer again during the backward pass, when the hooks of its call are gone."""
 
-    def checkpoint(original: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def checkpoint(layer: nn.Module, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
-            with context():
+            with context(layer):
                 return function(*args, **kwargs)
 
         return original(run, *args, **kwargs)
@@ -90,7 +92,7 @@ def recompute_under(context: Callable[[], AbstractContextManager[None]], model: 
     for module in model.modules():
         for name in _CHECKPOINTERS:
             if name in vars(module):
-                hooks.enter_context(replaced(module, **{name: partial(checkpoint, vars(module)[name])}))
+                hooks.enter_context(replaced(module, **{name: partial(checkpoint, module, vars(module)[name])}))
 
 
 def _forward_name(module: nn.Module) -> str:

@@ -8,10 +8,12 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_optim.scoring import Scorer, _attention, _engine, _head, span_attention
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._engine import Engine
+from hf_optim.scoring.norms import fused_norms
 from tests import tiny
 
 # Prompts and completions that share starts, a duplicate, and a completion that is a prefix of another.
@@ -101,6 +103,24 @@ def test_the_fused_head(architecture, monkeypatch):
     monkeypatch.setattr(_head, "_TiledHead", None)
     assert_matches_naive(model)
     assert_close(engine(engine.packer(EXAMPLES)), tiled)
+
+
+class CentredRMSNorm(LlamaRMSNorm):
+    def forward(self, hidden):
+        return super().forward(hidden - hidden.mean(-1, keepdim=True))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "olmo3"])
+def test_only_true_rms_norms_are_fused(architecture, warned):
+    model = tiny.model(architecture)
+    norms = {module for module in model.modules() if "RMSNorm" in type(module).__name__}
+    for norm in norms:
+        torch.nn.init.normal_(norm.weight, 0.5, 0.3)
+    norms.remove(model.model.norm)
+    model.model.norm = CentredRMSNorm(32)
+    assert fused_norms(model).keys() == norms
+    assert_matches_naive(model)
+    assert not warned()
 
 
 def test_reentrant_checkpointing_with_a_positional_mask():
