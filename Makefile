@@ -25,7 +25,8 @@ docs: $(READY)
 
 # With the environment's own Python, whose torch matches its driver.
 gpu:
-	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) -m pytest -o addopts= -q -rfEs tests/test_gpu*.py
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) -m pytest -o addopts= -n 6 -q -rfEs tests/test_gpu*.py
+	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/gpu_preference.py
 	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 lint: $(READY)

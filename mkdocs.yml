@@ -97,4 +97,5 @@ nav:
       - reference/solvers.md
       - reference/cooling.md
       - formats.md
+      - changelog.md
   - contributing.md

@@ -1,6 +1,5 @@
-"""Every speed comparison in bf16 on one GPU, with random weights and no download.
+"""PRO, the sampler and the optimizers beside their peers: in bf16 on one GPU, with a random Llama of 1.1B parameters.
 
-Preference training runs on the shapes of real models, and the other comparisons on a Llama of 1.1B parameters.
 `--tiny` rehearses the script on any device. A peer that is not installed is left out, and named.
 """
 
@@ -19,7 +18,6 @@ from typing import Any
 
 import torch
 from _common import QUIET, Results, print_table, time_steps
-from _gpu_preference import compare_with_trl
 from _language import DEVICE
 from _mezo import mezo_step
 from _shapes import median_seconds, seconds, word_tokenizer
@@ -39,8 +37,6 @@ FULL = {
     "num_attention_heads": 32,
 }
 TINY = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
-# The last one lets Liger patch Transformers for the rest of the process.
-COMPARISONS = ["thumbs", "sampling", "forward_only", "optimizers", "low_rank", "pairs"]
 Times = dict[str, float]
 
 
@@ -176,20 +172,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=COMPARISONS)
     options = parser.parse_args()
     if DEVICE == "cpu" and not options.tiny:
         sys.exit("error: there is no CUDA device. `--tiny` rehearses the script without one.")
     bench, rows = Bench(options.tiny), []
     results = Results(options.output / f"gpu{'_tiny' * options.tiny}.json", bench.shape)
-    for comparison in (name for name in COMPARISONS[:-1] if name in options.only):
+    for comparison in ("thumbs", "sampling", "forward_only", "optimizers", "low_rank"):
         times = results.get(comparison, getattr(bench, comparison))
         rows += [[comparison, name, f"{t:.4f}", f"{next(iter(times.values())) / t:.2f}"] for name, t in times.items()]
         gc.collect()
         torch.cuda.empty_cache()
     print_table(["Comparison", "Contender", "Seconds", "Speed, relative to the first"], rows)
-    if "pairs" in options.only:
-        compare_with_trl(results, options.tiny)
 
 
 if __name__ == "__main__":

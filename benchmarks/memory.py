@@ -30,7 +30,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from hf_optim.trainers._dpo import BaselineDPOConfig, BaselineDPOTrainer
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
-from hf_optim.trainers._upstream import CHECKPOINTING
 from hf_optim.trainers.fit.plan import Plan
 
 ON_GPU = torch.cuda.is_available()
@@ -38,9 +37,9 @@ ON_GPU = torch.cuda.is_available()
 SIZES = {"tiny": (2, 64, 300, 8), "cpu": (12, 512, 16000, 128), "gpu": (12, 1024, 32000, 1024)}
 RUNS: dict[str, dict[str, Any]] = {
     "All weights": {},
-    "All weights, no activation checkpointing": {CHECKPOINTING: False},
+    "All weights, no activation checkpointing": {"activation_checkpointing": False},
     "LoRA": {"lora": True},
-    "LoRA, no activation checkpointing": {"lora": True, CHECKPOINTING: False},
+    "LoRA, no activation checkpointing": {"lora": True, "activation_checkpointing": False},
     "All weights, SARA": {"optimizer": "sara", "optimizer_kwargs": {"subspace": "random"}},
     "All weights, supervised": {"supervised": True},
 }
@@ -66,6 +65,7 @@ def train(folder: Path, size: str, lora: bool = False, supervised: bool = False,
     rows = Dataset.from_dict({name: ["".join(f" w{n}" for n in text) for text in texts[name]] for name in columns})
     options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2, "max_length": None}
     options |= {"output_dir": str(folder / "out"), **QUIET}
+    kind: Any
     if supervised:
         kind, args = RecordedSFTTrainer, NamedOptimizerSFTConfig(**options)
     else:

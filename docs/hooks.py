@@ -9,7 +9,7 @@ from typing import Any
 import griffe
 from mkdocs.structure.files import File, Files
 
-_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
 
 
 def on_files(files: Files, config: Any) -> None:

@@ -21,8 +21,8 @@ from hf_optim.scoring._ranks import is_first_on_host, maximum_over_ranks, rank_a
 # Rows are read a block at a time, so that memory does not grow with the data set.
 _BLOCK_ROWS = 4096
 _IDLE_ROW = Encoded([0], [[0]])
-_CPU_BATCH_TOKENS = 1536
-_ACCELERATOR_BATCH_TOKENS = 16384
+CPU_BATCH_TOKENS = 1536
+ACCELERATOR_BATCH_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class ScoringPass:
 
     def _batches(self, indices: list[int], block: list[Encoded]) -> list[list[int]]:
         """Longest first: rows of like length pad little, and a batch that does not fit in memory fails early."""
-        budget = _CPU_BATCH_TOKENS if self.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
+        budget = CPU_BATCH_TOKENS if self.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
         ordered = sorted(indices, key=lambda index: -block[index].length)
         batches, start = [], 0
         while start < len(ordered):

@@ -18,7 +18,6 @@ from hf_optim._shards import check_layout, is_sharded, whole
 from hf_optim.optim._sadl import SHARDING_OBSTACLE
 from hf_optim.scoring._sharding import load_on_first_rank, shard_blocks, values_of_first_rank
 from hf_optim.trainers._checks import refuse
-from hf_optim.trainers._upstream import CHECKPOINTING
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -119,7 +118,7 @@ class Sharding(_Parent):
         if getattr(self.model, "is_quantized", False):
             raise ValueError(_QUANTISED)
         if _fsdp_option(self.args, "activation_checkpointing") == "true":  # Accelerate skips it on a sharded model
-            setattr(self.args, CHECKPOINTING, True)
+            self.args.activation_checkpointing = True
         if self.is_fsdp_enabled:
             with values_of_first_rank(self.model, self.args.device, masters=self.accelerator.mixed_precision != "no"):
                 shard_with_accelerate(self.accelerator, self.model)

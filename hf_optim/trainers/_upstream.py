@@ -6,15 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hf_optim._patching import replaced
 from hf_optim.scoring._architecture import base_model
-
-# `make gpu` takes a machine's own Transformers, which may be older than 5.23 and its new name for this.
-_IS_RENAMED = hasattr(TrainingArguments, "activation_checkpointing")
-CHECKPOINTING = "activation_checkpointing" if _IS_RENAMED else "gradient_checkpointing"
 
 
 class BareDPOTrainer(DPOTrainer):

@@ -33,10 +33,11 @@ EMPTY = inspect.Parameter.empty
 
 
 def public_modules(package=hf_optim):
+    """Those that export something. Other modules are not promised, whatever their name."""
     yield package
     for found in pkgutil.iter_modules(getattr(package, "__path__", []), f"{package.__name__}."):
-        if "._" not in found.name:
-            yield from public_modules(import_module(found.name))
+        if found.ispkg and "._" not in found.name and getattr(module := import_module(found.name), "__all__", None):
+            yield from public_modules(module)
 
 
 def exports():

@@ -16,18 +16,15 @@ from hf_optim._cache import cache_root
 from hf_optim._shards import is_sharded, local
 from hf_optim.scoring._architecture import base_model, name_of
 from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
+from hf_optim.scoring._passes import ACCELERATOR_BATCH_TOKENS, CPU_BATCH_TOKENS
 from hf_optim.scoring._sources import Source
 from hf_optim.trainers._arguments import loading_options
 from hf_optim.trainers._sharding import asks_for
-from hf_optim.trainers._upstream import CHECKPOINTING
 from hf_optim.trainers.fit.disk import Files, checkpoints, downloads
 from hf_optim.trainers.fit.machine import Machine
 from hf_optim.trainers.fit.memory import Bounds, Inference, Optimizer, Training
 from hf_optim.trainers.fit.shapes import Shape, loaded_shape, shape_of, stored_itemsize
 from hf_optim.trainers.fit.verdict import check_needs, fits
-
-# What a scoring pass puts into one batch on a CPU and on an accelerator, unless it is given a number of rows.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1536, 16384
 
 
 class Plan:
@@ -122,7 +119,7 @@ class Plan:
 
     def scoring(self, name: str, shape: Shape, longest: Bounds, total: int, shards: int) -> Inference:
         rows = self.args.precompute_ref_batch_size
-        budget = _CPU_TOKENS if self.machine.device is None else _ACCELERATOR_TOKENS
+        budget = CPU_BATCH_TOKENS if self.machine.device is None else ACCELERATOR_BATCH_TOKENS
         likely = min(rows * longest.likely if rows else max(budget, longest.likely), total)
         size = rows or max(likely // max(longest.likely, 1), 1)
         tokens, option = Bounds(longest.least, likely), "precompute_ref_batch_size"
@@ -157,7 +154,7 @@ class Plan:
 
     def judge(self, source: Source, length: Bounds, batch_size: int) -> None:
         if not self._is_cached("rewards", source.fingerprint) and (shape := self._frozen(source, classifies=True)):
-            tokens = Bounds(length.least, max(min(batch_size * length.likely, _ACCELERATOR_TOKENS), length.likely))
+            tokens = Bounds(length.least, max(min(batch_size * length.likely, ACCELERATOR_BATCH_TOKENS), length.likely))
             self.jobs.append(Inference(f"Judging with {source.name}", shape, tokens, "judging_batch_size", batch_size))
 
     def _is_cached(self, kind: str, key: str) -> bool:
@@ -272,8 +269,8 @@ def _recomputes(model: str | nn.Module, args: Any) -> bool:
     """Whether activation checkpointing is on, in any of the places that can switch it on."""
     by_fsdp = (args.fsdp_config or {}).get("activation_checkpointing", os.environ.get("FSDP_ACTIVATION_CHECKPOINTING"))
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    by_model = any(isinstance(m, CheckpointWrapper) or getattr(m, "is_gradient_checkpointing", False) for m in modules)
-    return bool(getattr(args, CHECKPOINTING)) or str(by_fsdp).lower() == "true" or by_model
+    by_model = any(isinstance(m, CheckpointWrapper) or getattr(m, "gradient_checkpointing", False) for m in modules)
+    return bool(args.activation_checkpointing) or str(by_fsdp).lower() == "true" or by_model
 
 
 def _offloaded(args: Any, zero: Mapping[str, Any]) -> dict[str, str]:

@@ -1,10 +1,17 @@
-"""InfiFPO beside TRL's DPO on one GPU, at the shapes of real models."""
+"""InfiFPO beside TRL's DPO on one GPU, with random weights in the shapes of real models.
 
+`--tiny` rehearses the script on any device. A run that is stopped, or out of time, goes on when it is started again.
+"""
+
+import argparse
 import gc
 import random
+import sys
 import tempfile
 import time
 from importlib.util import find_spec
+from itertools import chain, product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -91,43 +98,56 @@ def build_trainer(shape: Shape, batch_size: int, is_ours: bool, folder: str, **s
 def measure(shape: Shape, batch_size: int, is_ours: bool, has_liger: bool, folder: str) -> dict[str, Any] | None:
     """None if the contender runs out of memory."""
     gc.collect()
-    start = time.perf_counter()
     if DEVICE == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
-        run = time_steps(build_trainer(shape, batch_size, is_ours, folder, use_liger_kernel=has_liger), WARM_UPS)
+        return time_steps(build_trainer(shape, batch_size, is_ours, folder, use_liger_kernel=has_liger), WARM_UPS)
     except torch.OutOfMemoryError:
         return None
-    return {**run, "seconds_in_all": time.perf_counter() - start}
 
 
-def compare_with_trl(results: Results, is_tiny: bool) -> None:
-    with_liger = DEVICE == "cuda" and find_spec("liger_kernel") is not None
-    if not with_liger:
+def figures(key: str, peer_key: str, runs: dict[str, Any]) -> list[str]:
+    if (run := runs.get(key)) is None:
+        return ["out of memory" if key in runs else "out of time", "", ""]
+    peer = runs.get(peer_key)
+    ratio = f"{peer['seconds_per_step'] / run['seconds_per_step']:.2f}" if peer else ""
+    return [f"{run['seconds_per_step']:.3f}", ratio, f"{run['peak_gib']:.1f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--seconds", type=float, default=270, help="after this long, no contender is started")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
+    options = parser.parse_args()
+    if DEVICE == "cpu" and not options.tiny:
+        sys.exit("error: there is no CUDA device. `--tiny` rehearses the script without one.")
+    shapes, deadline = TINY if options.tiny else SHAPES, time.monotonic() + options.seconds
+    results = Results(options.output / f"gpu_preference{'_tiny' * options.tiny}.json", shapes)
+    rounds = [{"TRL": (False, False), "InfiFPO": (True, False)}]  # whether it is ours, and has Liger
+    if DEVICE == "cuda" and find_spec("liger_kernel"):  # last, since it patches Transformers for good
+        rounds.append({"TRL with Liger": (False, True), "InfiFPO with Liger": (True, True)})
+    else:
         print("Left out: Liger, which needs a GPU and liger_kernel.")
-    table: dict[tuple[str, int], dict[str, Any]] = {}
+    cases = {
+        f"{model}, batch {size} × {ROWS_A_STEP // size}": (shape, size)
+        for model, shape in shapes.items()
+        for size in shape.batch_sizes
+    }
     with tempfile.TemporaryDirectory() as folder:
-        for has_liger in (False, True)[: 1 + with_liger]:
-            for model, shape in (TINY if is_tiny else SHAPES).items():
-                for batch_size in shape.batch_sizes:
-                    for is_ours in (False, True):
-                        name = ("InfiFPO" if is_ours else "TRL") + " with Liger" * has_liger
-                        arguments = shape, batch_size, is_ours, has_liger, folder
-                        run = results.get(f"{model}, batch {batch_size}: {name}", measure, *arguments)
-                        table.setdefault((model, batch_size), {})[name] = run
-
-    def figures(run: Any, peer: Any) -> list[str]:
-        if run is None:
-            return ["out of memory", "", ""]
-        ratio = f"{peer['seconds_per_step'] / run['seconds_per_step']:.2f}" if peer else ""
-        return [f"{run['seconds_per_step']:.3f}", ratio, f"{run['peak_gib']:.1f}"]
-
+        for contenders in rounds:
+            for case, name in product(cases, contenders):
+                if time.monotonic() < deadline:
+                    results.get(f"{case}: {name}", measure, *cases[case], *contenders[name], folder)
     print_table(
-        ["Model", "Batch × accumulation", "Trainer", "Seconds a step", "Times as fast as TRL", "Peak GiB"],
+        ["Model", "Trainer", "Seconds a step", "Times as fast as TRL", "Peak GiB"],
         (
-            [model, f"{batch_size} × {ROWS_A_STEP // batch_size}", name, *figures(run, runs["TRL"])]
-            for (model, batch_size), runs in table.items()
-            for name, run in runs.items()
+            [case, name, *figures(f"{case}: {name}", f"{case}: TRL", results.runs)]
+            for case, name in product(cases, chain(*rounds))
         ),
     )
+
+
+if __name__ == "__main__":
+    main()
