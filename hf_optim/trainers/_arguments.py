@@ -33,6 +33,7 @@ class CheckedArguments(_Parent):
     # Options that must keep their default, and why.
     _unsupported: ClassVar[dict[str, str]] = {"parallelism_config": "only DDP, FSDP2 and DeepSpeed ZeRO are supported"}
 
+    overwrite_output_dir: bool = option(False, "Replace another run's model and checkpoints in `output_dir`.")
     export_dtype: str | None = option(
         None,
         f"The saved model's: {', '.join(DTYPES)}. By default that of the model that came in, or float32 where "

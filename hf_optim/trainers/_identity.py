@@ -18,7 +18,7 @@ from hf_optim.trainers._recording import Recording
 _IDLE_PREFIXES = ("hub_", "log", "save_", "dataloader_num", "dataloader_p", "ddp_", "trackio")
 _IDLE = (
     *("output_dir", "cache_dir", "run_name", "report_to", "disable_tqdm", "local_rank", "push_to_hub"),
-    *("resume_from_checkpoint", "dataset_num_proc", "project", "export_dtype", "check_fit"),
+    *("resume_from_checkpoint", "dataset_num_proc", "project", "export_dtype", "check_fit", "overwrite_output_dir"),
 )
 _STREAM_ROWS_COMPARED = 256
 

@@ -18,6 +18,7 @@ import hf_optim
 from hf_optim._cache import cache_root
 from hf_optim.synthesis import Server, judge_responses, sample_responses
 from hf_optim.trainers._preference.reference import InitialPolicy
+from hf_optim.utils.folders import claim
 from tests.formats import FIXTURES
 
 HERE = Path(__file__).parent
@@ -204,3 +205,8 @@ def cooling_comparison(command):
     Path("day.csv").write_text("time_s,cdu1_kw,wet_bulb_c\n" + "".join(f"{15 * n},400,10\n" for n in range(4)))
     command("cooling", "--workload", "day.csv", "--output_dir", "out", "--policy", restore("cooling_trees_v1", "tree"))
     return Path("out", "comparison.json")
+
+
+def owner(seed=0):
+    with claim("out", "count", {"seed": seed}, results=["count.txt"]) as claimed:
+        return claimed

@@ -25,6 +25,7 @@ SOURCES = {
     "initial_weights": "trainers/_preference/reference",
     "converted_data": "data/_store",
     "denoised": "_cli/restore_image/prior",
+    "owner": "utils/folders",
     "run_record": "reporting/_record",
     "evaluation": "reporting/_results",
     "checkpoint": "reporting/_record",
@@ -109,6 +110,7 @@ def later_curve_fit():
 
 # Each opens the fixture, which lies in `out`, after raising its version. Some need the command.
 LATER = {
+    "owner": lambda _: later_json("out/_owner.json") and runs.owner(),
     "run_record": lambda _: later_json("out/hf_optim_run.json") and RunRecord.load(Path("out")),
     "evaluation": lambda _: later_json("out/hf_optim_evaluation.json") and Evaluation.of(Path("out")),
     "checkpoint": lambda _: later_json("out/pro/hf_optim_run.json") and runs.pro_trainer().train("out/pro"),

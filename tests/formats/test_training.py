@@ -150,3 +150,10 @@ def test_scored_data_trains_without_its_sources():
     assert trainer.train().training_loss == pytest.approx(0.6931, abs=1e-3)  # the source is the pivot
     trainer.save_model("saved")
     assert json.loads(Path("saved/hf_optim_run.json").read_text())["details"]["sources"][0]["name"] == "source"
+
+
+def test_a_folder_still_knows_its_owner():
+    runs.restore("owner_v1", "out")
+    assert runs.owner().is_same_run
+    with pytest.raises(ValueError, match="`seed`"):
+        runs.owner(seed=1)
