@@ -9,6 +9,11 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
+def demo(recipe):
+    """The flag with which a test's own model gets the demo's data and settings."""
+    return "--config", ROOT / "recipes" / "configs" / f"{recipe}_demo.yaml"
+
+
 def run(*arguments, env=None, cwd=ROOT, check=True):
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],

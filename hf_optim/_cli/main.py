@@ -20,8 +20,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="hf-optim",
         usage="%(prog)s COMMAND [--help] [--flag ...]",
-        description=f"recipes, which run a small demo unless flags say otherwise:\n{_listing(RECIPES)}\n\n"
-        f"tools:\n{_listing(TOOLS)}\n\nIn brackets stands the extra that a command's default needs.",
+        description=f"recipes, which run a small demo if given no data and no model:\n{_listing(RECIPES)}\n\n"
+        f'tools:\n{_listing(TOOLS)}\n\n[name] means `pip install ".[name]"`.',
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=__version__)

@@ -1,4 +1,4 @@
-# The default run: telling generated reviews apart. These settings also apply to a table of your own.
+# The default run: telling generated reviews apart.
 model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
 dataset_name: "generated:reviews"
 output_dir: runs/exact_head

@@ -1,4 +1,4 @@
-# The default run: twelve generated tags, some of them rare. These settings also apply to a table of your own.
+# The default run: twelve generated tags, some of them rare.
 dataset_name: "generated:tags"
 output_dir: runs/mat_agent
 

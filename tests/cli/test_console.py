@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from hf_optim._cli.commands import COMMANDS, RECIPES, recipe_file, tunable_recipes
 from hf_optim._cli.console import plain_errors
 from tests import tiny
-from tests.processes import ROOT, run
+from tests.processes import ROOT, demo, run
 
 
 def test_the_list_of_commands_needs_no_torch():
@@ -75,7 +75,7 @@ def test_a_demo_shows_steps_and_a_result_and_no_warning(hf_optim, saved, name, t
     if name != "pretrain":  # like a real model, it knows its special tokens
         words = tiny.tokenizer()
         ids = {f"{kind}_token_id": getattr(words, f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
-        flags = ["--model_name_or_path", tiny.save(tmp_path / "model", "llama", words, **ids)]
+        flags = [*demo(name), "--model_name_or_path", tiny.save(tmp_path / "model", "llama", words, **ids)]
     flags += ["--source_models", saved["qwen"]] * (name == "infifpo")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

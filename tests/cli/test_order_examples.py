@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_optim._cli.order_examples.rows import few_shot_prompt
 from tests import tiny
+from tests.processes import demo
 
 
 @pytest.fixture
@@ -16,6 +17,7 @@ def order(hf_optim, saved, tmp_path):
 
     def run(*flags):
         common = ("--model_name_or_path", saved["pivot"], "--output_dir", tmp_path / "out", "--random_orders", 1)
+        common += () if "--dataset_name" in flags else demo("order_examples")
         printed = hf_optim("order_examples", *common, "--search_rows", 2, "--held_out_rows", 2, *flags)
         return printed, json.loads((tmp_path / "out" / "results.json").read_text())
 

@@ -8,13 +8,20 @@ from transformers import AutoModelForCausalLM
 from hf_optim.data._demo import demo_reviews
 from hf_optim.data._plain import load_rows
 from hf_optim.data._templates import Template
-from tests.processes import ROOT
+from tests.processes import ROOT, demo
 from tests.trainers.test_pazo import masked_model
 
 
 def test_the_demo_reports_accuracy_and_leaves_a_model_with_its_card(hf_optim, saved, tmp_path):
     printed = hf_optim(
-        "pazo", "--model_name_or_path", saved["pivot"], "--max_steps", 3, "--output_dir", tmp_path / "out"
+        "pazo",
+        *demo("pazo"),
+        "--model_name_or_path",
+        saved["pivot"],
+        "--max_steps",
+        3,
+        "--output_dir",
+        tmp_path / "out",
     )
     card = ModelCard.load(tmp_path / "out" / "README.md")
     accuracy = {result.metric_type: result.metric_value for result in card.data.eval_results}["accuracy"]

@@ -5,11 +5,12 @@ from huggingface_hub import ModelCard
 from hf_optim._cli.common.flags import column_mapping
 from hf_optim._cli.common.splits import split_by_prompt
 from tests import tiny
+from tests.processes import demo
 
 
 def test_the_default_run_mixes_three_kinds_and_leaves_a_card_with_curves(hf_optim, saved, tmp_path):
     flags = "--model_name_or_path", saved["pivot"], "--output_dir", tmp_path / "out", "--max_steps", 2
-    assert "Held-out preference accuracy" in hf_optim("pro", *flags, "--alpha", '{"scalar": 4}')
+    assert "Held-out preference accuracy" in hf_optim("pro", *demo("pro"), *flags, "--alpha", '{"scalar": 4}')
     card = ModelCard.load(tmp_path / "out" / "README.md")
     for expected in ("pairwise and binary and scalar", "| alpha, scalar | 4 |", "![Training curves](report.png)"):
         assert expected in card.text

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -17,6 +17,36 @@ from hf_optim._cli.common.help import RecipeParser
 from hf_optim._fields import option
 from hf_optim._files import shipped
 from hf_optim.scoring._sources import as_source_model
+
+# The keys with which users bring their own data and models. A run that has any of them is not the demo.
+_DATA = ("dataset_name", "datasets")
+_OWN = (
+    *_DATA,
+    *("eval_dataset_name", "short_dataset_name", "examples"),
+    *("model_name_or_path", "source_models", "short_model_name_or_path"),
+)
+# Where a key is given, these would silently win over it, or contradict it. A dot reaches into a mapping.
+_RIVALS = {
+    "num_train_epochs": ["max_steps"],
+    "save_steps": ["save_strategy"],
+    "logging_steps": ["logging_strategy"],
+    "learning_rate": ["optimizer_kwargs.lr"],
+    "weight_decay": ["optimizer_kwargs.weight_decay"],
+    "adam_beta1": ["optimizer_kwargs.betas"],
+    "adam_beta2": ["optimizer_kwargs.betas"],
+    "adam_epsilon": ["optimizer_kwargs.eps"],
+    "dtype": ["model_init_kwargs.dtype"],
+    "model_revision": ["model_init_kwargs.revision"],
+    "attn_implementation": ["model_init_kwargs.attn_implementation"],
+    "trust_remote_code": ["model_init_kwargs.trust_remote_code"],
+    "gradient_checkpointing": ["activation_checkpointing"],
+    "dataset_streaming": ["streaming"],
+    "streaming": ["dataset_streaming"],
+    "dataset_name": ["datasets"],
+    "test_split_size": ["eval_dataset_name"],
+    "eval_dataset_name": ["test_split_size"],
+    "template": ["prompt_template", "choices"],
+}
 
 
 @dataclass
@@ -59,40 +89,81 @@ class FusionArguments(RecipeArguments):
 
 def parse_recipe(argv: list[str], recipe: str, classes: tuple[type, ...], prog: str | None = None) -> Any:
     """An instance of each class. Flags override the YAML file."""
+    prog = prog or f"hf-optim {recipe}"
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("config", *_keys_that_replace_demo(classes)):
-        early.add_argument(f"--{name}", f"--{name.replace('_', '-')}")
-    given, rest = early.parse_known_args(argv)
-    named = {name: value for name, value in vars(given).items() if value is not None}
-    config = named.pop("config", None)
-    settings = {} if {"-h", "--help"} & set(rest) else recipe_settings(recipe, classes, config, named)
-    rest += [f"--{name}={value}" for name, value in named.items()]
-    return parse_settings(settings, classes, rest, prog or f"hf-optim {recipe}")
+    early.add_argument("--config")
+    named, rest = early.parse_known_args(argv)
+    flags = given_flags(classes, rest, prog)
+    return parse_settings(overridden(recipe_settings(recipe, classes, named.config, flags), flags), classes, prog)
 
 
-def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: Iterable[str]) -> dict[str, Any]:
-    """The checked content of the YAML file `config`.
+def given_flags(classes: tuple[type, ...], argv: list[str], prog: str) -> dict[str, Any]:
+    """The values of the flags in `argv`, and no defaults."""
+    parser = make_parser(classes, prog)
+    if {"-h", "--help"} & set(argv):
+        parser.parse_args(["--help"])  # while it still has the defaults to show
+    for action in parser._actions:
+        action.default, action.required = argparse.SUPPRESS, False
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:
+        named = (flag[2:].partition("=")[0].replace("-", "_") for flag in unknown if flag.startswith("--"))
+        check_keys(named, keys_of(classes), "The command line")
+        raise ValueError(f"`{unknown[0]}` belongs to no flag. Write each setting as `--name value`.")
+    return vars(given)
 
-    A shipped recipe's demo file stands in for it, unless the `given` keys name both the data and any model.
-    """
-    if config is None and recipe in RECIPES and not set(_keys_that_replace_demo(classes)) <= set(given):
-        config = demo_file(recipe)
-    settings = {} if config is None else read_yaml(Path(str(config)))
-    check_keys(settings, [*keys_of(classes), "env"], str(config))
-    return settings
+
+def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked content of the YAML file `config`, or else of the demo's, if the `given` settings leave it a demo."""
+    if config is not None:
+        settings = read_yaml(Path(str(config)))
+        check_keys(settings, [*keys_of(classes), "env"], str(config))
+        return settings
+    if recipe not in RECIPES or "dataset_name" not in keys_of(classes):
+        return {}
+    if not (own := own_inputs(given)):
+        return read_yaml(announced_demo(recipe))
+    if not set(own) & set(_DATA):
+        raise ValueError(
+            f"`{own[0]}` is set, but the training data is not. Set `dataset_name`, or add "
+            f"`--config {demo_file(recipe)}` to use the demo's data and settings."
+        )
+    if ModelConfig not in classes or "model_name_or_path" in own:
+        return {}
+    # The user's data gets the recipe's default model and folder, and nothing else of the demo.
+    demo = read_yaml(demo_file(recipe))
+    if "model_name_or_path" in demo:
+        print(f"No `model_name_or_path` given: using {demo['model_name_or_path']}.", file=sys.stderr)
+    return {key: demo[key] for key in ("model_name_or_path", "output_dir") if key in demo}
 
 
-def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], flags: list[str], prog: str) -> Any:
+def own_inputs(given: Mapping[str, Any]) -> list[str]:
+    """The keys among these settings that name data or a model."""
+    return [key for key in _OWN if given.get(key)]
+
+
+def overridden(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` under the `given` ones, without any that would keep a given one from taking effect."""
+    kept = dict(settings)
+    for rival in (rival for key, value in given.items() if value is not None for rival in _RIVALS.get(key, ())):
+        key, _, entry = rival.partition(".")
+        if not entry:
+            kept.pop(key, None)
+        elif isinstance(kept.get(key), Mapping):
+            kept[key] = {name: value for name, value in kept[key].items() if name != entry}
+    if given.get("load_in_8bit"):  # TRL looks at 4 bits first
+        kept.pop("load_in_4bit", None)
+    if given.get("eval_steps") and "eval_strategy" in kept:  # unlike the other strategies, it is off by default
+        kept["eval_strategy"] = "steps"
+    return kept | dict(given)
+
+
+def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], prog: str) -> Any:
     if not isinstance(environment := settings.get("env", {}), dict):
         raise ValueError("`env` must map the names of environment variables to their values.")
     os.environ.update({name: str(value) for name, value in environment.items()})
     parser = make_parser(classes, prog)
     parser.set_defaults_with_config(**settings)
-    if unknown := parser.parse_known_args(flags)[1]:
-        named = (flag[2:].partition("=")[0].replace("-", "_") for flag in unknown if flag.startswith("--"))
-        check_keys(named, keys_of(classes), "The command line")
-        raise ValueError(f"`{unknown[0]}` belongs to no flag. Write each setting as `--name value`.")
-    parsed = parser.parse_args_into_dataclasses(flags, look_for_args_file=False)
+    parsed = parser.parse_args_into_dataclasses([], look_for_args_file=False)
     if isinstance(model := parsed[-1], ModelConfig):  # a recipe with further classes makes its model itself
         if model.model_name_or_path is None:
             raise ValueError("No model is named. Set `model_name_or_path`.")
@@ -117,17 +188,13 @@ def keys_of(classes: tuple[type, ...]) -> list[str]:
     return [entry.name for cls in classes for entry in fields(cls) if entry.init]
 
 
-def _keys_that_replace_demo(classes: tuple[type, ...]) -> list[str]:
-    """Empty for a recipe that reads no data set, and so has no demo file."""
-    if "dataset_name" not in keys_of(classes):
-        return []
-    return ["model_name_or_path"] * (ModelConfig in classes) + ["dataset_name"]
-
-
 def demo_file(recipe: str) -> Path:
-    file = shipped("recipes") / "configs" / f"{recipe}_demo.yaml"
-    print(f"Settings that no flag gives come from {file}", file=sys.stderr)
-    return file
+    return shipped("recipes") / "configs" / f"{recipe}_demo.yaml"
+
+
+def announced_demo(recipe: str) -> Path:
+    print(f"No dataset given: running the demo, with the settings in {demo_file(recipe)}", file=sys.stderr)
+    return demo_file(recipe)
 
 
 class _Loader(yaml.SafeLoader):

@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_optim import tuning
 from hf_optim._cli.commands import tunable_recipes
-from hf_optim._cli.common.arguments import check_keys, demo_file, read_yaml
+from hf_optim._cli.common.arguments import announced_demo, check_keys, overridden, own_inputs, read_yaml
 from hf_optim._cli.tune.conclusion import conclude
 from hf_optim._cli.tune.recipe import TunableRecipe
 from hf_optim._files import shipped
@@ -42,9 +42,12 @@ def carry_out(
     space_file: Path | None, name: str | None, config: str | None, folder: Path | None, flags: list[str]
 ) -> None:
     """The recipe's `name`, its `config` and the `folder` override the file's. The `flags` go to the recipe."""
-    for key in {flag.removeprefix("--").partition("=")[0] for flag in flags if flag.startswith("--")} & _OWN_KEYS:
+    keys = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
+    for key in keys & _OWN_KEYS:
         raise ValueError(f"`{key}` belongs to the study, not the recipe. Write it in the file of `--space`.")
-    file = space_file or demo_file("tune")
+    if space_file is None and (config or own_inputs(dict.fromkeys(keys, True))):
+        raise ValueError("The demo's study suits only the demo's data. Say what to tune with `--space FILE.yaml`.")
+    file = space_file or announced_demo("tune")
     plan = read_yaml(file) | {key: value for key, value in {"recipe": name, "config": config}.items() if value}
     folder = folder or Path(plan.get("output_dir", "runs/tune"))
     study, recipe, space = (_max_ucb if "arms" in plan else _freeze_thaw)(plan, str(file), flags, folder)
@@ -89,7 +92,9 @@ def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tun
     taken = {*_mapping(own, "settings"), *_mapping(own, "space")}
     for part in ("settings", "space"):
         shared = {key: value for key, value in _mapping(plan, part).items() if key not in taken}
-        merged[part] = {**shared, **_mapping(own, part)}
+        merged[part] = (
+            overridden(shared, _mapping(own, part)) if part == "settings" else {**shared, **_mapping(own, part)}
+        )
     recipe, space = _recipe(merged, flags, folder)
     if clashes := sorted(taken & set(recipe.flags)):
         raise ValueError(f"The flag `--{clashes[0]}` would override what the arm `{name}` says. Remove one of the two.")
@@ -99,8 +104,9 @@ def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tun
 def _recipe(plan: dict[str, Any], flags: list[str], folder: Path) -> tuple[TunableRecipe, dict[str, Any]]:
     if clashes := sorted(set(_mapping(plan, "settings")) & set(_mapping(plan, "space"))):
         raise ValueError(f"`{clashes[0]}` is both in `settings` and in `space`. Remove one of the two.")
-    recipe = TunableRecipe(plan["recipe"], plan.get("config"), _mapping(plan, "settings"), flags, folder)
-    return recipe, recipe.checked_space(_mapping(plan, "space"))
+    space = _mapping(plan, "space")
+    recipe = TunableRecipe(plan["recipe"], plan.get("config"), _mapping(plan, "settings"), space, flags, folder)
+    return recipe, recipe.checked_space(space)
 
 
 def _utility(entry: Mapping[str, Any], folder: Path) -> Utility:

@@ -33,18 +33,26 @@ _RULES = {
 class TunableRecipe:
     """Settings rank from the recipe's YAML file, through the study's `settings` and the flags, to the parameters."""
 
-    def __init__(self, name: Any, config: Any, settings: Mapping[str, Any], flags: list[str], folder: Path) -> None:
+    def __init__(
+        self,
+        name: Any,
+        config: Any,
+        settings: Mapping[str, Any],
+        space: Mapping[str, Any],
+        flags: list[str],
+        folder: Path,
+    ) -> None:
         recipe = _load(name)
         self.name, self._folder = name, folder
         self._classes, self._make_trainer = recipe["ARGUMENTS"], recipe["make_trainer"]
         self._keys = [*arguments.keys_of(self._classes), "env"]
         self._parser = arguments.make_parser(self._classes, f"hf-optim tune {name}")
-        self.flags = self._given(flags)
+        self.flags = arguments.given_flags(self._classes, flags, self._parser.prog)
         arguments.check_keys(settings, self._keys, f"`settings` for {name}")
-        own = {**settings, **self.flags}
-        base = arguments.recipe_settings(name, self._classes, config, own)
+        own = arguments.overridden(settings, self.flags)
+        base = arguments.recipe_settings(name, self._classes, config, {**space, **own})
         base.pop("output_dir", None)
-        self.settings = {key: _as_mapping(key, value) for key, value in (base | own).items()}
+        self.settings = {key: _as_mapping(key, value) for key, value in arguments.overridden(base, own).items()}
         _refuse_reserved([key for key, value in self.settings.items() if value])
 
     def __call__(self, params: Params) -> Trainer:
@@ -79,7 +87,8 @@ class TunableRecipe:
 
     def settings_with(self, params: Params) -> dict[str, Any]:
         """A name such as `optimizer_kwargs.rank` sets one entry of a mapping."""
-        settings = copy.deepcopy(self.settings)
+        whole = {name: value for name, value in params.items() if "." not in name}
+        settings = copy.deepcopy(arguments.overridden(self.settings, whole))
         for name, value in sorted(copy.deepcopy(params).items()):
             key, _, entry = name.partition(".")
             settings[key] = {**(settings.get(key) or {}), entry: value} if entry else value
@@ -87,16 +96,7 @@ class TunableRecipe:
 
     def _parsed(self, params: Params) -> Any:
         settings = {**self.settings_with(params), "output_dir": str(self._folder / "trials")}
-        return arguments.parse_settings(settings, self._classes, [], self._parser.prog)
-
-    def _given(self, flags: list[str]) -> dict[str, Any]:
-        for action in self._parser._actions:
-            action.default, action.required = argparse.SUPPRESS, False
-        given, unknown = self._parser.parse_known_args(flags)
-        if unknown:
-            arguments.check_keys([unknown[0].lstrip("-").partition("=")[0]], self._keys, f"The command for {self.name}")
-            raise ValueError(f"{self.name} does not understand the arguments {unknown}.")
-        return {key.removeprefix("no_") if key not in self._keys else key: value for key, value in vars(given).items()}
+        return arguments.parse_settings(settings, self._classes, self._parser.prog)
 
     def _action(self, name: str) -> argparse.Action | None:
         return next((action for action in self._parser._actions if action.dest == name), None)
