@@ -53,6 +53,7 @@ def test_a_table_trains_on_its_own_splits_and_the_command_resumes(recipe, tmp_pa
     for split, size in (("train", 30), ("validation", 9), ("test", 12)):
         (tmp_path / "data" / f"{split}.csv").write_text(table(size))
     flags = "--dataset_name", "data", "--label_columns", "is_*", "--losses", "asl", "--reward_weights", '{"map": 2}'
+    flags += "--per_device_train_batch_size", 64, "--save_strategy", "epoch"
     recipe(*flags)
     record = stored("hf_optim_run")
     assert [record["train_rows"], *(record["results"][name]["rows"] for name in ("eval", "test"))] == [30, 9, 12]
