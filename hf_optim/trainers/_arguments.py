@@ -1,9 +1,10 @@
 """What all our configs add to `TrainingArguments`, as mixins that go before the parent config."""
 
+import copy
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -59,10 +60,10 @@ class CheckedArguments(_Parent):
 
     @classmethod
     def _adopt(cls, args: TrainingArguments, **changes: Any) -> Self:
-        """`args` as this class, without running the parents' `__post_init__` on it a second time."""
+        """A copy of `args` as this class, without running the parents' `__post_init__` on it a second time."""
         adopted = object.__new__(cls)
-        # Unless something must differ the two share their state, so that later edits of `args` count, as in TRL.
-        adopted.__dict__ = {**defaults_of(cls), **vars(args), **changes} if changes else vars(args)
+        # What is no field, such as the distributed state and DeepSpeed's plugin, belongs to the process and is shared.
+        adopted.__dict__ = {**defaults_of(cls), **vars(args), **copied_fields(args), **changes}
         return adopted
 
     def _is_set(self, name: str) -> bool:
@@ -138,6 +139,23 @@ class OptimizerArguments(CheckedArguments):
 
 def defaults_of(config_class: Any) -> dict[str, Any]:
     return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(config_class)}
+
+
+def copied_fields(args: TrainingArguments) -> dict[str, Any]:
+    """The config's values, which can be edited at any depth without changing it."""
+    return {f.name: _copied(getattr(args, f.name)) for f in fields(args) if f.init}
+
+
+def _copied(value: Any) -> Any:
+    """`deepcopy` would also copy a model that a function among the options is bound to."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_copied, value))
+    if is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        vars(value).update(_copied(vars(value)))
+    return value
 
 
 def is_set(args: TrainingArguments, name: str) -> bool:

@@ -10,6 +10,7 @@ from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, POSITIVE_SH
 from hf_optim.optim import PaZO
 from hf_optim.optim._displacing import DisplacingOptimizer
 from hf_optim.optim._names import optimizer_class
+from hf_optim.trainers._arguments import copied_fields
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig
 from hf_optim.trainers._sharding import refuse_sharding
 
@@ -67,5 +68,5 @@ def as_constrained_config(args: TrainingArguments) -> ConstrainedConfig:
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"`args` must be a `ConstrainedConfig` or an `SFTConfig`, not {type(args).__name__}.")
     # As TRL does it, since `SFTConfig` has defaults of its own to settle.
-    given = {item.name: getattr(args, item.name) for item in fields(TrainingArguments) if item.init}
-    return ConstrainedConfig(**given)
+    given = copied_fields(args)
+    return ConstrainedConfig(**{item.name: given[item.name] for item in fields(TrainingArguments) if item.init})
