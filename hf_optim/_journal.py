@@ -10,7 +10,7 @@ import logging
 import re
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -20,22 +20,43 @@ from hf_optim._files import atomic_path
 logger = logging.getLogger(__name__)
 
 Value = TypeVar("Value", float, str, list[Any])
+_FILES = "[!_]*.log"
 _START_OF_A_LINE = re.compile(rb"[0-9a-f]{0,8}|[0-9a-f]{8} (\{[ -~]*)?")
 
 
 class Journal(Generic[Value]):
-    """What is on disk when it is opened, and what is added through it. Values must be comparable."""
+    """What is on disk when it is opened, and what is added through it. Values must be comparable.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    A `variant` is a digest of further things that the values depend on, and names a subfolder. Entries that were
+    stored without one serve the first variant that asks for them, until a second one puts that in doubt.
+    """
+
+    def __init__(self, folder: Path, variant: str = "") -> None:
+        self._folder = folder / variant
+        self._folders = [self._folder]
+        if variant and any(folder.glob(_FILES)):
+            with suppress(OSError):  # a cache that is read-only can still be read
+                self._folder.mkdir(exist_ok=True)
+            if all(path == self._folder for path in folder.iterdir() if path.is_dir()):
+                self._folders.append(folder)
         self._file = self._new_file()
         self.entries: dict[str, Value] = {}
         self.refresh()
 
     def refresh(self) -> None:
         """Read what other writers have added."""
-        for file in sorted(self._folder.glob("[!_]*.log")):
+        for file in self._files():
             self._read(file)
+
+    def drop(self, keys: Iterable[str]) -> None:
+        """Delete these entries, and keep the others."""
+        files, dropped = self._files(), set(keys)
+        self.refresh()
+        kept = {key: value for key, value in self.entries.items() if key not in dropped}
+        self._file, self.entries = self._new_file(), {}
+        self.add(kept)
+        for file in files:
+            file.unlink(missing_ok=True)
 
     def add(self, entries: Mapping[str, Value]) -> None:
         """Store the entries that are new."""
@@ -53,6 +74,9 @@ class Journal(Generic[Value]):
                 "space, or choose another folder with `cache_dir` or $HF_OPTIM_CACHE."
             ) from error
         self.entries.update(new)
+
+    def _files(self) -> list[Path]:
+        return sorted(file for folder in self._folders for file in folder.glob(_FILES))
 
     def _new_file(self) -> Path:
         return self._folder / f"{uuid.uuid4().hex}.log"

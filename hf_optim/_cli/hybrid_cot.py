@@ -11,14 +11,15 @@ from trl import ModelConfig
 
 from hf_optim._cli.common.flags import column_mapping
 from hf_optim._cli.common.training import train_and_save
-from hf_optim._cli.staged.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
+from hf_optim._cli.staged.pipeline import WEIGHT_FILES, Pipeline, PipelineArguments, counted_by_stage
 from hf_optim._cli.staged.problems import as_problems
-from hf_optim._cli.staged.stages import Stage
+from hf_optim._cli.staged.stages import TRAIN, Stage
 from hf_optim._fields import option
 from hf_optim._options import SHARE
 from hf_optim.data._demo import demo_problems
 from hf_optim.data._plain import load_rows, renamed
 from hf_optim.reporting._difficulty import DIFFICULTY_PICTURE, by_difficulty, draw_difficulty, summary
+from hf_optim.reporting._markdown import label
 from hf_optim.reporting._results import EVALUATION_NAME, aligned, difficulty_table
 from hf_optim.reporting._suites import in_one_dtype
 from hf_optim.scoring._fingerprint import digest_rows
@@ -79,24 +80,56 @@ class HybridPipeline(Pipeline):
 
     def stages(self) -> list[Stage]:
         recipe, problems = self.recipe, self._problems
-        given = recipe.short_model_name_or_path and self._short().fingerprint
-        models = [self.start.fingerprint, given]
+        given = self._short() if recipe.short_model_name_or_path else None
+        models = [self.start.fingerprint, given and given.fingerprint]
         sampling = [models, recipe.num_responses, self.sampling_settings([problems["train"]])]
-        training = self.training_settings(self.args)
+        both, merged = [self.start, given or self.folder("short")], self.folder("merge")
         stages = [] if given else [self._short_stage()]
         stages += [
-            Stage("merge", self._merge, [models, recipe.merge_weight], ["short"], plan=self._plan_merge),
-            Stage("sample", self._sample, sampling, ["short"], plan=self._plan_sample),
-            Stage("judge", self._judge, self.judge_settings(), ["sample"]),
-            Stage("train", self._train, training, ["merge", "judge"], outputs=MODEL_FILES, plan=self._plan_train),
+            Stage(
+                "merge",
+                self._merge,
+                [models, recipe.merge_weight],
+                ["short"],
+                inputs=partial(self.model_inputs, *both),
+                plan=self._plan_merge,
+            ),
+            Stage(
+                "sample",
+                self._sample,
+                sampling,
+                ["short"],
+                inputs=lambda: {**self.model_inputs(*both), **self.server_inputs},
+                plan=self._plan_sample,
+            ),
+            self.judging_stage("judge", self._judge, self.judge_settings(), ["sample"]),
+            Stage(
+                TRAIN,
+                self._train,
+                self.training_settings(self.args),
+                ["merge", "judge"],
+                inputs=partial(self.training_inputs, self.args, self.start, merged),
+                outputs=WEIGHT_FILES,
+                plan=self._plan_train,
+            ),
         ]
         if "test" not in problems:
             self.say("Nothing will be evaluated. Give `eval_dataset_name` or `test_split_size`.")
             return stages
         settings = [self.sampling_settings([problems["test"]]), recipe.eval_num_responses, self._difficulty]
-        plan = partial(self.plan_evaluation, problems=problems["test"])
-        key = [settings, self.judge_settings()]
-        return [*stages, Stage("evaluate", self._evaluate, key, ["train"], outputs=[EVALUATION_NAME], plan=plan)]
+        evaluate = self.judging_stage(
+            "evaluate",
+            self._evaluate,
+            [settings, self.judge_settings()],
+            [TRAIN],
+            inputs=partial(self.model_inputs, *both, merged, self.output_dir),
+            outputs=[EVALUATION_NAME],
+            plan=partial(self.plan_evaluation, problems=problems["test"]),
+        )
+        return [*stages, evaluate]
+
+    def other_inputs(self) -> list[str | None]:
+        return [self.recipe.short_model_name_or_path, self.recipe.short_dataset_name]
 
     def _plan_merge(self, plan: Plan) -> None:
         if shape := plan.policy(self.model.model_name_or_path):
@@ -137,7 +170,10 @@ class HybridPipeline(Pipeline):
             longest = min(max(map(len, encoded["input_ids"])), args.max_length or 2**62)
             self.plan_training(plan, args, Bounds(0, longest), Bounds(len(encoded), len(encoded)), whole=False)
 
-        return Stage("short", lambda folder: self.fine_tune(args, encoded, merge_adapter=False), settings, plan=plan)
+        def work(folder: Path) -> None:
+            self.fine_tune(args, encoded, merge_adapter=False)
+
+        return Stage("short", work, settings, inputs=partial(self.training_inputs, args, self.start), plan=plan)
 
     def _merge(self, folder: Path) -> None:
         if self.args.should_save:
@@ -147,7 +183,7 @@ class HybridPipeline(Pipeline):
     def _sample(self, folder: Path) -> None:
         models = {"long": self.start, "short": self._short()}
         counted = {style: (model, self.recipe.num_responses) for style, model in models.items()}
-        self.sample(counted, "style", self._problems["train"], folder / "train.jsonl")
+        self.sample(counted, "style", {"train": self._problems["train"]})
 
     def _judge(self, folder: Path) -> None:
         graded = _right_or_wrong(self.judged(self.read("sample", "train")))
@@ -164,8 +200,12 @@ class HybridPipeline(Pipeline):
                 "unsolved. They give {group} group-level and {instance} instance-level pairs, of which {truncated} "
                 "are truncated.".format(**trainer._counts)
             )
-            origin = {"short_model": self.recipe.short_model_name_or_path, "merge_weight": self.recipe.merge_weight}
-            trainer._origin = {"base_model": self.start.origin, **origin}
+            short = self.recipe.short_model_name_or_path
+            trainer._origin = self.provenance({"long": self.start.origin, "short": short}) | {
+                "short_model": short,
+                "short_dataset": self.recipe.short_dataset_name and label(self.recipe.short_dataset_name),
+                "merge_weight": self.recipe.merge_weight,
+            }
             train_and_save(trainer, self.recipe)
 
     def _evaluate(self, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ from hf_optim._cli.common.arguments import FusionArguments
 from hf_optim._cli.common.splits import scored_splits
 from hf_optim._cli.common.training import train_and_save
 from hf_optim._cli.score import save_scored
-from hf_optim._cli.staged.pipeline import MODEL_FILES, Pipeline, PipelineArguments, counted_by_stage
-from hf_optim._cli.staged.stages import Stage
+from hf_optim._cli.staged.pipeline import WEIGHT_FILES, Pipeline, PipelineArguments, counted_by_stage
+from hf_optim._cli.staged.stages import TRAIN, Inputs, Stage
 from hf_optim._fields import option
 from hf_optim._options import DECAY_RATE
 from hf_optim.reporting._harness import HarnessTasks
 from hf_optim.reporting._results import EVALUATION_NAME
 from hf_optim.reporting._suites import Preferences, Suite, measure
+from hf_optim.scoring._fingerprint import digest, digest_rows
 from hf_optim.scoring._sources import resolve_sources
 from hf_optim.synthesis import build_ranked_pairs
 from hf_optim.synthesis._sampling import Sampler
@@ -68,32 +70,70 @@ class FusionPipeline(Pipeline):
         if options and (not recipe.tasks or not set(options) <= set(_TASK_OPTIONS)):
             raise ValueError(f"`task_kwargs` needs `tasks`, and takes only {list(_TASK_OPTIONS)}; got {list(options)}.")
         evaluates = "evaluate" in (recipe.stages or ["evaluate"])
-        self._tasks: list[Suite] = [HarnessTasks(recipe.tasks, **options)] if recipe.tasks and evaluates else []
+        self._tasks = [HarnessTasks(recipe.tasks, **options)] if recipe.tasks and evaluates else []
 
     def stages(self) -> list[Stage]:
         recipe, args = self.recipe, self.args
         models = {
             name: [model.fingerprint, model.template_kwargs, count] for name, (model, count) in self._models.items()
         }
-        prompts, training = self._problems["train"], self.training_settings(args)
-        sampling = [models, self.sampling_settings(self._problems.values())]
+        prompts, everyone = self._problems["train"], [self.start, *self._sources]
+        warmed_up = [self.folder("warm_up")] if recipe.warm_up_share else []
         stages = [
-            Stage("sample", self._sample, sampling, plan=self._plan_sample),
             Stage(
+                "sample",
+                self._sample,
+                [models, self.sampling_settings(self._problems.values())],
+                inputs=lambda: {**self.model_inputs(*everyone), **self.server_inputs},
+                plan=self._plan_sample,
+            ),
+            self.judging_stage(
                 "judge", self._judge, self.judge_settings(), ["sample"], plan=lambda p: self.plan_judging(p, prompts)
             ),
             Stage("pair", self._pair, [args._sides, args.seed, recipe.warm_up_share], ["judge"]),
             *([self._warm_up_stage()] if recipe.warm_up_share else []),
-            Stage("score", self._score, [models, args.max_length], ["pair"], plan=self._plan_score),
-            Stage("train", self._train, training, ["warm_up", "score"], outputs=MODEL_FILES, plan=self._plan_train),
+            Stage(
+                "score",
+                self._score,
+                [models, args.max_length],
+                ["pair"],
+                inputs=partial(self.model_inputs, *everyone),
+                plan=self._plan_score,
+            ),
+            Stage(
+                TRAIN,
+                self._train,
+                self.training_settings(args),
+                ["warm_up", "score"],
+                inputs=partial(self.training_inputs, args, self.start, *warmed_up),
+                outputs=WEIGHT_FILES,
+                plan=self._plan_train,
+            ),
         ]
         if "test" not in self._problems and not recipe.tasks:
             self.say("Nothing will be evaluated. Give `eval_dataset_name`, `test_split_size` or `tasks`.")
             return stages
-        settings = [recipe.tasks, recipe.task_kwargs, recipe.eval_num_responses]
-        plan = partial(self.plan_evaluation, problems=self._problems.get("test", prompts.select([0])))
-        evaluate = Stage("evaluate", self._evaluate, settings, ["train", "pair"], outputs=[EVALUATION_NAME], plan=plan)
+        evaluate = self.judging_stage(
+            "evaluate",
+            self._evaluate,
+            [recipe.tasks, recipe.task_kwargs, recipe.eval_num_responses],
+            [TRAIN, "pair"],
+            inputs=self._evaluation_inputs,
+            outputs=[EVALUATION_NAME],
+            plan=partial(self.plan_evaluation, problems=self._problems.get("test", prompts.select([0]))),
+        )
         return [*stages, evaluate]
+
+    def other_inputs(self) -> list[str | None]:
+        return [source.origin for source in self._sources]
+
+    def _evaluation_inputs(self) -> Inputs:
+        test = self._problems.get("test")
+        return {
+            **self.model_inputs(self.start, self.output_dir),
+            "the held-out prompts": digest([vars(self.sampling), None if test is None else digest_rows(test)]),
+            "the tasks' files": digest([self._tasks[0]._own_files, version("lm_eval")]) if self._tasks else None,
+        }
 
     def _plan_sample(self, plan: Plan) -> None:
         for name, (model, _) in self._models.items():
@@ -113,8 +153,7 @@ class FusionPipeline(Pipeline):
         return Bounds(1, max(round(share * len(self._problems["train"])), 1))
 
     def _sample(self, folder: Path) -> None:
-        for split, problems in self._problems.items():
-            self.sample(self._models, "model", problems, folder / f"{split}.jsonl")
+        self.sample(self._models, "model", self._problems)
 
     def _judge(self, folder: Path) -> None:
         for split in self._problems:
@@ -157,7 +196,8 @@ class FusionPipeline(Pipeline):
             length = self.row_length(self._problems["train"], 1)
             self.plan_training(plan, args, length, self._pair_count(self.recipe.warm_up_share))
 
-        return Stage("warm_up", work, self.training_settings(args), ["pair"], plan=plan)
+        inputs = partial(self.training_inputs, args, self.start)
+        return Stage("warm_up", work, self.training_settings(args), ["pair"], inputs=inputs, plan=plan)
 
     def _score(self, folder: Path) -> None:
         pairs = {split: rows for split in ("train", "test") if (rows := self.read("pair", split)) is not None}
@@ -167,7 +207,8 @@ class FusionPipeline(Pipeline):
         pivot = str(self.folder("warm_up")) if self.recipe.warm_up_share else self.model.model_name_or_path
         train, test = scored_splits(self.folder("score"))
         with self.trainer(partial(InfiFPOTrainer, pivot, train_dataset=train, eval_dataset=test), self.args) as trainer:
-            trainer._origin = {"base_model": self.start.origin, "warm_up_share": self.recipe.warm_up_share}
+            writers = {name: model.origin for name, (model, _) in self._models.items()}
+            trainer._origin = self.provenance(writers) | {"warm_up_share": self.recipe.warm_up_share}
             train_and_save(trainer, self.recipe)
 
     def _evaluate(self, folder: Path) -> None:
@@ -177,4 +218,4 @@ class FusionPipeline(Pipeline):
             suites += [answers] if pairs is None else [Preferences(answers.name, pairs), answers]
         trained = self.source(self.output_dir, "trained")
         place = self.place_for([self.start, trained], self._problems.get("test", self._problems["train"]))
-        self.publish(measure(suites + self._tasks, self.start, trained, place))
+        self.publish(measure([*suites, *self._tasks], self.start, trained, place))

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import xxhash
@@ -16,15 +17,20 @@ from datasets.features.features import generate_from_arrow_type
 from datasets.table import MemoryMappedTable
 
 from hf_optim._cache import cache_root
+from hf_optim._logging import get_logger
 from hf_optim.data._columns import STANDARD
 from hf_optim.data._errors import Row
 
+logger = get_logger(__name__)
+
 FORMAT_VERSION = 1
 BATCH_ROWS = 1000
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # closes every Arrow stream
 
 # A shape is None (only nulls so far), an Arrow type, [the items' shape], {key: shape}, or _ANY.
 Shape = Any
 _ANY = "any"
+Rows = TypeVar("Rows")
 
 
 def store_rows(rows: Callable[[], Iterable[Row]], carried: Dataset | None = None) -> Dataset:
@@ -63,7 +69,32 @@ def publish(path: Path) -> Dataset:
     except PermissionError:  # Windows does not replace a file that is mapped
         if not destination.exists():
             raise
-    return open_arrow(destination, digest)
+    return without_damaged_caches(open_arrow(destination, digest))
+
+
+def without_damaged_caches(rows: Rows) -> Rows:
+    """The same rows, once the results of `map` and `filter` that lie cut short beside their file are deleted.
+
+    Datasets would fail on such a file without naming it. If the cut lies between two batches, it would lose rows.
+    """
+    if isinstance(rows, Dataset) and rows.cache_files:
+        for file in Path(rows.cache_files[0]["filename"]).parent.glob("cache-*.arrow"):
+            if _is_cut_short(file):
+                try:
+                    file.unlink(missing_ok=True)
+                except OSError as error:
+                    raise OSError(f"The cache file {file} is damaged, and cannot be deleted: {error}") from error
+                logger.warning("The cache file %s is damaged, and will be made again.", file)
+    return rows
+
+
+def _is_cut_short(file: Path) -> bool:
+    try:
+        with file.open("rb") as stream:
+            stream.seek(max(stream.seek(0, os.SEEK_END) - len(_END_OF_STREAM), 0))
+            return stream.read() != _END_OF_STREAM
+    except (FileNotFoundError, PermissionError):  # another rank has deleted it, or it is another user's
+        return False
 
 
 def open_arrow(path: Path, fingerprint: str = "scratch") -> Dataset:

@@ -123,7 +123,7 @@ class HarnessTasks:
         return results
 
     def _measure(self, model: Source, place: Workplace) -> dict[tuple[str, str], tuple[float, float | None, int]]:
-        journal = Journal[str](place.cache_dir / "tasks" / f"v{FORMAT_VERSION}" / model.fingerprint)
+        journal = Journal[str](place.cache_dir / "tasks" / f"v{FORMAT_VERSION}" / model.fingerprint, model.text_key)
         shared = [version("lm_eval"), self._options, self._own_files, model.tokenizer.chat_template]
         keys = [digest([name, shared]) for name in self._names]
         require_same_on_all_ranks(digest(keys), "tasks")

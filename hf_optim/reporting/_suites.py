@@ -56,7 +56,17 @@ class _RowSuite:
         old = {} if before is None else self._measure(before, place)
         results, settings = [], {"data": digest_rows(self.rows), **self._settings()}
         for metric, new in self._measure(after, place).items():
-            result = Result(self.name, metric, len(self.rows), new.kind == "share", new.estimate(), settings=settings)
+            # NaN stands for a row that the judge could not rate. Both models are measured on the other rows.
+            is_rated = ~np.isnan(np.add(new.values, old.get(metric, new).values, dtype=float))
+            if not is_rated.all():
+                if not is_rated.any():
+                    raise ValueError(f"The judge rated no row of {self.name} for every model. Use another judge.")
+                logger.warning("%d rows of %s have no reward, and are left out.", (~is_rated).sum(), self.name)
+                new = replace(new, values=np.asarray(new.values)[is_rated])
+                if before is not None:
+                    old[metric] = replace(old[metric], values=np.asarray(old[metric].values)[is_rated])
+            rows = int(is_rated.sum())
+            result = Result(self.name, metric, rows, new.kind == "share", new.estimate(), settings=settings)
             if before is not None:
                 result = replace(result, before=old[metric].estimate(), before_model=before.origin)
                 if np.array_equal(old[metric].sizes or (), new.sizes or ()):
@@ -138,7 +148,8 @@ class Answers(_RowSuite):
 
         def per_problem(column: str) -> Any:
             """The responses to one problem are not independent, so they count as one row."""
-            return np.reshape([value or 0 for value in graded[column]], (-1, self.num_responses)).mean(1)
+            values = np.array(list(graded[column]), dtype=float).reshape(-1, self.num_responses)
+            return np.ma.masked_invalid(values).mean(1).filled(np.nan)
 
         rewards, tokens = per_problem("reward"), {"mean_tokens": Observed("mean", per_problem("num_tokens"))}
         if "correct" in graded.column_names:

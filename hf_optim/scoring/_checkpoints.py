@@ -1,5 +1,6 @@
 """Models named by a Hub id or a folder: checking them, identifying them, and loading them to score."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -145,6 +146,21 @@ class Checkpoint:
         options = sorted((k, v) for k, v in self._init_kwargs.items() if k not in _PLACEMENT_OPTIONS)
         return digest([weights, digest_config(self.config), options, self.base and self.base.fingerprint()])
 
+    def code(self) -> list[str]:
+        """A digest of the model's own Python files, if they are run and no commit pins them."""
+        if self.base is not None:
+            return self.base.code()
+        is_run = self.is_local and self.trusts_code and hasattr(self.config, "auto_map")
+        return [digest_files(self.folder.rglob("*.py"))] if is_run else []
+
+    def generation_settings(self) -> dict[str, Any]:
+        """Its generation config, or else the special tokens of its config. An adapter has those of its base."""
+        if self.base is not None:
+            return self.base.generation_settings()
+        if file := self.file("generation_config.json"):
+            return json.loads(file.read_text(encoding="utf-8"))
+        return special_ids(self.config)
+
     def load(self, device: torch.device, auto_class: Any = None, widen: bool = True, **options: Any) -> PreTrainedModel:
         """The frozen model on `device`, in its checkpoint's dtype unless the options say otherwise."""
         kwargs = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False, **self._init_kwargs, **options}
@@ -180,6 +196,11 @@ class Checkpoint:
                 f"Cannot {action} the {self._role} {self.name!r}. Check the spelling: it must be a model on the Hub "
                 f"(log in for a private or gated one) or a folder written by `save_pretrained`. Cause: {error}"
             ) from error
+
+
+def special_ids(config: PreTrainedConfig) -> dict[str, Any]:
+    names = ("bos_token_id", "eos_token_id", "pad_token_id")
+    return {name: getattr(config.get_text_config(), name, None) for name in names}
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

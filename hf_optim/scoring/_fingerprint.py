@@ -1,6 +1,9 @@
 """Digests of everything that a score depends on."""
 
+import inspect
 import json
+import site
+import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ import torch
 import xxhash
 from datasets import Dataset
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hf_optim._shards import whole
 from hf_optim.scoring._architecture import base_model
@@ -20,6 +23,12 @@ _IDLE_FIELDS = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "distributed_config"),
     *("base_model_name_or_path", "inference_mode", "peft_version", "auto_mapping"),
 }
+_LIBRARIES = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    Path(__file__).parents[1],
+)
 
 
 def as_json(value: Any) -> str:
@@ -83,6 +92,32 @@ def digest_model(model: nn.Module) -> str:
         settings += [getattr(model, "active_adapter", None) if hasattr(model, "get_base_model") else None]
         settings += [digest_config(config) for config in adapters.values()]
     return digest([digest_config(base_model(model).config), settings, digest_tensors(sorted(weights.items()))])
+
+
+def digest_tokenizer(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Of how it turns text into ids and back. Its chat template is not a part of that."""
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        del rules["truncation"], rules["padding"]  # each call sets these
+    else:
+        rules = [type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())]
+    return digest([rules, sorted(tokenizer.special_tokens_map.items()), tokenizer.split_special_tokens])
+
+
+def digest_code(model: nn.Module) -> list[str]:
+    """A digest of each file outside the installed libraries that holds a `forward` of this model. Usually none."""
+    forwards = {inspect.unwrap(type(module).forward) for module in model.modules()}
+    digests = set()
+    for code in (forward.__code__ for forward in forwards if hasattr(forward, "__code__")):
+        file = Path(code.co_filename)
+        if not is_library_file(file):  # a notebook's code has no file
+            digests.add(digest_files([file]) if file.is_file() else digest([code.co_code, code.co_consts]))
+    return sorted(digests)
+
+
+def is_library_file(file: Path) -> bool:
+    """Whether it belongs to Python, to an installed package or to this one."""
+    return any(file.is_relative_to(folder) for folder in _LIBRARIES)
 
 
 def digest_arithmetic(device: torch.device) -> str:

@@ -18,9 +18,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 from hf_optim._patching import in_eval_mode
 from hf_optim._shards import is_sharded, reshard
 from hf_optim.scoring._architecture import base_model, require_causal_model
-from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
+from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16, special_ids
 from hf_optim.scoring._engine import Engine
-from hf_optim.scoring._fingerprint import digest, digest_arithmetic, digest_model
+from hf_optim.scoring._fingerprint import digest, digest_arithmetic, digest_code, digest_model, digest_tokenizer
 from hf_optim.scoring._passes import ScoringPass
 from hf_optim.scoring._reasoning_encoder import LosslessEncoder
 from hf_optim.scoring._sharding import load_on_first_rank, shard_blocks
@@ -101,7 +101,7 @@ class Source:
     def scoring_pass(
         self, cache_dir: Path, device: torch.device, batch_size: int | None, shard: bool = False
     ) -> ScoringPass:
-        key = digest([self.fingerprint, digest_arithmetic(device), has_fast_bfloat16(device)])
+        key = digest([self.fingerprint, digest_arithmetic(device), has_fast_bfloat16(device), *self.code])
         return ScoringPass(
             key, lambda: self.open(device, shard=shard), cache_dir, device, batch_size, self.will_be_sharded(shard)
         )
@@ -113,6 +113,31 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         return self._current_fingerprint()
+
+    @cached_property
+    def code(self) -> list[str]:
+        """Digests of the model's code, where that is the user's own."""
+        return self.checkpoint.code() if self.model is None else digest_code(self.model)
+
+    @cached_property
+    def generation_settings(self) -> dict[str, Any]:
+        if self.model is None:
+            return self.checkpoint.generation_settings()
+        config = getattr(base_model(self.model), "generation_config", None)
+        return special_ids(self.config) if config is None else config.to_diff_dict()
+
+    @cached_property
+    def text_key(self) -> str:
+        """A digest of all that decides, beside the `fingerprint`, what the model makes of a text."""
+        tokenizer = self.tokenizer
+        reading = [
+            digest_tokenizer(tokenizer),
+            tokenizer.model_max_length,
+            tokenizer.chat_template,
+            self.template_kwargs,
+        ]
+        generation = sorted(item for item in self.generation_settings.items() if item[0] != "transformers_version")
+        return digest([reading, generation, special_ids(self.config), self.code])
 
     def _current_fingerprint(self) -> str:
         return self.checkpoint.fingerprint() if self.model is None else digest_model(self.model)

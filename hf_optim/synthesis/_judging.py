@@ -1,5 +1,6 @@
 """A reward for each sample, from its reference answer, a reward model or a function."""
 
+import inspect
 import math
 import os
 from collections import Counter
@@ -55,7 +56,8 @@ def judge_responses(
         progress: Draw a bar.
 
     Returns:
-        The rows with `reward`, which is None where the judge cannot tell. If all rewards are 0 or 1, also `correct`.
+        The rows with `reward`, which is None where the judge cannot tell, or a model cannot read the whole sample. If
+        all rewards are 0 or 1, also `correct`.
     """
     return run_judge(as_judge(judge), samples, batch_size, cache_root(cache_dir), process_device(), progress)
 
@@ -127,39 +129,48 @@ def _by_answer(samples: Dataset, folder: Path, title: str | None) -> list[float 
 
 def _by_model(
     judge: RewardModel, samples: Dataset, batch_size: int, folder: Path, device: torch.device, title: str | None
-) -> list[float]:
-    journal, keys, unjudged, cut = Journal[float](folder / judge.source.fingerprint), list[str](), {}, 0
+) -> list[float | None]:
+    """A sample that the model cannot read to its end gets no reward: the part left out might decide it."""
+    source, keys = judge.source, dict[int, str]()
+    journal = Journal[float](folder / source.fingerprint, digest([judge.pad_id, source.code]))
+    unjudged, too_long = {}, []
     for index, row in enumerate(samples.select_columns(["prompt", "completion"])):
-        inputs, is_cut = judge.encode(**row)
-        keys.append(digest(inputs))
-        cut += is_cut
-        if keys[-1] not in journal.entries:
-            unjudged[index] = inputs
-    if cut:
-        logger.warning(
-            "%d of %d samples are longer than %s reads, so it judges their start.", cut, len(keys), judge.source.name
+        inputs = judge.encode(**row)
+        if len(inputs["input_ids"]) > judge.max_length:
+            too_long.append(index)
+            continue
+        keys[index] = digest(inputs)
+        if keys[index] not in journal.entries:
+            unjudged[len(keys) - 1] = inputs
+    if too_long:
+        message = (
+            f"{len(too_long)} of {len(samples)} samples are longer than the {judge.max_length} tokens that "
+            f"{source.name} reads (first: row {too_long[0]}), and get no reward. Use a judge with a longer context, "
+            "or lower `max_new_tokens`."
         )
+        if not keys:
+            raise ValueError(message)
+        logger.warning(message)
 
     def work(indices: list[int]) -> Progress[float]:
         return judge.rewards({index: unjudged[index] for index in indices}, batch_size, device)
 
-    return complete(journal, keys, work, title)
+    rewards = dict(zip(keys, complete(journal, list(keys.values()), work, title), strict=True))
+    return [rewards.get(index) for index in range(len(samples))]
 
 
 def _by_function(judge: RewardFunction, samples: Dataset, batch_size: int, title: str | None) -> list[float | None]:
     rank, world_size = rank_and_world_size()
+    columns = [name for name in samples.column_names if name not in ("prompt", "completion")]
+    try:
+        inspect.signature(judge).bind(prompts=[], completions=[], **dict.fromkeys(columns))
+    except TypeError as error:
+        raise ValueError(f"The judge must be like `def judge(prompts, completions, **columns)`: {error}.") from error
     rewards: dict[int, float | None] = {}
     for start in progress_bar(title, iterable=range(0, len(samples), batch_size)[rank::world_size]):
         batch = samples[start : start + batch_size]
         prompts, completions = batch.pop("prompt"), batch.pop("completion")
-        try:
-            values = judge(prompts=prompts, completions=completions, **batch)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # from within the function
-                raise
-            raise ValueError(
-                f"The judge must be like `def judge(prompts, completions, **columns)`: {error}."
-            ) from error
+        values = judge(prompts=prompts, completions=completions, **batch)
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, Sequence) or len(values) != len(prompts):
             raise ValueError(

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,14 @@ from hf_optim.synthesis._weights import (
     shards_of,
     stored_weights,
 )
+from hf_optim.utils.folders import LOCK_NAME, MODEL_FILES, OWNER_NAME, check_inputs, existing, locked, occupied, remove
 
 logger = get_logger(__name__)
 
 Name = str | os.PathLike[str]
 _CHUNK = 2**20
 _LISTED = 8
+_REPLACED = (*MODEL_FILES, "checkpoint-*", OWNER_NAME)
 # Settings that change what the same weights compute.
 _BEHAVIOUR = ("rope_parameters", "num_attention_heads", "hidden_act", "sliding_window")
 
@@ -91,26 +94,51 @@ def merge_models(
 
 
 def merge_checkpoints(
-    long: Name, short: Name, output_dir: Name, *, weight: float = 0.8, dtype: str | None = None, progress: bool = True
+    long: Name,
+    short: Name,
+    output_dir: Name,
+    *,
+    weight: float = 0.8,
+    dtype: str | None = None,
+    progress: bool = True,
+    overwrite_output_dir: bool = False,
 ) -> Path:
     """`merge_models` from disk to disk, in the memory of one shard and one tensor.
 
     Args:
         long: The Hub id or folder of a model.
         short: The same, or those of a LoRA adapter.
-        output_dir: A new or empty folder. It gets `long`'s shards, config and tokenizer, and appears once complete.
+        output_dir: A new or empty folder. It gets `long`'s shards, config and tokenizer once all are complete.
         weight: The share of `long`, from 0 to 1.
         dtype: As in `merge_models`.
         progress: Draw a bar.
+        overwrite_output_dir: Replace the model and the checkpoints that `output_dir` holds. Other files stay.
 
     Returns:
         `output_dir`, as a path.
     """
     _check_options(weight, dtype)
-    folder = Path(output_dir)
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise ValueError(f"{folder} is not empty. Choose another `output_dir`, or empty it.")
-    write_merge(_checkpoint(long, "long"), _checkpoint(short, "short"), folder, weight, progress, dtype)
+    folder, first, second = Path(output_dir), _checkpoint(long, "long"), _checkpoint(short, "short")
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file. Choose another `output_dir`.")
+
+    def examine() -> None:
+        check_inputs(folder, [first.name, second.name, second.base and second.base.name], _REPLACED)
+        found = [path for path in existing(folder, ["*"]) if path.name != LOCK_NAME]
+        if found and not overwrite_output_dir:
+            raise occupied(folder, "files, and so is not empty", found)
+
+    examine()
+    folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="_", dir=folder.resolve().parent) as scratch:
+        merged = Path(scratch, "merged")
+        write_merge(first, second, merged, weight, progress, dtype)
+        with locked(folder, examine):
+            for path in existing(folder, _REPLACED):
+                remove(path)
+            # The config comes last: without it, nothing loads a folder that is still being filled.
+            for path in sorted(merged.iterdir(), key=lambda path: path.name == "config.json"):
+                shutil.move(path, folder / path.name)
     return folder
 
 

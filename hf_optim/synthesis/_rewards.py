@@ -35,10 +35,11 @@ class RewardModel:
                 f"The judge {source.name!r} has {source.config.num_labels} outputs, not one reward. Pass a function "
                 "that combines them."
             )
-        self._limit = min(context_length(source.config) or 2**30, source.tokenizer.model_max_length)
+        self.max_length = min(context_length(source.config) or 2**30, source.tokenizer.model_max_length)
+        # A decoder finds its last token by the config's padding id, and without one takes no batches.
+        self.pad_id = getattr(source.config.get_text_config(), "pad_token_id", None)
 
-    def encode(self, prompt: Text, completion: Text) -> tuple[dict[str, list[int]], bool]:
-        """The model's inputs, and whether they had to be cut."""
+    def encode(self, prompt: Text, completion: Text) -> dict[str, list[int]]:
         tokenizer = self.source.tokenizer
         options: dict[str, Any] = {"verbose": False}
         if tokenizer.chat_template is not None:
@@ -50,26 +51,22 @@ class RewardModel:
         else:
             question = prompt if isinstance(prompt, str) else "".join(f"{text_of([turn])}\n\n" for turn in prompt)
             texts = [question, text_of(completion)] if tokenizer.sep_token else [question + text_of(completion)]
-        inputs = tokenizer(*texts, **options)
-        is_cut = len(inputs["input_ids"]) > self._limit
-        return dict(tokenizer(*texts, truncation=True, max_length=self._limit, **options) if is_cut else inputs), is_cut
+        return dict(tokenizer(*texts, **options))
 
     def rewards(
         self, inputs: dict[int, dict[str, list[int]]], batch_size: int, device: torch.device
     ) -> Progress[float]:
         lengths = {index: len(row["input_ids"]) for index, row in inputs.items()}
-        # A decoder finds its last token by the config's padding id, and without one takes no batches.
-        pad_id = getattr(self.source.config.get_text_config(), "pad_token_id", None)
-        budget = 0 if pad_id is None else min(batch_size * max(lengths.values()), _MOST_TOKENS)
+        budget = 0 if self.pad_id is None else min(batch_size * max(lengths.values()), _MOST_TOKENS)
         with self.source.loaded(device) as model:
             for batch in _batches(lengths, budget):
-                yield dict(zip(batch, self._run(model, [inputs[index] for index in batch], pad_id), strict=True))
+                yield dict(zip(batch, self._run(model, [inputs[index] for index in batch]), strict=True))
 
     @torch.no_grad()
     @without_cudnn_attention()
-    def _run(self, model: nn.Module, rows: list[dict[str, list[int]]], pad_id: int | None) -> list[float]:
+    def _run(self, model: nn.Module, rows: list[dict[str, list[int]]]) -> list[float]:
         width, device = len(rows[0]["input_ids"]), base_model(model).device
-        fill = {name: pad_id if name == "input_ids" else 0 for name in rows[0]}
+        fill = {name: self.pad_id if name == "input_ids" else 0 for name in rows[0]}
         batch = {n: torch.tensor([row[n] + [fill[n]] * (width - len(row[n])) for row in rows]).to(device) for n in fill}
         logits = model(**batch, **_cache_off(model)).logits.float()
         rewards = (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()

@@ -1,11 +1,11 @@
 """K responses to each prompt, from a Transformers model or a server."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -14,14 +14,15 @@ from hf_optim._cache import cache_root
 from hf_optim._journal import Journal
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT
-from hf_optim.scoring._architecture import base_model, context_length
+from hf_optim.scoring._architecture import context_length
 from hf_optim.scoring._encoding import Example, Text, template_kwargs_of
-from hf_optim.scoring._fingerprint import digest
+from hf_optim.scoring._fingerprint import digest, digest_tokenizer
+from hf_optim.scoring._ranks import gather_over_ranks, is_first_on_host
 from hf_optim.scoring._reasoning import opening_in
 from hf_optim.scoring._sources import Source, SourceLike
 from hf_optim.synthesis._columns import PROMPT_COLUMNS, as_dataset, check_text, shaped_like, stored
 from hf_optim.synthesis._decoding import Draft, generate
-from hf_optim.synthesis._server import Response, Server, ask_server
+from hf_optim.synthesis._server import Response, Server, ask_server, served_weights
 from hf_optim.synthesis._tokens import Sampling
 from hf_optim.synthesis._work import Progress, complete, process_device
 
@@ -29,6 +30,8 @@ logger = get_logger(__name__)
 
 FORMAT_VERSION = 1
 BATCH_SIZE = 32
+# In the journal of a server, the key of what it says about its weights.
+_WEIGHTS = "weights"
 
 
 def sample_responses(
@@ -46,6 +49,8 @@ def sample_responses(
     progress: bool = True,
 ) -> Dataset:
     """Draw responses, and cache each as it ends, so that a second call draws only those that are missing.
+
+    A server's responses are cached only until the call ends without an error, since its model may be another next time.
 
     Each response has random numbers of its own, which follow from the seed and its prompt. Under a launcher every
     rank must call this; they share the work, and each gets the whole result.
@@ -96,7 +101,10 @@ class Sampler:
     def fingerprint(self) -> str:
         """Of the model and the settings."""
         model = self._model
-        identity = [model.model, model.extra_body] if isinstance(model, Server) else [model.fingerprint, self._stops]
+        if isinstance(model, Server):
+            identity = [model.base_url, model.model, model.extra_body]
+        else:
+            identity = [model.fingerprint, self._stops]
         return digest([identity, asdict(self._sampling)])
 
     def draw(
@@ -106,7 +114,9 @@ class Sampler:
         cache_dir: str | os.PathLike[str] | None = None,
         device: torch.device | None = None,
         progress: bool = True,
+        keep_served: bool = False,
     ) -> Dataset:
+        """With `keep_served` a server's responses stay in `cache_dir`, for a caller that deletes it when it is done."""
         COUNT.check("num_responses", count)
         COUNT.check("batch_size", batch_size)
         device = device or process_device()
@@ -114,7 +124,7 @@ class Sampler:
         work = partial(
             self._ask if isinstance(self._model, Server) else partial(self._generate, device), keys, batch_size
         )
-        journal = Journal[Response](cache_root(cache_dir) / "samples" / f"v{FORMAT_VERSION}" / self.fingerprint)
+        journal = self._journal(cache_root(cache_dir) / "samples" / f"v{FORMAT_VERSION}" / self.fingerprint)
         responses = complete(journal, keys, work, f"Sampling {self.name}" if progress else None, count)
         rows = [
             {
@@ -129,7 +139,24 @@ class Sampler:
                 "%d of %d responses of %s were cut off at `max_new_tokens=%d`, or at the end of its context.",
                 *(truncated, len(rows), self.name, self._sampling.max_new_tokens),
             )
-        return stored(rows, self._rows.select([index // count for index in range(len(rows))]))
+        samples = stored(rows, self._rows.select([index // count for index in range(len(rows))]))
+        if isinstance(self._model, Server) and not keep_served:
+            gather_over_ranks(None)  # no rank is still writing them
+            if is_first_on_host():
+                journal.drop(keys)
+            gather_over_ranks(None)
+        return samples
+
+    def _journal(self, folder: Path) -> Journal[Response]:
+        model = self._model
+        if isinstance(model, Source):  # a key holds the prompt's ids, but the value is text that the tokenizer wrote
+            return Journal(folder, digest([digest_tokenizer(model.tokenizer), model.code]))
+        journal, weights = Journal[Response](folder), served_weights(model)
+        if weights:
+            if journal.entries.get(_WEIGHTS, [weights]) != [weights]:
+                journal.drop(list(journal.entries))
+            journal.add({_WEIGHTS: [weights]})
+        return journal
 
     def _checked_ids(self, source: Source, example: Example, index: int) -> list[int]:
         try:
@@ -186,12 +213,7 @@ class Sampler:
 
 
 def _own_stops(source: Source) -> list[int]:
-    if source.model is not None:
-        own = base_model(source.model).generation_config.eos_token_id
-    elif file := (source.checkpoint.base or source.checkpoint).file("generation_config.json"):
-        own = json.loads(file.read_text(encoding="utf-8")).get("eos_token_id")
-    else:
-        own = getattr(source.config.get_text_config(), "eos_token_id", None)
+    own = source.generation_settings.get("eos_token_id")
     return [own] if isinstance(own, int) else list(own or ())
 
 

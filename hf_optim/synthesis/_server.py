@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from hf_optim._logging import get_logger
 from hf_optim._options import POSITIVE, WHOLE
 from hf_optim.scoring._encoding import Example
+from hf_optim.scoring._fingerprint import digest
 from hf_optim.synthesis._tokens import Sampling
 from hf_optim.synthesis._work import Progress
 from hf_optim.synthesis.replies import PassingFault, Refusal, Reply, read_reply
@@ -55,7 +56,7 @@ class Server:
 
     Args:
         base_url: Such as `http://localhost:8000/v1`.
-        model: The name under which it is served. Samples are cached under this name, whatever the address.
+        model: The name under which it is served.
         api_key_env: The environment variable that holds the key. Without it, no key is sent.
         timeout: Seconds of silence after which a request is given up. Replies are streamed, so they may take longer.
         retries: How often a request is repeated after a time-out, a busy server or a reply that was cut off.
@@ -105,6 +106,13 @@ def ask_server(
         pool.shutdown(wait=False)
     if failure:
         raise failure
+
+
+def served_weights(server: Server) -> str | None:
+    """A digest of what the server says it has loaded: vLLM's `root`, llama.cpp's `meta`. None if it does not say."""
+    card = _Client(replace(server, timeout=min(server.timeout, 10.0))).cards().get(server.model, {})
+    stated = [card.get(name) for name in ("root", "parent", "meta")]
+    return digest(stated) if any(stated) else None
 
 
 def _body(server: Server, example: Example, sampling: Sampling, seed: int) -> dict[str, Any]:
@@ -223,15 +231,19 @@ class _Client:
 
     def _context(self) -> int | None:
         """As vLLM lists it. An adapter has that of its parent."""
+        cards = self.cards()
+        card = cards.get(self._server.model, {})
+        return card.get("max_model_len") or cards.get(card.get("parent"), {}).get("max_model_len")
+
+    def cards(self) -> dict[Any, dict[str, Any]]:
+        """The server's list of its models, by name. Empty if it has none, or cannot be reached."""
         import requests
 
         try:
             with self._send("GET", "/models") as response:
-                cards = {card["id"]: card for card in response.json()["data"]}
-            card = cards[self._server.model]
-            return int(card.get("max_model_len") or cards[card["parent"]]["max_model_len"])
+                return {card["id"]: card for card in response.json()["data"]}
         except (requests.RequestException, ValueError, LookupError, TypeError):
-            return None
+            return {}
 
     def _post(self, path: str, body: dict[str, Any]) -> Reply:
         import requests

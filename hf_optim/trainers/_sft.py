@@ -11,6 +11,7 @@ from hf_optim._fields import option
 from hf_optim.trainers._arguments import OptimizerArguments
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._recording import Recording
+from hf_optim.trainers._upstream import RebuildsDamagedCaches
 from hf_optim.trainers.fit.plan import check_supervised_run
 
 
@@ -36,7 +37,7 @@ class PretrainingConfig(NamedOptimizerSFTConfig):
             raise ValueError(f"`max_length` is the model's context, and must be at least 2; got {self.max_length}.")
 
 
-class RecordedSFTTrainer(Recording, StopsAtNonFiniteLoss, SFTTrainer):
+class RecordedSFTTrainer(Recording, StopsAtNonFiniteLoss, RebuildsDamagedCaches, SFTTrainer):
     _method = "sft"
 
     def __init__(self, model: str | nn.Module, args: NamedOptimizerSFTConfig, **kwargs: Any) -> None:

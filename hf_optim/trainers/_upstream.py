@@ -10,6 +10,7 @@ from transformers import Trainer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hf_optim._patching import replaced
+from hf_optim.data._store import without_damaged_caches
 from hf_optim.scoring._architecture import base_model
 
 
@@ -44,6 +45,13 @@ class BareDPOTrainer(DPOTrainer):
 
     def _get_eval_sampler(self, eval_dataset: Any) -> None:
         """In order, also under `group_by_length`, so that predictions line up with their rows."""
+
+
+class RebuildsDamagedCaches:
+    """A mixin that goes before one of TRL's trainers, which tokenise with `Dataset.map`."""
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return super()._prepare_dataset(without_damaged_caches(dataset), *args, **kwargs)  # type: ignore[misc]
 
 
 def prepared_inputs(trainer: Trainer, inputs: Any) -> Any:

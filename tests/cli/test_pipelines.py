@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -16,6 +17,8 @@ from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
 from hf_optim.trainers.fit.machine import Machine
 from tests import tiny
 from tests.cli import hub
+from tests.synthesis.servers import serving
+from tests.synthesis.test_judging import reward_model
 
 JUDGES = """
 def is_even(completions, **columns):
@@ -61,11 +64,8 @@ def recipe(hf_optim, saved, tmp_path):
         settings |= tiny.settings(
             tmp_path, **{"sft_kwargs": {"learning_rate": 0.01, "num_train_epochs": 1}, **own[name], **changes}
         )
-        settings["judge"] = (
-            settings["judge"]
-            if settings["judge"] in ("math", "last_number")
-            else f"{tmp_path}/judges.py:{settings['judge']}"
-        )
+        if settings["judge"] not in ("math", "last_number") and "/" not in settings["judge"]:
+            settings["judge"] = f"{tmp_path}/judges.py:{settings['judge']}"
         (tmp_path / "run.yaml").write_text(yaml.safe_dump({k: v for k, v in settings.items() if v is not None}))
         printed = hf_optim(name, "--config", tmp_path / "run.yaml", *flags)
         return re.findall(r"^Stage (\w+)$", printed, re.MULTILINE), printed
@@ -93,7 +93,11 @@ def test_hybrid_cot_runs_its_stages_alone_and_repeats_only_what_changed(recipe, 
     card = (tmp_path / "out" / "README.md").read_text()
     assert "pivot, taught to reason" in card and "![By difficulty](difficulty.png)" in card
     assert recipe("hybrid_cot", logging_steps=2)[0] == []
-    assert recipe("hybrid_cot", "--stages", "merge", "train", merge_weight=0.5)[0] == ["merge", "train"]
+    assert "| Judge | The function judges.py:is_even |" in card and "fine-tuned on short.jsonl" in card
+    with pytest.raises(SystemExit, match=r"`merge` differs.*overwrite_output_dir"):
+        recipe("hybrid_cot", merge_weight=0.5)
+    flags = "--stages", "merge", "train", "--overwrite_output_dir"
+    assert recipe("hybrid_cot", *flags, merge_weight=0.5)[0] == ["merge", "train"]
     shutil.rmtree(tmp_path / "out" / "_stages" / "sample")
     (tmp_path / "out" / "_stages" / "judge.json").write_text("{")
     assert recipe("hybrid_cot", merge_weight=0.5)[0] == ["sample", "judge", "evaluate"]
@@ -136,14 +140,171 @@ def test_infifpo_from_prompts_to_the_hub(recipe, tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", stand_in.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        for expected in (["push"], []):
-            assert (
-                recipe("infifpo_pipeline", loss_type=["wrpo"], push_to_hub=True, hub_token="hf_secret")[0] == expected
-            )
+        for expected, edit in ((["push"], ""), ([], ""), (["push"], "My note.")):
+            with (tmp_path / "out" / "README.md").open("a") as card:
+                card.write(edit)
+            options = {"loss_type": ["wrpo"], "push_to_hub": True, "hub_token": "hf_secret"}
+            assert recipe("infifpo_pipeline", **options)[0] == expected
     uploads = dict(stand_in.uploads)
     assert "model.safetensors" in uploads and not any("/" in name for name in uploads)
     assert "mean_reward" in [entry.metric_type for entry in ModelCard(uploads["README.md"].decode()).data.eval_results]
     assert not any(b"hf_secret" in file.read_bytes() for file in tmp_path.glob("out/**/*") if file.is_file())
+
+
+FIRST = "--stages", "sample", "judge"
+SMALL = {"source_num_responses": 1, "pivot_num_responses": 1, "max_new_tokens": 3}
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("chat_template.jinja", "", "the cat "),
+        ("generation_config.json", "{", '{"eos_token_id": [' + ",".join(map(str, range(150))) + "],"),
+        (
+            "tokenizer.json",
+            '"normalizer": null',
+            '"normalizer": {"type": "Replace", "pattern": {"String": "e"}, "content": "a"}',
+        ),
+    ],
+    ids=["template", "generation", "tokenizer"],
+)
+def test_an_edit_of_a_models_files_makes_it_sample_again(recipe, saved, tmp_path, name, old, new):
+    source = shutil.copytree(saved["pivot"], tmp_path / "source")
+    options = {**SMALL, "source_models": [str(source)]}
+    recipe("infifpo_pipeline", "--stages", "sample", **options)
+    before = rows_of(tmp_path, "sample")
+    edit(source / name, old, new)
+    assert recipe("infifpo_pipeline", "--stages", "sample", **options)[0] == ["sample"]
+    assert rows_of(tmp_path, "sample") != before
+
+
+INDIRECT_JUDGE = """
+from pathlib import Path
+from early_part import EARLY
+
+def judge(completions, **columns):
+    from late_part import LATE
+    with open(__file__ + ".log", "a") as log:
+        log.write(".")
+    return [EARLY + LATE + int(Path(__file__).with_name("bonus.txt").read_text())] * len(completions)
+"""
+
+
+def test_an_edit_of_what_the_judge_imports_or_reads_makes_it_judge_again(recipe, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    files = {"early_part.py": "EARLY = 1", "late_part.py": "LATE = 1", "bonus.txt": "1"}
+    for name, text in {**files, "indirect.py": INDIRECT_JUDGE}.items():
+        (tmp_path / name).write_text(text)
+
+    def run():
+        options = {**SMALL, "source_models": [saved["qwen"]], "judge": f"{tmp_path}/indirect.py:judge"}
+        stages = recipe("infifpo_pipeline", *FIRST, **options)[0]
+        for module in ("early_part", "late_part"):  # as in a new process
+            sys.modules.pop(module, None)
+        return stages, rows_of(tmp_path, "judge")[0]["reward"]
+
+    assert [run(), run()] == [(["sample", "judge"], 3), ([], 3)]
+    for name, reward in zip(files, (13, 23, 33), strict=True):
+        edit(tmp_path / name, "1", "11")
+        assert run() == (["judge"], reward)
+
+
+def test_a_stage_resumes_its_own_servers_samples_and_takes_no_other_servers(recipe, saved, tmp_path):
+    def run(server):
+        options = {"servers": {"qwen": {"base_url": server.url, "model": "m"}}, "source_models": [saved["qwen"]]}
+        stages = recipe("infifpo_pipeline", "--stages", "sample", **SMALL, **options, sampling_batch_size=1)[0]
+        return stages, rows_of(tmp_path, "sample")[0]["num_tokens"]
+
+    with serving() as first, serving() as second:
+        first.faults += [*[None] * 8, 404]  # within the second split
+        with pytest.raises(SystemExit, match="404"):
+            run(first)
+        assert run(first) == (["sample"], 3) and len(first.seen) == 12 + 1
+        second.length = 2
+        assert run(second) == (["sample"], 2)
+        second.length, second.root = 1, "org/other"
+        assert run(second) == (["sample"], 1)
+        second.api = "gateway"  # it no longer says what it serves, like one that is off
+        assert run(second) == ([], 1)
+
+
+def test_a_finished_model_gives_way_only_when_asked(recipe, saved, tmp_path):
+    pivot, out = shutil.copytree(saved["pivot"], tmp_path / "pivot"), tmp_path / "out"
+    (tmp_path / "sign.txt").write_text("+1")
+    judge = "def judge(completions, **columns):\n    sign = int(open(%r).read())\n"
+    judge += "    return [sign * len(completion[0]['content']) for completion in completions]\n"
+    (tmp_path / "signed.py").write_text(judge % str(tmp_path / "sign.txt"))
+    options = {"model_name_or_path": str(pivot), "source_models": [saved["qwen"]], "warm_up_share": 0}
+    options |= {"dataset_name": str(tmp_path / "problems" / "train.jsonl"), "sft_kwargs": None}
+    options |= {"judge": f"{tmp_path}/signed.py:judge", "save_strategy": "epoch"}
+
+    def run(*flags):
+        return recipe("infifpo_pipeline", *flags, **options)[0]
+
+    def files(pattern="[!_]*"):
+        return {file: file.read_bytes() for file in out.glob(pattern) if file.is_file()}
+
+    run()
+    edit(out / "README.md", "## Use", "My note.\n\n## Use")
+    model, samples = files(), files("_stages/*/*.jsonl")
+    with pytest.raises(SystemExit, match=r"README\.md.*overwrite_output_dir"):
+        run("--dataset_name", tmp_path / "problems" / "test.jsonl")
+    assert files("_stages/*/*.jsonl") == samples
+    edit(tmp_path / "sign.txt", "+", "")
+    assert run() == ["judge"]  # which gives the same rewards
+    edit(tmp_path / "sign.txt", "1", "-1")
+    with pytest.raises(SystemExit, match="overwrite_output_dir"):
+        run()
+    assert files() == model
+    assert run("--overwrite_output_dir") == ["train"]
+    assert files()[out / "model.safetensors"] != model[out / "model.safetensors"]
+    edit(pivot / "generation_config.json", "{", '{"repetition_penalty": 1.25,')
+    with pytest.raises(SystemExit, match=r"generation config.*overwrite_output_dir"):
+        run()
+    assert "train" in run("--overwrite_output_dir") and "1.25" in (out / "generation_config.json").read_text()
+    shutil.copy(pivot / "model.safetensors", out)  # other weights of the same size
+    with pytest.raises(SystemExit, match="overwrite_output_dir"):
+        run()
+
+
+@pytest.mark.parametrize("name", ["infifpo_pipeline", "hybrid_cot"])
+def test_a_pipeline_refuses_a_folder_that_is_not_its_own_before_any_stage(recipe, saved, tmp_path, name):
+    out = shutil.copytree(saved["pivot"], tmp_path / "out")
+    with pytest.raises(SystemExit, match=r"config\.json.*overwrite_output_dir"):
+        recipe(name, "--stages", "sample" if name == "infifpo_pipeline" else "short")
+    with pytest.raises(SystemExit, match="which this run reads"):
+        recipe(name, model_name_or_path=str(out), overwrite_output_dir=True)
+    assert not (out / "_stages").exists()
+
+
+def test_a_second_process_cannot_write_a_pipelines_folder(recipe, tmp_path):
+    (tmp_path / "out").mkdir()
+    hold = "import sys, filelock\nwith filelock.FileLock(sys.argv[1]): print(flush=True); input()"
+    command = [sys.executable, "-c", hold, tmp_path / "out" / "_owner.lock"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(SystemExit, match="Another process"):
+            recipe("infifpo_pipeline", "--stages", "sample", **SMALL)
+        other.communicate(b"\n")
+
+
+def test_the_card_names_who_wrote_and_who_judged_the_training_text(recipe, saved, tmp_path):
+    reward_model("llama", num_labels=1).save_pretrained(tmp_path / "critic")
+    tiny.tokenizer().save_pretrained(tmp_path / "critic")
+    (tmp_path / "critic" / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
+    options = {"dataset_name": str(tmp_path / "problems" / "train.jsonl"), "warm_up_share": 0, "sft_kwargs": None}
+    with serving() as server:
+        servers = {"qwen": {"base_url": server.url, "model": "/srv/models/big-writer"}}
+        recipe("infifpo_pipeline", **SMALL, **options, servers=servers, judge=str(tmp_path / "critic"))
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert re.findall(r"Wrote training text \(\w+\) \| ([\w-]+)", card) == ["big-writer", "gpt2", "pivot"]
+    assert "| Judge | critic | cc-by-nc-4.0 |" in card and "scores only" not in card
+    assert not any(private in card for private in ("/srv", "127.0.0.1", str(tmp_path)))
 
 
 def test_the_last_number_is_a_judge_that_needs_no_extra(recipe, monkeypatch):

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import hf_optim
 from hf_optim._cache import cache_root
-from hf_optim.synthesis import Server, judge_responses, sample_responses
+from hf_optim.synthesis import judge_responses, sample_responses
 from hf_optim.trainers._preference.reference import InitialPolicy
 from hf_optim.utils.folders import claim
 from tests.formats import FIXTURES
@@ -61,9 +61,7 @@ def scores(command):
 
 
 def samples():
-    conversation = [{"role": "user", "content": "the cat"}]
-    local = sample_responses("model", ["the cat", "a dog"], num_responses=2, max_new_tokens=3, top_p=0.9, seed=1)
-    return local, sample_responses(Server("http://127.0.0.1/v1", "served"), [conversation], max_new_tokens=3)
+    return sample_responses("model", ["the cat", "a dog"], num_responses=2, max_new_tokens=3, top_p=0.9, seed=1)
 
 
 def reward_model():

@@ -70,11 +70,11 @@ def test_scores(only_from, hf_optim):
 
 
 def test_samples(only_from):
+    """The fixture also holds a server's sample. It does not say which server's, so nothing reuses it."""
     with only_from("samples_v1"):
-        local, served = runs.samples()
+        local = runs.samples()
     found = [[row["completion"], row["num_tokens"], row["is_truncated"]] for row in local]
     assert sorted([*found, ["a dog", 2, False]]) == sorted(entries("samples_v1"))
-    assert list(served["completion"]) == [tiny.chat("assistant", "a dog")]
 
 
 def test_rewards(only_from):

@@ -1,15 +1,19 @@
+import runpy
 from contextlib import nullcontext
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from hf_optim import SourceModel
+from hf_optim._journal import Journal
 from hf_optim.scoring import _passes
 from hf_optim.scoring._cache import score_cache, sequence_keys
 from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._engine import Engine
 from hf_optim.scoring._fingerprint import digest_model
 from hf_optim.scoring._passes import ScoringPass
+from hf_optim.scoring._sources import Source
 from tests import tiny
 
 ROWS = [Encoded([1, 2 + row], [[3] * (row + 1), [4, row]]) for row in range(8)]
@@ -105,3 +109,22 @@ def test_the_fingerprint_follows_what_scores_depend_on():
     others = [digest_model(edited), digest_model(tiny.model(rms_norm_eps=0.1)), digest_model(tiny.model().bfloat16())]
     others += [adapted(init_lora_weights=False), adapted(init_lora_weights=False, lora_alpha=1)]
     assert len({plain, *others}) == 6
+
+
+def test_a_models_own_code_is_part_of_its_scores_key(tmp_path, cache_dir):
+    def scores(factor):
+        file = tmp_path / "activation.py"
+        file.write_text(f"import torch\nclass Own(torch.nn.Module):\n    def forward(self, x): return {factor} * x\n")
+        model = tiny.model().eval()
+        model.model.layers[0].mlp.act_fn = runpy.run_path(str(file))["Own"]()
+        source = Source.of(SourceModel(model, processing_class=tiny.tokenizer()))
+        return source.scoring_pass(cache_dir, torch.device("cpu"), None)([Encoded([1, 2], [[3, 4]])], 1, "own")[0]
+
+    assert scores(1) != scores(50)
+
+
+def test_entries_without_a_variant_serve_only_while_there_is_one_variant(tmp_path):
+    Journal(tmp_path).add({"old": 1.0})
+    Journal(tmp_path, "first").add({"new": 2.0})
+    assert Journal(tmp_path, "first").entries == {"old": 1.0, "new": 2.0}
+    assert Journal(tmp_path, "second").entries == {} and Journal(tmp_path, "first").entries == {"new": 2.0}

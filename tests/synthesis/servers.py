@@ -65,7 +65,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path != "/v1/models" or not self.server.api.startswith("vllm"):
             return self.whole(404, {"detail": "Not Found"})
-        cards = [{"id": "m", "max_model_len": CONTEXT}, {"id": "adapter", "max_model_len": None, "parent": "m"}]
+        cards = [
+            {"id": "m", "max_model_len": CONTEXT, "root": self.server.root},
+            {"id": "adapter", "max_model_len": None, "parent": "m"},
+        ]
         return self.whole(200, {"data": cards})
 
     def do_POST(self):
@@ -139,7 +142,7 @@ class Handler(BaseHTTPRequestHandler):
 def serving():
     """The model ends after `length` tokens, and takes `pause` seconds for each."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.api, server.length, server.pause = "vllm 0.36", 3, 0.0
+        server.api, server.length, server.pause, server.root = "vllm 0.36", 3, 0.0, "org/model"
         server.seen, server.applied, server.faults = [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -7,8 +7,11 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hf_optim import SourceModel
+from hf_optim.reporting._suites import Answers, Workplace
+from hf_optim.scoring._sources import Source
 from hf_optim.synthesis import _rewards, _work, judge_responses
 from hf_optim.synthesis._answers import NO_ANSWER, NO_REFERENCE, RIGHT, WRONG, verdict
+from hf_optim.synthesis._tokens import Sampling
 from tests import tiny
 
 
@@ -106,17 +109,36 @@ def test_a_reward_model_fills_a_token_budget_and_keeps_no_cache(monkeypatch, mos
     assert batches == rows_in_batches and model.config.use_cache and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_an_encoder_reads_a_pair_is_cached_and_counts_what_it_cuts(warned):
+def test_an_encoder_reads_a_pair_is_cached_and_judges_no_part_of_a_long_sample(warned):
     model, tokenizer = reward_model("bert", num_labels=1, max_position_embeddings=16), tiny.tokenizer(template=None)
     tokenizer.sep_token = "</s>"
-    rows, calls = Dataset.from_dict({"prompt": ["a cat"] * 2, "completion": ["a dog", "a dog " * 20]}), []
+    rows, calls = Dataset.from_dict({"prompt": ["a cat"] * 2, "completion": ["a dog " * 20, "a dog"]}), []
     expected = model(**tokenizer("a cat", "a dog", return_tensors="pt")).logits.item()
     model.register_forward_hook(lambda *args: calls.append(1))
     for _ in range(2):
-        assert judge_responses(rows, SourceModel(model, processing_class=tokenizer))["reward"][0] == pytest.approx(
-            expected, abs=1e-5
-        )
+        rewards = judge_responses(rows, SourceModel(model, processing_class=tokenizer))["reward"]
+        assert list(rewards) == [None, pytest.approx(expected, abs=1e-5)]
     assert len(calls) == 1 and warned("1 of 2 samples are longer")
+    with pytest.raises(ValueError, match="max_new_tokens"):
+        judge_responses(rows.select([0]), SourceModel(model, processing_class=tokenizer))
+
+
+def test_a_reward_is_computed_again_when_the_padding_id_moves_the_last_token():
+    model, tokenizer = reward_model("llama", num_labels=1), tiny.tokenizer(template=None)
+    inputs, judge = tokenizer("a cat sees", return_tensors="pt"), SourceModel(model, processing_class=tokenizer)
+    for model.config.pad_token_id in (309, inputs["input_ids"][0, -1].item()):
+        (row,) = judge_responses([{"prompt": "a cat", "completion": " sees"}], judge)
+        assert row["reward"] == pytest.approx(model(**inputs).logits.item(), abs=1e-5)
+
+
+def test_an_evaluation_leaves_out_what_the_judge_cannot_rate(saved, cache_dir):
+    def judge(prompts, **columns):
+        return [None if prompt == "a dog" else -5.0 for prompt in prompts]
+
+    rows, model = Dataset.from_dict({"prompt": ["a cat", "a dog", "a bird"]}), Source.of(saved["pivot"])
+    suite = Answers("rows", rows, Sampling(max_new_tokens=1), 2, judge)
+    reward, _ = suite.compare(model, model, Workplace(cache_dir, torch.device("cpu")))
+    assert (reward.before.value, reward.after.value, reward.rows) == (-5, -5, 2)
 
 
 @pytest.mark.parametrize("progress", [True, False])

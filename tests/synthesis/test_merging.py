@@ -148,3 +148,17 @@ def test_a_merge_that_bf16_would_round_away_is_in_float32_unless_a_dtype_is_name
         assert merged.config.dtype == dtype
         assert_blend(merged, copy.deepcopy(long).to(dtype).state_dict(), short.state_dict())
     assert len(warned("keeps only 0%")) == (0 if named else 2)
+
+
+def test_a_merge_replaces_another_model_only_when_asked_and_never_its_inputs(saved, tmp_path):
+    folder = tmp_path / "merged"
+    get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"])).save_pretrained(folder)
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match=r"adapter_config\.json.*overwrite_output_dir"):
+        merge_checkpoints(saved["pivot"], saved["pivot"], folder)
+    merge_checkpoints(saved["pivot"], saved["pivot"], folder, overwrite_output_dir=True)
+    assert (folder / "notes.txt").exists() and not list(folder.glob("adapter*"))
+    with pytest.raises(ValueError, match="which this run reads"):
+        merge_checkpoints(folder, saved["pivot"], folder, overwrite_output_dir=True)
+    expected = AutoModelForCausalLM.from_pretrained(saved["pivot"]).state_dict()
+    assert_blend(AutoModelForCausalLM.from_pretrained(folder), expected, expected)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
+from tokenizers import decoders
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hf_optim import SourceModel
@@ -160,3 +161,12 @@ def test_logits_that_are_not_finite_are_refused():
     model.model.lm_head.weight.data[3] = torch.nan
     with pytest.raises(FloatingPointError, match="not finite"):
         draw(model)
+
+
+def test_an_edited_tokenizer_writes_the_samples_anew(tmp_path):
+    model, tokenizer = talker().model, tiny.tokenizer()
+    before = draw(SourceModel(model, processing_class=tokenizer), PROMPTS[:1])["completion"][:]
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Replace(" ", "_")])
+    edited = SourceModel(model, processing_class=tokenizer)
+    fresh = draw(edited, PROMPTS[:1], cache_dir=tmp_path / "empty")["completion"][:]
+    assert draw(edited, PROMPTS[:1])["completion"][:] == fresh != before

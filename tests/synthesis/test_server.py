@@ -42,6 +42,35 @@ def test_a_lasting_fault_names_its_row_and_loses_no_sample(server, fault, error)
     assert [body["prompt"] for _, _, body in server.seen] == ["c"]
 
 
+def lengths_from(server, prompts):
+    rows = sample_responses(Server(server.url, "m"), prompts, batch_size=1, max_new_tokens=9)
+    return list(rows["num_tokens"])
+
+
+def test_a_server_that_cannot_be_told_from_an_earlier_one_is_asked_again(server):
+    server.api = "gateway"
+    assert lengths_from(server, ["a"]) == [3]
+    server.length = 5
+    assert lengths_from(server, ["a"]) == [5]
+
+
+def test_only_the_same_server_goes_on_from_a_failed_call(server):
+    def fail_after_one():
+        server.faults += [None, 400]
+        with pytest.raises(ValueError, match="row 1"):
+            lengths_from(server, ["a", "b"])
+
+    fail_after_one()
+    with serving() as second:
+        second.length = 5
+        assert lengths_from(second, ["a", "b"]) == [5, 5]
+    server.length = 4
+    assert lengths_from(server, ["c"]) == [4] and lengths_from(server, ["a", "b"]) == [3, 4]
+    fail_after_one()
+    server.root, server.length = "org/other", 6
+    assert lengths_from(server, ["a", "b"]) == [6, 6]
+
+
 def test_a_conversation_keeps_its_reasoning_and_its_key_reaches_no_file(server, monkeypatch, cache_dir):
     monkeypatch.setenv("MY_KEY", "secret-123")
     model = Server(server.url, "m", api_key_env="MY_KEY", extra_body={"min_p": 0.1, "presence_penalty": None})

@@ -12,6 +12,7 @@ from typing import Any
 from datasets import Dataset
 
 from hf_optim._cli.staged.problems import answers_of
+from hf_optim._cli.staged.watching import FileWatch
 from hf_optim.synthesis._columns import text_of
 from hf_optim.synthesis._judging import Judge, as_judge
 
@@ -44,16 +45,18 @@ def judge_code(setting: str) -> str:
     return Path(where if where.endswith(".py") else inspect.getfile(import_module(where))).read_text("utf-8")
 
 
-def load_judge(setting: Any, trust_remote_code: bool) -> Judge:
-    """`math`, `last_number`, a reward model, or a function as `FILE.py:NAME` or `MODULE:NAME`."""
+def load_judge(setting: Any, trust_remote_code: bool, watch: FileWatch) -> Judge:
+    """`math`, `last_number`, a reward model, or a function as `FILE.py:NAME` or `MODULE:NAME`, which is watched."""
     if setting == LAST_NUMBER:
         return last_number
     if isinstance(setting, str) and ":" in setting and not Path(setting).exists():
         where, _, name = setting.rpartition(":")
         if where.endswith(".py"):  # so that it can import its neighbours
             sys.path.append(str(Path(where).resolve().parent))
-        function = (runpy.run_path(where) if where.endswith(".py") else vars(import_module(where))).get(name)
+        with watch.watching():
+            function = (runpy.run_path(where) if where.endswith(".py") else vars(import_module(where))).get(name)
         if not callable(function):
             raise ValueError(f"{where} has no function {name!r}. Check `judge`.")
-        return function
+        watch.finish_loading()
+        return watch.watching()(function)
     return as_judge(setting, trust_remote_code)

@@ -2,11 +2,13 @@
 
 import heapq
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import cached_property, partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +25,8 @@ from hf_optim._cli.common.splits import load_splits
 from hf_optim._cli.common.training import check_export, train_and_save
 from hf_optim._cli.staged.judges import LAST_NUMBER, check_plain_numbers, judge_code, load_judge
 from hf_optim._cli.staged.problems import PromptArguments, as_problems, with_readable_answers
-from hf_optim._cli.staged.stages import STAGES_FOLDER, Stage, Stages, read_rows, save_rows
+from hf_optim._cli.staged.stages import STAGES_FOLDER, TRAIN, Inputs, Stage, Stages, read_rows, save_rows
+from hf_optim._cli.staged.watching import FileWatch
 from hf_optim._fields import option
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, NOT_NEGATIVE
@@ -34,14 +37,14 @@ from hf_optim.reporting._results import Evaluation, Result, results_text
 from hf_optim.reporting._suites import Answers, Workplace
 from hf_optim.scoring._architecture import context_length
 from hf_optim.scoring._encoding import Encoder, Example, template_kwargs_of
-from hf_optim.scoring._fingerprint import digest_rows
+from hf_optim.scoring._fingerprint import digest, digest_files, digest_rows
 from hf_optim.scoring._ranks import gather_over_ranks
 from hf_optim.scoring._sources import Source, SourceModel
 from hf_optim.synthesis._columns import check_text, shaped_like, stored
 from hf_optim.synthesis._judging import MATH, run_judge
 from hf_optim.synthesis._rewards import RewardModel
 from hf_optim.synthesis._sampling import BATCH_SIZE, Sampler
-from hf_optim.synthesis._server import Server
+from hf_optim.synthesis._server import Server, served_weights
 from hf_optim.synthesis._tokens import Sampling
 from hf_optim.trainers._arguments import as_mapping
 from hf_optim.trainers._checkpointing import save_on_every_disk
@@ -58,7 +61,10 @@ logger = get_logger(__name__)
 
 Trainer = TypeVar("Trainer", bound=Recording)
 
-MODEL_FILES = ("*.safetensors", "config.json", "adapter_config.json")
+WEIGHT_FILES = ("*.safetensors", "config.json", "adapter_config.json")
+_TEXT_FILES = ("*config.json", "tokenizer.*", "*tokens*.json", "vocab.*", "merges.txt", "*.jinja", "*/*.jinja")
+# A server's samples wait here until the stage `sample` is done, so that only this run can resume from them.
+_SERVED = "_served"
 # What the supervised stage takes from the main one: all that concerns the machine, and not the method.
 _SHARED_WITH_SFT = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "seed", "data_seed", "use_cpu"),
@@ -123,18 +129,22 @@ class Pipeline:
         cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
         self.place = Workplace(cache_dir, args.device, recipe.sampling_batch_size)
         self.start = self.source(model.model_name_or_path, revision=model.model_revision)
-        self.judge = load_judge(recipe.judge, args.trust_remote_code)
+        watch = FileWatch()
+        self.judge = load_judge(recipe.judge, args.trust_remote_code, watch)
+        self._watch = None if recipe.judge in (MATH, LAST_NUMBER) else watch
         self._servers = {
             name: _server(name, options) for name, options in as_mapping("servers", recipe.servers).items()
         }
-        identities = [(server.model, str(server.extra_body)) for server in self._servers.values()]
+        identities = [(server.base_url, server.model, str(server.extra_body)) for server in self._servers.values()]
         if len(set(identities)) < len(identities):
-            raise ValueError(
-                "Two `servers` have the same `model`, and would share their samples. Serve each under its own name."
-            )
+            raise ValueError("Two `servers` have the same `base_url` and `model`. Serve each under its own name.")
         self._pushes = args.push_to_hub
 
     def stages(self) -> list[Stage]:
+        raise NotImplementedError
+
+    def other_inputs(self) -> list[str | None]:
+        """The recipe's own models and data, which `output_dir` must not hold."""
         raise NotImplementedError
 
     def run(self) -> None:
@@ -142,11 +152,15 @@ class Pipeline:
         if self._pushes and "push" in (self.recipe.stages or ["push"]):
             args.hub_model_id = gather_over_ranks(check_hub_access(args))[0]
         args.push_to_hub = False  # the last stage pushes, once the card has the results
-        push = Stage("push", self._push, [args.hub_model_id, args.hub_revision], ["train", stages[-1].name])
+        destination = [args.hub_model_id, args.hub_revision]
+        push = Stage("push", self._push, destination, [TRAIN, stages[-1].name], inputs=self._pushed_files)
         unset_hf_deepspeed_config()  # or ZeRO-3 would split the models that sample, judge and are evaluated
-        runner = Stages([*stages, *[push] * self._pushes], self.output_dir, args.should_save, self.say)
-        runner.run(self.recipe.stages, Plan(args) if args.check_fit else None)
-        if "train" in (self.recipe.stages or ["train"]):
+        stages += [push] * self._pushes
+        runner = Stages(stages, self.output_dir, args.should_save, args.overwrite_output_dir, self.say)
+        judge = self.judge.source.origin if isinstance(self.judge, RewardModel) else None
+        reads = [self.start.origin, judge, self.recipe.dataset_name, self.recipe.eval_dataset_name]
+        runner.run(self.recipe.stages, reads + self.other_inputs(), Plan(args) if args.check_fit else None)
+        if TRAIN in (self.recipe.stages or [TRAIN]):
             self.say(f"The model and its card are in {self.output_dir}")
         else:
             self.say(f"The stages' files are in {self.output_dir / STAGES_FOLDER}")
@@ -188,15 +202,66 @@ class Pipeline:
         served = {name: [server.model, server.extra_body] for name, server in self._servers.items()}
         return [vars(self.sampling), served, [digest_rows(rows) for rows in problems]]
 
-    def sample(self, models: Mapping[str, tuple[Source, int]], column: str, problems: Dataset, file: Path) -> None:
-        """Each model's responses, with its name in `column`."""
-        place, drawn = self.place, {}
-        for name, (model, count) in models.items():
-            sampler = Sampler(self._servers.get(name, model), problems, self.sampling)
-            drawn[name] = sampler.draw(
-                count, self.batch_size(name, model, count, problems), place.cache_dir, place.device
-            )
-        self.save(file, ({**row, column: name} for name, rows in drawn.items() for row in rows))
+    def model_inputs(self, *models: Source | Path) -> Inputs:
+        """What these models bring beside their weights. A path is that of a model which a stage makes."""
+        inputs = {}
+        for model in models:
+            if isinstance(model, Source):
+                name, value = model.name, model.text_key
+            else:
+                name = "the trained model" if model == self.output_dir else f"the stage {model.name}"
+                files = {file for pattern in _TEXT_FILES for file in model.glob(pattern)}
+                value = digest_files(file for file in files if not file.parent.match("checkpoint-*"))
+            inputs[f"the tokenizer, chat template, generation config or code of {name}"] = value
+        return inputs
+
+    @cached_property
+    def server_inputs(self) -> Inputs:
+        inputs: dict[str, str | None] = {}
+        for name, server in self._servers.items():
+            inputs[f"the address of the server of {name}"] = digest(server.base_url.rstrip("/"))
+            inputs[f"the weights on the server of {name}"] = served_weights(server)
+        return inputs
+
+    def judging_stage(self, *args: Any, inputs: Callable[[], Inputs] = dict, **options: Any) -> Stage:
+        """A stage that calls the judge, and so depends on all that the judge does."""
+        own = dict(self.model_inputs(self.judge.source)) if isinstance(self.judge, RewardModel) else {}
+        own["the judge"] = digest([self.judge_settings(), self.judge == MATH and version("math-verify")])
+        return Stage(*args, inputs=lambda: {**inputs(), **own}, watch=self._watch, **options)
+
+    def training_inputs(self, args: Any, *models: Source | Path) -> Inputs:
+        """Also the files that a setting names, such as `chat_template_path` or `deepspeed`."""
+        named = {name: value for name, value in changed_settings(args).items() if isinstance(value, str)}
+        files = {name: Path(value) for name, value in named.items() if os.path.isfile(value)}  # noqa: PTH113
+        return {**self.model_inputs(*models), **{f"the file `{n}`": digest_files([file]) for n, file in files.items()}}
+
+    def sample(self, models: Mapping[str, tuple[Source, int]], column: str, problems: Mapping[str, Dataset]) -> None:
+        """Each model's responses to each split, with its name in `column`."""
+        for split, rows in problems.items():
+            drawn = {}
+            for name, (model, count) in models.items():
+                sampler = Sampler(self._servers.get(name, model), rows, self.sampling)
+                cache_dir = self.folder(_SERVED) if name in self._servers else self.place.cache_dir
+                batch_size = self.batch_size(name, model, count, rows)
+                drawn[name] = sampler.draw(count, batch_size, cache_dir, self.place.device, keep_served=True)
+            named = ({**row, column: name} for name, samples in drawn.items() for row in samples)
+            self.save(self.folder("sample") / f"{split}.jsonl", named)
+        gather_over_ranks(None)
+        if self.args.should_save:
+            shutil.rmtree(self.folder(_SERVED), ignore_errors=True)
+
+    def provenance(self, writers: Mapping[str, str | None]) -> dict[str, Any]:
+        """For the card: who wrote the training text, by name and origin, and who judged it. No address is kept."""
+        served = {name: label(server.model) for name, server in self._servers.items()}
+        if isinstance(self.judge, RewardModel):
+            judge = {"kind": "model", "model": self.judge.source.origin}
+        else:
+            judge = {"kind": "rule" if self._watch is None else "function", "model": Path(self.recipe.judge).name}
+        return {
+            "base_model": self.start.origin,
+            "writers": [{"name": name, "model": model, "served": served.get(name)} for name, model in writers.items()],
+            "judge": judge,
+        }
 
     def judged(self, samples: Dataset) -> Dataset:
         return run_judge(self.judge, samples, self.recipe.judging_batch_size, self.place.cache_dir, self.place.device)
@@ -333,6 +398,10 @@ class Pipeline:
             evaluation.add(results)
             evaluation.by_difficulty = by_difficulty or []
             publish_evaluation(self.output_dir, evaluation)
+
+    def _pushed_files(self) -> Inputs:
+        files = (file for file in self.output_dir.glob("[!_.]*") if file.is_file() and file.suffix != ".safetensors")
+        return {"the card, or another file beside the weights": digest_files(files)}
 
     def _push(self, folder: Path) -> None:
         args = self.args

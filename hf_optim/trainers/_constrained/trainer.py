@@ -22,11 +22,12 @@ from hf_optim.trainers._constrained.rows import RetainedRows, as_groups
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer
 from hf_optim.trainers._recording import Recording
+from hf_optim.trainers._upstream import RebuildsDamagedCaches
 
 logger = get_logger(__name__)
 
 
-class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, SFTTrainer):
+class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, RebuildsDamagedCaches, SFTTrainer):
     """`trl.SFTTrainer` that keeps the robust loss of `retained_dataset` under a limit, with no penalty to tune.
 
     The robust loss is `solvers.sip.robust_loss` of the retained rows' mean cross-entropies. Every step measures it on

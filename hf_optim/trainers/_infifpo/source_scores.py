@@ -58,11 +58,13 @@ class SourceScorer:
         carried = _carried_by(next(iter(rows)))
         for source in self.sources:
             origin = None if Path(source.origin).exists() else source.origin
-            entry = carried.setdefault(source.name, {"model": origin, "digest": source.fingerprint})
-            if entry["digest"] not in (None, source.fingerprint):
+            digests = {"digest": source.fingerprint, "text_digest": source.text_key}
+            entry = carried.setdefault(source.name, {"model": origin, **digests})
+            if any(entry[name] not in (None, value) for name, value in digests.items()):
                 raise ValueError(
                     f"The data carries scores of a source named {source.name!r}, but {source.origin!r} has other "
-                    "weights or options. Leave it out of `source_models`, or give it another `name` to add it."
+                    "weights, options, tokenizer or chat template. Score the unscored data again, leave the source out "
+                    "of `source_models`, or give it another `name` to add it."
                 )
         return carried
 
@@ -207,7 +209,7 @@ def _carried_by(row: Row) -> Roster:
     count = len(values) if isinstance(values, list) else 1
     sources = row.get("fuse_sources") or [f"column_{number + 1}" for number in range(count)]
     entries = ({"name": source} if isinstance(source, str) else source for source in sources)
-    return {entry["name"]: {"model": entry.get("model"), "digest": entry.get("digest")} for entry in entries}
+    return {entry["name"]: {key: entry.get(key) for key in ("model", "digest", "text_digest")} for entry in entries}
 
 
 def _read_reference(row: Row, columns: list[str], split: str) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from hf_optim.trainers._pazo.config import (
     warn_of_default_rate,
 )
 from hf_optim.trainers._sharding import Sharding
-from hf_optim.trainers._upstream import prepared_inputs, uncounted_tokens
+from hf_optim.trainers._upstream import RebuildsDamagedCaches, prepared_inputs, uncounted_tokens
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -29,7 +29,7 @@ else:
     _Parent = object
 
 
-class PaZOMixin(_Parent):
+class PaZOMixin(RebuildsDamagedCaches, _Parent):
     """Makes a trainer learn through `PaZO`, with no backward pass. It goes first among the bases:
 
         class ForwardOnlySFTTrainer(PaZOMixin, trl.SFTTrainer): ...

@@ -18,7 +18,7 @@ from hf_optim._shards import is_sharded, local, own_rows, reshard
 from hf_optim.scoring._architecture import base_model
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.scoring._engine import Engine
-from hf_optim.scoring._fingerprint import digest_model, digest_tensors
+from hf_optim.scoring._fingerprint import digest_code, digest_model, digest_tensors
 from hf_optim.scoring._packing import Batch
 from hf_optim.scoring._sources import Source, frozen_on
 
@@ -36,6 +36,7 @@ class InitialPolicy:
         self._model = model
         self._engine = engine
         self.fingerprint, self.is_sharded = digest_model(model), is_sharded(model)
+        self.code = digest_code(model)
         weights = self._trainable()
         self._names = list(weights)
         self._in_memory: dict[str, Tensor] = {}
@@ -119,7 +120,7 @@ class GivenReference:
         self._device = device
         self._precise = precise
         self._resident = ExitStack()
-        self.fingerprint = source.fingerprint
+        self.fingerprint, self.code = source.fingerprint, source.code
 
     def open(self) -> AbstractContextManager[Engine]:
         return self._source.open(self._device, self._precise, self.is_sharded)

@@ -14,6 +14,7 @@ from hf_optim import __version__
 from hf_optim._logging import get_logger
 from hf_optim.data._columns import LABEL, PAIR, unfinished_among
 from hf_optim.data._layouts import standardize
+from hf_optim.data._store import without_damaged_caches
 from hf_optim.scoring._encoding import Encoded, Encoder, Example, Text, template_kwargs_of
 from hf_optim.scoring._packing import Packer
 from hf_optim.scoring._truncation import WHOLE, cut, kept_characters, truncate
@@ -34,7 +35,9 @@ def standard_rows(rows: Rows, name: str) -> Rows:
     """Rows in TRL's shapes. As in TRL, a `completion` that has no verdict is left unused beside pairs."""
     columns = {column.strip().casefold() for column in rows.column_names or next(iter(rows), ())}
     is_stray = {"chosen", "rejected", "completion"} <= columns and columns.isdisjoint(_VERDICTS)
-    return standardize(rows, {"completion": None} if is_stray else None, source=f"The {name} data")
+    return standardize(
+        without_damaged_caches(rows), {"completion": None} if is_stray else None, source=f"The {name} data"
+    )
 
 
 @dataclass
@@ -148,6 +151,7 @@ def encoded_rows(rows: Dataset) -> Iterator[Encoded]:
 
 
 def with_column(rows: Dataset, name: str, values: list[Any]) -> Dataset:
+    rows = without_damaged_caches(rows)  # `add_column` maps rows that were selected
     return (rows.remove_columns(name) if name in rows.column_names else rows).add_column(name, values)
 
 

@@ -194,7 +194,8 @@ class PreferenceTrainer(Recording, BareDPOTrainer):
         if REFERENCE_COLUMN in first or isinstance(rows, IterableDataset):
             return rows
         with self.accelerator.autocast():
-            key = digest([self._reference.fingerprint, digest_arithmetic(args.device), self._engine.dtype])
+            arithmetic = digest_arithmetic(args.device), self._engine.dtype
+            key = digest([self._reference.fingerprint, *arithmetic, *self._reference.code])
             where = self._cache_dir, args.device, args.precompute_ref_batch_size
             score = ScoringPass(key, self._reference.open, *where, self._reference.is_sharded)
             logps, _ = score(encoded_rows(rows), len(rows), f"the reference on {name}")

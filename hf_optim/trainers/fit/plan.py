@@ -159,7 +159,7 @@ class Plan:
 
     def _is_cached(self, kind: str, key: str) -> bool:
         """A model that has left results in the cache has run before, perhaps elsewhere, and may not be loaded again."""
-        return any(cache_root(self.args.cache_dir).glob(f"{kind}/v*/{key}/*.log"))
+        return any(cache_root(self.args.cache_dir).glob(f"{kind}/v*/{key}/**/*.log"))
 
     def _frozen(self, source: Source, classifies: bool = False) -> Shape | None:
         """None for a model with a device map, which may reach over several devices, the CPU and the disk."""
