@@ -213,7 +213,14 @@ class HybridPipeline(Pipeline):
         models = in_one_dtype(self.start, self._short(), self.source(self.folder("merge"), "merged"), trained)
         suite, place = self.answers(problems), self.place_for(models, problems)
         graded = {model.name: _right_or_wrong(suite.graded(model, place)) for model in models}
-        rows = by_difficulty(graded, list(problems[self._difficulty]) if self._difficulty else None, len(problems))
+        count = self.recipe.eval_num_responses
+        ungraded = {i // count for own in graded.values() for i, right in enumerate(own["correct"]) if right is None}
+        kept = [index for index in range(len(problems)) if index not in ungraded]
+        if not kept:
+            raise ValueError("The judge graded no held-out problem for every model. Make it return True or False.")
+        responses = [count * index + number for index in kept for number in range(count)]
+        levels = list(problems.select(kept)[self._difficulty]) if self._difficulty else None
+        rows = by_difficulty({name: own.select(responses) for name, own in graded.items()}, levels, len(kept))
         if self.args.should_save and find_spec("matplotlib"):
             draw_difficulty(rows, self.output_dir / DIFFICULTY_PICTURE)
         self.say(f"\n{aligned(difficulty_table(rows))}")

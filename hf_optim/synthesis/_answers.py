@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Iterable
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -20,6 +21,7 @@ _HASHES = re.compile(r"^\s*####\s*(\S.*)", re.MULTILINE)
 _BOX = "\\boxed"
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:[ \u00a0\u2009\u202f]|\\,)\d{3})+(?!\d)")
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))")
+_CENTS, _ONE_POINT = re.compile(r"-?[\d.]+,\d\d?"), re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 def math_verify() -> Any:
@@ -42,6 +44,15 @@ def verdict(completion: str, reference: Any, is_truncated: bool = False) -> str:
 
 def is_marked(text: str) -> bool:
     return "}" in text.rpartition(_BOX)[2] if _BOX in text else _after_hashes(text) is not None
+
+
+def without_ambiguous(references: Iterable[Any]) -> list[Any]:
+    """None in place of one like "1.500" where another has a decimal comma, since it may be 1.5 or 1500."""
+    references = list(references)
+    texts = [reference.strip() if isinstance(reference, str) else "" for reference in references]
+    if not any(map(_CENTS.fullmatch, texts)):
+        return references
+    return [None if _ONE_POINT.fullmatch(text) else given for text, given in zip(texts, references, strict=True)]
 
 
 def parse_reference(reference: Any) -> list[Any]:

@@ -21,7 +21,16 @@ from hf_optim._options import COUNT
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._ranks import gather_over_ranks, rank_and_world_size
 from hf_optim.scoring._sources import SourceLike
-from hf_optim.synthesis._answers import NO_ANSWER, NO_REFERENCE, RIGHT, WRONG, is_marked, math_verify, verdict
+from hf_optim.synthesis._answers import (
+    NO_ANSWER,
+    NO_REFERENCE,
+    RIGHT,
+    WRONG,
+    is_marked,
+    math_verify,
+    verdict,
+    without_ambiguous,
+)
 from hf_optim.synthesis._columns import as_dataset, check_text, stored, text_of
 from hf_optim.synthesis._rewards import RewardModel
 from hf_optim.synthesis._work import Progress, complete, process_device, progress_bar
@@ -93,10 +102,10 @@ def run_judge(
 
 
 def _by_answer(samples: Dataset, folder: Path, title: str | None) -> list[float | None]:
-    columns = [name for name in ("completion", "answer", "is_truncated") if name in samples.column_names]
+    columns = [name for name in ("completion", "is_truncated") if name in samples.column_names]
     cases = [
-        (text_of(row["completion"]), row["answer"], bool(row.get("is_truncated")))
-        for row in samples.select_columns(columns)
+        (text_of(row["completion"]), answer, bool(row.get("is_truncated")))
+        for row, answer in zip(samples.select_columns(columns), without_ambiguous(samples["answer"]), strict=True)
     ]
 
     def work(indices: list[int]) -> Progress[str]:
@@ -110,7 +119,7 @@ def _by_answer(samples: Dataset, folder: Path, title: str | None) -> list[float 
         raise ValueError(f"No `answer` can be read as mathematics; row 0 has {cases[0][1]!r:.80}. Use another judge.")
     if counts[NO_REFERENCE]:
         logger.warning(
-            "%d of %d samples have an `answer` that cannot be read (first: row %d), and get no reward.",
+            "%d of %d samples have an `answer` that cannot be read, or is ambiguous (first: row %d), and get no reward.",
             *(counts[NO_REFERENCE], len(cases), verdicts.index(NO_REFERENCE)),
         )
     if counts[NO_ANSWER]:

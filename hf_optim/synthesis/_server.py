@@ -1,4 +1,8 @@
-"""Sampling from an OpenAI-compatible server, such as vLLM or llama.cpp."""
+"""Sampling from an OpenAI-compatible server, such as vLLM or llama.cpp.
+
+`requests` does the HTTP. The retry loop is ours because most faults come after the status 200, within the reply: of the
+eight kinds that the tests' server produces, urllib3's `Retry` repeats three.
+"""
 
 import os
 import re

@@ -12,8 +12,9 @@ from huggingface_hub import ModelCard, constants, hf_api
 from safetensors.torch import load_file
 
 from hf_optim._cli.staged.judges import check_plain_numbers, last_number
-from hf_optim._cli.staged.problems import answers_of
+from hf_optim._cli.staged.problems import with_readable_answers
 from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
+from hf_optim.synthesis import judge_responses
 from hf_optim.trainers.fit.machine import Machine
 from tests import tiny
 from tests.cli import hub
@@ -319,8 +320,9 @@ def test_the_last_number_is_a_judge_that_needs_no_extra(recipe, monkeypatch):
 
 @pytest.mark.parametrize(("other", "is_doubtful"), [("2,5", True), ("2.5", False)])
 def test_a_point_beside_decimal_commas_may_separate_thousands(warned, other, is_doubtful):
-    answers_of(Dataset.from_dict({"answer": ["1.500", other]}), "the rows")
-    assert bool(warned("1.500 of the rows is read as a decimal")) == is_doubtful
+    rows = Dataset.from_dict({"prompt": ["p"] * 2, "completion": ["1500", "2.5"], "answer": ["1.500", other]})
+    assert len(with_readable_answers(rows, "the rows")) == 2 - is_doubtful and bool(warned("row 0")) == is_doubtful
+    assert list(judge_responses(rows)["correct"]) == [None if is_doubtful else False, True]
 
 
 def test_all_equal_rewards_end_in_an_error(recipe):

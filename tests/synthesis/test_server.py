@@ -56,7 +56,7 @@ def test_a_server_that_cannot_be_told_from_an_earlier_one_is_asked_again(server)
 
 def test_only_the_same_server_goes_on_from_a_failed_call(server):
     def fail_after_one():
-        server.faults += [None, 400]
+        server.faults += [None, 404]
         with pytest.raises(ValueError, match="row 1"):
             lengths_from(server, ["a", "b"])
 

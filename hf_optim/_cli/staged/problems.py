@@ -1,6 +1,5 @@
 """Prompts to sample from, in the form that a model is given them, and their answers."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +7,13 @@ from datasets import Dataset
 
 from hf_optim._fields import option
 from hf_optim._logging import get_logger
-from hf_optim.synthesis._answers import parse_reference
+from hf_optim.synthesis._answers import parse_reference, without_ambiguous
 from hf_optim.synthesis._columns import check_text, stored
 
 logger = get_logger(__name__)
 
 _PROMPT_NAMES = ("prompt", "problem", "question", "instruction", "messages")
 _CHOICES = frozenset("ABCDEF")
-_DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d\d?")
-_ONE_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 @dataclass
@@ -65,9 +62,9 @@ def _dressed(prompt: Any, options: PromptArguments, is_chat: bool, index: int) -
 
 def with_readable_answers(rows: Dataset, name: str, drop_choices: bool = False) -> Dataset:
     """Leave out, before any sampling, the problems that cannot be graded; also those answered by a letter to guess."""
-    answers = answers_of(rows, name)
+    answers = without_ambiguous(answers_of(rows, name))
     is_kept = [bool(parse_reference(a)) and not (drop_choices and str(a).strip() in _CHOICES) for a in answers]
-    what = f"an `answer` that is empty{', a single letter' * drop_choices} or not mathematics"
+    what = f"an `answer` that is empty{', a single letter' * drop_choices}, not mathematics, or like 1.500 beside 2,5"
     if not any(is_kept):
         raise ValueError(f"Every row of {name} has {what}, such as {rows[0]['answer']!r:.60}. Check the column.")
     if not all(is_kept):
@@ -87,12 +84,4 @@ def answers_of(rows: Dataset, name: str) -> list[Any]:
         raise ValueError(
             f"{name} has the columns {rows.column_names}, but no `answer`. Use `--dataset_columns answer=NAME`."
         )
-    answers = list(rows["answer"])
-    texts = [answer.strip() for answer in answers if isinstance(answer, str)]
-    if any(map(_DECIMAL_COMMA.fullmatch, texts)) and (doubtful := next(filter(_ONE_POINT.fullmatch, texts), None)):
-        logger.warning(
-            "The `answer` %s of %s is read as a decimal, though others have a decimal comma. If its point separates "
-            "thousands, remove it.",
-            *(doubtful, name),
-        )
-    return answers
+    return list(rows["answer"])
