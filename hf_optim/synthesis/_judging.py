@@ -119,7 +119,7 @@ def _by_answer(samples: Dataset, folder: Path, title: str | None) -> list[float 
         raise ValueError(f"No `answer` can be read as mathematics; row 0 has {cases[0][1]!r:.80}. Use another judge.")
     if counts[NO_REFERENCE]:
         logger.warning(
-            "%d of %d samples have an `answer` that cannot be read, or is ambiguous (first: row %d), and get no reward.",
+            "%d of %d samples have an unreadable or ambiguous `answer` (first: row %d), and get no reward.",
             *(counts[NO_REFERENCE], len(cases), verdicts.index(NO_REFERENCE)),
         )
     if counts[NO_ANSWER]:

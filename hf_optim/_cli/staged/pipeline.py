@@ -395,6 +395,8 @@ class Pipeline:
         self.say(f"\n{results_text(results)}")
         if self.args.should_save:
             evaluation = Evaluation.of(self.output_dir)
+            measured = {result.dataset for result in results}  # an earlier judge may have given other metrics
+            evaluation.results = [result for result in evaluation.results if result.dataset not in measured]
             evaluation.add(results)
             evaluation.by_difficulty = by_difficulty or []
             publish_evaluation(self.output_dir, evaluation)
