@@ -118,7 +118,9 @@ class Bench:
         def loss() -> torch.Tensor:
             return model(input_ids=ids, labels=ids).loss
 
-        works = {f"PaZO, {name}": partial(PaZO(model, preconditioner=name).step, loss) for name in ("block", "tensor")}
+        works = {
+            f"PaZO, {name}": partial(PaZO(model, 1e-6, preconditioner=name).step, loss) for name in ("block", "tensor")
+        }
         return median_seconds({"MeZO as published": partial(mezo_step, model, loss, 0), **works}, repeats=5, warm_ups=2)
 
     def with_gradients(self) -> Any:

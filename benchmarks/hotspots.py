@@ -34,7 +34,7 @@ def steps() -> Iterator[Step]:
     pairs = engine.packer([Encoded(ids(96), [ids(64), ids(64)]) for _ in range(4)])
     flops = 6 * ((size - head) * pairs.input_ids.numel() + head * len(pairs.targets))
     yield "A preference batch, both passes", lambda: engine(pairs).logps.sum().backward(), flops, 0
-    phrases, pazo = engine.packer([Encoded(ids(14), [ids(1)]) for _ in range(16)]), PaZO(model)
+    phrases, pazo = engine.packer([Encoded(ids(14), [ids(1)]) for _ in range(16)]), PaZO(model, 1e-6)
     flops = 4 * (size - head) * phrases.input_ids.numel()
     yield "PaZO", lambda: pazo.step(lambda: engine(phrases, normalize=False).logps.mean()), flops, 0
     model = with_random_gradients(MODEL)

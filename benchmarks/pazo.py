@@ -75,7 +75,7 @@ def step_times(data: Path) -> dict[str, float]:
         optimizer.step(lambda: trainer.compute_loss(model, inputs))
 
     works = {"MeZO as published": partial(published, False), "MeZO, one sequence a prompt": partial(published, True)}
-    works |= {f"PaZO, {name}": partial(ours, PaZO(model, preconditioner=name)) for name in PRECONDITIONERS}  # type: ignore[arg-type]
+    works |= {f"PaZO, {name}": partial(ours, PaZO(model, 1e-6, preconditioner=name)) for name in PRECONDITIONERS}  # type: ignore[arg-type]
     return median_seconds({name: in_turn(work) for name, work in works.items()}, repeats=5)
 
 

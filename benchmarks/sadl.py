@@ -183,7 +183,7 @@ def step_times() -> dict[str, float]:
     works = {
         "AdamW's step (fused)": torch.optim.AdamW(weights, fused=True).step,
         "Sketching and de-sketching": there_and_back,
-        "SADL's whole step": SADL(weights, compression=COMPRESSION).step,
+        "SADL's whole step": SADL(weights, 1e-3, compression=COMPRESSION).step,
     }
     return {**median_seconds(works), "bytes": 4 * sum(sizes)}
 

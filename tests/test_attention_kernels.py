@@ -43,5 +43,5 @@ def test_the_sampler_leaves_it_on_between_its_yields(architecture):
 def test_pazo_probes_without_it():
     model, ids = tiny.model(), torch.tensor([[5, 6, 7]])
     seen = watched(model)
-    PaZO(model).step(lambda: model(ids, labels=ids).loss)
+    PaZO(model, 1e-6).step(lambda: model(ids, labels=ids).loss)
     assert seen == [False, False] and cuda.cudnn_sdp_enabled()

@@ -78,7 +78,7 @@ def test_no_pass_runs_cudnns_attention(tmp_path):
     for work in (
         lambda: list(generate(model, iter([Draft(0, [5, 6, 7], 4, "")]), Sampling(), 1)),
         lambda: judge_responses(rows, SourceModel(judge, processing_class=tiny.tokenizer()), cache_dir=tmp_path),
-        lambda: PaZO(model).step(lambda: model(ids, labels=ids).loss),
+        lambda: PaZO(model, 1e-6).step(lambda: model(ids, labels=ids).loss),
     ):
         with Attention() as attention:
             work()

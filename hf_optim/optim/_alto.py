@@ -59,7 +59,7 @@ class ALTO(GradientOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float = 1e-2,
+        lr: float,
         alpha: float = -5.0,
         beta: float = 0.99,
         *,

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from inspect import signature
 from typing import Any, Self
 
 import torch
@@ -42,6 +43,7 @@ class ExplorationAdaptor(GradientOptimizer):
     """Steps `optimizer` on g + alpha · a, where a is the moving average of g_k − g_(k−1) at rate `beta`.
 
     It shares its groups with `optimizer`. Schedule, step and save the adaptor; its state includes the other's.
+    Its `factory` also takes `base`, the optimizer to wrap: a class, or its name in `torch.optim`, by default `"AdamW"`.
 
     Args:
         optimizer: Any torch optimizer that steps without a closure.
@@ -80,14 +82,12 @@ class ExplorationAdaptor(GradientOptimizer):
         self._stand_ins: dict[Tensor, Tensor] = {}
 
     @classmethod
-    def factory(cls) -> Callable[..., Self]:
-        """For a trainer's `optimizer_cls_and_kwargs=(ExplorationAdaptor.factory, {"lr": ...})`.
-
-        Returns:
-            A function that takes the model, `alpha`, `beta`, `seed` and `base`. That is the optimizer to wrap: a
-                class, or its name in `torch.optim`, by default `"AdamW"`. It gets all other options.
-        """
+    def _builder(cls) -> Callable[..., Self]:
         return cls._around_new
+
+    @classmethod
+    def _has_betas(cls, options: Group) -> bool:
+        return "betas" in signature(_base_class(options.get("base", "AdamW"))).parameters
 
     @classmethod
     def _around_new(
@@ -97,13 +97,13 @@ class ExplorationAdaptor(GradientOptimizer):
         alpha: float = -5.0,
         beta: float = 0.99,
         seed: int = 0,
+        *,
+        lr: float,
         **options: Any,
     ) -> Self:
-        kind = getattr(torch.optim, base, None) if isinstance(base, str) else base
-        if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
-            raise ValueError(f"`base` must be an optimizer class or its name in torch.optim, like 'SGD'; got {base!r}.")
+        kind: Any = _base_class(base)
         groups: Any = params if issubclass(kind, BaseOptimizer) else usual_groups(params)
-        adaptor = cls(kind(groups, **options), alpha, beta, seed=seed)
+        adaptor = cls(kind(groups, lr=lr, **options), alpha, beta, seed=seed)
         adaptor._model = weakref.ref(params) if isinstance(params, nn.Module) else None
         return adaptor
 
@@ -202,6 +202,13 @@ class ExplorationAdaptor(GradientOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "base_optimizer": self.base_optimizer, "_stand_ins": self._stand_ins}
+
+
+def _base_class(base: Any) -> type[torch.optim.Optimizer]:
+    kind = getattr(torch.optim, base, None) if isinstance(base, str) else base
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise ValueError(f"`base` must be an optimizer class or its name in torch.optim, like 'SGD'; got {base!r}.")
+    return kind
 
 
 def _wide(value: Any) -> Any:

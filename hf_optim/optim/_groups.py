@@ -15,7 +15,7 @@ def as_list(params: Parameters) -> list[Any]:
     if isinstance(params, str):
         raise TypeError(
             f"Expected a model, not its name. Where the trainer loads {params!r}, let it build the optimizer too: "
-            '`trainer.optimizer_cls_and_kwargs = SARA.factory, {"lr": 1e-5}`, or the same with another class.'
+            "`trainer.optimizer_cls_and_kwargs = SARA.factory, {}`, or the same with another class."
         )
     if isinstance(params, Tensor | set | dict):
         raise TypeError(

@@ -52,7 +52,7 @@ class MSAM(DisplacingOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float = 1e-3,
+        lr: float,
         rho: float = 0.3,
         *,
         base: Literal["adamw", "sgd"] = "adamw",

@@ -1,16 +1,23 @@
 """The optimizers by name, for configs and recipes. One declares itself by setting `_name`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import cache
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hf_optim._discovery import declared
 from hf_optim.optim._base import GradientOptimizer
 from hf_optim.optim._state import BaseOptimizer
+
+
+class NamedOptimizer(NamedTuple):
+    """An `optimizer_cls_and_kwargs` that comes from a config, and so must follow its changes."""
+
+    factory: Callable[..., Any]
+    options: dict[str, Any]
 
 
 @cache
@@ -40,7 +47,7 @@ def optimizer_class(name: str) -> type[GradientOptimizer]:
 
 def check_options(name: str, options: Mapping[str, Any]) -> None:
     """Try the options on a stand-in, since the real model may be hours of scoring away."""
-    build = optimizer_class(name).factory()
+    build = optimizer_class(name)._builder()
     known = list(signature(build).parameters)[1:]
     untried = {"target_modules"} & set(known)  # only the real model can match them
     try:

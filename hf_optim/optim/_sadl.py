@@ -69,7 +69,7 @@ class SADL(DisplacingOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float = 1e-3,
+        lr: float,
         compression: float = 0.01,
         *,
         sketch: Literal["srht", "count_sketch", "gaussian"] = "srht",

@@ -4,6 +4,7 @@ import copy
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from hf_optim._options import Rule
 from hf_optim._shards import check_layout, group_of, local, shard_of
 from hf_optim.optim._groups import Group
 from hf_optim.optim._precision import derive_seed
+from hf_optim.optim.trainer_settings import adam_settings, calling_config, options_from
 
 FORMAT_VERSION = 1
 MAX_SKIPPED_STEPS = 10
@@ -60,14 +62,29 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     @classmethod
     def factory(cls) -> Callable[..., Self]:
-        """For a trainer's `optimizer_cls_and_kwargs=(cls.factory, {"lr": ...})`.
+        """For a trainer's `optimizer_cls_and_kwargs=(cls.factory, {...})`.
 
-        The trainer then builds the optimizer from its final model, with any adapters and sharding in place.
+        The trainer then builds the optimizer from its final model, with any adapters and sharding in place, and from
+        its own `learning_rate`, `weight_decay`, `adam_beta1`, `adam_beta2`, `adam_epsilon` and `seed`.
 
         Returns:
             A function that takes the model and the constructor's options.
         """
+        config = calling_config()
+        return cls._builder() if config is None else partial(cls._from_config, config)
+
+    @classmethod
+    def _builder(cls) -> Callable[..., Self]:
         return cls
+
+    @classmethod
+    def _has_betas(cls, options: Group) -> bool:
+        return "betas" in cls._rules
+
+    @classmethod
+    def _from_config(cls, config: Any, params: Any, /, **given: Any) -> Self:
+        adam = adam_settings(config) if cls._has_betas(given) else {}
+        return cls._builder()(params, **adam | options_from(config, given))
 
     def _check_options(self, options: Group) -> None:
         for name, rule in self._rules.items():

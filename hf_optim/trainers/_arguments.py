@@ -14,7 +14,8 @@ from transformers import TrainingArguments
 from hf_optim._fields import option
 from hf_optim._options import one_of, optional
 from hf_optim._secrets import guarded, redacted
-from hf_optim.optim._names import check_options, gradient_optimizers, optimizer_class
+from hf_optim.optim._names import NamedOptimizer, check_options, gradient_optimizers, optimizer_class
+from hf_optim.optim.trainer_settings import check_per_layer, options_from
 from hf_optim.scoring._architecture import name_of
 from hf_optim.scoring._checkpoints import has_fast_bfloat16
 from hf_optim.scoring.dtypes import DTYPES
@@ -83,9 +84,7 @@ class OptimizerArguments(CheckedArguments):
     )
     optimizer_kwargs: dict[str, Any] | str | None = field(
         default=None,
-        metadata={
-            "help": "Its options, as JSON in a flag. `learning_rate`, `weight_decay` and `seed` apply to it too."
-        },
+        metadata={"help": "Its options, as JSON in a flag. It also gets the config's rate, decay, betas and seed."},
     )
     logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
 
@@ -101,7 +100,7 @@ class OptimizerArguments(CheckedArguments):
         check_options(self._named_optimizer, options)
         self.learning_rate: float = options["lr"]  # for the card
         if options.get("per_layer"):
-            self._check_per_layer()
+            check_per_layer(self)
 
     @property
     def _named_optimizer(self) -> str | None:
@@ -111,30 +110,10 @@ class OptimizerArguments(CheckedArguments):
     def _optimizer_cls_and_kwargs(self) -> tuple[Any, dict[str, Any]] | None:
         """What Trainer takes under that name; None leaves the choice to `optim`."""
         name = self._named_optimizer
-        return None if name is None else (optimizer_class(name).factory, self._optimizer_options())
+        return None if name is None else NamedOptimizer(optimizer_class(name).factory, self._optimizer_options())
 
     def _optimizer_options(self) -> dict[str, Any]:
-        given = as_mapping("optimizer_kwargs", self.optimizer_kwargs)
-        general = {"lr": self.learning_rate, "weight_decay": self.weight_decay, "seed": self.seed}
-        if self._is_set("adam_beta1") or self._is_set("adam_beta2"):
-            general["betas"] = (self.adam_beta1, self.adam_beta2)
-        if self._is_set("adam_epsilon"):
-            general["eps"] = self.adam_epsilon
-        if "lr" in given and self._is_set("learning_rate") and given["lr"] != self.learning_rate:
-            raise ValueError("Both `learning_rate` and `lr` in `optimizer_kwargs` are set. Keep `learning_rate`.")
-        return {**general, **given}
-
-    def _check_per_layer(self) -> None:
-        remedies = {
-            "set `gradient_accumulation_steps=1`": self.gradient_accumulation_steps > 1,
-            "run one process": self.world_size > 1,
-            "use bf16 in place of fp16": self.fp16,
-            "set `max_grad_norm=0`": self.max_grad_norm > 0,
-        }
-        if needed := [remedy for remedy, applies in remedies.items() if applies]:
-            raise ValueError(
-                f"With `per_layer`, the whole gradient never exists. Remove it, or {' and '.join(needed)}."
-            )
+        return options_from(self, as_mapping("optimizer_kwargs", self.optimizer_kwargs))
 
 
 def defaults_of(config_class: Any) -> dict[str, Any]:

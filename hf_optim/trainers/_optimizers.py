@@ -1,6 +1,6 @@
 """What our trainers do for an optimizer beyond what the stock ones do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -17,10 +17,11 @@ from hf_optim._patching import replaced
 from hf_optim.optim import SADL, SARA
 from hf_optim.optim._adam import adam_options
 from hf_optim.optim._hooks import held_ids
-from hf_optim.optim._names import optimizers
+from hf_optim.optim._names import NamedOptimizer, optimizers
 from hf_optim.optim._precision import HALF
 from hf_optim.optim._state import BaseOptimizer
 from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
+from hf_optim.optim.trainer_settings import options_from
 from hf_optim.trainers._arguments import OptimizerArguments
 
 logger = get_logger(__name__)
@@ -56,19 +57,41 @@ def choose_optimizer(args: OptimizerArguments, built: Any, cls_and_kwargs: Any) 
     ways = {"`optimizers`": built, "`optimizer_cls_and_kwargs`": cls_and_kwargs, "`optimizer`": args.optimizer}
     if len(given := [name for name, value in ways.items() if value is not None]) > 1:
         raise ValueError(f"Pass {given[0]} or {given[1]}, not both.")
-    if args._is_set("learning_rate") and args.learning_rate not in _own_rates(built, cls_and_kwargs, args):
+    if built is not None and args._is_set("learning_rate") and args.learning_rate not in _rates_of(built):
         logger.warning(
-            "`learning_rate=%g` does not apply to an optimizer in %s, which has its own `lr`. Give it this one, or "
-            "name it in the config's `optimizer`.",
-            *(args.learning_rate, given[0]),
+            "`learning_rate=%g` does not apply to the optimizer in `optimizers`, which has its own `lr`. Give it this "
+            "one, or name it in the config's `optimizer`.",
+            args.learning_rate,
         )
-    return cls_and_kwargs or args._optimizer_cls_and_kwargs()
+    if cls_and_kwargs is None:
+        return args._optimizer_cls_and_kwargs()
+    kind, options = cls_and_kwargs
+    rate = options_from(args, options)["lr"]  # which refuses a contradiction now, before any scoring
+    is_class = isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
+    return (kind, {"lr": rate, **options}) if is_class else cls_and_kwargs  # Trainer would leave a class its default
 
 
-def _own_rates(built: Any, cls_and_kwargs: Any, args: OptimizerArguments) -> list[Any]:
-    if built is not None:
-        return [group.get("initial_lr", group["lr"]) for group in built.param_groups]
-    return [cls_and_kwargs[1].get("lr") if cls_and_kwargs else args.learning_rate]
+def following_config(args: Any, cls_and_kwargs: Any) -> Any:
+    """The same once more as the optimizer is built, since a search or the user may have edited the config."""
+    if isinstance(args, OptimizerArguments) and (cls_and_kwargs is None or isinstance(cls_and_kwargs, NamedOptimizer)):
+        return args._optimizer_cls_and_kwargs()
+    return cls_and_kwargs
+
+
+def check_tunable(trainer: Any, params: Mapping[str, Any]) -> None:
+    """Refuse to search for a `learning_rate` that the optimizer ignores, as all trials would score the same."""
+    rate = params.get("learning_rate")
+    _, options = following_config(trainer.args, trainer.optimizer_cls_and_kwargs) or (None, {})
+    rates = [options.get("lr", rate)] if trainer.optimizer is None else _rates_of(trainer.optimizer)
+    if rate is not None and rate == trainer.args.learning_rate and rate not in rates:
+        raise ValueError(
+            f"The trial has `learning_rate={rate}`, but its optimizer has its own `lr={rates[0]}`. Pass that rate "
+            "to it, or let the trainer build it: `optimizer_cls_and_kwargs=(SARA.factory, {})`."
+        )
+
+
+def _rates_of(optimizer: Any) -> list[float]:
+    return [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
 
 
 def keeping_small_updates(optimizer: Any, model: nn.Module, seed: int, is_default: bool) -> Any:

@@ -22,6 +22,7 @@ from hf_optim.trainers._checkpointing import Checkpointing
 from hf_optim.trainers._optimizers import (
     FlushAtLastStep,
     coming_method,
+    following_config,
     keeping_dtypes,
     keeping_small_updates,
     method_of,
@@ -78,6 +79,7 @@ class Recording(Checkpointing, Sharding):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`, but half-precision weights get stochastic rounding or float32 masters."""
         self.optimizer: Any
+        self.optimizer_cls_and_kwargs: Any = following_config(self.args, self.optimizer_cls_and_kwargs)
         is_default = self.optimizer is None and self.optimizer_cls_and_kwargs is None
         super().create_optimizer(*args, **kwargs)
         if not self.is_deepspeed_enabled:  # which has masters of its own

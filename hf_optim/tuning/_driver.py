@@ -19,6 +19,7 @@ from hf_optim._logging import get_logger
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.trainers._checkpointing import saving_live_names
 from hf_optim.trainers._identity import adapter_key, data_key, decisive_settings, weights_key
+from hf_optim.trainers._optimizers import check_tunable
 from hf_optim.tuning._pausing import Pause, check_pausable, last_step
 from hf_optim.tuning._space import Params
 
@@ -98,6 +99,7 @@ class Driver:
                 "Trials are compared on held-out rows, but there are none. Give the trainer an `eval_dataset`, or the "
                 "recipe a `test_split_size`."
             )
+        check_tunable(trainer, params)
         if trainer.args.push_to_hub:
             raise ValueError("With `push_to_hub` every trial would be pushed. Switch it off, and upload `best` later.")
         for callback in (PrinterCallback, ProgressCallback):

@@ -18,6 +18,7 @@ max_length: 256
 
 optimizer: sara
 optimizer_kwargs: {rank: 128, update_interval: 200, scale: 0.25}
+adam_epsilon: 1.0e-6
 learning_rate: 1.0e-2
 lr_scheduler_type: cosine_with_min_lr
 lr_scheduler_kwargs: {min_lr_rate: 0.1}

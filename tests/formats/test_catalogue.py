@@ -90,7 +90,7 @@ def later_metadata(name):
 def later_optimizer_state():
     stored = torch.load("out/states.pt", weights_only=True)["sara"]
     stored["optimizer"]["hf_optim"]["format_version"] = 99
-    SARA(torch.nn.Linear(4, 4), rank=1).load_state_dict(stored["optimizer"])
+    SARA(torch.nn.Linear(4, 4), 1e-2, rank=1).load_state_dict(stored["optimizer"])
 
 
 def later_rank_state():

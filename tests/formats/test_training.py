@@ -99,7 +99,9 @@ def test_an_optimizer_state_continues_its_run(name):
     stored, is_pazo = STATES[name], name.startswith("pazo")
     model = cases.Bowl(torch.float64 if is_pazo else torch.float32, stored["shapes"])
     model.load_state_dict(stored["model"])
-    optimizer = PaZO(model) if is_pazo else next(case for case in cases.MAIN.values() if case.name == name).build(model)
+    optimizer = (
+        PaZO(model, 1e-6) if is_pazo else next(case for case in cases.MAIN.values() if case.name == name).build(model)
+    )
     optimizer.load_state_dict(stored["optimizer"])
     if is_pazo:
         optimizer.step(lambda: model(24))

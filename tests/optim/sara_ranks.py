@@ -37,7 +37,7 @@ class Matrices(nn.Module):
 
 
 def build(weights, **options):
-    return SARA(weights, **{"rank": 3, "update_interval": INTERVAL, **options})
+    return SARA(weights, **{"lr": 1e-2, "rank": 3, "update_interval": INTERVAL, **options})
 
 
 def train(model, optimizer, ranks, spoil=lambda step: None, steps=STEPS):

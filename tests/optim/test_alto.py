@@ -68,7 +68,7 @@ def test_a_matrix_that_starts_at_zero_reaches_its_target_after_a_warm_up_and_a_r
     weight, target = nn.Parameter(torch.zeros(8, 8)), torch.full((8, 8), 0.5)
     state = None
     for step in range(150):
-        optimizer = ALTO([weight])
+        optimizer = ALTO([weight], 1e-2)
         if state is not None:
             optimizer.load_state_dict(state)
         optimizer.param_groups[0]["lr"] = 0.01 * min(step / 20, 1)

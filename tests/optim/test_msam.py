@@ -33,7 +33,7 @@ def offsets(model, optimizer, steps, after_step=lambda step: None):
 
 def trained(dtype=torch.float64, **options):
     model = Bowl(dtype)
-    optimizer = MSAM(model, **options)
+    optimizer = MSAM(model, **{"lr": 1e-3, **options})
     run(model, optimizer, range(3))
     return model, optimizer
 
@@ -74,7 +74,7 @@ def test_the_offset_has_length_rho_and_points_against_the_momentum():
 )
 def test_rho_is_zero_during_the_warm_up(schedule, options, still):
     model = Bowl()
-    optimizer = MSAM(model, rho=0.5, **options)
+    optimizer = MSAM(model, 1e-3, rho=0.5, **options)
     scheduler = schedule(optimizer)
     assert offsets(model, optimizer, 8, lambda step: scheduler.step()) == [0] * still + [0.5] * (8 - still)
 
@@ -88,7 +88,7 @@ def test_a_warm_up_by_hand_counts_too():
 
 def test_a_second_schedule_has_its_own_warm_up():
     model = Bowl()
-    optimizer = MSAM(model, rho=0.5)
+    optimizer = MSAM(model, 1e-3, rho=0.5)
     for _ in range(2):
         scheduler = get_cosine_schedule_with_warmup(optimizer, 2, 20)
         assert offsets(model, optimizer, 4, lambda step, s=scheduler: s.step()) == [0, 0, 0.5, 0.5]
@@ -102,7 +102,7 @@ def test_it_gives_way_to_the_next_optimizer():
 
 def test_a_model_that_trains_in_evaluation_mode_is_displaced():
     model = Bowl().eval()
-    assert offsets(model, MSAM(model.parameters()), 3) == [0, 0.3, 0.3]
+    assert offsets(model, MSAM(model.parameters(), 1e-3), 3) == [0, 0.3, 0.3]
 
 
 def test_a_loop_without_a_module_is_told_what_to_call():
@@ -157,7 +157,7 @@ def test_an_evaluation_between_micro_batches_leaves_the_run_unchanged():
 
 def test_an_offset_below_the_spacing_of_bf16_is_kept_on_average():
     model = Bowl(torch.bfloat16, [(300, 300)])
-    optimizer = MSAM(model, rho=0.1)
+    optimizer = MSAM(model, 1e-3, rho=0.1)
     rest = run(model, optimizer, range(2))
     start, momentum = vector(model), optimizer.state[model.weights[0]]["exp_avg"].flatten().double()
     optimizer.train()
@@ -175,7 +175,7 @@ def test_float32_needs_no_buffer_beyond_adams():
 
 def test_zero_gradients_give_no_nan():
     model = Bowl()
-    optimizer = MSAM(model, weight_decay=0)
+    optimizer = MSAM(model, 1e-3, weight_decay=0)
     for step in range(3):
         (model(step) * 0).backward()
         optimizer.step()

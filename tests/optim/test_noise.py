@@ -157,7 +157,7 @@ def test_on_a_gpu_a_pass_launches_once_for_each_tile(monkeypatch):
     with torch.device("meta"):
         model = tiny.model(hidden_size=4096, intermediate_size=14336, num_hidden_layers=1, vocab_size=32768)
     ids = torch.zeros(1, 8, dtype=torch.long, device="meta")
-    PaZO(model, preconditioner="mezo").probe(lambda: model(ids, use_cache=True).logits.sum())
+    PaZO(model, 1e-6, preconditioner="mezo").probe(lambda: model(ids, use_cache=True).logits.sum())
     # The head has two tiles, and of the embedding only the 8 rows are shifted.
     assert len(launched) == 2 * (len(list(model.parameters())) + 1)
     assert sum(launched) == 2 * (model.num_parameters() - (32768 - 8) * 4096)

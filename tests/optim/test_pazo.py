@@ -195,13 +195,13 @@ def test_a_probe_below_the_spacing_of_bf16_is_felt_on_average():
     gains, seen = nn.Parameter(torch.ones(50_000, dtype=torch.bfloat16)), []
     exact = nn.Parameter(gains.detach().double())
     for weight in (gains, exact):
-        PaZO([weight]).step(lambda weight=weight: seen.append(weight.double() - 1) or 0.0)
+        PaZO([weight], 1e-6).step(lambda weight=weight: seen.append(weight.double() - 1) or 0.0)
     assert (seen[0] @ seen[2] / (seen[2] @ seen[2])).item() == pytest.approx(1, abs=0.05)
 
 
 def test_probes_share_their_dropout_and_noise_leaves_the_global_generator_alone():
     model, masks = Bowl(), []
-    optimizer = PaZO(model, preconditioner="tensor")
+    optimizer = PaZO(model, 1e-6, preconditioner="tensor")
     for _ in range(2):
         optimizer.step(lambda: masks.append(torch.rand(()).item()) or model(0))
     assert len(set(masks[:3])) == len(set(masks[3:])) == 1 and masks[0] != masks[3]
@@ -273,18 +273,18 @@ def test_autocast_sees_each_update():
 def test_a_half_precision_loss_is_warned_of():
     model = Bowl()
     with pytest.warns(RuntimeWarning, match=r"logits.float\(\)"):
-        PaZO(model).step(lambda: model(0).bfloat16())
+        PaZO(model, 1e-6).step(lambda: model(0).bfloat16())
 
 
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda model: PaZO(model).step(), "needs a closure"),
-        (lambda model: PaZO(model, order=1), "Pass a `hessian`"),
-        (lambda model: PaZO(model, hessian=torch.ones(3)), "must be a matrix of side"),
-        (lambda model: PaZO(model.weights[-1:], hessian=-torch.eye(6)), "positive definite"),
-        (lambda model: PaZO(model, probe_size=0), "`probe_size` must be"),
-        (lambda model: PaZO(model.requires_grad_(False)).step(float), "after `get_peft_model`"),
+        (lambda model: PaZO(model, 1e-6).step(), "needs a closure"),
+        (lambda model: PaZO(model, 1e-6, order=1), "Pass a `hessian`"),
+        (lambda model: PaZO(model, 1e-6, hessian=torch.ones(3)), "must be a matrix of side"),
+        (lambda model: PaZO(model.weights[-1:], 1e-6, hessian=-torch.eye(6)), "positive definite"),
+        (lambda model: PaZO(model, 1e-6, probe_size=0), "`probe_size` must be"),
+        (lambda model: PaZO(model.requires_grad_(False), 1e-6).step(float), "after `get_peft_model`"),
     ],
 )
 def test_misuse_is_refused_with_the_remedy(action, message):

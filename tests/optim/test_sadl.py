@@ -89,17 +89,19 @@ def test_the_splits_first_step_does_not_explode():
 
 def test_inside_a_round_the_weights_rest_until_flush():
     short, cut = Bowl(), Bowl()
-    optimizer = SADL(cut, compression=0.25, local_steps=5)
+    optimizer = SADL(cut, 1e-3, compression=0.25, local_steps=5)
     assert_equal(run(cut, optimizer, range(3)), tiny.weights(short))
     optimizer.flush()
-    assert_equal(tiny.weights(cut), run(short, SADL(short, compression=0.25, local_steps=3), range(3)))
+    assert_equal(tiny.weights(cut), run(short, SADL(short, 1e-3, compression=0.25, local_steps=3), range(3)))
 
 
 def test_a_non_finite_local_step_is_left_out_of_its_round():
     clean, model = Bowl(), Bowl()
-    optimizer = SADL(model, compression=0.25, local_steps=3)
+    optimizer = SADL(model, 1e-3, compression=0.25, local_steps=3)
     (model(9) * math.nan).backward()
     with pytest.warns(RuntimeWarning, match="not finite at step 1"):
         optimizer.step()
     optimizer.zero_grad()
-    assert_equal(run(model, optimizer, range(2)), run(clean, SADL(clean, compression=0.25, local_steps=2), range(2)))
+    assert_equal(
+        run(model, optimizer, range(2)), run(clean, SADL(clean, 1e-3, compression=0.25, local_steps=2), range(2))
+    )

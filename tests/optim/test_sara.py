@@ -18,7 +18,7 @@ def seeded(seed=0):
 
 def fixed_steps(grad, steps, **options):
     weight = nn.Parameter(torch.zeros_like(grad))
-    optimizer = SARA([weight], **options)
+    optimizer = SARA([weight], **{"lr": 1e-2, **options})
     for _ in range(steps):
         weight.grad = grad
         optimizer.step()
@@ -92,7 +92,7 @@ def test_sampling_breaks_the_frozen_subspace():
 
 def test_overlap_with_an_anchor():
     model = Bowl()
-    optimizer = SARA(model, rank=2, update_interval=2)
+    optimizer = SARA(model, 1e-2, rank=2, update_interval=2)
     run(model, optimizer, range(1))
     anchor = optimizer.subspaces()
     assert optimizer.subspace_overlap() is None and optimizer.subspace_overlap(anchor) == pytest.approx(1)
@@ -111,7 +111,7 @@ def test_degenerate_gradients_and_an_oversized_rank_step_cleanly(inner, dtype, g
 
 def test_a_zero_gradient_does_not_silence_firas_residual():
     weight = nn.Parameter(torch.zeros(8, 12))
-    optimizer = SARA([weight], rank=2, residual=True)
+    optimizer = SARA([weight], 1e-2, rank=2, residual=True)
     for grad in (torch.zeros(8, 12), torch.randn(8, 12, generator=seeded())):
         weight.grad = grad
         optimizer.step()
@@ -154,23 +154,23 @@ def test_decompositions_run_only_on_schedule(monkeypatch):
 def test_all_matrices_but_embeddings_and_the_head_are_projected(architecture, count):
     model = tiny.model(architecture)
     for source in (model, model.named_parameters()):
-        names = [name for group in SARA(source).param_groups if group["rank"] for name in group["param_names"]]
+        names = [name for group in SARA(source, 1e-2).param_groups if group["rank"] for name in group["param_names"]]
         assert len(names) == count and all(".layers." in name or ".h." in name for name in names)
 
 
 def test_target_modules_choose_the_matrices():
-    groups = SARA(tiny.model(), target_modules=["q_proj", r"0\.mlp"]).param_groups
+    groups = SARA(tiny.model(), 1e-2, target_modules=["q_proj", r"0\.mlp"]).param_groups
     names = Counter(name.split(".")[3] for group in groups if group["rank"] for name in group["param_names"])
     assert names == {"self_attn": 2, "mlp": 3}
     with pytest.raises(ValueError, match="'c_attn' in `target_modules` matches no matrix"):
-        SARA(tiny.model(), target_modules=["q_proj", "c_attn"])
+        SARA(tiny.model(), 1e-2, target_modules=["q_proj", "c_attn"])
 
 
 def test_per_layer_updates_equal_ordinary_ones_and_hold_one_gradient_at_a_time():
     ids, ends = torch.randint(300, (6, 2, 8), generator=seeded()), {}
     for per_layer in (False, True):
         model, held = tiny.model("qwen2"), []
-        optimizer = SARA(model, rank=4, update_interval=2, per_layer=per_layer)
+        optimizer = SARA(model, 1e-2, rank=4, update_interval=2, per_layer=per_layer)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
         model.model.embed_tokens.weight.register_hook(
             lambda _, model=model, held=held: held.append(sum(w.grad is not None for w in model.parameters()))
@@ -188,7 +188,7 @@ def test_per_layer_updates_equal_ordinary_ones_and_hold_one_gradient_at_a_time()
 
 def test_per_layer_updates_refuse_accumulation_and_skip_non_finite_gradients():
     model = Bowl()
-    optimizer = SARA(model, per_layer=True)
+    optimizer = SARA(model, 1e-2, per_layer=True)
     (model(0) * math.nan).backward()
     with pytest.warns(RuntimeWarning, match="not finite at step 1"):
         optimizer.step()

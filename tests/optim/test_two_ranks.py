@@ -79,4 +79,4 @@ def test_ddp_keeps_its_other_duties(found):
 
 
 def test_per_layer_updates_are_refused_before_any_weight_moves(found):
-    assert all("Remove it to use DDP" in message and unchanged for message, unchanged in found["per layer"])
+    assert all("run one process" in message and unchanged for message, unchanged in found["per layer"])

@@ -109,7 +109,7 @@ def mixing():
 def batch_norm():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    wrapper, optimizer = DistributedDataParallel(model), SADL(model)
+    wrapper, optimizer = DistributedDataParallel(model), SADL(model, 1e-3)
     for _ in range(3):
         wrapper(torch.randn(4, 3) + 5 * dist.get_rank()).square().sum().backward()
         optimizer.step()
@@ -121,14 +121,14 @@ def after_sadl():
     """DDP's all-reduce is back once the optimizer is gone."""
     model = Bowl()
     wrapper = DistributedDataParallel(model)
-    run(wrapper, SADL(model), [dist.get_rank()])
+    run(wrapper, SADL(model, 1e-3), [dist.get_rank()])
     return run(wrapper, torch.optim.SGD(model.parameters(), 0.1), [dist.get_rank()])
 
 
 def per_layer():
     model = tiny.model()
     try:
-        trainer_for(model, SARA(model, per_layer=True)).train()
+        trainer_for(model, SARA(model, 1e-2, per_layer=True)).train()
     except ValueError as error:
         return str(error), model.lm_head.weight.equal(tiny.model().lm_head.weight)
 
@@ -141,10 +141,10 @@ def main():
         **{f"{name} bf16": lambda name=name: in_trainer(name, torch.bfloat16) for name in MAIN},
         "inside a round": lambda: in_trainer("local_steps", save_steps=3),
         "traffic of DDP": lambda: traffic(lambda model: torch.optim.AdamW(model.parameters())),
-        "traffic": lambda: traffic(SADL),
-        "traffic in DPO": lambda: traffic(SADL, DPOTrainer),
-        "traffic of weights": lambda: traffic(lambda model: SADL(model, exchange="weights")),
-        "traffic of local steps": lambda: traffic(lambda model: SADL(model.parameters(), local_steps=4)),
+        "traffic": lambda: traffic(lambda model: SADL(model, 1e-3)),
+        "traffic in DPO": lambda: traffic(lambda model: SADL(model, 1e-3), DPOTrainer),
+        "traffic of weights": lambda: traffic(lambda model: SADL(model, 1e-3, exchange="weights")),
+        "traffic of local steps": lambda: traffic(lambda model: SADL(model.parameters(), 1e-3, local_steps=4)),
         "loop": lambda: plain_loop({}),
         "small buckets": lambda: plain_loop({}, bucket_cap_mb=1e-5),
         "overflow": lambda: plain_loop({}, overflow=True),

@@ -38,7 +38,7 @@ def settings_of(root):
         "infifpo": {**model, **source, "dataset_name": f"{root}/pairs.jsonl", "precompute_ref_batch_size": 2},
         "pro with LoRA": {**model, "dataset_name": f"{root}/mixture.jsonl", "use_peft": True, "merge_adapter": True},
         "sft with MSAM": {**model, "dataset_name": f"{root}/answers.jsonl", "optimizer": "msam"},
-        "pazo": {**model, "dataset_name": f"{root}/answers.jsonl", "learning_rate": 1e-4},
+        "pazo": {**model, "dataset_name": f"{root}/answers.jsonl", "learning_rate": 1e-4, "relative_lr": False},
         "pretrain with SADL": {**llama, **sadl, "dataset_name": f"{root}/text.txt"},
         "hybrid_cot": {**sampling, "short_dataset_name": f"{root}/answers.jsonl", "num_responses": 2},
         "infifpo_pipeline": {**sampling, **source, "source_num_responses": 2, "pivot_num_responses": 2},

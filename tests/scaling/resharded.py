@@ -80,7 +80,7 @@ def trainers(root, folder):
     pazo = builder(PaZOTrainer, PaZOConfig, folder / "pazo", train_dataset=answers, **common)
     return {
         "pro": partial(pro, optimizer="sara", optimizer_kwargs={"rank": 4, "update_interval": 3, "subspace": "random"}),
-        "pazo": partial(pazo, learning_rate=1e-4),
+        "pazo": partial(pazo, learning_rate=1e-4, relative_lr=False),
         "sft": partial(sft, train_dataset=answers, peft_config=lora),  # last, as it takes Accelerate's route
     }
 

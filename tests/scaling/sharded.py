@@ -164,7 +164,7 @@ def cases(folder, models, world_size):
     yield "lora after sharding", lambda: pro(**by_hand(), peft_config=lora())
     yield "stream", lambda: pro(train_dataset=tiny.pairs(32).to_iterable_dataset())
     options = {key: value for key, value in common.items() if key != "adam_epsilon"}
-    options |= {"train_dataset": tiny.pairs(16, sides=("completion",)), "learning_rate": 1e-4}
+    options |= {"train_dataset": tiny.pairs(16, sides=("completion",)), "learning_rate": 1e-4, "relative_lr": False}
     yield "pazo", builder(PaZOTrainer, PaZOConfig, folder, **options)
 
 
@@ -185,9 +185,9 @@ def outcome(build, resume=None, by_accelerate=False):
 
 def check_refusals(folder, models):
     with pytest.raises(ValueError, match="SADL cannot train sharded weights: it saves"):
-        SADL(bowl(sharded=True))
+        SADL(bowl(sharded=True), 1e-3)
     with pytest.raises(ValueError, match="`block` preconditioner"):
-        PaZO(bowl(sharded=True), preconditioner="hizoo")
+        PaZO(bowl(sharded=True), 1e-6, preconditioner="hizoo")
     build = dict(cases(folder, models, 2))["infifpo"]
     for options, message in (({"optimizer": "sadl"}, "SADL cannot"), ({"fsdp_config": {"version": 1}}, "FSDP 1")):
         with pytest.raises(ValueError, match=message):

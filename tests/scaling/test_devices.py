@@ -74,7 +74,7 @@ def waits_in_steps(build, copies):
 
 
 BUILDERS = {name: case.build for name, case in cases.CASES.items() if name != "8bit"} | {
-    f"pazo {kind}": lambda model, kind=kind: PaZO(model, preconditioner=kind)
+    f"pazo {kind}": lambda model, kind=kind: PaZO(model, 1e-6, preconditioner=kind)
     for kind in ("block", "tensor", "element", "hizoo")
 }
 

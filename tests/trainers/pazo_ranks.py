@@ -9,11 +9,11 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny
-from tests.trainers.test_pazo import build, choice_rows, completion_rows, token_rows
+from tests.trainers.test_pazo import MEZO_RATE, build, choice_rows, completion_rows, token_rows
 
 
 def main(folder):
-    settings, found = {"learning_rate": 1e-4, "probe_size": 0.01, "per_device_train_batch_size": 2}, {}
+    settings, found = {**MEZO_RATE, "probe_size": 0.01, "per_device_train_batch_size": 2}, {}
     for rows in (choice_rows, completion_rows, token_rows):
         trainer = build(folder, rows(), settings=settings)
         trainer.train()

@@ -232,7 +232,7 @@ def test_it_keeps_the_parents_constructor_and_takes_its_configs(tmp_path):
         ({"fsdp": True}, "`fsdp` is not supported"),
         ({"optim": "lomo"}, "`optim='lomo'` is not supported"),
         ({"optimizer": "sadl"}, "`optimizer='sadl'` is not supported"),
-        ({"optimizer_cls_and_kwargs": (MSAM.factory, {"lr": 0.1})}, "MSAM is not supported"),
+        ({"optimizer_cls_and_kwargs": (MSAM.factory, {})}, "MSAM is not supported"),
         ({"optimizer": "sara", "optimizer_kwargs": {"per_layer": True}, "max_grad_norm": 0}, "`per_layer` is not"),
         ({"retained_dataset": Dataset.from_dict({"text": ["a", None]})}, "Row 1 .* has no `text`"),
         ({"retained_dataset": RETAINED.select([])}, "`retained_dataset` has no rows"),

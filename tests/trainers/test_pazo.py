@@ -15,6 +15,7 @@ from tests.optim.cases import assert_equal
 from tests.processes import launch_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+MEZO_RATE = {"learning_rate": 1e-4, "relative_lr": False}
 
 
 class ForwardOnlySFTTrainer(PaZOMixin, SFTTrainer):
@@ -163,7 +164,7 @@ def test_accumulation_gives_the_large_batchs_update(rows, tmp_path):
     ends = []
     for size in (6, 2):  # the last step is short
         settings = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 6 // size}
-        trainer = build(tmp_path, rows(), settings={**settings, "learning_rate": 1e-4, "probe_size": 0.01})
+        trainer = build(tmp_path, rows(), settings={**settings, **MEZO_RATE, "probe_size": 0.01})
         trainer.train()
         ends.append(tiny.weights(trainer.model))
     torch.testing.assert_close(*ends, atol=1e-6, rtol=0)
@@ -176,7 +177,7 @@ def test_two_ranks_exchange_only_scalars_and_match_one_process(tmp_path):
     assert_equal(second, first)
     assert first["largest message"] <= 3 and not first["is wrapped"]
     for rows in (choice_rows, completion_rows, token_rows):
-        trainer = build(tmp_path, rows(), settings={"learning_rate": 1e-4, "probe_size": 0.01})
+        trainer = build(tmp_path, rows(), settings={**MEZO_RATE, "probe_size": 0.01})
         trainer.train()
         torch.testing.assert_close(first[rows.__name__], tiny.weights(trainer.model), atol=1e-6, rtol=0)
 
@@ -214,7 +215,10 @@ def test_any_model_learns_any_objective_and_saves(tmp_path):
     args = TrainingArguments(
         **tiny.settings(tmp_path, max_steps=200, learning_rate=0.1, per_device_train_batch_size=32)
     )
-    options = {"compute_loss_func": misses, "optimizer_cls_and_kwargs": (PaZO.factory, {"probe_size": 0.1})}
+    options = {
+        "compute_loss_func": misses,
+        "optimizer_cls_and_kwargs": (PaZO.factory, {"probe_size": 0.1, "relative_lr": False}),
+    }
     trainer = PaZOTrainer(args=args, model_init=lambda: Regression(3, 1), train_dataset=rows, **options)
     trainer.train()
     assert trainer.evaluate(rows)["eval_loss"] < 0.2
@@ -226,7 +230,7 @@ def test_any_model_learns_any_objective_and_saves(tmp_path):
 def test_the_mixin_on_sft_takes_pazo_trainers_steps_and_counts_tokens_once(tmp_path):
     settings = tiny.settings(tmp_path, learning_rate=1e-4, gradient_accumulation_steps=2, lr_scheduler_type="constant")
     options = {"train_dataset": token_rows(), "processing_class": tiny.tokenizer()}
-    pazo = {"probe_size": 0.01, "preconditioner": "tensor"}
+    pazo = {"probe_size": 0.01, "preconditioner": "tensor", "relative_lr": False}
     mixed = ForwardOnlySFTTrainer(tiny.model(), SFTConfig(**settings), pazo_kwargs=pazo, **options)
     plain = PaZOTrainer(tiny.model(), PaZOConfig(**settings, **pazo), **options)
     for trainer in (mixed, plain):
@@ -333,9 +337,33 @@ def test_the_wrong_pairing_of_trainer_and_optimizer_is_refused(tmp_path):
     with pytest.raises(ValueError, match="AdamW needs gradients"):
         build(tmp_path, token_rows(), model, optimizers=(torch.optim.AdamW(model.parameters()), None))
     with pytest.raises(ValueError, match="before `peft_config`"):
-        build(tmp_path, token_rows(), model, optimizers=(PaZO(model), None), peft_config=LoraConfig())
+        build(tmp_path, token_rows(), model, optimizers=(PaZO(model, 1e-6), None), peft_config=LoraConfig())
     with pytest.raises(ValueError, match="use `PaZOTrainer`"):
-        Trainer(model, TrainingArguments(**tiny.settings(tmp_path)), optimizers=(PaZO(model), None)).optimizer.step()
+        Trainer(
+            model, TrainingArguments(**tiny.settings(tmp_path)), optimizers=(PaZO(model, 1e-6), None)
+        ).optimizer.step()
+
+
+def test_the_default_rate_typed_out_is_the_default(tmp_path):
+    ends = []
+    for settings in ({}, {"learning_rate": 0.005}):
+        (trainer := build(tmp_path, token_rows(), settings=settings)).train()
+        ends.append(tiny.weights(trainer.model))
+    assert_equal(*ends)
+
+
+def test_the_rate_is_relative_in_any_config_and_a_tiny_one_is_pointed_out(tmp_path, warned):
+    args = TrainingArguments(**tiny.settings(tmp_path, learning_rate=1e-6, max_steps=1))
+    (trainer := PaZOTrainer(tiny.model(), args, train_dataset=token_rows())).train()
+    assert trainer.optimizer.defaults.items() >= {"lr": 1e-6, "relative_lr": True}.items()
+    assert warned("`relative_lr=False`")
+
+
+def test_pazos_options_cannot_contradict_the_config(tmp_path):
+    args = SFTConfig(**tiny.settings(tmp_path, learning_rate=1e-3))
+    options = {"train_dataset": token_rows(), "processing_class": tiny.tokenizer()}
+    with pytest.raises(ValueError, match="`learning_rate`"):
+        ForwardOnlySFTTrainer(tiny.model(), args, pazo_kwargs={"lr": 1e-2}, **options)
 
 
 def test_a_named_model_is_exported_in_its_checkpoints_dtype(tmp_path):

@@ -264,7 +264,7 @@ def test_a_copy_of_the_model_runs_its_own_weights(any_trainer):
 
 
 def test_optimizers(any_trainer, saved):
-    trainer = any_trainer(peft_config=lora(), optimizer_cls_and_kwargs=(torch.optim.RMSprop, {"lr": 1e-3}))
+    trainer = any_trainer(peft_config=lora(), optimizer_cls_and_kwargs=(torch.optim.RMSprop, {}))
     trainer.train()
     assert isinstance(trainer.optimizer.optimizer, torch.optim.RMSprop)
     model = AutoModelForCausalLM.from_pretrained(saved["pivot"])

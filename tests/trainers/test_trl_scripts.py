@@ -23,7 +23,7 @@ SWAPS = {
     "pro_on_thumbs": ("kto", tiny.thumbs([True, False] * 2), "hf_optim.PROTrainer("),
     "pazo": ("sft", MESSAGES, "hf_optim.PaZOTrainer("),
     **{
-        name: ("sft", MESSAGES, f"SFTTrainer(optimizer_cls_and_kwargs=(hf_optim.{name}.factory, {{'lr': 1e-3}}),")
+        name: ("sft", MESSAGES, f"SFTTrainer(optimizer_cls_and_kwargs=(hf_optim.{name}.factory, {{}}),")
         for name in ("SARA", "SADL", "MSAM", "ALTO", "ExplorationAdaptor")
     },
 }

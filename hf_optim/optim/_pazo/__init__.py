@@ -59,7 +59,7 @@ class PaZO(BaseOptimizer):
 
     Args:
         params: A model, named parameters, parameters or groups. With the first two, vectors are not decayed.
-        lr: The learning rate.
+        lr: The learning rate. MeZO's kind, such as 1e-6, unless `relative_lr`.
         probe_size: How far a probe goes.
         preconditioner: How S is estimated. `"block"`, the default, probes one kind of tensor at a time, with two
             passes a step. `"tensor"` and `"element"` probe all weights, and measure the curvature with a third pass.
@@ -94,7 +94,7 @@ class PaZO(BaseOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float = 1e-6,
+        lr: float,
         probe_size: float = 1e-3,
         *,
         preconditioner: Literal["block", "tensor", "element", "hizoo", "mezo"] | None = None,

@@ -18,6 +18,7 @@ from hf_optim.optim._sara.sharing import Agreement, shared_bases
 from hf_optim.optim._sara.subspace import choose_basis, is_flipped, overlap, upright
 from hf_optim.optim._sara.targets import is_matrix, projected_names
 from hf_optim.optim._state import Slot
+from hf_optim.optim.trainer_settings import calling_config, check_per_layer
 
 _GALORE_KEYS = {"update_proj_gap": "Call it `update_interval`.", "proj_type": "The shorter side is always projected."}
 
@@ -49,7 +50,7 @@ class SARA(GradientOptimizer):
             `galore-torch` step for step, and otherwise `"gram"`.
         target_modules: Regular expressions, searched in parameter names, that choose the matrices to project.
         per_layer: Update each parameter during the backward pass and free its gradient at once. This rules out
-            gradient accumulation, clipping, fp16 scaling and several processes.
+            gradient accumulation, clipping, fp16 scaling and several processes, and refuses a trainer with any of them.
         betas: Adam's.
         eps: Adam's.
         weight_decay: As above.
@@ -73,7 +74,7 @@ class SARA(GradientOptimizer):
     def __init__(
         self,
         params: Parameters,
-        lr: float = 1e-2,
+        lr: float,
         rank: int | None = 128,
         update_interval: int = 200,
         scale: float = 0.25,
@@ -155,6 +156,8 @@ class SARA(GradientOptimizer):
         return torch.stack([value.to(values[0].device) for value in values]).nanmean().item() if values else None
 
     def train(self) -> None:
+        if self._per_layer and (config := calling_config()):  # the trainer would clip gradients that are gone
+            check_per_layer(config)
         self._is_announced = self._expects_pass = True
         if is_distributed():
             self._replicas.search()

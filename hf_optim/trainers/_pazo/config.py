@@ -18,6 +18,7 @@ from hf_optim.trainers._sharding import asks_for
 logger = get_logger(__name__)
 
 RELATIVE_LR = 5e-3
+MEZO_LR = 1e-6
 OWN_OPTIONS = ("probe_size", "preconditioner", "relative_lr", "directions", "adaptation_rate")
 _OWN_OPTIMIZER = "the optimizer is PaZO"
 _UNSUPPORTED = {
@@ -41,15 +42,13 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
     """`transformers.TrainingArguments` with PaZO's options, and defaults that suit them."""
 
     learning_rate: float | None = option(
-        None, f"As in MeZO, unless `relative_lr`. By default a relative rate of {RELATIVE_LR}."
+        None, f"About how much a step lowers its own batch's loss; by default {RELATIVE_LR}."
     )
     lr_scheduler_type: str = option("constant_with_warmup", "As in Transformers.")
     per_device_train_batch_size: int = option(16, "As in Transformers.")
     logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
     relative_lr: bool | None = option(
-        None,
-        "Read `learning_rate` as the amount by which a step lowers its own batch's loss. By default true "
-        "only if `learning_rate` is not set.",
+        None, f"True by default. False reads `learning_rate` as MeZO does, and makes its default {MEZO_LR}."
     )
     probe_size: float | None = option(
         None, "How far a probe goes. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."
@@ -89,13 +88,16 @@ def pazo_options(args: TrainingArguments, adapter: Any, given: dict[str, Any]) -
     """PaZO's arguments. A config's own default learning rate is for backpropagation, and is passed over."""
     options = {name: getattr(args, name, None) for name in OWN_OPTIONS}
     options["lr"] = args.learning_rate if is_set(args, "learning_rate") else None
+    for name, field_name in (("lr", "learning_rate"), *zip(OWN_OPTIONS, OWN_OPTIONS, strict=True)):
+        if is_set(args, field_name) and given.get(name, options[name]) != options[name]:
+            raise ValueError(f"PaZO's `{name}={given[name]!r}` would replace the config's `{field_name}`. Remove one.")
     options = {name: value for name, value in (options | given).items() if value is not None}
-    is_relative = options.get("relative_lr", "lr" not in options)
+    is_relative = options.get("relative_lr", True)
     # MeZO's sizes. Accuracy changes in jumps, which a small probe would seldom reach.
     size = 1e-3 if adapter is None else 0.1 if adapter.is_prompt_learning else 1e-2
     size *= 3 if getattr(args, "objective", None) == "accuracy" else 1
     general = {"weight_decay": args.weight_decay, "seed": args.seed, "probe_size": size, "relative_lr": is_relative}
-    return general | ({"lr": RELATIVE_LR} if is_relative else {}) | options
+    return general | {"lr": RELATIVE_LR if is_relative else MEZO_LR} | options
 
 
 def as_pazo_config(args: TrainingArguments) -> PaZOConfig:

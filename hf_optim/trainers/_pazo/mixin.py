@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainingArguments
 
+from hf_optim._logging import get_logger
 from hf_optim.optim import PaZO
 from hf_optim.trainers._arguments import is_set
 from hf_optim.trainers._optimizers import check_optimizer, layers_of
 from hf_optim.trainers._pazo.config import (
     OWN_OPTIONS,
+    RELATIVE_LR,
     check_forward_only,
     pazo_options,
     warn_of_default_rate,
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 else:
     _Parent = object
 
+logger = get_logger(__name__)
+
 
 class PaZOMixin(RebuildsDamagedCaches, _Parent):
     """Makes a trainer learn through `PaZO`, with no backward pass. It goes first among the bases:
@@ -38,7 +42,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
 
     Args:
         *args: The trainer's own.
-        pazo_kwargs: `PaZO`'s options. If neither they nor the config set a learning rate, a relative one is used.
+        pazo_kwargs: `PaZO`'s options. The learning rate, the config's or theirs, is relative unless they have
+            `relative_lr=False`.
         **kwargs: The trainer's own.
     """
 
@@ -62,6 +67,7 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             self._pazo()
             check_optimizer(self.optimizer, self.model)
         self.add_callback(_StartAlike)
+        self.add_callback(_WarnOfTinyRate)
 
     def create_accelerator_and_postprocess(self) -> None:
         """As in `Trainer`, but the model gets no DDP wrapper."""
@@ -127,6 +133,19 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
         if logs.pop("grad_norm", None) is not None:  # which would read 0
             logs["slope_rms"] = self._pazo()._progress.get("mean_square_slope", 0.0) ** 0.5
         super().log(logs, start_time)
+
+
+class _WarnOfTinyRate(TrainerCallback):
+    """Only now, as a checkpoint's optimizer state says which kind of rate its run has."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        options = next(layers_of(optimizer)).defaults
+        if options["relative_lr"] and 0 < options["lr"] < RELATIVE_LR / 20:
+            logger.warning(
+                "`learning_rate=%g` is relative, and so far below the usual %g that little will be learnt. If it is "
+                "MeZO's kind of rate, set `relative_lr=False`.",
+                *(options["lr"], RELATIVE_LR),
+            )
 
 
 class _StartAlike(TrainerCallback):
