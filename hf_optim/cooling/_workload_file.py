@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -58,6 +59,8 @@ def read_workload(
     path, found = Path(path).expanduser(), WorkloadColumns(cabinets, columns or {}, units or {})
     places, cells = _read_cells(path, found, encoding)
     if found.unread and not found.names_loads():
+        if doubtful := [name for name in found.unread if re.search(r"(cdu|cabinet|rack).*w\W*$", name, re.IGNORECASE)]:
+            raise ValueError(f"{path}: {doubtful} may hold loads too. Name all that do in `columns`.")
         logger.warning("%s: the columns %s are not read. To choose the loads, pass `columns`.", path, found.unread)
 
     def numbers(name: str, bounds: tuple[float, float], unit: str) -> Array:
@@ -73,7 +76,7 @@ def read_workload(
     highest = HIGHEST_LOAD * (1 if found.has_groups else RACKS * GROUPS)
     loads = np.stack([numbers(name, (0, highest), "kW") for name in found.loads], axis=1)
     if loads.max() < highest / 1000:
-        logger.warning("%s: no load is above %g kW. Check their unit and the decimal mark.", path, loads.max())
+        raise ValueError(f"{path}: no load is above {loads.max():g} kW. Correct their unit, or the decimal mark.")
     wet_bulb = numbers(found.wet_bulb, WET_BULBS, "°C")
     seconds = _seconds(found, places, cells, day_first)
     order = slice(None, None, -1 if np.sign(np.diff(seconds)).sum() < 0 else 1)  # some exports put the newest first
@@ -111,21 +114,11 @@ def _seconds(found: WorkloadColumns, places: list[Place], cells: dict[str, list]
     if column in found.units:
         return found.units[column].to_ours(np.array(cells[column]))
     texts = [" ".join(str(cells[name][row]).strip() for name in found.times) for row in range(len(places))]
-    seconds = []
-    for place, text in zip(places, texts, strict=True):
-        try:
-            seconds.append(to_number(text, column))
-        except RowError as error:
-            if seconds:
-                raise error_at(place, error) from None
-            return seconds_of_dates(texts, places, column, day_first)
-    # A spreadsheet's dates count days, and as seconds they would shrink a month to half a minute.
-    if len(seconds) > 1 and 0 < np.median(np.abs(np.diff(seconds))) < 0.9:
-        raise error_at(
-            places[0], f"`{column}` has no unit, and seems not to count seconds. Pass units={{'time': UNIT}}."
-        )
-    logger.warning("%s %s: `%s` has no unit and is read as seconds. To say which, pass `units`.", *places[0], column)
-    return np.array(seconds)
+    try:
+        to_number(texts[0], column)
+    except RowError:
+        return seconds_of_dates(texts, places, column, day_first)
+    raise error_at(places[0], f"`{column}` has no unit. Pass units={{'time': UNIT}}, with s, ms, min, h or d.")
 
 
 def _check_times(seconds: Array, places: list[Place], column: str) -> None:

@@ -106,11 +106,11 @@ def is_standard(records: Records, plan: Plan) -> bool:
 
 def to_dataset(records: Records, plan: Plan, carried: Dataset | None = None) -> Dataset:
     """The standard dataset. `carried` holds more columns of the same rows, which are copied as Arrow."""
-    index = GroupIndex(plan.converter.doubts)
+    index = GroupIndex()
 
     def rows() -> Iterator[Row]:
         nonlocal index
-        index = GroupIndex(plan.converter.doubts)
+        index = GroupIndex()
         for place, source in records():
             row = plan.convert(place, source)
             index.add(place, row)
@@ -132,4 +132,4 @@ def to_dataset(records: Records, plan: Plan, carried: Dataset | None = None) -> 
 
 def stream(records: Records, plan: Plan) -> Iterator[Row]:
     rows = ((place, plan.convert(place, row)) for place, row in records())
-    return map(plan.pad, group_consecutive(rows, plan.converter.doubts))
+    return map(plan.pad, group_consecutive(rows))

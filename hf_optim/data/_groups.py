@@ -12,7 +12,7 @@ import xxhash
 from datasets import Dataset, Features, List
 
 from hf_optim.data._columns import STANDARD, TEMPLATE
-from hf_optim.data._errors import Doubts, Place, Row, error_at
+from hf_optim.data._errors import Place, Row, error_at
 from hf_optim.data._rows import FLAT
 from hf_optim.data._store import BATCH_ROWS, write_tables
 from hf_optim.data._values import scores_from_ranks
@@ -36,10 +36,9 @@ def _check_weight(place: Place, row: Row, expected: float) -> None:
 
 
 class _RankOrder:
-    """Notices a group whose ranks start again, as they do when a prompt was ranked twice."""
+    """Refuses a group whose ranks start again, as they do when a prompt was ranked twice."""
 
-    def __init__(self, doubts: Doubts) -> None:
-        self._doubts = doubts
+    def __init__(self) -> None:
         self._best_and_last: dict[int, tuple[float, float]] = {}
 
     def check(self, place: Place, row: Row, group: int) -> None:
@@ -49,21 +48,21 @@ class _RankOrder:
         best, last = self._best_and_last.get(group, (rank, rank))
         self._best_and_last[group] = min(best, rank), rank
         if rank == best <= 1 and last > rank:
-            self._doubts.warn(
+            raise error_at(
                 place,
-                "the first rank recurs after a worse one, and all rows of a prompt are joined into one ranking. If "
-                "these are separate rankings, write each as one row with the lists `completions` and `ranks`.",
+                "the first rank recurs after a worse one, as if the prompt was ranked twice. Write each ranking as one "
+                "row with the lists `completions` and `ranks`; or, if it is one ranking with a tie, sort it by rank.",
             )
 
 
-def group_consecutive(rows: Iterable[tuple[Place, Row]], doubts: Doubts) -> Iterator[Row]:
+def group_consecutive(rows: Iterable[tuple[Place, Row]]) -> Iterator[Row]:
     """For streams: join each run of flat rows that share a prompt."""
     for key, run in groupby(rows, lambda item: _key(item[1]) if FLAT in item[1] else None):
         if key is None:
             yield from (row for _, row in run)
             continue
         members: list[Row] = []
-        order = _RankOrder(doubts)
+        order = _RankOrder()
         for place, row in run:
             order.check(place, row, key)
             members.append(row)
@@ -81,8 +80,8 @@ def group_consecutive(rows: Iterable[tuple[Place, Row]], doubts: Doubts) -> Iter
 class GroupIndex:
     """Numbers the groups in order of first appearance. It holds a hash per prompt, and no text."""
 
-    def __init__(self, doubts: Doubts) -> None:
-        self._rank_order = _RankOrder(doubts)
+    def __init__(self) -> None:
+        self._rank_order = _RankOrder()
         self._group_of_key: dict[int, int] = {}
         self._group_of_row = array("q")
         self._weights = array("d")

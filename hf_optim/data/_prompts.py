@@ -42,7 +42,7 @@ def read_conversation(value: Any, column: str) -> Messages:
     return as_messages(to_text(to_list(text, column), column), "user")
 
 
-def take_prompt(row: Row, completions: list[Text], warn: Warn, *, is_instruction: bool) -> Text | None:
+def take_prompt(row: Row, completions: list[Text], *, is_instruction: bool) -> Text | None:
     """Remove the prompt's columns from `row` and return the prompt; None if it is implicit in the completions."""
     if column := "prompt" if "prompt" in row else only_one(row, SYNONYMS["prompt"], "prompt"):
         prompt = to_text(row.pop(column), column)
@@ -54,11 +54,11 @@ def take_prompt(row: Row, completions: list[Text], warn: Warn, *, is_instruction
                 raise RowError(f"`input` is {brief(addition)}. Write a string, in quotes.")
             prompt = "\n".join(filter(None, (prompt, addition)))
         elif isinstance(unused := row.get("input"), str) and unused.strip() not in prompt:
-            warn(
+            raise RowError(
                 "`input` is not part of the prompt. To join it as in Alpaca, name the prompt's column in "
                 "columns={'instruction': 'your column'}; to leave it out, pass columns={'input': None}."
             )
-        return prompt if is_whole(completions[0]) else _with_earlier_turns(prompt, row, completions, warn)
+        return prompt if is_whole(completions[0]) else _with_earlier_turns(prompt, row, completions)
     if not is_whole(completions[0]) and (column := only_one(row, CONVERSATION, "prompt")):
         conversation = _without_answer(read_conversation(row.pop(column), column), completions)
         if conversation[-1]["role"] == "assistant":
@@ -85,7 +85,7 @@ def _without_answer(conversation: Messages, completions: list[Text]) -> Messages
     return conversation
 
 
-def _with_earlier_turns(prompt: str, row: Row, completions: list[Text], warn: Warn) -> Text:
+def _with_earlier_turns(prompt: str, row: Row, completions: list[Text]) -> Text:
     """The conversation beside a string prompt, if it repeats the prompt and adds to it."""
     for column in (name for name in CONVERSATION if name in row):
         try:
@@ -97,8 +97,8 @@ def _with_earlier_turns(prompt: str, row: Row, completions: list[Text], warn: Wa
             turns, candidates = turns[:-1], turns[-2:-1]
         if any(turn["role"] == "user" and says(turn, prompt) for turn in candidates):
             return prompt if same_turns(turns, as_messages(prompt, "user")) else turns
-        warn(
-            f"`{column}` does not lead up to the prompt, so its turns are not used. Use them with "
+        raise RowError(
+            f"`{column}` does not lead up to the prompt, so its turns would be lost. Use them with "
             f"columns={{'prompt': {column!r}}}, or set them aside with columns={{{column!r}: None}}."
         )
     return prompt

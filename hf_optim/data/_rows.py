@@ -57,13 +57,13 @@ class RowConverter:
         self.names = names
         self.conversational = conversational
         self.rankings_are_pairs = rankings_are_pairs
-        self.doubts = Doubts()
+        self._doubts = Doubts()
         self._read_label = LabelReader()
 
     def __call__(self, place: Place, source: Row) -> Row:
         """The standard row, without the columns of the other kinds."""
         try:
-            return self._convert(source, partial(self.doubts.warn, place))
+            return self._convert(source, partial(self._doubts.warn, place))
         except RowError as error:
             raise error_at(place, error) from None
 
@@ -82,7 +82,7 @@ class RowConverter:
         form = _form(row, source, self.names)
         texts, feedback = self._take_feedback(row, form)
 
-        prompt = take_prompt(row, list(texts.values()), warn, is_instruction=self.names.prompt_is_instruction)
+        prompt = take_prompt(row, list(texts.values()), is_instruction=self.names.prompt_is_instruction)
         if prompt is not None:
             prompt, completions = remove_repeated(prompt, list(texts.values()))
         elif split := split_implicit(list(texts.values()), plain_pair="chosen" in texts and "prompt" not in renamed):

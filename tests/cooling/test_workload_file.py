@@ -103,10 +103,8 @@ def test_resampling_equals_the_mean_over_single_seconds(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (at_times("time", [0, 15, 30]), "`time` has no unit and is read as seconds"),
         (at_times("time_s", [0, 15, 30, 900], [1, 2, 3, 4]), "line 5: `time_s` jumps by 870 s"),
-        ("time_s,cdu1_kw,cdu2_lod_kw,wb_c\n0,900,900,5", "the columns ['cdu2_lod_kw'] are not read"),
-        ("time_s;cdu1_w;wb_c\n0;977.571;5", "no load is above 0.977571 kW"),
+        ("time_s,cdu1_kw,total_kw,wb_c\n0,900,900,5", "the columns ['total_kw'] are not read"),
     ],
 )
 def test_doubts_are_spoken(read, caplog, content, message):
@@ -134,7 +132,9 @@ def test_doubts_are_spoken(read, caplog, content, message):
         ("time_s,timestamp,cdu1_kw,wb_c\n0,0,900,5", {}, "may each be the time"),
         ("time_s,rack1_g1_kw,rack1_g2_kw,wb_c\n0,9,9,5", {}, "cabinet 1 has 2 blade groups"),
         (f"time_s,cdu1_kw,{GROUPS}\n0,9,1,1,1,5", {}, "of CDUs and of blade groups"),
-        (at_times("time", [45389.0, 45389.01, 45389.02]), {}, "seems not to count seconds"),
+        (at_times("time", [0, 15, 30]), {}, "`time` has no unit"),
+        ("time_s,cdu1_kw,cdu2_lod_kw,wb_c\n0,900,900,5", {}, "cdu2_lod_kw"),
+        ("time_s;cdu1_w;wb_c\n0;977.571;5", {}, "no load is above"),
         (at_times("time", ["1/2/2024 23:00", "1/3/2024 0:00", "1/3/2024 1:00"]), {}, "Pass `day_first`"),
         (at_times("time", ["2024-04-07", "15", "2024-04-09"]), {}, "line 3: `time` is '15'"),
         (at_times("time", ["2024-04-07", "2024-04-08T00:00Z", "2024-04-09"]), {}, "a time zone, or none"),

@@ -58,7 +58,10 @@ def test_weights_of_a_group_must_agree(streaming):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize(("ranks", "warnings"), [([1, 2, 1, 2, 3, 1], 1), ([2, 1, 1, 3], 0)])
-def test_ranks_that_start_again_warn_once(ranks, warnings, streaming, caplog):
-    load("rows.jsonl", [{"prompt": "p", "completion": "a", "rank": rank} for rank in ranks], streaming=streaming)
-    assert caplog.text.count("the first rank recurs") == warnings
+def test_two_rankings_of_a_prompt_are_not_joined(streaming):
+    def ranked(*ranks):
+        return load("rows.jsonl", [{"prompt": "p", "completion": "a", "rank": r} for r in ranks], streaming=streaming)
+
+    assert len(ranked(2, 1, 1, 3)) == 1
+    with pytest.raises(ValueError, match=r"line 3: .*`ranks`"):
+        ranked(1, 2, 1, 2)

@@ -92,17 +92,17 @@ def test_unknown_prompt_column_can_be_mapped_or_set_aside():
     ]
 
 
-@pytest.mark.parametrize(
-    ("row", "prompt", "message"),
-    [
-        ({"source": "week 3", **ALIKE}, "It is", "leaves out 'source'"),
-        ({"prompt": "Colour?", "input": "Sky", **ANSWERS}, "Colour?", "`input` is not part of the prompt"),
-        ({"prompt": "Sea?", "messages": EARLIER, **ANSWERS}, "Sea?", "`messages` does not lead up to the prompt"),
-    ],
-)
-def test_unused_column_warns_once(row, prompt, message, caplog):
-    assert [loaded["prompt"] for loaded in load("rows.jsonl", [row, row])] == [prompt, prompt]
-    assert caplog.text.count(message) == 1
+def test_an_unused_note_warns_once(caplog):
+    assert [loaded["prompt"] for loaded in load("rows.jsonl", [{"source": "week 3", **ALIKE}] * 2)] == ["It is"] * 2
+    assert caplog.text.count("leaves out 'source'") == 1
+
+
+@pytest.mark.parametrize(("column", "cell"), [("input", "Sky"), ("messages", EARLIER)])
+def test_text_that_may_belong_to_the_prompt_is_not_left_out_unasked(column, cell):
+    rows = [{"prompt": "Sea?", column: cell, **ANSWERS}]
+    with pytest.raises(ValueError, match=f"line 1: `{column}`"):
+        load("rows.jsonl", rows)
+    assert load("rows.jsonl", rows, columns={column: None})[0]["prompt"] == "Sea?"
 
 
 @pytest.mark.parametrize(

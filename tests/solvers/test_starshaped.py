@@ -2,7 +2,6 @@ import doctest
 import itertools
 import math
 import time
-import warnings
 
 import numpy as np
 import pytest
@@ -292,14 +291,13 @@ def test_the_landscape_of_a_collapsed_ray_shows_where_the_loss_changes():
     assert np.ptp(axes.collections[0].get_array()[0]) == 2 and axes.lines[0].get_marker() == ">"
 
 
-def test_a_default_that_puts_the_wrong_class_inside_is_pointed_out():
+def test_by_default_the_surrounded_class_is_inside_whatever_its_name():
     points = normal(200, 2)
     labels = np.where(np.linalg.norm(points, axis=1) < 1, "ours", "other")
-    with pytest.warns(UserWarning, match="Set `inside='ours'`"):
-        StarshapedClassifier().fit(points, labels)
-    with warnings.catch_warnings(action="error"):
-        StarshapedClassifier(inside="other").fit(points, labels)
-        StarshapedClassifier().fit(points, labels == "other")
+    fitted = StarshapedClassifier().fit(points, labels)
+    assert fitted.inside_ == "ours" and fitted.score(points, labels) > 0.9
+    assert StarshapedClassifier(inside="other").fit(points, labels).inside_ == "other"
+    assert not StarshapedClassifier().fit(points, labels == "other").inside_
 
 
 def test_the_head_takes_double_features_and_plain_labels():

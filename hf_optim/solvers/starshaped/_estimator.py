@@ -28,8 +28,8 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
     Args:
         fan: A `Fan`; "kite"; "type_b"; or a number of evenly spaced rays in the plane. "auto" means 8 of those in the
             plane, and the kite elsewhere.
-        inside: The label of the class that surrounds the centre. By default the smaller of the two, with a warning
-            if the other lies much nearer to its mean.
+        inside: The label of the class that surrounds the centre. By default the smaller of the two, unless the
+            other lies much nearer to its mean.
         center: "mean" of the inside class, "origin", or a point.
         whiten: Give the inside class unit covariance first, turning the axes as little as possible.
         loss: "likelihood", which is concave; or "zero_one", for the fewest errors on up to 1,000 points.
@@ -76,12 +76,12 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         X, y = validate_data(self, X, y, dtype=np.float64)
         self.classes_, self.inside_ = _two_classes(y, self.inside)
         self.fan_ = _resolved_fan(self.fan, X.shape[1])
+        if self.inside is None and isinstance(self.center, str) and self.center == "mean":
+            self.inside_ = self.classes_[int(_is_inverted(X, y == self.inside_, self.whiten))]
         own = X[y == self.inside_]
         self.center_ = _resolved_center(self.center, own)
         self.whitening_ = _whitening(own, X.std(0)) if self.whiten else np.eye(X.shape[1])
         problem = self.fan_, (X - self.center_) @ self.whitening_, y != self.inside_
-        if self.inside is None and isinstance(self.center, str) and self.center == "mean":
-            _warn_if_inverted(*problem[1:], self.classes_.tolist())
         budget: dict[str, Any] = {"max_steps": self.max_steps, "progress": self.progress}
         budget |= {} if self.max_seconds is None else {"max_seconds": self.max_seconds}
         self.result_: ExactResult | LikelihoodResult
@@ -153,15 +153,11 @@ def _two_classes(y: NDArray[Any], inside: Any) -> tuple[NDArray[Any], Any]:
     return classes, classes[0 if inside is None else classes.tolist().index(inside)]
 
 
-def _warn_if_inverted(points: NDArray[np.float64], is_outside: NDArray[np.bool_], classes: list[Any]) -> None:
+def _is_inverted(X: NDArray[np.float64], is_inside: NDArray[np.bool_], whiten: bool) -> bool:
     """The order of the labels' names says nothing about which class surrounds the other."""
-    distances = np.linalg.norm(points, axis=1)
-    if np.median(distances[is_outside]) < _MUCH_NEARER * np.median(distances[~is_outside]):
-        warnings.warn(
-            f"The class {classes[0]!r} is taken to be inside, but {classes[1]!r} lies nearer to the centre. "
-            f"Set `inside={classes[1]!r}`, or `inside={classes[0]!r}` to keep it.",
-            stacklevel=3,
-        )
+    points = X - X[is_inside].mean(0)
+    distances = np.linalg.norm(points @ _whitening(X[is_inside], X.std(0)) if whiten else points, axis=1)
+    return bool(np.median(distances[~is_inside]) < _MUCH_NEARER * np.median(distances[is_inside]))
 
 
 def _resolved_fan(fan: Any, dimension: int) -> Fan:
