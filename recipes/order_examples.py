@@ -9,7 +9,7 @@ from hf_optim._cli.common.arguments import parse_recipe
 from hf_optim._cli.main import launch
 from hf_optim._cli.order_examples.arguments import OrderArguments
 from hf_optim._cli.order_examples.loss import FewShotLoss
-from hf_optim._cli.order_examples.report import compare, save, summary
+from hf_optim._cli.order_examples.report import claim_folder, compare, save, summary
 from hf_optim._cli.order_examples.rows import draw_rows
 from hf_optim.solvers import birkhoff
 
@@ -18,11 +18,11 @@ def main(argv: list[str]) -> None:
     (recipe,) = parse_recipe(argv, "order_examples", (OrderArguments,))
     rows = draw_rows(recipe)
     count = len(rows.examples)
-    with FewShotLoss(recipe, rows) as loss:
+    with FewShotLoss(recipe, rows) as loss, claim_folder(loss, rows, recipe) as claimed:
         print(f"Trying up to {recipe.max_evaluations} orders of {count} examples on {len(rows.search)} rows.")
         found = birkhoff.minimize(loss, count, range(count), max_evaluations=recipe.max_evaluations, seed=recipe.seed)
         results = compare(loss, found, rows, recipe)
-    save(results, rows, recipe)
+        save(results, rows, recipe, claimed)
     print(summary(results, recipe))
 
 

@@ -1,9 +1,10 @@
 """`hf-optim cooling`: train a controller, compare it with the rules on a day, and draw that day."""
 
 import argparse
+import hashlib
 import json
 import math
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,18 @@ from huggingface_hub import HfApi
 from hf_optim import cooling
 from hf_optim._cli.common.flags import command_parser
 from hf_optim._files import atomic_path, write_text
-from hf_optim._formats import write_record
+from hf_optim._formats import read_record, write_record
 from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, WHOLE, optional
 from hf_optim.cooling._physics import STEP_SECONDS
 from hf_optim.cooling._ppo.roles import KINDS
+from hf_optim.utils.folders import OWNER_NAME, Claim, claim, existing, locked, occupied
 
 logger = get_logger(__name__)
 
 _FORMAT_VERSION = 1
 _MAX_DEPTH = 8
+_RESULTS = ("comparison.json", "day.png", "rules.txt", "tree")  # a policy's folder has an owner of its own
 _FIGURES = ("power", "fan_power", "pump_power", "share_over_limit", "peak_temperature")
 # Added to the seed, so that the day differs from those that the policy and the tree learn from.
 _UNSEEN_SEED = 100
@@ -35,29 +38,31 @@ def main(argv: list[str]) -> None:
     plant = cooling.ReducedOrderPlant(workload.cabinets, options.towers, heat_recovery=recovery)
     step, rules = _step_to_explain(options.explain, len(workload)), _rules(limit)
     policies = {name: _saved(name, plant, limit) for name in options.policy}
-    # Neither a wrong name nor a missing token should cost the training.
-    chat = {} if step is None else _chat_model(options.chat_model)
-    repo_id = _created_repository(options.hub_model_id or folder.absolute().name) if options.push_to_hub else None
-
-    shared = {"plant": plant, "temperature_limit": limit, "seed": options.seed}
-    for kind in options.train:
-        steps = {} if options.steps is None else {"steps": options.steps}
-        policies[f"PPO, {kind}"] = cooling.train_policy(kind, output_dir=folder / kind, **steps, **shared)
     trees = [policy for policy in policies.values() if isinstance(policy, cooling.TreePolicy)]
     depth = (0 if trees else _MAX_DEPTH) if options.max_depth is None else options.max_depth
-    if policies and depth:
-        trees.append(cooling.distill(next(iter(policies.values())), max_depth=depth, **shared))
-        policies["Tree"] = trees[-1]
-        trees[-1].save_pretrained(folder / "tree")
-        write_text(folder / "rules.txt", trees[-1].rules() + "\n")
-    elif (folder / "tree").resolve() not in (Path(name).resolve() for name in options.policy):
-        _remove_earlier_tree(folder)
+    depth = depth if policies or options.train else 0
+    title = f"{options.workload or 'A generated day'}, {workload.cabinets} cabinets, limit {limit:g} °C"
+    names = [*rules, *policies, *(f"PPO, {kind}" for kind in options.train), *["Tree"] * bool(depth)]
+    # Neither a wrong name nor a missing token should cost the training.
+    chat = {} if step is None else _chat_model(options.chat_model)
 
-    days = {
-        name: cooling.simulate(controller, workload, plant=plant, temperature_limit=limit)
-        for name, controller in (rules | policies).items()
-    }
-    _report(days, folder, f"{options.workload or 'A generated day'}, {workload.cabinets} cabinets, limit {limit:g} °C")
+    with _own_folder(options, _identity(options, workload, policies, depth), title, names):
+        repo_id = _created_repository(options.hub_model_id or folder.absolute().name) if options.push_to_hub else None
+        shared = {"plant": plant, "temperature_limit": limit, "seed": options.seed}
+        overwrite = {"overwrite_output_dir": options.overwrite_output_dir}
+        for kind in options.train:
+            steps = {} if options.steps is None else {"steps": options.steps}
+            policy = cooling.train_policy(kind, output_dir=folder / kind, **overwrite, **steps, **shared)
+            policies[f"PPO, {kind}"] = policy
+        if depth:
+            tree = policies["Tree"] = cooling.distill(next(iter(policies.values())), max_depth=depth, **shared)
+            trees.append(tree)
+            _save_tree(tree, folder, options.overwrite_output_dir)
+        days = {
+            name: cooling.simulate(controller, workload, plant=plant, temperature_limit=limit)
+            for name, controller in (rules | policies).items()
+        }
+        _report(days, folder, title)
     if repo_id is not None:
         _push(*next(iter(policies.items())), repo_id)
     if step is not None:
@@ -84,6 +89,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--push_to_hub", action="store_true", help="push the first policy")
     add("--hub_model_id", metavar="REPO_ID", help="where to; by default the name of --output_dir")
     add("--output_dir", type=Path, default=Path("runs/cooling"), help="by default runs/cooling")
+    add("--overwrite_output_dir", action="store_true", help="replace another run's results there")
     add("--seed", type=int, default=0, help="of the training, the tree and a generated day")
     options = parser.parse_args(argv)
     options.train = ["shared"] * (not options.policy) if options.train is None else options.train
@@ -170,16 +176,50 @@ def _push(name: str, policy: Any, repo_id: str) -> None:
     print(f"Pushed {name} to {repo_id}")
 
 
-def _remove_earlier_tree(folder: Path) -> None:
-    """It would pass for the tree of this run's policy."""
-    from hf_optim.cooling._trees.policy import TREES_NAME
+def _identity(options: argparse.Namespace, workload: Any, policies: dict[str, Any], depth: int) -> dict[str, Any]:
+    names = ("towers", "heat_recovery", "temperature_limit", "train", "steps", "seed")
+    return {name: getattr(options, name) for name in names} | {
+        "workload": hashlib.sha256(workload.loads.tobytes() + workload.wet_bulb.tobytes()).hexdigest(),
+        "policy": [policy._files() for policy in policies.values()],
+        "max_depth": depth,
+    }
 
-    if (folder / "tree" / TREES_NAME).is_file():
-        for file in ("rules.txt", "tree/README.md", f"tree/{TREES_NAME}"):
-            (folder / file).unlink(missing_ok=True)
-        with suppress(OSError):  # the user has put more there
-            (folder / "tree").rmdir()
-        print(f"This run makes no tree, so the earlier one is removed from {folder}")
+
+def _own_folder(
+    options: argparse.Namespace, identity: dict[str, Any], title: str, names: list[str]
+) -> AbstractContextManager[Claim | None]:
+    folder, overwrite = options.output_dir, options.overwrite_output_dir
+    compared = _earlier_comparison(folder)
+
+    def examine() -> None:
+        if not overwrite and compared is None and (found := existing(folder, ["comparison.json", "day.png"])):
+            raise occupied(folder, "files that are not ours", found)
+
+    # Two kinds of run renew only the comparison, and leave the policies and the tree to guard themselves: one that
+    # tries the folder's own policies on another day, and one that repeats the run of a release that noted no owner.
+    follows_up = any(Path(name).resolve().parent == folder.resolve() for name in options.policy)
+    was_killed = compared is None and "Tree" in names and (folder / "tree").is_dir()
+    repeats = not (folder / OWNER_NAME).exists() and (compared == (title, names) or was_killed)
+    if follows_up or repeats:
+        return locked(folder, examine)
+    inputs = [options.workload, *options.policy]
+    return claim(folder, "cooling", identity, results=_RESULTS, inputs=inputs, overwrite=overwrite)
+
+
+def _earlier_comparison(folder: Path) -> tuple[str, list[str]] | None:
+    with suppress(OSError, ValueError), read_record(folder / "comparison.json", _FORMAT_VERSION) as stored:
+        return stored["title"], list(stored["controllers"])
+    return None
+
+
+def _save_tree(tree: "cooling.TreePolicy", folder: Path, overwrite: bool) -> None:
+    file, is_saved = folder / "rules.txt", tree._is_saved_in(folder / "tree")
+    if file.exists() and not (is_saved or overwrite):
+        raise occupied(folder, "the rules of another tree", [file])
+    tree.save_pretrained(folder / "tree", overwrite_output_dir=overwrite)
+    if overwrite or not file.exists():
+        write_text(file, tree.rules() + "\n")
+    (folder / "tree").touch()  # even if it is the earlier run's tree over again, it is no leftover
 
 
 def _step_to_explain(hour: float | None, steps: int) -> int | None:

@@ -1,9 +1,12 @@
 """`hf-optim rank_models`: the equilibrium of models' win rates, from a matrix, a table of pairs or single matches."""
 
 import argparse
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from itertools import chain, combinations
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_optim._cli.common.flags import add_data_flags, command_parser, reading_options
-from hf_optim._formats import write_record
+from hf_optim._formats import read_record, write_record
 from hf_optim.data._columns import ColumnNames, Columns
 from hf_optim.data._errors import Place, Row, RowError, brief, error_at
 from hf_optim.data._load import encodings_of, locate, records_of
@@ -20,6 +23,7 @@ from hf_optim.data._values import to_number
 from hf_optim.solvers._inputs import check_size
 from hf_optim.solvers.quantum import EquilibriumResult, rank_models
 from hf_optim.solvers.quantum._games import MAX_STRATEGIES
+from hf_optim.utils.folders import claim
 
 _FORMAT_VERSION = 1
 COLUMNS = ("model_a", "model_b", "winner", "loser", "win_rate")
@@ -27,6 +31,7 @@ COLUMNS = ("model_a", "model_b", "winner", "loser", "win_rate")
 _VERDICTS = {"model_a": 1.0, "a": 1.0, "model_b": 0.0, "b": 0.0}
 _VERDICTS |= dict.fromkeys(("tie", "draw", "tie_(bothbad)", "both_bad"), 0.5)
 _UNKNOWN = ("", "-", "\u2013", "\u2014", "na", "n/a", "nan")
+_COUNTS_OR_DRAWS = re.compile(r"n|weight|(n_|num_)?(counts?|games|matches|votes|wins)|(is_)?(tie|draw)[sd]?", re.I)
 _LAYOUTS = (
     "Give matches (model_a, model_b, winner; or winner, loser), pairs (model_a, model_b, win_rate), or a matrix whose "
     "first column names the same models as its header. `--dataset_columns` maps other names, as in model_a=left."
@@ -47,11 +52,28 @@ def main(argv: list[str]) -> None:
     else:
         table = _read_win_rates(options.dataset_name, options.cells or "rates", **reading_options(options))
     print(f"{len(table.names)} models, from {table.description}{' (generated)' * (options.dataset_name is None)}.")
-    ranking = rank_models(table.rates, table.names, unplayed=options.unplayed)
-    rows, file = _standings(ranking), options.output_dir / "ranking.json"
-    _show(rows)
-    write_record(file, _FORMAT_VERSION, {"gap": ranking.gap, "models": rows}, ensure_ascii=False)
+    file = options.output_dir / "ranking.json"
+    solve = cache(lambda: rank_models(table.rates, table.names, unplayed=options.unplayed))
+    with claim(
+        options.output_dir,
+        "rank_models",
+        {"dataset_name": [table.names, table.rates.tolist()], "unplayed": options.unplayed},
+        results=[file.name],
+        inputs=[options.dataset_name],
+        overwrite=options.overwrite_output_dir,
+        recognise=lambda _: _holds(file, solve()),
+    ):
+        ranking = solve()
+        _show(rows := _standings(ranking))
+        write_record(file, _FORMAT_VERSION, {"gap": ranking.gap, "models": rows}, ensure_ascii=False)
     print(f"\nNo model beats the mixture more than {0.5 + ranking.gap:.2%} of the time. Saved {file}")
+
+
+def _holds(file: Path, ranking: EquilibriumResult) -> bool:
+    with suppress(ValueError), read_record(file, _FORMAT_VERSION) as stored:
+        means = {row["model"]: round(row["mean_win_rate"], 9) for row in stored["models"]}
+        return means == {row["model"]: round(row["mean_win_rate"], 9) for row in _standings(ranking)}
+    return False
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -64,6 +86,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         "--unplayed", choices=["error", "even"], default="error", help="what a pair that never met counts as"
     )
     parser.add_argument("--output_dir", type=Path, default=Path("runs/rank_models"), help="gets ranking.json")
+    parser.add_argument("--overwrite_output_dir", action="store_true", help="replace another run's ranking there")
     add_data_flags(parser, columns=f"ours: {', '.join(COLUMNS)}")
     options = parser.parse_args(argv)
     if options.dataset_name is None and (options.cells or any(reading_options(options).values())):
@@ -119,12 +142,16 @@ def _read_win_rates(source: str, cells: str, **reading: Any) -> WinRates:
         if cells != "rates":
             raise ValueError(f"{source} holds single matches, to which `--cells` does not apply. Leave it out.")
         read = {"model_a", "model_b", "winner"} if "model_a" in found else {"winner", "loser"}
+        for column in sorted(name for name in found - read if _COUNTS_OR_DRAWS.fullmatch(name.strip())):
+            raise ValueError(
+                f"{source} has the column {column!r}, but each row would count as one decided match. Write a row for "
+                "each match, with `winner` as tie for a draw; or give pairs with a `win_rate`; or remove the column."
+            )
         return _naming_unread(_from_matches(records), found - read)
     return _from_entries(_matrix_entries(list(records), source), cells, "a matrix of each row against each column")
 
 
 def _naming_unread(table: WinRates, columns: set[str]) -> WinRates:
-    """One of them may hold counts, or mark draws."""
     note = f"; each row counts once, and the columns {brief(sorted(columns))} were not read" * bool(columns)
     return table._replace(description=table.description + note)
 

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 from huggingface_hub import constants
+from matplotlib.figure import Figure
 
 from hf_optim import cooling
 from tests.cli import hub
@@ -34,8 +35,31 @@ def test_it_trains_distils_compares_draws_and_explains(run, saved, tmp_path, mon
     run("--policy", out / "shared", out / "tree")
     again = json.loads((out / "comparison.json").read_text())["controllers"]
     assert list(again.values()) == list(figures.values()) and (out / "rules.txt").exists()
+    assert not [file for file in out.glob("*/*.*") if str(tmp_path).encode() in file.read_bytes()]
+
+
+def test_no_other_run_deletes_or_replaces_the_tree(run, tmp_path, monkeypatch):
+    small = {"workload": cooling.generate_workload(1)}
+    monkeypatch.setattr(cooling, "train_policy", partial(cooling.train_policy, num_envs=4, **small), raising=False)
+    monkeypatch.setattr(cooling, "distill", partial(cooling.distill, rounds=1, steps=40, **small), raising=False)
+    monkeypatch.setattr(cooling, "plot_days", lambda days: Figure(figsize=(1, 1)), raising=False)
+    out, first = tmp_path / "out", ("--steps", 128, "--max_depth", 2)
+    run(*first)
+    (out / "tree" / "README.md").write_text("edited")
+    tree = (out / "tree" / "tree_policy.json").read_bytes()
+    for flags in (["--train"], [*first, "--seed", 1], ["--policy", out / "shared", "--max_depth", 1]):
+        with pytest.raises(SystemExit, match="overwrite_output_dir"):
+            run(*flags)
     run("--policy", out / "shared", "--max_depth", 0)
-    assert sorted(path.name for path in out.iterdir()) == ["comparison.json", "day.png", "shared"]
+    run(*first)
+    for file in out.rglob("_owner.json"):  # as an earlier release left the folder
+        file.unlink()
+    run(*first)
+    assert (out / "tree" / "tree_policy.json").read_bytes() == tree and (out / "tree/README.md").read_text() == "edited"
+    run(*first, "--temperature_limit", 49, "--overwrite_output_dir")
+    assert cooling.TreePolicy.from_pretrained(out / "tree").fidelity.temperature_limit == 49
+    run("--train", "--overwrite_output_dir")
+    assert sorted(path.name for path in out.glob("[!_]*")) == ["comparison.json", "day.png", "shared"]
 
 
 def test_a_model_that_cannot_chat_is_refused_before_training(run, saved, tmp_path):

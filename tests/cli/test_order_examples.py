@@ -68,8 +68,24 @@ def test_the_demo_ranks_choices_and_its_examples_can_be_read_back(order, tmp_pat
     assert (found["evaluations"], sorted(found["order"])) == (4, list(range(8)))
     assert found["orders"]["found"]["held_out_accuracy"] in (0, 0.5, 1)
     prompt = (tmp_path / "out" / "prompt.txt").read_text()
-    assert order("--examples", tmp_path / "out" / "examples.jsonl", "--max_evaluations", 1)[1]["order"] == [*range(8)]
+    mine = (tmp_path / "out").rename(tmp_path / "first") / "examples.jsonl"
+    assert order("--examples", mine, "--max_evaluations", 1)[1]["order"] == [*range(8)]
     assert (tmp_path / "out" / "prompt.txt").read_text() == prompt
+
+
+def test_the_folder_belongs_to_one_search(order, tmp_path):
+    prompt, flags = tmp_path / "out" / "prompt.txt", ("--num_fewshot", 2, "--dataset_name")
+    texts, chats = (tiny.pairs(6, conversational=is_chat, sides=("completion",)) for is_chat in (False, True))
+    texts, chats = written(tmp_path / "texts.jsonl", texts), written(tmp_path / "chats.jsonl", chats)
+    order(*flags, texts)
+    prompt.write_text("edited")
+    with pytest.raises(SystemExit, match="overwrite_output_dir"):
+        order(*flags, chats)
+    (tmp_path / "out" / "_owner.json").unlink()  # as an earlier release left the folder
+    order(*flags, texts)
+    assert prompt.read_text() == "edited"
+    order(*flags, chats, "--overwrite_output_dir")
+    assert not prompt.exists()
 
 
 def test_conversations_become_turns_under_one_system_message(order, tmp_path):

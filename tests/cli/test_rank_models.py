@@ -122,12 +122,21 @@ def test_the_recipe_imports_no_model_library():
 
 
 def test_the_recipe_names_the_columns_that_it_did_not_read(recipe, capsys):
-    recipe("winner,loser,count\nx,y,1\ny,x,100")
-    assert "the columns ['count'] were not read" in capsys.readouterr().out
-    recipe("winner,loser\nx,y")
-    assert "not read" not in capsys.readouterr().out
+    recipe("winner,loser,judge\nx,y,me")
+    assert "the columns ['judge'] were not read" in capsys.readouterr().out
 
 
-def test_a_column_can_be_set_aside(recipe):
-    record = recipe("model_a,model_b,winner,win_rate\nx,y,x,0.2", "--dataset_columns", "winner=None")
-    assert record["models"][0]["model"] == "y"
+@pytest.mark.parametrize("column", ["count", "is_tie"])
+def test_a_column_that_would_change_the_ranking_is_not_passed_over(recipe, column):
+    with pytest.raises(ValueError, match=column):
+        recipe(f"winner,loser,{column}\nx,y,1\ny,x,100")
+
+
+@pytest.mark.parametrize("has_owner", [True, False])
+def test_another_ranking_is_not_replaced_unasked(recipe, has_owner):
+    first = recipe("winner,loser\nx,y")
+    if not has_owner:  # as an earlier release left the folder
+        Path("runs/rank_models/_owner.json").unlink(missing_ok=True)
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
+        recipe("winner,loser\ny,x")
+    assert recipe("winner,loser\nx,y") == first != recipe("winner,loser\ny,x", "--overwrite_output_dir")

@@ -69,6 +69,22 @@ def test_the_demo_runs(restore, task):
     assert pixels(f"out/demo_{task}.png").shape == pixels(f"out/demo_{task}_input.png").shape == (32, 32, 3)
 
 
+@pytest.mark.parametrize(("values", "ending"), [(COLOURS, "png"), (GREY.astype(np.float32) / 255, "tiff")])
+def test_a_result_is_not_replaced_by_another_runs(restore, values, ending):
+    Path("other").mkdir()
+    for name, cells in ((f"a.{ending}", values), (f"other/a.{ending}", values[::-1])):
+        Image.fromarray(cells).save(name)
+    restore(f"--image a.{ending}")
+    first = (file := Path(f"out/a_denoise.{ending}")).read_bytes()
+    for flags in (f"--image other/a.{ending}", f"--image a.{ending} --noise 0.2"):
+        with pytest.raises(SystemExit, match="overwrite_output_dir"):
+            restore(flags)
+    assert "Saved" in restore("--image photo.png") and "Done before" in restore(f"--image a.{ending}")
+    assert file.read_bytes() == first
+    restore(f"--image other/a.{ending} --overwrite_output_dir")
+    assert file.read_bytes() != first
+
+
 @pytest.mark.real_models
 def test_the_default_demo_gains_five_decibels(hf_optim, tmp_path):
     words = hf_optim("restore_image", "--output_dir", tmp_path).split("PSNR went from")[1].split()
@@ -101,7 +117,7 @@ def test_a_kernel_file_acts_like_the_blur_that_it_shows(restore):
     Image.fromarray(np.outer(line, line).astype(np.float32) * 900).save("kernel.tiff")
     restore("--image photo.png --blur 1 --noise 0.01")
     expected = pixels("out/photo_deblur.png").astype(int)
-    restore("--image photo.png --kernel kernel.tiff --noise 0.01")
+    restore("--image photo.png --kernel kernel.tiff --noise 0.01 --overwrite_output_dir")
     assert np.abs(pixels("out/photo_deblur.png") - expected).max() <= 1 < np.abs(expected - COLOURS).mean()
 
 
@@ -181,7 +197,7 @@ def test_the_noise_estimate_sees_past_edges():
 def test_a_killed_run_repeats_no_finished_pass(restore, monkeypatch):
     flags, calls, call = "--image photo.png --blur 1 --max_evaluations 4", [], DiffusionDenoiser.__call__
     restore(flags)
-    expected = pixels("out/photo_deblur.png")
+    expected = pixels(Path("out/photo_deblur.png").rename("unbroken.png"))
 
     def dying(self, z, sigma):
         calls.append(sigma)

@@ -166,16 +166,48 @@ def test_a_killed_training_resumes_to_the_same_policy(tmp_path, monkeypatch):
 def test_an_output_dir_with_other_work_is_refused(tmp_path):
     for fixture in (FIXTURE, FIXTURES / "cooling_training_v1"):
         shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
-    with pytest.raises(ValueError, match="`seed` is 0, not 1"):
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
         train_policy(output_dir=tmp_path, seed=1, **TINY)
-    with pytest.raises(ValueError, match="`workload` is"):
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
         train_policy(output_dir=tmp_path, **TINY | {"workload": Workload(STEADY.loads + 1, STEADY.wet_bulb)})
     (tmp_path / "checkpoint.safetensors").write_text("cut short")
     with pytest.raises(ValueError, match="is no checkpoint"):
         train_policy(output_dir=tmp_path, **TINY)
     (tmp_path / "checkpoint.safetensors").unlink()
-    with pytest.raises(ValueError, match="would overwrite"):
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
         train_policy(output_dir=tmp_path, **TINY)
+
+
+class Hotter(ReducedOrderPlant):
+    def __init__(self, kelvins):
+        self.kelvins = kelvins
+        super().__init__(2)
+
+    def step(self, controls, loads, wet_bulb):
+        return super().step(controls, loads, wet_bulb + self.kelvins)
+
+
+def test_the_policy_of_another_plant_is_not_taken_for_this_ones(tmp_path):
+    first = train_policy(plant=Hotter(0), output_dir=tmp_path, **TINY)
+    assert same_actions(train_policy(plant=Hotter(0), output_dir=tmp_path, **TINY), first)
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
+        train_policy(plant=Hotter(9), output_dir=tmp_path, **TINY)
+    second = train_policy(plant=Hotter(9), output_dir=tmp_path, overwrite_output_dir=True, **TINY)
+    assert same_actions(Policy.from_pretrained(tmp_path), second) and not same_actions(first, second)
+
+
+def test_saving_replaces_nothing_unasked(tmp_path):
+    first, second = train_policy(output_dir=tmp_path, **TINY), train_policy(seed=1, **TINY)
+    (tmp_path / "README.md").write_text("edited")
+    first.save_pretrained(tmp_path)
+    train_policy(output_dir=tmp_path, **TINY)
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
+        second.save_pretrained(tmp_path)
+    assert (tmp_path / "README.md").read_text() == "edited"
+    second.save_pretrained(tmp_path, overwrite_output_dir=True)
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
+        train_policy(output_dir=tmp_path, **TINY)
+    assert same_actions(Policy.from_pretrained(tmp_path), second)
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,9 @@ def test_a_batch_gives_what_its_rows_do(tree):
 def test_saving_over_other_trees_keeps_actions_and_renews_the_card(tree, tmp_path, caplog):
     fixture().save_pretrained(tmp_path)
     day = simulate(tree, SHORT)
-    tree.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
+        tree.save_pretrained(tmp_path)
+    tree.save_pretrained(tmp_path, overwrite_output_dir=True)
     loaded = TreePolicy.from_pretrained(tmp_path)
     np.testing.assert_array_equal(loaded.act(day.observations), day.actions)
     assert (loaded.rules(), loaded.fidelity) == (tree.rules(), tree.fidelity)

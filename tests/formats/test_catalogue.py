@@ -44,11 +44,12 @@ SOURCES = {
     "cooling_trees": "cooling/_trees/policy",
     "cooling_comparison": "_cli/cooling",
     "example_order": "_cli/order_examples/report",
+    "restored_image": "_cli/restore_image/__init__",
     "ranking": "_cli/rank_models",
 }
 # A later release's entries lie in another folder, or are compared with the weights before use.
 CACHES = {"scores", "samples", "rewards", "tasks", "initial_weights", "converted_data", "denoised"}
-NEVER_READ = {"cooling_comparison", "example_order", "ranking"}
+NEVER_READ = {"cooling_comparison", "example_order", "ranking", "restored_image"}
 
 
 def versions_in_the_source():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from hf_optim._cli.restore_image.pictures import mark_of
 from tests.formats import FIXTURES, runs
 
 
@@ -27,3 +28,7 @@ def test_todays_file_has_the_keys_and_types_of_the_fixture(run, name, hf_optim):
     file = run(hf_optim)
     now, then = (json.loads(path.read_text()) for path in (file, FIXTURES / name / file.name))
     assert types_in(now) == types_in(then) and now["format_version"] == then["format_version"]
+
+
+def test_a_restored_image_names_its_run():
+    assert mark_of(FIXTURES / "restored_image_v1" / "photo_denoise.png") == f"hf_optim restore_image 1:{'0' * 32}"

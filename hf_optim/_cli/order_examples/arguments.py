@@ -18,6 +18,7 @@ class OrderArguments(ClassificationArguments):
     dtype: str | None = option(None, "The dtype to load it in.")
     trust_remote_code: bool = option(False, "Run the code that comes with the model.")
     output_dir: str = option("runs/order_examples", "The folder that gets the ordered examples and the results.")
+    overwrite_output_dir: bool = option(False, "Replace another run's results there.")
     examples: str | None = option(None, "A file of your own examples, in their present order.")
     num_fewshot: int | None = option(
         None, f"Without `examples`: how many to draw from the data; {DEFAULT_FEWSHOT} if unset."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from hf_optim.scoring._architecture import context_length
 from hf_optim.scoring._cache import score_cache, sequence_keys
 from hf_optim.scoring._encoding import Encoded, Encoder, Example
 from hf_optim.scoring._engine import Engine
+from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._ranks import rank_and_world_size
 from hf_optim.scoring._sources import Source, SourceModel
 from hf_optim.synthesis._work import process_device
@@ -55,7 +55,7 @@ class FewShotLoss(ExitStack):
                 f"The examples and a row take {longest:,} tokens, but the model reads {context:,}. Use fewer or "
                 "shorter examples."
             )
-        Path(recipe.output_dir).mkdir(parents=True, exist_ok=True)
+        self.identity = {"model_name_or_path": self._pass.model_key, "tokenised rows": digest(encoded)}
 
     def __call__(self, order: Order) -> float:
         return float(self.measure(order, self._rows.search).losses.mean())

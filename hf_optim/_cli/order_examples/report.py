@@ -1,6 +1,7 @@
 """What is measured, saved and printed after the search."""
 
 import json
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,34 @@ from hf_optim._cli.order_examples.arguments import OrderArguments
 from hf_optim._cli.order_examples.loss import FewShotLoss, Measures
 from hf_optim._cli.order_examples.rows import Rows, few_shot_prompt
 from hf_optim._files import write_text
-from hf_optim._formats import write_record
+from hf_optim._formats import read_record, write_record
 from hf_optim.reporting._estimates import Observed, change
 from hf_optim.solvers.birkhoff import BirkhoffResult
+from hf_optim.utils.folders import Claim, claim
 
 _FORMAT_VERSION = 1
+_RESULTS = ("examples.jsonl", "prompt.txt", "results.json")
+
+
+def claim_folder(loss: FewShotLoss, rows: Rows, recipe: OrderArguments) -> AbstractContextManager[Claim]:
+    def is_same_run(folder: Path) -> bool:
+        """Of a release that noted no owner."""
+        with suppress(OSError, ValueError), read_record(folder / "results.json", _FORMAT_VERSION) as stored:
+            sizes = {name: len(part) for name, part in rows._asdict().items()}
+            if (stored["model"], stored["rows"]) == (recipe.model_name_or_path, sizes):
+                return abs(stored["orders"]["given"]["search_loss"] - loss(range(len(rows.examples)))) < 1e-4
+        return False
+
+    settings = {name: getattr(recipe, name) for name in ("separator", "max_evaluations", "random_orders", "seed")}
+    return claim(
+        recipe.output_dir,
+        "order_examples",
+        {"dataset_name": rows, **loss.identity, **settings},
+        results=_RESULTS,
+        inputs=[recipe.model_name_or_path, recipe.dataset_name, recipe.eval_dataset_name, recipe.examples],
+        overwrite=recipe.overwrite_output_dir,
+        recognise=is_same_run,
+    )
 
 
 def compare(loss: FewShotLoss, found: BirkhoffResult, rows: Rows, recipe: OrderArguments) -> dict[str, Any]:
@@ -45,14 +69,20 @@ def _means(held_out: list[Measures], search_losses: list[float]) -> dict[str, fl
     return {name: float(mean) for name, mean in means.items()}
 
 
-def save(results: dict[str, Any], rows: Rows, recipe: OrderArguments) -> None:
-    folder, examples = Path(recipe.output_dir), [rows.examples[index] for index in results["order"]]
+def save(results: dict[str, Any], rows: Rows, recipe: OrderArguments, claimed: Claim) -> None:
+    folder, examples = claimed.path, [rows.examples[index] for index in results["order"]]
+    if claimed.is_same_run and not claimed.leftovers and _has_order(folder, results["order"]):
+        return  # the user may have edited the prompt since
     write_text(folder / "examples.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in examples))
     if isinstance(examples[0]["prompt"], str):
         write_text(folder / "prompt.txt", str(few_shot_prompt(examples, "", recipe.separator)))
-    else:
-        (folder / "prompt.txt").unlink(missing_ok=True)  # an earlier run's would be taken for this one's
     write_record(folder / "results.json", _FORMAT_VERSION, results)
+
+
+def _has_order(folder: Path, order: list[int]) -> bool:
+    with suppress(OSError, ValueError), read_record(folder / "results.json", _FORMAT_VERSION) as stored:
+        return stored["order"] == order and (folder / "examples.jsonl").exists()
+    return False
 
 
 def summary(results: dict[str, Any], recipe: OrderArguments) -> str:

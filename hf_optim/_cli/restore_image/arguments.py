@@ -30,6 +30,7 @@ class RestoreArguments:
     batch_size: int | None = option(None, "Tiles at a time.")
     use_cpu: bool = option(False, "Even if there is an accelerator.")
     output_dir: str = option("runs/restore_image", "Receives IMAGE_TASK.png, or .tiff for 32 bits.")
+    overwrite_output_dir: bool = option(False, "Replace another picture of that name.")
 
     def __post_init__(self) -> None:
         for name in ("image", "kernel", "mask", "model_name_or_path", "model_revision", "output_dir"):

@@ -1,6 +1,7 @@
 """Image files of any mode as tensors from −1 to 1, and back."""
 
 import io
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from hf_optim._logging import get_logger
 logger = get_logger(__name__)
 
 _GREY_MODES = ("1", "L", "LA")
+_TIFF_DESCRIPTION = 270
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Picture:
     def suffix(self) -> str:
         return ".png" if self.dtype in (np.uint8, np.uint16) else ".tiff"
 
-    def save(self, file: Path) -> None:
+    def save(self, file: Path, mark: str = "") -> None:
+        """`mark` becomes the file's description."""
         low, high = self.scale
         values = low + (self.pixels.permute(1, 2, 0).double().numpy() + 1) / 2 * (high - low)
         if self.dtype is not np.float32:
@@ -42,7 +45,15 @@ class Picture:
             bands = np.dstack([bands, self.alpha])
         with atomic_path(file) as scratch:
             image = _pillow("Image").fromarray(bands[..., 0] if bands.shape[2] == 1 else bands)
-            image.save(scratch, icc_profile=self.profile)
+            notes = _pillow("PngImagePlugin").PngInfo()
+            notes.add_text("Description", mark)
+            image.save(scratch, icc_profile=self.profile, pnginfo=notes, description=mark)
+
+
+def mark_of(file: Path) -> str | None:
+    with suppress(OSError, SyntaxError), _pillow("Image").open(file) as image:
+        return image.tag_v2.get(_TIFF_DESCRIPTION) if image.format == "TIFF" else image.info.get("Description")
+    return None
 
 
 def read_picture(file: Path) -> Picture:

@@ -15,16 +15,20 @@ import torch
 from tqdm.auto import tqdm
 
 from hf_optim._options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE
-from hf_optim.cooling._plant import Plant
-from hf_optim.cooling._ppo.checkpoint import resume, save_checkpoint
+from hf_optim.cooling._physics import GROUPS
+from hf_optim.cooling._plant import Controls, Plant, ReducedOrderPlant
+from hf_optim.cooling._ppo.checkpoint import has_settings, resume, save_checkpoint
 from hf_optim.cooling._ppo.learner import ROLLOUT_STEPS, Learner
 from hf_optim.cooling._ppo.policy import Policy
 from hf_optim.cooling._ppo.roles import Kind
+from hf_optim.cooling._pretrained import CHECKPOINT_NAME, CONTROLLER_FILES
 from hf_optim.cooling._simulation import PENALTY, TEMPERATURE_LIMIT, Simulation, refuse_idle
 from hf_optim.cooling._workload import Workload
+from hf_optim.utils.folders import claim
 
 _ROLLOUTS_A_TURN = 8
 _MARGIN = 1.0
+_PROBE_STEPS = 40
 
 
 def train_policy(
@@ -41,6 +45,7 @@ def train_policy(
     hidden_size: int = 64,
     num_envs: int = 256,
     output_dir: str | os.PathLike[str] | None = None,
+    overwrite_output_dir: bool = False,
     seed: int = 0,
     progress: bool = True,
 ) -> Policy:
@@ -64,6 +69,7 @@ def train_policy(
         num_envs: How many decisions an actor takes at once. One that five cabinets share needs a fifth as many sites.
         output_dir: Gets a checkpoint after each round of turns, and at the end the policy. The same call resumes from
             it, with the result of an unbroken run.
+        overwrite_output_dir: Replace another training or controller there, which is otherwise refused.
         seed: Of the first weights, the exploration, and the rows at which the sites start.
         progress: Whether to show a bar.
     """
@@ -82,6 +88,7 @@ def train_policy(
     pricing: dict[str, Any] = {"temperature_limit": temperature_limit - margin, "penalty": penalty}
     sites = partial(Simulation, reward=reward, **(pricing if reward == "energy" else {}))
     site = sites(plant=plant, workload=workload)
+    described = _describe(site)
     with _seeded(seed):
         policy = Policy(kind, site.layout, hidden_size)
         learners = {
@@ -92,7 +99,7 @@ def train_policy(
         }
         policy._training = {
             "kind": kind,
-            **_describe(site),
+            **described,
             "reward": reward,
             "temperature_limit": float(temperature_limit),
             "margin": float(margin),
@@ -103,9 +110,17 @@ def train_policy(
             "num_envs": int(num_envs),
             "seed": int(seed),
         }
-        _take_turns(learners, policy._training, None if output_dir is None else Path(output_dir), progress)
-    if output_dir is not None:
-        policy.save_pretrained(output_dir)
+        if output_dir is None:
+            _take_turns(learners, policy._training, None, progress)
+            return policy
+        folder, settings = Path(output_dir), policy._training
+        rule: dict[str, Any] = {"results": CONTROLLER_FILES, "recognise": partial(has_settings, settings=settings)}
+        with claim(folder, "train_policy", settings, overwrite=overwrite_output_dir, **rule) as claimed:
+            claimed.clear([CHECKPOINT_NAME])
+            _take_turns(learners, settings, folder, progress)
+            if policy._is_saved_in(folder):  # then its files are no leftovers
+                claimed.leftovers.clear()
+            policy._write(folder)
     return policy
 
 
@@ -129,10 +144,26 @@ def _take_turns(learners: dict[str, Learner], settings: dict[str, Any], folder: 
 def _describe(site: Simulation) -> dict[str, Any]:
     recovery = getattr(site.plant, "heat_recovery", None)
     digest = hashlib.sha256(site.workload.loads.tobytes() + site.workload.wet_bulb.tobytes()).hexdigest()
-    return {
+    described = {
         "plant": f"{type(site.plant).__name__}, {site.layout}" + (f", {recovery}" if recovery else ""),
         "workload": f"{len(site.workload)} steps, SHA-256 {digest[:12]}",
     }
+    if type(site.plant) is not ReducedOrderPlant:
+        described["plant_response"] = f"SHA-256 {_response(site.plant, site.workload)[:12]}"
+    return described
+
+
+def _response(plant: Plant, workload: Workload) -> str:
+    """A digest of what the plant does under fixed controls. Its class does not tell one FMU from another."""
+    rng, state, cabinets = np.random.default_rng(0), hashlib.sha256(), (1, plant.cabinets)
+    plant.reset(1)
+    for row in np.linspace(0, len(workload) - 1, _PROBE_STEPS, dtype=int):
+        supply, pressure = rng.uniform(20, 40, cabinets), rng.uniform(25, 38, cabinets)
+        valves, offset = rng.dirichlet([4] * GROUPS, cabinets), rng.uniform(3, 15, (1, plant.towers))
+        controls = Controls(supply, pressure, valves, offset)
+        for reading in plant.step(controls, workload.loads[[row]], workload.wet_bulb[[row]]):
+            state.update(np.asarray(reading, np.float32).tobytes())
+    return state.hexdigest()
 
 
 @contextmanager
