@@ -19,7 +19,7 @@ ARGUMENTS = DataArguments, PretrainingConfig, ArchitectureArguments
 def make_trainer(
     recipe: DataArguments, args: PretrainingConfig, architecture: ArchitectureArguments
 ) -> PretrainingTrainer:
-    train_dataset, eval_dataset = text_splits(recipe, args.seed, [(args.dataset_text_field,)])
+    train_dataset, eval_dataset = text_splits(recipe, args, [(args.dataset_text_field,)])
     tokenizer = make_tokenizer(architecture, train_dataset, args)
     return PretrainingTrainer(
         make_llama(architecture, tokenizer, args.max_length, args.seed),

@@ -17,7 +17,7 @@ ARGUMENTS = RecipeArguments, NamedOptimizerSFTConfig, ModelConfig
 
 def make_trainer(recipe: RecipeArguments, args: NamedOptimizerSFTConfig, model: ModelConfig) -> RecordedSFTTrainer:
     layouts = [("prompt", "completion"), ("messages",), ("conversations",), (args.dataset_text_field,), ("input_ids",)]
-    train_dataset, eval_dataset = text_splits(recipe, args.seed, layouts)
+    train_dataset, eval_dataset = text_splits(recipe, args, layouts)
     return RecordedSFTTrainer(
         model.model_name_or_path,
         args=args,

@@ -62,8 +62,9 @@ def prepared_rows(trainer: SFTTrainer, rows: Any, args: SFTConfig, formatting_fu
     """Tokenised as the trainer's own rows would be under `args`, and never packed."""
     # TRL settles this by the train rows, which may have another layout than these.
     has_prompts = args.completion_only_loss is None and {"prompt", "completion"} <= set(rows.column_names)
+    rows = without_damaged_caches(rows)
     with replaced(trainer, completion_only_loss=trainer.completion_only_loss or has_prompts):
-        return trainer._prepare_dataset(rows, trainer.processing_class, args, False, formatting_func, name)
+        return SFTTrainer._prepare_dataset(trainer, rows, trainer.processing_class, args, False, formatting_func, name)
 
 
 def keep_columns(trainer: Trainer, columns: list[str]) -> None:

@@ -85,6 +85,11 @@ def test_an_adapter_needs_no_layer_names_where_peft_has_no_default(recipe, encod
     assert not torch.equal(before["model.layers.0.attn.Wqkv.weight"], after["model.layers.0.attn.Wqkv.weight"])
 
 
+def test_an_encoder_that_would_be_partly_random_is_refused(recipe):
+    with pytest.raises(SystemExit, match="`model_init_kwargs`"):
+        recipe("--model_init_kwargs", '{"num_hidden_layers": 2}')
+
+
 def test_a_regression_on_pairs_that_are_cut(recipe, warned, tmp_path, capsys):
     printed = recipe(
         "--label_columns", "length", "--text_columns", "text", "other", "--max_length", 9, "--max_steps", 2

@@ -54,12 +54,27 @@ def test_a_table_trains_on_its_own_splits_and_the_command_resumes(recipe, tmp_pa
         (tmp_path / "data" / f"{split}.csv").write_text(table(size))
     flags = "--dataset_name", "data", "--label_columns", "is_*", "--losses", "asl", "--reward_weights", '{"map": 2}'
     flags += "--per_device_train_batch_size", 64, "--save_strategy", "epoch"
-    recipe(*flags)
+    recipe(*flags, "--feature_columns", "a", "b")
     record = stored("hf_optim_run")
     assert [record["train_rows"], *(record["results"][name]["rows"] for name in ("eval", "test"))] == [30, 9, 12]
     assert stored("config")["feature_columns"] == ["a", "b"]
     assert record["details"]["choices"]["loss"] == {"asl": record["steps"]}  # an epoch is one step
     assert "Going on from" in recipe(*flags)
+
+
+@pytest.mark.parametrize(
+    ("header", "features"),
+    [("x1,x2", ["x1", "x2"]), ("id,features", ["features"]), ("id,x1", None), ("x1,verdict", None)],
+)
+def test_only_columns_that_say_what_they_are_become_features(recipe, tmp_path, header, features, no_picture):
+    (tmp_path / "rows.csv").write_text(table().replace("a,b", header, 1))
+    flags = "--dataset_name", "rows.csv", "--label_columns", "is_*", "--num_train_epochs", 1
+    if features is None:
+        with pytest.raises(SystemExit, match="`feature_columns`"):
+            recipe(*flags)
+    else:
+        recipe(*flags)
+        assert stored("config")["feature_columns"] == features
 
 
 @pytest.mark.parametrize("form", ["folder", "paths", "parquet"])
@@ -118,4 +133,4 @@ def test_lists_of_labels_mean_the_same_in_every_form(cells, kind, names):
 def test_a_bad_table_is_refused_with_its_row(recipe, tmp_path, last_row, flags, message):
     (tmp_path / "rows.csv").write_text(table() + last_row)
     with pytest.raises(SystemExit, match=message):
-        recipe("--dataset_name", "rows.csv", "--label_columns", "is_*", *flags)
+        recipe("--dataset_name", "rows.csv", "--label_columns", "is_*", "--feature_columns", "a", "b", *flags)

@@ -3,7 +3,6 @@ import json
 from huggingface_hub import ModelCard
 
 from hf_optim._cli.common.flags import column_mapping
-from hf_optim._cli.common.splits import split_by_prompt
 from tests import tiny
 from tests.processes import demo
 
@@ -31,12 +30,6 @@ def test_a_spreadsheets_thumbs(hf_optim, saved, tmp_path):
         ["binary"],
     )
     assert "have their label's sign" in printed
-
-
-def test_held_out_rows_share_no_prompt_with_the_train_rows():
-    rows = tiny.thumbs([True, False] * 20).map(lambda row, index: {"prompt": f"q{index % 10}"}, with_indices=True)
-    train, held_out = split_by_prompt(rows, 0.2, seed=0)
-    assert (len(train), len(held_out)) == (32, 8) and not set(train["prompt"]) & set(held_out["prompt"])
 
 
 def test_a_flag_can_set_a_column_aside():

@@ -1,13 +1,13 @@
 import copy
 import inspect
-import json
+from contextlib import suppress
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from torch.testing import assert_close
-from transformers import BitsAndBytesConfig, TrainingArguments
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from hf_optim import MSAM, ConstrainedConfig, ConstrainedTrainer
@@ -97,12 +97,18 @@ def test_with_sgd_it_takes_the_solvers_steps(increase, tmp_path):
     plain = {"optim": "sgd", "max_grad_norm": 0, "lr_scheduler_type": "constant", "max_corrections": 0}
     rows = NEW.select([0, 3])
     options = {"train_dataset": rows, "max_steps": 4, "learning_rate": 0.2, "retained_batch_size": 2}
-    trainer = trained(tmp_path, allowed_increase=increase, **plain, **options)
+    trainer = build(tmp_path, allowed_increase=increase, **plain, **options)
+    with suppress(ValueError):  # without corrections it may end over the limit
+        trainer.train()
     model = tiny.model(num_hidden_layers=1)
     limit = (1 + increase) * sip.robust_loss(row_losses(model), 0.1).item()
 
     def at(x):
-        return lambda **inputs: torch.func.functional_call(model, x, kwargs=inputs)
+        def call(**inputs):
+            return torch.func.functional_call(model, x, kwargs=inputs)
+
+        call.device = model.device
+        return call
 
     result = sip.minimize(
         lambda x: row_losses(at(x), rows).mean(),
@@ -120,21 +126,78 @@ def test_with_sgd_it_takes_the_solvers_steps(increase, tmp_path):
 
 def test_corrections_hold_the_limit_where_steps_are_too_long_for_the_barrier(tmp_path):
     options = {"learning_rate": 0.05, "max_steps": 4, "lr_scheduler_type": "constant"}
-    bare, corrected = (trained(tmp_path, max_corrections=count, **options) for count in (0, 10))
+    bare, corrected = build(tmp_path, max_corrections=0, **options), trained(tmp_path, max_corrections=10, **options)
+    with pytest.raises(ValueError, match="`max_corrections`"):
+        bare.train()
     allowed = 0.01 * tiny.logged(bare, "retained_limit")[0]
     assert max(tiny.logged(corrected, "retained_violation")) <= allowed < max(tiny.logged(bare, "retained_violation"))
     assert any(tiny.logged(corrected, "corrections"))
 
 
-def test_a_limit_that_is_not_held_is_reported_everywhere(tmp_path, warned):
-    trainer = build(tmp_path, loss_limit=0.01, max_steps=1)
-    trainer.save_model()
-    assert "not been measured" in (tmp_path / "out/README.md").read_text()
-    metrics = trainer.train().metrics
-    trainer.save_model()
-    assert metrics["retained_violation"] == pytest.approx(metrics["retained_loss"] - 0.01) and warned("NOT held")
-    assert "**The limit is not held:**" in (tmp_path / "out/README.md").read_text()
-    assert json.loads((tmp_path / "out/hf_optim_run.json").read_text())["details"]["is_held"] is False
+def test_a_model_that_does_not_hold_the_limit_is_not_delivered(tmp_path):
+    trainer = build(tmp_path, loss_limit=0.01, max_steps=1, save_strategy="steps")
+    for deliver in (trainer.train, trainer.save_model):
+        with pytest.raises(ValueError, match="limit is not held"):
+            deliver()
+    assert not (tmp_path / "out/model.safetensors").exists()
+    assert "**The limit is not held:**" in (tmp_path / "out/checkpoint-1/README.md").read_text()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_saved_weights_hold_the_limit_itself(dtype, tmp_path):
+    name = tiny.save(tmp_path / "model", "llama", TOKENIZER, dtype=dtype, num_hidden_layers=1)
+    options = {"model": name, "model_init_kwargs": {"dtype": "float32"}, "limit_tolerance": 0.05, "max_steps": 3}
+    trained(tmp_path, allowed_increase=-0.1, **options).save_model()
+    before, after = (AutoModelForCausalLM.from_pretrained(folder).float() for folder in (name, tmp_path / "out"))
+    assert sip.robust_loss(row_losses(after), 0.1) <= 0.9 * sip.robust_loss(row_losses(before), 0.1)
+
+
+def test_rounding_must_not_break_the_limit(tmp_path):
+    name = tiny.save(tmp_path / "model", "llama", TOKENIZER, dtype=torch.bfloat16, num_hidden_layers=1)
+    trainer = trained(tmp_path, model=name, model_init_kwargs={"dtype": "float32"}, loss_limit=100.0, max_steps=2)
+    exact, rounded = (row_losses(m).detach() for m in (trainer.model, copy.deepcopy(trainer.model).bfloat16().float()))
+    trainer.save_model(tmp_path / "half")
+    # One row is retained whose loss the rounding raises, under a limit between its two losses.
+    row = int((rounded - exact).argmax())
+    limit, rows = float(exact[row] + rounded[row]) / 2, RETAINED.select([row])
+    options = {"loss_limit": limit, "retained_dataset": rows, "learning_rate": 0.0, "max_steps": 1}
+    tight = build(tmp_path / "tight", model=name, model_init_kwargs={"dtype": "float32"}, **options)
+    tight.model.load_state_dict(trainer.model.state_dict())
+    tight.train()
+    tight.save_model(tmp_path / "whole")
+    dtypes = [AutoModelForCausalLM.from_pretrained(tmp_path / folder).dtype for folder in ("half", "whole")]
+    assert dtypes == [torch.bfloat16, torch.float32]
+
+
+def text_loss(model, before, text):
+    """The mean loss on `text` alone."""
+    start, whole = (TOKENIZER(part, add_special_tokens=False).input_ids for part in (before, before + text))
+    return -tiny.naive_logp(model, start, whole[len(start) :]).item() / (len(whole) - len(start))
+
+
+ASKED = "<s><turn>user\nthe cat</s>\n<turn>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("row", "before"),
+    [
+        ({"text": "a red dog"}, "<s>"),
+        ({"prompt": tiny.chat("user", "the cat"), "completion": tiny.chat("assistant", "a red dog")}, ASKED),
+        ({"messages": tiny.chat("user", "a red dog")}, "<s><turn>user\n"),
+    ],
+)
+def test_the_limit_is_on_the_text_and_not_on_eos_or_the_template(row, before, tmp_path):
+    trainer = build(tmp_path, retained_dataset=Dataset.from_list([row]))
+    expected = text_loss(trainer.model, before, "a red dog")
+    assert trainer.measure_retained()["retained_loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_learning_to_stop_buys_no_room_for_forgetting(tmp_path):
+    new, kept = (Dataset.from_dict({"text": [text] * 4}) for text in ("the bird", "a red dog"))
+    trainer = build(tmp_path, train_dataset=new, retained_dataset=kept, allowed_increase=0.02, learning_rate=0.03)
+    start = text_loss(trainer.model, "<s>", "a red dog")
+    trainer.train()
+    assert text_loss(trainer.model, "<s>", "a red dog") <= 1.02 * start
 
 
 def test_it_resumes_bit_for_bit_with_the_first_limit(saved, tmp_path, warned):
@@ -147,7 +210,7 @@ def test_it_resumes_bit_for_bit_with_the_first_limit(saved, tmp_path, warned):
     resumed.train(checkpoint)
     assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), rtol=0, atol=0)
     assert resumed.measure_retained() == whole.measure_retained()
-    assert "The limit is held" in (checkpoint / "README.md").read_text()
+    assert "The limit is held" in (tmp_path / "out/checkpoint-5/README.md").read_text()
 
     for name, value in {"retained_dataset": RETAINED.select(range(4)), "regularization": 1.0}.items():
         with pytest.raises(ValueError, match=f"another `{name}`"):
@@ -167,11 +230,14 @@ def test_the_report_is_of_the_best_model_when_that_is_loaded(tmp_path):
     assert metrics["retained_loss"] == first != last
 
 
+def mean_answer_loss(model, rows):
+    return sum(text_loss(model, "<s>" + row["prompt"], row["completion"]) for row in rows) / len(rows)
+
+
 def test_retained_prompts_are_not_scored_whatever_the_train_rows_are(tmp_path):
     rows = tiny.pairs(3, sides=("completion",))
     trainer = build(tmp_path, train_dataset=Dataset.from_dict({"text": ["a cat"]}), retained_dataset=rows)
-    scores = [tiny.naive_text_logp(trainer.model, TOKENIZER, **row) for row in rows]
-    expected = sum(-logp.item() / length for logp, length in scores) / len(rows)
+    expected = mean_answer_loss(trainer.model, rows)
     assert trainer.measure_retained()["retained_mean"] == pytest.approx(expected, abs=1e-4)
 
 
@@ -180,8 +246,7 @@ def test_groups_of_text_rows_beside_packed_training_rows(tmp_path):
     rows = tiny.pairs(8, seed=2, sides=("completion",))
     trainer = build(tmp_path, train_dataset=rows, retained_dataset=groups, packing=True, max_length=64, max_steps=2)
     trainer.train()
-    scores = [[tiny.naive_text_logp(trainer.model, TOKENIZER, **row) for row in group] for group in groups.values()]
-    means = torch.stack([sum(-logp / length for logp, length in group) / len(group) for group in scores])
+    means = torch.tensor([mean_answer_loss(trainer.model, group) for group in groups.values()])
     assert trainer.measure_retained()["retained_loss"] == pytest.approx(sip.robust_loss(means, 0.1).item(), abs=1e-4)
     trainer.save_model()
     assert "5 retained rows in 2 groups" in (tmp_path / "out/README.md").read_text()

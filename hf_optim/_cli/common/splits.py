@@ -1,7 +1,6 @@
 """The training and held-out rows that a recipe's arguments name."""
 
-import random
-from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 from datasets import Dataset
-from trl import DatasetMixtureConfig, get_dataset
+from trl import DatasetMixtureConfig, SFTConfig, get_dataset
 
 from hf_optim._cli.common.arguments import DataArguments
 from hf_optim._cli.common.flags import column_mapping
@@ -19,14 +18,21 @@ from hf_optim.data._demo import GENERATED
 from hf_optim.data._errors import MissingSplitError, brief
 from hf_optim.data._layouts import standardize
 from hf_optim.data._plain import column_names, load_rows, renamed
+from hf_optim.data.holdout import hold_out, prompt_keys
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.trainers._checks import STREAM_ROWS_CHECKED
+from hf_optim.trainers.long_rows import keeps_all_rows, record_to_resume
 
 logger = get_logger(__name__)
 
 
-def load_splits(arguments: DataArguments, seed: int, feedback: bool = True) -> tuple[Any, Any]:
-    """The training rows, and the held-out rows or None. Unless they are `feedback`, they keep their layout."""
+def load_splits(
+    arguments: DataArguments, seed: int, feedback: bool = True, keys: Callable[[Dataset], list[str]] = prompt_keys
+) -> tuple[Any, Any]:
+    """The training rows, and the held-out rows or None. Unless they are `feedback`, they keep their layout.
+
+    `test_split_size` keeps rows with equal `keys` on one side.
+    """
     columns = column_mapping(arguments.dataset_columns)
     streaming = arguments.dataset_streaming or arguments.streaming
     loader = load_feedback if feedback else load_rows
@@ -61,7 +67,7 @@ def load_splits(arguments: DataArguments, seed: int, feedback: bool = True) -> t
     if arguments.test_split_size:
         if arguments.eval_dataset_name or not isinstance(train, Dataset):
             raise ValueError("`test_split_size` works neither on a stream nor beside `eval_dataset_name`. Remove it.")
-        return split_by_prompt(train, arguments.test_split_size, seed)
+        return hold_out(train, keys(train), arguments.test_split_size, seed)
     if arguments.eval_dataset_name:
         try:
             held_out = load(arguments.eval_dataset_name, split=arguments.dataset_test_split)
@@ -86,27 +92,24 @@ def scored_splits(folder: Path, streaming: bool = False) -> tuple[Any, Any]:
     return load(train), load(test) if test.exists() else None
 
 
-def split_by_prompt(rows: Dataset, size: float, seed: int) -> tuple[Dataset, Dataset]:
-    """Hold out about `size` rows, a share if below 1. Rows with one prompt stay together, or the test would leak."""
-    prompts = [digest(prompt) for prompt in (rows["prompt"] if "prompt" in rows.column_names else rows)]
-    counts = Counter(prompts)
-    wanted = size * len(rows) if size < 1 else size
-    reserved = set()
-    for prompt in random.Random(seed).sample(list(counts), len(counts)):
-        if wanted > 0:
-            reserved.add(prompt)
-            wanted -= counts[prompt]
-    if not 0 < len(reserved) < len(counts):
-        unit = "prompts" if "prompt" in rows.column_names else "distinct rows. In a .txt file, a blank line ends a row"
-        raise ValueError(f"`test_split_size={size}` leaves one side empty: the data has {len(counts)} {unit}.")
-    train, held_out = ([i for i, p in enumerate(prompts) if (p in reserved) == side] for side in (False, True))
-    return rows.select(train), rows.select(held_out)
-
-
-def text_splits(arguments: DataArguments, seed: int, layouts: list[tuple[str, ...]]) -> tuple[Any, Any]:
+def text_splits(arguments: DataArguments, args: SFTConfig, layouts: list[tuple[str, ...]]) -> tuple[Any, Any]:
     """`load_splits` for `sft` and `pretrain`, whose rows must have one of these sets of columns."""
-    train, held_out = load_splits(arguments, seed, feedback=False)
+    keys: Callable[[Dataset], list[str]] = partial(prompt_keys, text_column=args.dataset_text_field)
+    if (earlier := record_to_resume(args)) and not keeps_all_rows(earlier):
+        keys = _keys_of_earlier_releases
+    train, held_out = load_splits(arguments, args.seed, feedback=False, keys=keys)
     return _with_layout(train, "train", layouts), None if held_out is None else _with_layout(held_out, "eval", layouts)
+
+
+def _keys_of_earlier_releases(rows: Dataset) -> list[str]:
+    """A run must end on the training rows that it began with."""
+    keys = [digest(prompt) for prompt in (rows["prompt"] if "prompt" in rows.column_names else rows)]
+    if len(set(keys)) > len(set(prompt_keys(rows))):
+        logger.warning(
+            "This folder's run began under an earlier release, whose split let training and held-out rows share "
+            "prompts. It keeps that split, so its held-out loss reads too low. A new `output_dir` gets a clean one."
+        )
+    return keys
 
 
 def _with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from datasets import Dataset
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from trl import ModelConfig
 
@@ -11,6 +12,7 @@ from hf_optim._cli.common.splits import load_splits
 from hf_optim._fields import option
 from hf_optim.data._plain import column_names
 from hf_optim.data._templates import Template
+from hf_optim.data.holdout import prompt_keys
 from hf_optim.trainers._pazo.config import PaZOConfig
 from hf_optim.trainers._pazo.trainer import checkpoint_of
 
@@ -50,7 +52,11 @@ def template_of(recipe: ClassificationArguments, is_masked: bool = False) -> Tem
 
 def prompted_splits(recipe: ClassificationArguments, template: Template | None, seed: int) -> tuple[Any, Any]:
     """The training and held-out rows, through the template if there is one."""
-    train, held_out = load_splits(recipe, seed, feedback=False)
+
+    def keys(rows: Dataset) -> list[str]:
+        return prompt_keys(rows if template is None else template.apply(rows, "train"))
+
+    train, held_out = load_splits(recipe, seed, feedback=False, keys=keys)
     if template is not None:
         return template.apply(train, "train"), None if held_out is None else template.apply(held_out, "eval")
     if "prompt" not in (columns := column_names(train)):

@@ -18,6 +18,7 @@ from hf_optim._cli.common.splits import load_splits
 from hf_optim._cli.exact_head.targets import Targets, read_targets, read_texts
 from hf_optim._logging import get_logger
 from hf_optim._options import one_of
+from hf_optim.data.holdout import input_keys
 from hf_optim.reporting._plot import History
 from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.trainers._arguments import as_mapping
@@ -45,10 +46,13 @@ def trainer_arguments(recipe: LabelledTextArguments, args: ExactHeadConfig, mode
     recipe.refuse_streaming("The head is solved on all rows")
     if model.load_in_4bit or model.load_in_8bit:
         raise ValueError("The head would be exact only for the quantised encoder. Remove `load_in_4bit` or `_8bit`.")
-    loaded = zip(("train", "eval"), load_splits(recipe, args.seed, feedback=False), strict=True)
+
+    def keys(rows: Dataset) -> list[str]:
+        return input_keys(rows.select_columns(_columns(recipe, rows)[0]))
+
+    loaded = zip(("train", "eval"), load_splits(recipe, args.seed, feedback=False, keys=keys), strict=True)
     splits = {split: rows for split, rows in loaded if rows is not None}
-    label_columns = matching(recipe.label_columns, splits["train"].column_names, "label_columns")
-    text_columns = _text_columns(recipe, [name for name in splits["train"].column_names if name not in label_columns])
+    text_columns, label_columns = _columns(recipe, splits["train"])
     texts = {split: [read_texts(rows, name, split) for name in text_columns] for split, rows in splits.items()}
     targets = read_targets(splits, label_columns, recipe.task)
     if args.should_log:
@@ -80,13 +84,16 @@ def trainer_arguments(recipe: LabelledTextArguments, args: ExactHeadConfig, mode
     return {"model": classifier, "processing_class": tokenizer, **rows}
 
 
-def _text_columns(recipe: LabelledTextArguments, others: list[str]) -> list[str]:
+def _columns(recipe: LabelledTextArguments, rows: Dataset) -> tuple[list[str], list[str]]:
+    """Those of the texts, and those of the labels."""
+    labels = matching(recipe.label_columns, rows.column_names, "label_columns")
+    others = [name for name in rows.column_names if name not in labels]
     if recipe.text_columns is None and "text" not in others and len(others) != 1:
         raise ValueError(f"Which of the columns {others!r:.500} holds the text? Name one, or two, in `text_columns`.")
     columns = matching(recipe.text_columns or (["text"] if "text" in others else others), others, "text_columns")
     if len(columns) > 2:
         raise ValueError(f"`text_columns` names {columns}, but a model reads one text or a pair. Keep one or two.")
-    return columns
+    return columns, labels
 
 
 def _load_classifier(name: str, options: dict[str, Any], targets: Targets, seed: int) -> tuple[Any, set[str]]:
@@ -107,7 +114,10 @@ def _load_classifier(name: str, options: dict[str, Any], targets: Targets, seed:
     new = {key.rpartition(".")[0] for key in (*report["missing_keys"], *(row[0] for row in report["mismatched_keys"]))}
     inner = {module for module in new if module.startswith(f"{model.base_model_prefix}.")}
     if untrained := sorted(module for module in inner if "pooler" not in module):
-        logger.warning("%s has no weights for %.300s, which start from random values.", name, untrained)
+        raise ValueError(
+            f"{name} has no weights that fit {untrained!s:.300}, so the encoder would be partly random. Check the "
+            "checkpoint, and any sizes in `model_init_kwargs`."
+        )
     return model, inner | {module.partition(".")[0] for module in new - inner}
 
 

@@ -16,7 +16,8 @@ class MultiLabelArguments(RecipeArguments):
         metadata={"help": "A column of 0s and 1s for each label, such as 'Class*'; or one column of lists."},
     )
     feature_columns: list[str] | None = field(
-        default=None, metadata={"help": "Columns of numbers, or of lists of numbers. By default all but the labels."}
+        default=None,
+        metadata={"help": "Columns of numbers, or of lists of numbers. By default `features`, or one numbered series."},
     )
     image_column: str | None = option(None, "For a vision model: images, or their paths. By default `image`.")
     validation_split_size: float = option(

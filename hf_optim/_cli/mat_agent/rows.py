@@ -7,10 +7,12 @@ from typing import Any
 
 import datasets
 import numpy as np
+import xxhash
 from datasets import Dataset
 
 from hf_optim._cli.common.splits import load_splits
 from hf_optim.data._errors import MissingSplitError
+from hf_optim.data.holdout import input_keys, split_indices
 
 GENERATED = "generated:tags"
 
@@ -44,11 +46,24 @@ def _is_image_folder(path: Path) -> bool:
 
 
 def split_off(rows: Dataset, flag: str, size: float, seed: int) -> tuple[Dataset, Dataset]:
-    count = round(size * len(rows) if size < 1 else size)
-    if not 0 < count < len(rows):
-        raise ValueError(f"`{flag}={size}` leaves one side empty: there are {len(rows)} rows. Change it.")
-    order = np.random.default_rng(seed).permutation(len(rows))
-    return rows.select(order[count:]), rows.select(order[:count])
+    """Rows with the same features, or the same picture, stay on one side."""
+    inputs = rows.remove_columns("labels")
+    if "image" in inputs.column_names:
+        stored = inputs.cast_column("image", datasets.Image(decode=False))["image"]
+        keys = [xxhash.xxh3_128_hexdigest(image["bytes"] or _read(image["path"])) for image in stored]
+    else:
+        keys = input_keys(inputs)
+    distinct = list(dict.fromkeys(keys))
+    order = [distinct[index] for index in np.random.default_rng(seed).permutation(len(distinct))]
+    sides = split_indices(keys, order, round(size * len(rows)) if size < 1 else round(size), f"{flag}={size}")
+    places = {key: place for place, key in enumerate(order)}
+    train, held_out = (rows.select(sorted(side, key=lambda index: places[keys[index]])) for side in sides)
+    return train, held_out
+
+
+def _read(path: str) -> bytes:
+    """A file that is not on this machine is known by its address."""
+    return Path(path).read_bytes() if Path(path).is_file() else path.encode()
 
 
 def demo_tags(size: int, seed: int) -> Dataset:

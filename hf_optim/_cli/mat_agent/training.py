@@ -40,7 +40,7 @@ def trainer_arguments(
     if has_model:
         rows, arguments = for_images(recipe, args, model, splits, head)
     else:
-        rows, arguments = for_table(recipe, network, args.seed, splits, label_columns, head)
+        rows, arguments = for_table(recipe, network, args, splits, label_columns, head)
     for split, inputs in rows.items():
         flags = Dataset.from_dict({"labels": labels[split]})
         rows[split] = datasets.concatenate_datasets([inputs, flags], axis=1)

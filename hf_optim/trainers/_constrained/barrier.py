@@ -13,6 +13,11 @@ from hf_optim.trainers._constrained.config import UNFIT_OPTIMIZERS, ConstrainedC
 from hf_optim.trainers._constrained.rows import RetainedRows
 from hf_optim.trainers._optimizers import layers_of
 
+# The final corrections aim these shares below the limit, in turn. Newton steps that aim at the limit itself come ever
+# closer and stay outside, and in bf16 a small move is lost in the noise.
+_FINAL_MARGINS = (0.001, 0.004, 0.016)
+_CORRECTIONS_PER_MARGIN = 7
+
 
 class BarrierCallback(TrainerCallback):
     """The barrier is applied twice: to the gradient, so that momentum gathers along the limit and not against it, and
@@ -22,7 +27,7 @@ class BarrierCallback(TrainerCallback):
     """
 
     def __init__(self, args: ConstrainedConfig, rows: RetainedRows) -> None:
-        self._args, self._rows = args, rows
+        self._args, self.rows = args, rows
         self.initial_loss: float | None = None
         self.losses: Tensor | None = None  # of the cases, at the present weights
         self.corrections = 0  # in the latest step
@@ -37,20 +42,30 @@ class BarrierCallback(TrainerCallback):
         return self._args.loss_limit or start * (1 + self._args.allowed_increase)
 
     @property
+    def _tolerated(self) -> float:
+        return self.limit * (1 + self._args.limit_tolerance)
+
+    @property
     def is_held(self) -> bool:
-        return self.loss <= self.limit * (1 + self._args.limit_tolerance)
+        return self.loss <= self._promised
+
+    @property
+    def _promised(self) -> float:
+        """For the final weights. A run of an earlier release, which scored EOS too, may end within the tolerance."""
+        return self.limit if self.rows.text_only else self._tolerated
 
     def measure(self) -> None:
-        losses = self._rows.losses()
+        losses = self.rows.losses()
         if not losses.isfinite().all():
             case = int((~losses.isfinite()).nonzero()[0])
-            where = f"group {self._rows.names[case]!r}" if self._rows.names else f"row {case}"
+            where = f"group {self.rows.names[case]!r}" if self.rows.names else f"row {case}"
             raise FloatingPointError(f"The loss of the retained {where} is not finite. Lower the learning rate.")
         self.losses = losses
 
     def on_train_begin(self, *args: Any, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
         check_fit(optimizer)
         self._weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
+        self._peak_rate = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
         self.measure()
         if self.initial_loss is None:
             self.initial_loss = self.loss
@@ -66,25 +81,38 @@ class BarrierCallback(TrainerCallback):
             _add(gradients, self._normal, multiplier(inner(gradients, self._normal), self._norm, 0.0))
 
     @torch.no_grad()
-    def on_optimizer_step(self, *args: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        # The length of a step that moves every weight by the learning rate, as Adam's first one does.
-        rate = max(float(group["lr"]) for group in optimizer.param_groups)
-        reach = rate * math.sqrt(sum(weight.numel() for weight in self._weights))
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        reach = self._reach(max(float(group["lr"]) for group in optimizer.param_groups))
         descent = [before.sub_(weight) for before, weight in zip(self._before, self._weights, strict=True)]
         travel = proportional_travel(self.loss - self.limit, self._norm, self._args.barrier_share, reach)
         _add(self._weights, self._normal, -multiplier(inner(descent, self._normal), self._norm, travel))
         del descent, self._before, self._normal
         self.measure()
-        self._correct(reach)
-
-    def _correct(self, reach: float) -> None:
-        """Newton steps back to the limit, for what the linear model missed. One that does not help is undone."""
         self.corrections = 0
-        while self.corrections < self._args.max_corrections and reach > 0 and not self.is_held:
+        self._correct(reach, self._args.max_corrections, self._tolerated, self.limit)
+        if state.global_step + 1 == state.max_steps:  # before the last evaluation and checkpoint
+            self.settle()
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Bring the final weights within the limit itself. The schedule's last rate may be too low to get there."""
+        for margin in _FINAL_MARGINS if self._args.max_corrections else ():
+            aim = self.limit * (1 - margin)
+            self._correct(self._reach(self._peak_rate), _CORRECTIONS_PER_MARGIN, self._promised, aim)
+
+    def _reach(self, rate: float) -> float:
+        """The length of a step that moves every weight by the learning rate, as Adam's first one does."""
+        return rate * math.sqrt(sum(weight.numel() for weight in self._weights))
+
+    def _correct(self, reach: float, most: int, allowed: float, aim: float) -> None:
+        """Newton steps back to the limit, for what the linear model missed. One that does not help is undone."""
+        for _ in range(most):
+            if reach <= 0 or self.loss <= allowed:
+                return
             self.corrections += 1
             before, losses, loss = [weight.clone() for weight in self._weights], self.losses, self.loss
             normal, norm = self._gradient()
-            travel = proportional_travel(loss - self.limit, norm, 1.0, reach)
+            travel = proportional_travel(loss - aim, norm, 1.0, reach)
             _add(self._weights, normal, -multiplier(0.0, norm, travel))
             self.measure()
             if self.loss >= loss:
@@ -93,7 +121,7 @@ class BarrierCallback(TrainerCallback):
                 self.losses, reach = losses, travel / 4
 
     def _gradient(self) -> tuple[list[Tensor], float]:
-        normal = self._rows.gradient(worst_case_weights(self.losses, self._args.regularization), self._weights)
+        normal = self.rows.gradient(worst_case_weights(self.losses, self._args.regularization), self._weights)
         if not math.isfinite(norm := math.sqrt(inner(normal, normal))):
             raise FloatingPointError("The gradient of the retained loss is not finite. Lower the learning rate.")
         return normal, norm

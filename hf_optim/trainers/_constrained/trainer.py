@@ -1,17 +1,19 @@
 """Supervised fine-tuning under a limit on the worst-case loss of retained data."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import PeftConfig
 from torch import Tensor, nn
 from transformers import TrainingArguments
-from trl import SFTTrainer
 
 from hf_optim._logging import get_logger
+from hf_optim._patching import replaced
 from hf_optim._shards import is_sharded
 from hf_optim.reporting._record import RunRecord
 from hf_optim.trainers._arguments import default_output_dir
@@ -22,19 +24,21 @@ from hf_optim.trainers._constrained.rows import RetainedRows, as_groups
 from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer
 from hf_optim.trainers._recording import Recording
-from hf_optim.trainers._upstream import RebuildsDamagedCaches
+from hf_optim.trainers.export import Plan, dtype_of
+from hf_optim.trainers.long_rows import LongRowsSFTTrainer, keeps_all_rows
 
 logger = get_logger(__name__)
 
 
-class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, RebuildsDamagedCaches, SFTTrainer):
+class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, LongRowsSFTTrainer):
     """`trl.SFTTrainer` that keeps the robust loss of `retained_dataset` under a limit, with no penalty to tune.
 
-    The robust loss is `solvers.sip.robust_loss` of the retained rows' mean cross-entropies. Every step measures it on
-    all of them. While the limit is far, training is exactly the parent's.
+    The robust loss is `solvers.sip.robust_loss` of the retained rows' mean cross-entropies, over their text: EOS
+    and the chat template do not count. Every step measures it on all of them.
+    While the limit is far, training is exactly the parent's.
 
-    The logs and the metrics of `train` gain those of `measure_retained`. A run that ends further over the limit than
-    `limit_tolerance` says so in a warning, in its record and in its card.
+    The logs and the metrics of `train` gain those of `measure_retained`. The final weights are corrected until they
+    hold the limit. If they cannot, `train` raises a `ValueError`, and so does `save_model`.
 
     Args:
         model: A causal language model, or its name or folder.
@@ -76,18 +80,31 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, RebuildsDamagedCaches,
             raise ValueError("A sharded `model` is not supported: the barrier needs whole gradients. Use DDP.")
         super().__init__(
             os.fspath(model) if isinstance(model, os.PathLike) else model,
-            *(config, data_collator, train_dataset, eval_dataset, processing_class, compute_loss_func, compute_metrics),
-            *(callbacks, optimizers, choose_optimizer(config, optimizers[0], optimizer_cls_and_kwargs)),
-            *(preprocess_logits_for_metrics, quantization_config, peft_config, formatting_func),
+            config,
+            data_collator=data_collator,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            compute_loss_func=compute_loss_func,
+            compute_metrics=compute_metrics,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            optimizer_cls_and_kwargs=choose_optimizer(config, optimizers[0], optimizer_cls_and_kwargs),
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+            quantization_config=quantization_config,
+            peft_config=peft_config,
+            formatting_func=formatting_func,
         )
         self._check_setup()
-        self._retained = RetainedRows(self, retained_dataset, formatting_func)
-        self._barrier = BarrierCallback(self.args, self._retained)
+        self._given_rows, self._given_retained = train_dataset, retained_dataset
+        self._barrier = BarrierCallback(self.args, self._retained_rows())
         self.add_callback(self._barrier)
 
+    def _retained_rows(self) -> RetainedRows:
+        # The releases that left long rows to TRL also scored EOS and the template.
+        return RetainedRows(self, self._given_retained, self._formatting_func, text_only=self._keeps_all_rows)
+
     def _check_setup(self) -> None:
-        if isinstance(self.train_dataset, Dataset) and len(self.train_dataset) == 0:
-            raise ValueError(f"No row has a token to learn within `max_length={self.args.max_length}`. Raise it.")
         if self.accelerator.scaler is not None:
             raise ValueError("fp16 mixed precision is not supported. Launch with `--mixed_precision bf16` or `no`.")
         if self.optimizer is not None:
@@ -120,17 +137,72 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, RebuildsDamagedCaches,
         figures |= {"worst": losses.max().item(), "mean": losses.mean().item()}
         return {f"retained_{name}": figure for name, figure in figures.items()}
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().train(*args, **kwargs)
-        output.metrics.update(self._retained_metrics() if self._best_step is None else self.measure_retained())
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(resume_from_checkpoint, str | os.PathLike):
+            self._measure_like(RunRecord.load(Path(resume_from_checkpoint)))
+        output = super().train(resume_from_checkpoint, *args, **kwargs)
+        if self._best_step is not None or self.state.global_step < self.state.max_steps:  # not the last step's weights
+            self._barrier.measure()
+            self._barrier.settle()
+        output.metrics.update(self._retained_metrics())
+        self._require_limit()
+        return output
+
+    def _measure_like(self, earlier: RunRecord | None) -> None:
+        """A checkpoint of an earlier release goes on with its own rows, and with the loss that its limit is of."""
+        if earlier is None or earlier.method != self._method or keeps_all_rows(earlier) or not self._keeps_all_rows:
+            return
+        args = self.args
+        self._cut_rows_like(earlier, args)
+        self._long_rows.pop("train", None)
+        if not self._skip_prepare_dataset:
+            how = self.processing_class, args, args.packing, self._formatting_func, "train"
+            self.train_dataset = self._prepare_dataset(self._given_rows, *how)
+        self._barrier.rows = self._retained_rows()
+
+    def _require_limit(self, remedy: str = "Raise the limit or `max_corrections`, or train for longer.") -> None:
         if not self._barrier.is_held:
             loss, limit = self._barrier.loss, self._barrier.limit
-            logger.warning(
-                "The limit is NOT held: the retained robust loss ends at %.4g, %.1f%% above its limit of %.4g. Raise "
-                "the limit or `max_corrections`, or train for longer.",
-                *(loss, 100 * (loss / limit - 1), limit),
+            raise ValueError(
+                f"The limit is not held, so the model is not saved: the retained robust loss is {loss:.4g}, "
+                f"{100 * (loss / limit - 1):.2g}% above its limit of {limit:.4g}. {remedy}"
             )
-        return output
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As in `Trainer`, once the weights hold the limit as they will be stored. Each process must call it."""
+        is_checkpoint = output_dir is not None and _internal_call
+        if is_checkpoint or self._barrier.initial_loss is None:
+            return super().save_model(output_dir, _internal_call)
+        self._barrier.measure()
+        self._require_limit()
+        plan = self._export.plan(self.model)
+        if plan.dtype != dtype_of(self.model):
+            with self._rounded(plan):
+                self._barrier.measure()
+            if self.args.export_dtype:
+                self._require_limit("Rounding the weights causes that. Remove `export_dtype`.")
+            if not self._barrier.is_held:
+                logger.warning("Rounding to %s would break the limit, so the model is saved in float32.", plan.dtype)
+                self._barrier.measure()
+                with replaced(self.args, export_dtype="float32"):
+                    return super().save_model(output_dir, _internal_call)
+        return super().save_model(output_dir, _internal_call)
+
+    @contextmanager
+    def _rounded(self, plan: Plan) -> Iterator[None]:
+        weights = list(self._export._to_convert(self.model, plan).values())
+        exact = [weight.detach().to("cpu", copy=True) for weight in weights]
+        self._export.round(self.model, plan)
+        try:
+            yield
+        finally:
+            with torch.no_grad():
+                for weight, values in zip(weights, exact, strict=True):
+                    weight.copy_(values)
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._barrier.is_held:
+            super()._push_from_checkpoint(*args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
@@ -144,7 +216,7 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, RebuildsDamagedCaches,
         if earlier is None or earlier.method != self._method:
             raise ValueError(f"{checkpoint} is not a ConstrainedTrainer's. Start a new run from its weights.")
         changes = {
-            "retained_dataset": earlier.details["retained_digest"] != self._retained.digest,
+            "retained_dataset": earlier.details["retained_digest"] != self._barrier.rows.digest,
             "regularization": earlier.args["regularization"] != self.args.regularization,
         }
         for name in (name for name, is_changed in changes.items() if is_changed):
@@ -160,10 +232,11 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, RebuildsDamagedCaches,
     def _method_details(self) -> dict[str, Any]:
         metrics = self._retained_metrics()
         return {
-            "retained_rows": len(self._retained),
-            "retained_groups": self._retained.names,
-            "retained_digest": self._retained.digest,
+            "retained_rows": len(self._barrier.rows),
+            "retained_groups": self._barrier.rows.names,
+            "retained_digest": self._barrier.rows.digest,
             "initial_retained_loss": self._barrier.initial_loss,
             "is_held": self._barrier.is_held if metrics else None,
             **metrics,
+            **self._length_details(),
         }
