@@ -25,6 +25,7 @@ _OTHER_LOSS = "the head must minimise the very loss that the encoder sees"
 
 @dataclass
 class ExactHeadConfig(CheckedArguments, TrainingArguments):
+    _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012 (read as JSON)
     _unsupported = CheckedArguments._unsupported | {
         **dict.fromkeys(("label_smoothing_factor", "neftune_noise_alpha"), _OTHER_LOSS),
         "batch_eval_metrics": "the metrics need all rows at once",

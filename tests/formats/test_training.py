@@ -80,8 +80,8 @@ def test_a_checkpoint_ends_as_an_unbroken_run_does(build, checkpoint, remaining,
 def test_a_constrained_checkpoint_keeps_its_limit_on_the_loss_with_eos(folder):
     """The figures are those of an unbroken run of the release that wrote the fixture."""
     checkpoint = runs.restore("checkpoint_v1/constrained", folder)
-    for start in (checkpoint, "out/checkpoint-3"):  # and so do the checkpoints that follow from it
-        metrics = runs.constrained_trainer(save_strategy="steps", save_steps=3).train(start).metrics
+    for start in (checkpoint, "out/checkpoint-4"):  # and so does a checkpoint that follows from it
+        metrics = runs.constrained_trainer(save_strategy="steps", save_steps=2).train(start).metrics
         assert (metrics["retained_limit"], metrics["retained_loss"]) == pytest.approx((5.625167, 5.539957), abs=1e-4)
 
 
