@@ -28,7 +28,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from hf_optim.trainers._dpo import BaselineDPOConfig, BaselineDPOTrainer
+from hf_optim import DPOConfig, DPOTrainer
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from hf_optim.trainers.fit.plan import Plan
 
@@ -69,7 +69,7 @@ def train(folder: Path, size: str, lora: bool = False, supervised: bool = False,
     if supervised:
         kind, args = RecordedSFTTrainer, NamedOptimizerSFTConfig(**options)
     else:
-        kind, args = BaselineDPOTrainer, BaselineDPOConfig(**options, cache_dir=str(folder / "cache"))
+        kind, args = DPOTrainer, DPOConfig(**options, cache_dir=str(folder / "cache"))
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
     kind(str(folder / size), args, train_dataset=rows, peft_config=adapter).train()
 

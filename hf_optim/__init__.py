@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from hf_optim.trainers import (
         ConstrainedConfig,
         ConstrainedTrainer,
+        DPOConfig,
+        DPOTrainer,
         HybridCoTConfig,
         HybridCoTTrainer,
         InfiFPOConfig,
@@ -31,6 +33,8 @@ __all__ = [
     "SARA",
     "ConstrainedConfig",
     "ConstrainedTrainer",
+    "DPOConfig",
+    "DPOTrainer",
     "ExplorationAdaptor",
     "HybridCoTConfig",
     "HybridCoTTrainer",
@@ -54,7 +58,7 @@ _HOME = {
     **dict.fromkeys(("InfiFPOConfig", "InfiFPOTrainer", "PROConfig", "PROTrainer"), "trainers"),
     **dict.fromkeys(("HybridCoTConfig", "HybridCoTTrainer", "PaZOConfig", "PaZOMixin", "PaZOTrainer"), "trainers"),
     **dict.fromkeys(("MATAgentConfig", "MATAgentTrainer"), "trainers"),
-    **dict.fromkeys(("ConstrainedConfig", "ConstrainedTrainer"), "trainers"),
+    **dict.fromkeys(("ConstrainedConfig", "ConstrainedTrainer", "DPOConfig", "DPOTrainer"), "trainers"),
     "SourceModel": "scoring",
     "load_feedback": "data",
 }

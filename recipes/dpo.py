@@ -6,18 +6,18 @@ accelerate launch recipes/dpo.py --model_name_or_path org/model --dataset_name p
 
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from hf_optim import DPOConfig, DPOTrainer
 from hf_optim._cli.common.arguments import RecipeArguments
 from hf_optim._cli.common.splits import load_splits
 from hf_optim._cli.common.training import training_command
 from hf_optim._cli.main import launch
-from hf_optim.trainers._dpo import BaselineDPOConfig, BaselineDPOTrainer
 
-ARGUMENTS = RecipeArguments, BaselineDPOConfig, ModelConfig
+ARGUMENTS = RecipeArguments, DPOConfig, ModelConfig
 
 
-def make_trainer(recipe: RecipeArguments, args: BaselineDPOConfig, model: ModelConfig) -> BaselineDPOTrainer:
+def make_trainer(recipe: RecipeArguments, args: DPOConfig, model: ModelConfig) -> DPOTrainer:
     train_dataset, eval_dataset = load_splits(recipe, args.seed)
-    return BaselineDPOTrainer(
+    return DPOTrainer(
         model.model_name_or_path,
         args=args,
         train_dataset=train_dataset,

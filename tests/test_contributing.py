@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from hf_optim.losses._pairwise import pair_losses
+from hf_optim.losses import dpo
 from hf_optim.optim._names import optimizers
 from tests.losses import cases as loss_cases
 from tests.losses import test_contract as losses
@@ -32,20 +32,23 @@ def add_example(tmp_path, monkeypatch):
         module = import_module(f"hf_optim.{package}")
         monkeypatch.setattr(module, "__path__", [*module.__path__, str(tmp_path / "new")])
         added.append(f"{module.__name__}.{name}")
-        pair_losses.cache_clear(), optimizers.cache_clear()
+        optimizers.cache_clear()
         return eval(line[line.index("Case(") :], vars(cases))
 
     yield add
     sys.modules.pop(added[0], None)
-    pair_losses.cache_clear(), optimizers.cache_clear()
+    optimizers.cache_clear()
 
 
-def test_the_new_loss(add_example, saved, tmp_path):
-    case = add_example("losses", loss_cases)
+def test_the_new_loss(saved, tmp_path, request):
+    source, line = re.search(r"losses/dpo.py`:\s+```python\n(.*?)```.*?```python\n(.*?)```", PAGE, re.DOTALL).groups()
+    case = eval(line, vars(loss_cases))
+    exec(source, dict(vars(dpo)))
+    request.addfinalizer(lambda: dpo.LOSSES.pop(case.name))
     losses.test_it_gives_each_row_its_formulas_value(case, 0.1)
-    losses.test_the_first_step_widens_the_margin(case)
+    losses.test_it_corrects_a_wrong_margin(case)
     losses.test_huge_log_ratios_stay_finite(case)
-    losses.test_a_trainer_takes_it_by_name(case, "infifpo", saved, tmp_path)
+    losses.test_infifpo_takes_it_by_name(case, saved, tmp_path)
 
 
 def test_the_new_optimizer(add_example, saved, tmp_path):

@@ -20,7 +20,7 @@ from hf_optim.scoring._fingerprint import digest_rows
 from hf_optim.scoring._ranks import gather_over_ranks
 from hf_optim.scoring._sources import Source, SourceModel, resolve_sources
 from hf_optim.trainers import InfiFPOConfig
-from hf_optim.trainers._infifpo.source_scores import MEAN, SUM, SourceScorer
+from hf_optim.trainers._infifpo.source_scores import MEAN, SUM, SourceScorer, reference_stamp
 from hf_optim.trainers._preference.pairs import grade_pair, standard_pairs
 from hf_optim.trainers._preference.policy import Policy
 from hf_optim.trainers._preference.rows import encoded_rows, with_column
@@ -125,10 +125,12 @@ def save_scored(
     score = None if reference is None else reference.scoring_pass(*where)
     for name, rows in scorer(encoded, roster).items():
         columns = {row["row_index"]: scorer.to_columns(row, roster) for row in rows}
-        if score is not None:
+        if reference is not None and score is not None:
             logps, _ = score(encoded_rows(rows), len(rows), f"the pivot on {name}")
             for row, values in zip(columns.values(), logps.view(len(rows), -1).tolist(), strict=True):
                 row.update({f"ref_{side}_logps": value for side, value in zip(args._sides, values, strict=True)})
+            for row in rows:
+                columns[row["row_index"]]["ref_stamp"] = reference_stamp(reference.fingerprint, row)
         if args.should_save:
             _save(splits[name], columns, folder / f"{name}.parquet")
     return list(roster)

@@ -21,8 +21,8 @@ from hf_optim._shards import is_sharded
 from hf_optim.scoring import _architecture as architecture
 from hf_optim.scoring._attention import BACK_END, CannotPack, ForwardPass, attending
 from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._head import TokenScores
-from hf_optim.scoring._packing import Batch, Packer
+from hf_optim.scoring._head import TokenScores, scores_from_hidden, target_logits
+from hf_optim.scoring._packing import Batch, Packer, spread
 from hf_optim.scoring.hooks import HeadTap, forward_of, recompute_under, replaced_forward
 from hf_optim.scoring.norms import fused_norms
 from hf_optim.scoring.recurrent import by_sequence, recurrent_modules
@@ -47,6 +47,8 @@ class BatchScores(NamedTuple):
     entropy: Tensor
     mean_logit: Tensor
     is_top: Tensor
+    log_collision: Tensor
+    token_logps: Tensor  # (completions, longest completion), and not summed
     aux_loss: Tensor | None
 
 
@@ -54,11 +56,17 @@ class Engine:
     """Scores batches of token ids with one model. `packer` makes the batches that suit it.
 
     `aux_loss` asks a mixture of experts for its router loss. `precise` works in float64 from the logits on, for which
-    those of all scored tokens are built at once.
+    those of all scored tokens are built at once. `with_collision` adds that statistic to the scores.
     """
 
     def __init__(
-        self, model: nn.Module, *, pad_to_multiple_of: int | None = None, aux_loss: bool = False, precise: bool = False
+        self,
+        model: nn.Module,
+        *,
+        pad_to_multiple_of: int | None = None,
+        aux_loss: bool = False,
+        precise: bool = False,
+        with_collision: bool = False,
     ) -> None:
         self._model = model
         self._root = extract_model_from_parallel(model, keep_torch_compile=False)
@@ -75,7 +83,9 @@ class Engine:
         self._configs = list({id(item): item for item in configs if isinstance(item, PreTrainedConfig)}.values())
         self._recurrent = recurrent_modules(self._base.get_decoder())
         self._norms = fused_norms(self._base)
+        self._compiled: Forwards = {}
         self._aux_loss = aux_loss
+        self._score_head = partial(scores_from_hidden, with_collision=with_collision)
         self.dtype = torch.float64 if precise else torch.float32
         self._transform = None if precise else architecture.logit_transform(config)
         self.is_checked = False
@@ -84,6 +94,20 @@ class Engine:
     @property
     def device(self) -> torch.device:
         return self._base.device
+
+    @property
+    def weights(self) -> dict[str, nn.Parameter]:
+        return dict(self._root.named_parameters())
+
+    def compile(self, **options: Any) -> None:
+        """Compile the dense feed-forward blocks, whose shapes differ from batch to batch in the token count alone.
+
+        Attention and the head have kernels of their own, and the hooks of a call would make the rest recompile.
+        """
+        compiled = cache(lambda kind: torch.compile(kind.forward, **options | {"dynamic": True}))
+        for name, module in self._base.get_decoder().named_modules():
+            if name.endswith((".mlp", ".feed_forward")) and not hasattr(module, "experts"):
+                self._compiled[module] = partial(compiled(type(module)), module)
 
     def __call__(self, batch: Batch, model: nn.Module | None = None, normalize: bool = True) -> BatchScores:
         """Score `batch`. `model` is the engine's model in its current wrapper, if that has changed since.
@@ -96,13 +120,12 @@ class Engine:
         if batch.is_packed != self.packer.packs:
             batch = self.packer(batch.examples)
         batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
-        head = HeadTap(batch, self._transform, self.dtype, normalize)
+        head = HeadTap(batch, self._transform, self.dtype, self._score_head if normalize else target_logits)
         output = self._run(self._model if model is None else model, ForwardPass(batch), head, self._aux_loss)
-        logps = batch.sum_by_completion(output["logps"])
-        entropy, mean_logit, is_top = batch.sum_by_completion(torch.stack([output[n] for n in TokenScores._fields[1:]]))
-        return BatchScores(
-            logps, batch.is_scored.sum(1).to(logps.device), entropy, mean_logit, is_top, output["aux_loss"]
-        )
+        is_scored = batch.is_scored.to(output["logps"].device)
+        token_logps = spread(output["logps"], is_scored)
+        statistics = spread(torch.stack([output[name] for name in TokenScores._fields[1:]]), is_scored).sum(-1)
+        return BatchScores._make([token_logps.sum(-1), is_scored.sum(1), *statistics, token_logps, output["aux_loss"]])
 
     def check(self) -> None:
         """Before the first batch, compare the fast path with a plain forward pass, and give up what does not match.
@@ -158,7 +181,7 @@ class Engine:
 
     def _trial(self, current: ForwardPass) -> Tensor:
         """Each token's log-probability. The tiled head is given up if the model does more to its logits."""
-        head = HeadTap(current.batch, self._transform, self.dtype, normalize=True)
+        head = HeadTap(current.batch, self._transform, self.dtype, self._score_head)
         logps = self._run(self._root, current, head, aux_loss=False)["logps"]
         if head.was_transformed_as_expected():
             return logps
@@ -190,11 +213,13 @@ class Engine:
             return model(**inputs)
 
     def _forwards(self, batch: Batch) -> Forwards:
-        """What runs in place of modules' own `forward`. A norm that Liger or a hook has taken over is left to them."""
-        if not batch.is_packed:
-            return {}
-        forwards = {module: forward for module, forward in self._norms.items() if "forward" not in vars(module)}
-        return forwards | {module: partial(by_sequence, forward_of(module), batch) for module in self._recurrent}
+        """What runs in place of modules' own `forward`. One that Liger or a hook has taken over is left to them."""
+        forwards = self._norms if batch.is_packed else {}
+        if torch.is_grad_enabled():  # evaluation would compile a second graph, for little gain
+            forwards = forwards | self._compiled
+        forwards = {module: forward for module, forward in forwards.items() if "forward" not in vars(module)}
+        recurrent = self._recurrent if batch.is_packed else ()
+        return forwards | {module: partial(by_sequence, forward_of(module), batch) for module in recurrent}
 
     @contextmanager
     def _layout(self, current: ForwardPass, forwards: Forwards, part: nn.Module) -> Iterator[None]:
@@ -204,8 +229,8 @@ class Engine:
             if current.batch.is_packed:
                 stack.enter_context(attending(current))
                 stack.enter_context(self._back_end(BACK_END))
-                for module in forwards.keys() & part.modules():
-                    stack.enter_context(replaced_forward(module, forwards[module]))
+            for module in forwards.keys() & part.modules():
+                stack.enter_context(replaced_forward(module, forwards[module]))
             yield
 
     @contextmanager

@@ -35,6 +35,7 @@ class TokenScores(NamedTuple):
     entropy: Tensor
     mean_logit: Tensor
     is_top: Tensor
+    log_collision: Tensor  # log Σ p² over the vocabulary, or zeros unless it was asked for
 
 
 def scores_from_hidden(
@@ -43,10 +44,12 @@ def scores_from_hidden(
     bias: Tensor | None,
     targets: Tensor,  # (tokens,)
     transform: LogitTransform,
+    with_collision: bool = False,
 ) -> TokenScores:
     """Score `targets` under a linear head without ever holding all the logits."""
+    targets = targets.to(hidden.device)
     if runs_triton(hidden.device):
-        return _fused_scores(hidden, weight, bias, targets.to(hidden.device), transform)
+        return _fused_scores(hidden, weight, bias, targets, transform, with_collision)
     device = hidden.device.type
     if torch.is_autocast_enabled(device):
         hidden = hidden.to(torch.get_autocast_dtype(device))
@@ -54,27 +57,28 @@ def scores_from_hidden(
     # Soft-capping's derivative needs the logits themselves, so nothing is kept for it.
     keep = _KEPT_ELEMENTS if trains and transform.softcap is None else 0
     with torch.autocast(device, enabled=False):
-        return TokenScores(*_TiledHead.apply(hidden, weight, bias, targets.to(hidden.device), transform, keep))
+        return TokenScores(*_TiledHead.apply(hidden, weight, bias, targets, transform, with_collision, keep))
 
 
 def _fused_scores(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    with_collision: bool,
 ) -> TokenScores:
     """TRL's Triton kernel, which folds each tile in one pass and accumulates the gradients in float32."""
     from trl.kernels import ChunkedLogProbFunction
 
-    options = (
-        1.0,
-        min(len(weight), _FUSED_TILE),
-        transform.softcap,
-        transform.scale,
-        ("entropy", "mean_logits", "is_top1"),
-    )
+    outputs = ("entropy", "mean_logits", "is_top1", *(["log_sum_sq_probs"] if with_collision else []))
+    options = 1.0, min(len(weight), _FUSED_TILE), transform.softcap, transform.scale, outputs
     with torch.cuda.device_of(hidden):
-        logps, entropy, _, mean_logit, is_top, _ = ChunkedLogProbFunction.apply(
+        logps, entropy, log_collision, mean_logit, is_top, _ = ChunkedLogProbFunction.apply(
             hidden, weight, bias, targets, *options, None, None
         )
-    return TokenScores(logps, entropy.detach(), mean_logit, is_top.float())
+    log_collision = log_collision if with_collision else torch.zeros_like(mean_logit)
+    return TokenScores(logps, entropy.detach(), mean_logit, is_top.float(), log_collision)
 
 
 def target_logits(
@@ -83,7 +87,7 @@ def target_logits(
     """The targets' logits in place of their log-probabilities, and no statistics."""
     targets = targets.to(hidden.device)
     logits = (hidden.float() * weight[targets].float()).sum(1) + (0 if bias is None else bias[targets])
-    return TokenScores(transform.apply_(logits), *torch.zeros(3, len(logits), device=logits.device))
+    return TokenScores(transform.apply_(logits), *torch.zeros(4, len(logits), device=logits.device))
 
 
 def scores_from_logits(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> TokenScores:
@@ -93,7 +97,8 @@ def scores_from_logits(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> T
     logps = log_probs.gather(1, targets[:, None])[:, 0]
     with torch.no_grad():
         entropy = torch.special.entr(log_probs.exp()).sum(-1)
-        return TokenScores(logps, entropy, logits.mean(-1), (logits.argmax(-1) == targets).float())
+        is_top = (logits.argmax(-1) == targets).float()
+        return TokenScores(logps, entropy, logits.mean(-1), is_top, (2 * log_probs).logsumexp(-1))
 
 
 def _tiles(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice]]:
@@ -125,9 +130,10 @@ class _TiledHead(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         transform: LogitTransform,
+        with_collision: bool,
         keep: int,
     ) -> tuple[Tensor, ...]:
-        mass, moment, logit_sum, target_logit = hidden.new_zeros((4, len(hidden)), dtype=torch.float32)
+        mass, squares, moment, logit_sum, target_logit = hidden.new_zeros((5, len(hidden)), dtype=torch.float32)
         peak = torch.full_like(mass, -torch.inf)
         kept: list[Tensor] = []
         for rows, columns in _tiles(hidden, weight):
@@ -140,6 +146,8 @@ class _TiledHead(torch.autograd.Function):
             exponentials = (logits - new_peak[:, None]).exp_()
             mass[rows] = mass[rows] * rescale + exponentials.sum(1)
             moment[rows] = moment[rows] * rescale + logits.mul_(exponentials).sum(1)
+            if with_collision:
+                squares[rows] = squares[rows] * rescale.square() + exponentials.square().sum(1)
             peak[rows] = new_peak
             keep -= exponentials.numel()
             if keep >= 0:
@@ -147,7 +155,9 @@ class _TiledHead(torch.autograd.Function):
         log_partition = peak + mass.log()
         ctx.save_for_backward(hidden, weight, bias, targets, log_partition, *kept)
         ctx.transform = transform
-        statistics = log_partition - moment / mass, logit_sum / len(weight), (target_logit >= peak).float()
+        log_collision = (squares / mass.square()).log() if with_collision else squares.clone()
+        is_top = (target_logit >= peak).float()
+        statistics = log_partition - moment / mass, logit_sum / len(weight), is_top, log_collision
         ctx.mark_non_differentiable(*statistics)
         return target_logit - peak - mass.log(), *statistics
 
@@ -178,4 +188,4 @@ class _TiledHead(torch.autograd.Function):
             grad_hidden[rows].addmm_(grad, weight[columns].float())
             if grad_weight is not None:
                 grad_weight[columns].addmm_(grad.T, hidden[rows].float())
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None

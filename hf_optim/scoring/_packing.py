@@ -50,10 +50,6 @@ class Batch:
         """The tokens of all sequences, each with its own copy of the prompt."""
         return sum(len(prompt) + len(ids) for prompt, completions in self.examples for ids in completions)
 
-    def sum_by_completion(self, per_token: Tensor) -> Tensor:
-        """Over the last dimension."""
-        return spread(per_token, self.is_scored.to(per_token.device)).sum(-1)
-
 
 def spread(values: Tensor, mask: Tensor) -> Tensor:
     """The last dimension of `values` at the true places of `mask`, and zeros elsewhere.

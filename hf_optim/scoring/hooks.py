@@ -10,7 +10,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from hf_optim._patching import replaced
-from hf_optim.scoring._head import LogitTransform, TokenScores, scores_from_hidden, scores_from_logits, target_logits
+from hf_optim.scoring._head import LogitTransform, TokenScores, scores_from_logits
 from hf_optim.scoring._packing import Batch
 
 # Where Transformers' layers and torch's `CheckpointWrapper` keep the function that checkpoints them.
@@ -20,8 +20,10 @@ _CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
 class HeadTap:
     """Feeds the output head the scored positions alone and, where it is a plain linear map, runs it in tiles."""
 
-    def __init__(self, batch: Batch, transform: LogitTransform | None, dtype: torch.dtype, normalize: bool) -> None:
-        self._score = scores_from_hidden if normalize else target_logits
+    def __init__(
+        self, batch: Batch, transform: LogitTransform | None, dtype: torch.dtype, score: Callable[..., TokenScores]
+    ) -> None:
+        self._score = score
         self._batch = batch
         self._transform = transform
         self._dtype = dtype

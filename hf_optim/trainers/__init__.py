@@ -2,6 +2,7 @@
 
 from hf_optim.trainers._constrained.config import ConstrainedConfig
 from hf_optim.trainers._constrained.trainer import ConstrainedTrainer
+from hf_optim.trainers._dpo import DPOConfig, DPOTrainer
 from hf_optim.trainers._hybrid_cot import HybridCoTConfig, HybridCoTTrainer
 from hf_optim.trainers._infifpo.config import InfiFPOConfig
 from hf_optim.trainers._infifpo.trainer import InfiFPOTrainer
@@ -16,6 +17,8 @@ from hf_optim.trainers._pro.trainer import PROTrainer
 __all__ = [
     "ConstrainedConfig",
     "ConstrainedTrainer",
+    "DPOConfig",
+    "DPOTrainer",
     "HybridCoTConfig",
     "HybridCoTTrainer",
     "InfiFPOConfig",

@@ -1,19 +1,14 @@
 """Hybrid chain of thought (Ada-R1): DPO from a merged model, on pairs of two levels."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import islice
 from statistics import fmean
 from typing import Any, ClassVar
 
-import torch
 from datasets import Dataset, IterableDataset
-from peft import PeftConfig
-from torch import Tensor, nn
-from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
-from trl import DPOConfig
+from torch import Tensor
 
 from hf_optim._fields import option
 from hf_optim._logging import get_logger
@@ -22,10 +17,9 @@ from hf_optim.scoring._reasoning_encoder import ReasoningEncoder
 from hf_optim.scoring._truncation import WHOLE
 from hf_optim.synthesis._bilevel import LEVELS, POOLS, Pairing, bilevel_pairs
 from hf_optim.synthesis._columns import text_of
-from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
-from hf_optim.trainers._preference.pairs import grade_pair, loss_of_pairs, standard_pairs
+from hf_optim.trainers._preference.pairs import standard_pairs
 from hf_optim.trainers._preference.rows import Row, Rows, mapped, with_column
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
 
@@ -55,7 +49,7 @@ class HybridCoTConfig(PreferenceConfig):
 
     def _check(self) -> None:
         super()._check()
-        self._check_losses("sft")
+        self._check_losses()
         if set(self.loss_type) == {"sft"}:
             raise ValueError("`loss_type=['sft']` would ignore the rejected answers. Use ['sigmoid', 'sft'].")
         self._pairing  # noqa: B018
@@ -71,51 +65,15 @@ class HybridCoTTrainer(PreferenceTrainer):
             which the pairs are built; or ready pairs, optionally with their `level`.
         optimizer_cls_and_kwargs: As in `transformers.Trainer`.
 
-    The other arguments are `DPOTrainer`'s. `data_collator` and `compute_metrics` are refused.
+    The other arguments are `DPOTrainer`'s. `data_collator` is refused.
     """
 
     _method = "hybrid_cot"
     _method_columns: ClassVar[list[str]] = [_LEVEL_COLUMN]
     _encoder_class = ReasoningEncoder
+    _config_class = HybridCoTConfig
+    _counts: Mapping[str, int] = {}
     args: HybridCoTConfig
-
-    def __init__(
-        self,
-        model: str | os.PathLike[str] | nn.Module,
-        ref_model: str | nn.Module | None = None,
-        args: DPOConfig | None = None,
-        data_collator: Callable[..., Any] | None = None,
-        train_dataset: Dataset | IterableDataset | None = None,
-        eval_dataset: Dataset | IterableDataset | dict[str, Dataset | IterableDataset] | None = None,
-        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
-        compute_metrics: Callable[..., Any] | None = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LRScheduler | None] = (None, None),
-        quantization_config: BitsAndBytesConfig | None = None,
-        peft_config: PeftConfig | None = None,
-        *,
-        optimizer_cls_and_kwargs: tuple[Callable[..., Any], dict[str, Any]] | None = None,
-    ) -> None:
-        args = HybridCoTConfig(default_output_dir(model, "HybridCoT")) if args is None else args
-        if not isinstance(args, DPOConfig):
-            raise TypeError(f"`args` must be a `HybridCoTConfig` or a `trl.DPOConfig`, not {type(args).__name__}.")
-        self._counts: dict[str, int] = {}
-        super().__init__(
-            model,
-            ref_model,
-            args if isinstance(args, HybridCoTConfig) else HybridCoTConfig._adopt(args),
-            grader=grade_pair,
-            data_collator=data_collator,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            compute_metrics=compute_metrics,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            quantization_config=quantization_config,
-            peft_config=peft_config,
-            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
-        )
 
     def _standardize(self, rows: Rows, name: str) -> Rows:
         columns = column_names(rows)
@@ -141,8 +99,8 @@ class HybridCoTTrainer(PreferenceTrainer):
             self._chosen_length = fmean(len(row["completion_ids"][0]) for row in sample)
         if isinstance(train, Dataset):
             levels = list(train["level"]) if "level" in train.column_names else []
-            self._counts |= {level: levels.count(level) for level in LEVELS}
-            self._counts["truncated"] = sum(set(kept) != {WHOLE} for kept in train["kept_characters"])
+            truncated = sum(set(kept) != {WHOLE} for kept in train["kept_characters"])
+            self._counts = {**self._counts, **{level: levels.count(level) for level in LEVELS}, "truncated": truncated}
             if others := set(map(str, levels)) - {*LEVELS, "None"}:
                 logger.warning(
                     "Pairs whose `level` is %s, not one of %s, are logged under neither.", min(others), LEVELS
@@ -150,9 +108,8 @@ class HybridCoTTrainer(PreferenceTrainer):
         return {name: mapped(rows, _level_index, f"Sorting {name} by level") for name, rows in splits.items()}
 
     def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
-        ratios = rows.logps - rows.reference_logps
+        losses, ratios = super()._row_losses(rows, inputs, means), rows.pairs.ratios
         margins = ratios[:, 0] - ratios[:, 1]
-        losses = torch.stack([weight * self._term(rows, name) for name, weight in self.args._weighted_losses]).sum(0)
         for index, level in enumerate(LEVELS):
             weights = inputs["counted"] * (inputs[_LEVEL_COLUMN] == index)
             means.add(f"{level}/loss", losses, weights)
@@ -160,10 +117,10 @@ class HybridCoTTrainer(PreferenceTrainer):
             means.add(f"{level}/accuracies", margins > 0, weights)
         return losses
 
-    def _term(self, rows: ScoredRows, loss_type: str) -> Tensor:
+    def _loss_term(self, loss_type: str, rows: ScoredRows, inputs: dict[str, Any]) -> Tensor:
         if loss_type == "sft":
-            return -rows.logps[:, 0] / self._chosen_length
-        return loss_of_pairs(rows, loss_type, self.args.beta)
+            return -rows.whole_logps[:, 0] / self._chosen_length
+        return super()._loss_term(loss_type, rows, inputs)
 
     def _method_details(self) -> dict[str, Any]:
         return {"counts": self._counts}

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
 from transformers import Trainer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
@@ -14,37 +13,18 @@ from hf_optim.data._store import without_damaged_caches
 from hf_optim.scoring._architecture import base_model
 
 
-class BareDPOTrainer(DPOTrainer):
-    """`DPOTrainer` without its tokenisation, its reference model and its patch of the model's `forward`."""
-
-    def __init__(self, model: Any, args: DPOConfig, *, tags: list[str], columns: list[str], **kwargs: Any) -> None:
-        self._tag_names = tags
-        own_forward = None if isinstance(model, str) else vars(base_model(model)).get("forward")
-        # Given a reference, the parent neither loads one nor copies an adapter; `ref_model` then discards it.
-        with replaced(args, precompute_ref_log_probs=False, padding_free=False):
-            super().__init__(model, nn.Identity(), args, **kwargs)
-        keep_columns(self, columns)
-        # A deep copy of a patched model would run the original's weights.
-        base = base_model(self.model)
-        if own_forward is not None:
-            base.forward = own_forward
-        elif not hasattr(base, "_old_forward"):  # else the patch wraps a device map's hook, which must stay
-            del base.forward
-
-    @property
-    def ref_model(self) -> None:
-        """Always None: reference scores are computed before training."""
-        return None
-
-    @ref_model.setter
-    def ref_model(self, model: Any) -> None:
-        pass
-
-    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        return dataset
-
-    def _get_eval_sampler(self, eval_dataset: Any) -> None:
-        """In order, also under `group_by_length`, so that predictions line up with their rows."""
+@contextmanager
+def without_trl_scoring(trainer: DPOTrainer, model: Any, args: DPOConfig) -> Iterator[None]:
+    """Around `DPOTrainer.__init__`, for a trainer that computes all log-probabilities itself."""
+    own_forward = None if isinstance(model, str) else vars(base_model(model)).get("forward")
+    with replaced(args, precompute_ref_log_probs=False, padding_free=False, sync_ref_model=False):
+        yield
+    # TRL has patched `forward`, and a deep copy of a patched model would run the original's weights.
+    base = base_model(trainer.model)
+    if own_forward is not None:
+        base.forward = own_forward
+    elif not hasattr(base, "_old_forward"):  # else the patch wraps a device map's hook, which must stay
+        del base.forward
 
 
 class RebuildsDamagedCaches:

@@ -25,7 +25,7 @@ from transformers import Trainer, TrainingArguments
 import hf_optim
 from hf_optim._cli.main import main
 from hf_optim._cli.tune.plan import KEYS
-from hf_optim.losses._pairwise import pair_losses
+from hf_optim.losses.dpo import LOSSES
 from hf_optim.optim._names import gradient_optimizers
 
 SNAPSHOT = Path(__file__).with_name("snapshot.txt")
@@ -166,7 +166,7 @@ def surface():
     facts.update(fact for command in commands for fact in command_facts(command))
     facts.update(f"hf-optim tune: {part} has the key {key}" for part, keys in KEYS.items() for key in keys)
     facts.update(f"optimizer may be {name!r}" for name in gradient_optimizers())
-    facts.update(f"loss_type may be {name!r}" for name in pair_losses())
+    facts.update(f"loss_type may be {name!r}" for name in LOSSES)
     project = tomllib.loads((SNAPSHOT.parents[2] / "pyproject.toml").read_text())["project"]
     facts.update(f"{script} is installed" for script in project["scripts"])
     return facts | {f"hf-optim[{extra}]" for extra in project["optional-dependencies"]}

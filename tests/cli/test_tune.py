@@ -5,13 +5,10 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
-from trl import DPOConfig, DPOTrainer
 
 from hf_optim._cli import tune
 from hf_optim._files import shipped
-from hf_optim.trainers._dpo import BaselineDPOConfig, BaselineDPOTrainer
 from hf_optim.tuning import Study, TransformerSampler
-from tests import tiny
 
 RATE = {"learning_rate": {"low": "1e-4", "high": "1e-2", "log": True}}
 
@@ -139,14 +136,3 @@ def test_the_shipped_studies_pass_the_checks(file, tmp_path, monkeypatch):
     monkeypatch.setattr("hf_optim.tuning._driver.Driver.probe", stop)
     with pytest.raises(StopIteration):
         tune.main(["--space", str(file), "--output_dir", str(tmp_path)])
-
-
-@pytest.mark.parametrize("loss", ["sigmoid", "sigmoid_norm"])
-def test_the_dpo_recipe_trains_as_trl_does(saved, tmp_path, loss):
-    settings, rows = tiny.settings(tmp_path, loss_type=[loss], num_train_epochs=2), tiny.pairs(4)
-    options = {"eval_dataset": None, "peft_config": None, "quantization_config": None}
-    ours = BaselineDPOTrainer(saved["pivot"], BaselineDPOConfig(**settings), train_dataset=rows, **options)
-    theirs = DPOTrainer(saved["pivot"], args=DPOConfig(**settings), train_dataset=rows)
-    ours.train()
-    theirs.train()
-    assert tiny.logged(ours, "loss") == pytest.approx(tiny.logged(theirs, "loss"), abs=1e-3)

@@ -114,6 +114,16 @@ def pro_trainer(**changes):
     return hf_optim.PROTrainer("model", args=args, train_dataset=Dataset.from_list(PAIRS))
 
 
+def synced_reference(checkpoint=None):
+    """A trainer whose reference moves. The fixture holds 2 in every place of the one weight that trains."""
+    model, args = language_model()[0].requires_grad_(False), hf_optim.DPOConfig(**TRAINING, sync_ref_model=True)
+    model.model.norm.requires_grad_()
+    trainer = hf_optim.DPOTrainer(model, args=args, train_dataset=Dataset.from_list(PAIRS))
+    if checkpoint:
+        trainer._sync.load(Path(checkpoint), args)
+    return trainer
+
+
 def pro_recipe(command, *flags):
     settings = {"model_name_or_path": "model", "dataset_name": write_rows("p.jsonl", PAIRS), **TRAINING}
     settings |= {"use_peft": True, "lora_r": 1, "save_strategy": "steps", "save_steps": 2}

@@ -42,6 +42,11 @@ def test_a_run_record_fills_a_card(tmp_path):
         assert expected in card.text
 
 
+def test_a_moving_reference_gets_its_weights_back():
+    weights = runs.synced_reference(FIXTURES / "synced_reference_v1")._reference.live_weights
+    assert list(weights) == ["model.norm.weight"] and (weights["model.norm.weight"] == 2).all()
+
+
 def test_an_evaluation_still_belongs_to_its_weights():
     folder = runs.restore("evaluation_v1", "model")
     evaluation = Evaluation.of(folder)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_optim.losses._infifpo import FUSION_RULES, fuse, wrpo_chosen
-from hf_optim.losses._ipo import ipo
-from hf_optim.losses._sigmoid import sigmoid
+from hf_optim.losses.dpo import Pairs, ipo, sigmoid
+from tests.losses.cases import options
 
 SIDES = torch.tensor([True, False])
 INITIAL = torch.tensor([-0.8, -1.0])
@@ -37,7 +37,8 @@ def margin_to(reference, now=NOW):
 def test_worked_example(rule, sources, expected):
     fused = fuse(sources, INITIAL, SIDES, rule=rule).score
     margin = margin_to(fused)
-    found = [*fused, margin, sigmoid.formula(*NOW - fused, 2.5), ipo.formula(*NOW - fused, 2.5)]
+    pairs = Pairs(NOW[None], fused[None], torch.ones(1, 2))
+    found = [*fused, margin, *sigmoid(pairs, options(2.5)), *ipo(pairs, options(2.5))]
     assert [value.item() for value in found] == pytest.approx(expected, abs=1e-6)
 
 
@@ -89,7 +90,7 @@ def test_clipping_asks_for_a_margin_and_max_margin_for_the_largest(case):
 
 def test_the_gradient_reaches_only_the_pivot():
     now, sources = NOW.clone().requires_grad_(), SOURCES.clone().requires_grad_()
-    sigmoid.formula(*now - fuse(sources, INITIAL, SIDES).score, 2.5).backward()
+    sigmoid(Pairs(now[None], fuse(sources, INITIAL, SIDES).score[None], torch.ones(1, 2)), options(2.5)).backward()
     slope = 2.5 / (1 + math.exp(2.5 * -0.5))
     assert now.grad.tolist() == pytest.approx([-slope, slope])
     assert sources.grad is None

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trl import DPOConfig, DPOTrainer
 
-from hf_optim.trainers._dpo import BaselineDPOConfig, BaselineDPOTrainer
+import hf_optim
 from hf_optim.trainers._preference.regrouping import deal, fewest_groups, token_budget
 from tests import tiny
 from tests.trainers.conftest import builder
@@ -40,7 +40,7 @@ def test_trls_update_from_the_necessary_tokens(architecture, tmp_path, warned):
     model, rows = tiny.model(architecture, initializer_range=0.1), tiny.ragged_pairs()
     options = {"train_dataset": rows, "processing_class": tiny.tokenizer(), "precompute_ref_log_probs": True, **SGD}
     options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.1}
-    ours = builder(BaselineDPOTrainer, BaselineDPOConfig, tmp_path)(model=copy.deepcopy(model), **options)
+    ours = builder(hf_optim.DPOTrainer, hf_optim.DPOConfig, tmp_path)(model=copy.deepcopy(model), **options)
     found, shapes = train(ours)
     model.base_model_prefix = "model"  # or TRL does not find Llama 4's decoder
     expected, _ = train(builder(DPOTrainer, DPOConfig, tmp_path)(model=model, **options))

@@ -223,9 +223,13 @@ def test_resuming_refuses_other_sources_and_warns_of_another_loss(infifpo, saved
     assert warned("which had {'beta': 2.5}")
 
 
-def test_reference_columns_of_another_model_are_noticed(infifpo, warned):
-    infifpo(train_dataset=tiny.pairs().map(lambda row: {"ref_chosen_logps": -1.0, "ref_rejected_logps": -2.0}))
-    assert warned("carries the reference scores [-1.0, -2.0]")
+@pytest.mark.parametrize("streamed", [False, True])
+def test_reference_columns_of_unknown_origin_are_not_trained_on(infifpo, warned, streamed):
+    scores = {f"fuse_mean_{side}_logps": [-3.0] for side in ("chosen", "rejected")}
+    rows = tiny.pairs().map(lambda row: {**scores, "ref_chosen_logps": -1.0, "ref_rejected_logps": -2.0})
+    trainer = infifpo(train_dataset=rows.to_iterable_dataset() if streamed else rows, source_models=None, max_steps=1)
+    trainer.train()
+    assert tiny.logged(trainer, "rewards/chosen") == pytest.approx([0], abs=1e-4) and warned("ref_chosen_logps")
 
 
 class NeverTrains(TrainerCallback):

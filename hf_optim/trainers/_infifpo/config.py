@@ -1,15 +1,14 @@
 """InfiFPO's config, and what TRL's DPO config means as one."""
 
 from dataclasses import dataclass, field
-
-from trl import DPOConfig
+from typing import Any, Self
 
 from hf_optim._fields import option
 from hf_optim._logging import get_logger
 from hf_optim._options import SHARE, one_of
 from hf_optim.losses._infifpo import FUSION_RULES
-from hf_optim.losses._pairwise import PairLoss, pair_losses
-from hf_optim.trainers._preference.config import PreferenceConfig
+from hf_optim.losses.dpo import LOSSES
+from hf_optim.trainers._preference.config import SYNC_OPTIONS, PreferenceConfig
 
 logger = get_logger(__name__)
 
@@ -18,9 +17,15 @@ logger = get_logger(__name__)
 class InfiFPOConfig(PreferenceConfig):
     """`trl.DPOConfig` with InfiFPO's defaults (`loss_type="sigmoid_norm"`, `beta=2.5`) and its own options."""
 
+    _unsupported = PreferenceConfig._unsupported | {
+        **dict.fromkeys(SYNC_OPTIONS, "the reference is fused from the sources, and stays fixed"),
+        "ld_alpha": "it counts tokens, and each source has a tokenizer of its own",
+        "truncation_mode": "all sources must score the same text, so answers are cut at their end",
+    }
+
     loss_type: list[str] = field(
         default_factory=lambda: ["sigmoid_norm"],
-        metadata={"help": "sigmoid sums log-probabilities; sigmoid_norm, ipo and wrpo average them per token."},
+        metadata={"help": "Any of TRL's, or wrpo. sigmoid_norm, ipo and wrpo average log-probabilities per token."},
     )
     beta: float = option(2.5, "About 2.5 for the averaged losses, and 0.1 for sigmoid.")
     fusion: str = field(
@@ -37,32 +42,35 @@ class InfiFPOConfig(PreferenceConfig):
     def _sides(self) -> list[str]:
         return ["chosen", "rejected", *(["chosen_pivot"] if "wrpo" in self.loss_type else [])]
 
+    @property
+    def _fused_losses(self) -> list[str]:
+        return [name for name in self.loss_type if name != "sft"]
+
     def _check(self) -> None:
         super()._check()
         self._check_losses("wrpo")
+        if not self._fused_losses:
+            raise ValueError("`loss_type=['sft']` would ignore the sources. Use ['sigmoid_norm', 'sft'].")
         one_of(*FUSION_RULES).check("fusion", self.fusion)
         SHARE.check("wrpo_lambda", self.wrpo_lambda)
 
+    @classmethod
+    def _of(cls, args: Any) -> Self:
+        config = super()._of(args)
+        if config is not args:
+            logger.warning(
+                "Keeping the DPOConfig's loss_type=%s and beta=%s. The paper's, and InfiFPOConfig's defaults, are "
+                "'sigmoid_norm' and 2.5.",
+                *(args.loss_type, args.beta),
+            )
+        config._check()
+        for name in config._fused_losses:
+            if not is_per_token(name) and config.beta > 1:
+                logger.warning("beta=%s is large for %r, which sums log-probabilities; 0.1 is usual.", args.beta, name)
+            elif is_per_token(name) and config.beta < 0.5:
+                logger.warning("beta=%s is small for %r, which averages per token; 2.5 is usual.", args.beta, name)
+        return config
 
-def loss_named(loss_type: str) -> PairLoss:
-    """WRPO is the length-normalised loss, with a chosen side that the trainer mixes from two answers."""
-    return pair_losses()["sigmoid_norm" if loss_type == "wrpo" else loss_type]
 
-
-def as_infifpo_config(args: DPOConfig) -> InfiFPOConfig:
-    if not isinstance(args, DPOConfig):
-        raise TypeError(f"`args` must be an `InfiFPOConfig` or a `trl.DPOConfig`, not {type(args).__name__}.")
-    if not isinstance(args, InfiFPOConfig):
-        logger.warning(
-            "Keeping the DPOConfig's loss_type=%s and beta=%s. The paper's, and InfiFPOConfig's defaults, are "
-            "'sigmoid_norm' and 2.5.",
-            *(args.loss_type, args.beta),
-        )
-        args = InfiFPOConfig._adopt(args)
-    args._check()
-    for name in args.loss_type:
-        if not loss_named(name).per_token and args.beta > 1:
-            logger.warning("beta=%s is large for %r, which sums log-probabilities; 0.1 is usual.", args.beta, name)
-        elif loss_named(name).per_token and args.beta < 0.5:
-            logger.warning("beta=%s is small for %r, which averages per token; 2.5 is usual.", args.beta, name)
-    return args
+def is_per_token(loss_type: str) -> bool:
+    return loss_type == "wrpo" or LOSSES[loss_type].per_token

@@ -6,7 +6,7 @@ The columns are those of InfiFPO's authors. For each completion column, such as 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -86,12 +86,9 @@ class SourceScorer:
                 for split, part in zip(wanted, parts, strict=True):
                     scores[split][:, :, names.index(source.name)] = part
         return {
-            split: self._with_given_reference(
-                with_column(rows, SOURCE_COLUMN, scores[split].tolist())
-                if split in tables
-                else rows.map(partial(self._read_streamed, split=split, names=names)),
-                split,
-            )
+            split: with_column(rows, SOURCE_COLUMN, scores[split].tolist())
+            if split in tables
+            else rows.map(partial(self._read_streamed, split=split, names=names))
             for split, rows in splits.items()
         }
 
@@ -159,13 +156,6 @@ class SourceScorer:
         ]
         return f"{_STAMP_VERSION}:{'.'.join(texts)}"
 
-    def _with_given_reference(self, rows: Rows, split: str) -> Rows:
-        columns = [f"ref_{side}_logps" for side in self.sides]
-        if columns[0] not in next(iter(rows), {}):
-            return rows
-        logger.warning("The %s data has the columns %s, which are taken as the initial pivot's scores.", split, columns)
-        return rows.map(_read_reference, fn_kwargs={"columns": columns, "split": split})
-
     def _examples(self, rows: Dataset) -> Iterator[tuple[int, Example]]:
         for row in rows.remove_columns(list(Encoded._fields)):
             yield row["row_index"], self.row_encoder.example(row)
@@ -212,8 +202,30 @@ def _carried_by(row: Row) -> Roster:
     return {entry["name"]: {key: entry.get(key) for key in ("model", "digest", "text_digest")} for entry in entries}
 
 
-def _read_reference(row: Row, columns: list[str], split: str) -> dict[str, Any]:
+def reference_stamp(model_digest: str, row: Row) -> str:
+    """For the column `ref_stamp`: which model gave an encoded row's `ref_SIDE_logps`, and for which tokens."""
+    return digest([model_digest, row["prompt_ids"], row["completion_ids"][:2]])
+
+
+def with_stored_reference(rows: Rows, split: str, sides: Sequence[str], pivot_digest: Callable[[], str | None]) -> Rows:
+    """Let a stream's `ref_SIDE_logps` spare it a forward pass at every step, if they are known to be the reference's.
+
+    A table needs none: it is scored once, and the cache keeps the result.
+    """
+    columns, first = [f"ref_{side}_logps" for side in sides], next(iter(rows), {})
+    if columns[0] not in first:
+        return rows
+    model_digest = pivot_digest() if isinstance(rows, IterableDataset) else None
+    if model_digest and first.get("ref_stamp") == reference_stamp(model_digest, first):
+        return rows.map(_read_reference, fn_kwargs={"columns": columns, "split": split, "model_digest": model_digest})
+    logger.warning("The %s data's %s are not used: the reference scores the rows itself.", split, columns)
+    return rows
+
+
+def _read_reference(row: Row, columns: list[str], split: str, model_digest: str) -> dict[str, Any]:
     where = f"Row {row['row_index']} of the {split} data, columns {columns}"
+    if row.get("ref_stamp") != reference_stamp(model_digest, row):
+        raise ValueError(f"{where}: these scores are of another model or another text. Remove the columns.")
     return {REFERENCE_COLUMN: _log_probabilities([row.get(name) for name in columns], len(columns), where)}
 
 

@@ -16,14 +16,23 @@ from trl import DPOConfig
 
 from hf_optim._logging import get_logger
 from hf_optim.losses._infifpo import Fusion, fuse, wrpo_chosen
+from hf_optim.losses.dpo import Pairs, margin
+from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._sources import SourceLike, resolve_sources
-from hf_optim.trainers._arguments import default_output_dir
-from hf_optim.trainers._infifpo.config import InfiFPOConfig, as_infifpo_config, loss_named
-from hf_optim.trainers._infifpo.source_scores import MEAN, SOURCE_COLUMN, SUM, Roster, SourceScorer
+from hf_optim.trainers._arguments import loading_options
+from hf_optim.trainers._infifpo.config import InfiFPOConfig, is_per_token
+from hf_optim.trainers._infifpo.source_scores import (
+    MEAN,
+    SOURCE_COLUMN,
+    SUM,
+    Roster,
+    SourceScorer,
+    with_stored_reference,
+)
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
-from hf_optim.trainers._preference.pairs import grade_pair, standard_pairs
-from hf_optim.trainers._preference.rows import REFERENCE_COLUMN, Rows
+from hf_optim.trainers._preference.pairs import grade_pair, loss_of_pairs, standard_pairs
+from hf_optim.trainers._preference.rows import REFERENCE_COLUMN, Grader, Rows
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
 
 logger = get_logger(__name__)
@@ -46,12 +55,13 @@ class InfiFPOTrainer(PreferenceTrainer):
             sources whose scores the data carries, as written by `hf-optim score`.
         optimizer_cls_and_kwargs: As in `transformers.Trainer`.
 
-    The other arguments are `DPOTrainer`'s. `data_collator` and `compute_metrics` are refused.
+    The other arguments are `DPOTrainer`'s. `data_collator` is refused.
     """
 
     _method = "infifpo"
     _loss_options = (*PreferenceTrainer._loss_options, "fusion", "clip_probabilities", "wrpo_lambda", "wrpo_ramp")
     _method_columns: ClassVar[list[str]] = [SOURCE_COLUMN]
+    _config_class = InfiFPOConfig
     args: InfiFPOConfig
 
     def __init__(
@@ -72,15 +82,16 @@ class InfiFPOTrainer(PreferenceTrainer):
         source_models: Sequence[SourceLike] | None = None,
         optimizer_cls_and_kwargs: tuple[Callable[..., Any], dict[str, Any]] | None = None,
     ) -> None:
-        args = as_infifpo_config(InfiFPOConfig(default_output_dir(model, "InfiFPO")) if args is None else args)
-        self._sources = resolve_sources(source_models, args.trust_remote_code)
+        self._sources = resolve_sources(source_models, getattr(args, "trust_remote_code", False))
         self._roster: Roster = {}
         self._pivot_is_a_source = any(source.model is model for source in self._sources)
+        starts_unchanged = peft_config is None or getattr(peft_config, "init_lora_weights", None) in (True, "gaussian")
+        is_plain = starts_unchanged and ref_model is None and quantization_config is None
+        self._reference_checkpoint = os.fspath(model) if is_plain and not isinstance(model, nn.Module) else None
         super().__init__(
             model,
             ref_model,
             args,
-            grader=partial(grade_pair, sides=args._sides),
             data_collator=data_collator,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
@@ -94,12 +105,15 @@ class InfiFPOTrainer(PreferenceTrainer):
         )
         self._survey_sources()
 
+    def _grader(self) -> Grader:
+        return partial(grade_pair, sides=self.args._sides)
+
     def _standardize(self, rows: Rows, name: str) -> Rows:
         return standard_pairs(rows, name, self.args._sides)
 
     def _annotate(self, splits: dict[str, Rows]) -> dict[str, Rows]:
         args = self.args
-        needed = {_score_kind(name) for name in args.loss_type}
+        needed = {_score_kind(name) for name in args._fused_losses}
         scorer = SourceScorer(
             self._sources,
             self._row_encoder,
@@ -118,36 +132,54 @@ class InfiFPOTrainer(PreferenceTrainer):
                 "`hf-optim score`."
             )
         with self._reference.open() if is_later_call and self._pivot_is_a_source else nullcontext():
-            return scorer(splits, self._roster)
+            splits = scorer(splits, self._roster)
+        return {
+            name: with_stored_reference(rows, name, args._sides, self._pivot_digest) for name, rows in splits.items()
+        }
+
+    def _pivot_digest(self) -> str | None:
+        """What `hf-optim score` would note of the pivot, if the reference is that checkpoint and nothing else."""
+        name = self._reference_checkpoint
+        return name and Checkpoint(name, loading_options(self.args)).fingerprint()
 
     def _row_losses(self, rows: ScoredRows, inputs: dict[str, Any], means: RunningMeans) -> Tensor:
-        losses: list[Tensor] = []
-        for name, weight in self.args._weighted_losses:
-            fusion, ratios = self._fuse(name, inputs[SOURCE_COLUMN], rows.reference_logps, rows.logps, rows.num_tokens)
-            chosen = wrpo_chosen(ratios[:, 0], ratios[:, 2], self._wrpo_lambda()) if name == "wrpo" else ratios[:, 0]
-            if not losses:
-                self._log_fusion(fusion, chosen - ratios[:, 1], rows.counted, means)
-            losses.append(weight * loss_named(name).formula(chosen, ratios[:, 1], self.args.beta))
-        return torch.stack(losses).sum(0)
+        with torch.no_grad():
+            name = self.args._fused_losses[0]
+            fusion, pairs = self._fused_pairs(name, rows, inputs)
+            self._log_fusion(fusion, margin(pairs, self.args, is_per_token(name)), rows.counted, means)
+        return super()._row_losses(rows, inputs, means)
 
-    def _fuse(self, loss: str, sources: Tensor, initial: Tensor, now: Tensor, lengths: Tensor) -> tuple[Fusion, Tensor]:
-        """The fused reference of each completion, and the pivot's log-ratio to it."""
+    def _loss_term(self, loss_type: str, rows: ScoredRows, inputs: dict[str, Any]) -> Tensor:
+        pairs = rows.pairs if loss_type == "sft" else self._fused_pairs(loss_type, rows, inputs)[1]
+        return loss_of_pairs("sigmoid_norm" if loss_type == "wrpo" else loss_type, pairs, rows, self.args)
+
+    def _fused_pairs(self, loss_type: str, rows: ScoredRows, inputs: dict[str, Any]) -> tuple[Fusion, Pairs]:
+        lengths = rows.num_tokens
+        fusion = self._fuse(loss_type, inputs[SOURCE_COLUMN], rows.reference_logps, rows.logps, lengths)
+        if loss_type == "wrpo":  # the length-normalised loss, with a chosen side that mixes two answers
+            ratios = rows.logps / lengths - fusion.score
+            mixed = torch.stack([wrpo_chosen(ratios[:, 0], ratios[:, 2], self._wrpo_lambda()), ratios[:, 1]], 1)
+            return fusion, Pairs(mixed, torch.zeros_like(mixed), torch.ones_like(mixed))
+        reference = fusion.score * lengths if is_per_token(loss_type) else fusion.score
+        return fusion, rows.pairs._replace(reference_logps=reference[:, :2])
+
+    def _fuse(self, loss: str, sources: Tensor, initial: Tensor, now: Tensor, lengths: Tensor) -> Fusion:
+        """The fused reference of each completion: per token if the loss is."""
         kind = _score_kind(loss)
         if kind == MEAN:
             initial, now = initial / lengths, now / lengths
         is_chosen = torch.arange(initial.shape[1], device=initial.device) != 1
         options = {"rule": self.args.fusion, "clip": self.args.clip_probabilities, "current": now}
-        fusion = fuse(sources[..., kind], initial, is_chosen, **options)  # type: ignore[arg-type]
-        return fusion, now - fusion.score
+        return fuse(sources[..., kind], initial, is_chosen, **options)  # type: ignore[arg-type]
 
     def _wrpo_lambda(self) -> float:
         # Evaluation uses the final value throughout, so that its losses compare.
         ramps = self.args.wrpo_ramp and self.model.training
         return self.args.wrpo_lambda * (self.state.global_step / max(self.state.max_steps, 1) if ramps else 1)
 
-    def _log_fusion(self, fusion: Fusion, margin: Tensor, counted: Tensor, means: RunningMeans) -> None:
-        means.add("fusion/margins", self.args.beta * margin, counted[:, 0])
-        means.add("fusion/accuracies", margin > 0, counted[:, 0])
+    def _log_fusion(self, fusion: Fusion, margins: Tensor, counted: Tensor, means: RunningMeans) -> None:
+        means.add("fusion/margins", self.args.beta * margins, counted[:, 0])
+        means.add("fusion/accuracies", margins > 0, counted[:, 0])
         for index, name in enumerate(self._roster):
             means.add(f"sources/{name}/win_share", fusion.wins[..., index], counted)
             means.add(f"sources/{name}/clip_rate", fusion.clipped[..., index], counted)
@@ -162,7 +194,7 @@ class InfiFPOTrainer(PreferenceTrainer):
             return
         sources, initial = (torch.tensor([row[name] for row in rows]) for name in (SOURCE_COLUMN, REFERENCE_COLUMN))
         lengths = torch.tensor([[len(ids) for ids in row["completion_ids"]] for row in rows])
-        wins = self._fuse(self.args.loss_type[0], sources, initial, initial, lengths)[0].wins.mean(0)
+        wins = self._fuse(self.args._fused_losses[0], sources, initial, initial, lengths).wins.mean(0)
         for name, shares in zip(self._roster, wins.T.tolist(), strict=True):
             if not any(shares):
                 logger.warning("The source %r never contributes: it sets no score of %d rows.", name, len(rows))
@@ -183,4 +215,4 @@ class InfiFPOTrainer(PreferenceTrainer):
 
 
 def _score_kind(loss_type: str) -> int:
-    return MEAN if loss_named(loss_type).per_token else SUM
+    return MEAN if is_per_token(loss_type) else SUM

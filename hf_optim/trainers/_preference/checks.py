@@ -1,7 +1,8 @@
-"""The constructor arguments that the preference trainers refuse."""
+"""The constructor arguments that the preference trainers refuse, or cannot pack."""
 
 from typing import Any
 
+from peft import PeftModel
 from torch import nn
 
 from hf_optim.trainers._checks import check_adapter, refuse
@@ -15,8 +16,6 @@ def check_arguments(
     model: Any,
     ref_model: Any,
     eval_dataset: Any,
-    data_collator: Any,
-    compute_metrics: Any,
     peft_config: Any,
     quantization_config: Any,
     has_optimizer: bool,
@@ -24,15 +23,12 @@ def check_arguments(
     """Also holds the cheapest of the parent's own checks, which would otherwise come after hours of scoring."""
     is_loaded = isinstance(model, nn.Module)
     problems = {
-        "`data_collator` is not supported, because the trainer packs its own batches. Remove it.": data_collator,
-        "`compute_metrics` is not supported, because no logits are built for it. Use the logged metrics, or "
-        "`predict`, which returns each completion's log-probability.": compute_metrics,
         "`model` and `ref_model` are the same object. Leave `ref_model` out.": is_loaded and ref_model is model,
         "`eval_strategy` is set but there is no `eval_dataset`. Pass one, or set `eval_strategy='no'`.": (
             args.eval_strategy != "no" and eval_dataset is None
         ),
-        "Under DeepSpeed the reference is loaded apart. Give `model` by name, or pass `ref_model`.": (
-            asks_for(args, "deepspeed") and is_loaded and ref_model is None
+        "`sync_ref_model` would mix an adapter's two factors apart, which is no mix of the models. Remove it.": (
+            args.sync_ref_model and (peft_config is not None or isinstance(model, PeftModel))
         ),
         "DeepSpeed would discard `optimizers`, and flattens the weights that ours need. Use `optim`, or FSDP2.": (
             asks_for(args, "deepspeed") and has_optimizer
@@ -40,3 +36,18 @@ def check_arguments(
     }
     refuse(problems)
     check_adapter(model, peft_config, quantization_config)
+
+
+def packing_obstacle(args: PreferenceConfig, model: Any, ref_model: Any, data_collator: Any) -> str | None:
+    """What only TRL's own path can serve, if anything."""
+    if data_collator is not None:
+        return "a `data_collator`"
+    if args.train_sampling_strategy == "batch_rebalance":
+        return "`train_sampling_strategy='batch_rebalance'`"
+    if args.accelerator_config.dispatch_batches:
+        return "`dispatch_batches`"
+    if asks_for(args, "deepspeed") and args.sync_ref_model:
+        return "`sync_ref_model` under DeepSpeed"
+    if asks_for(args, "deepspeed") and isinstance(model, nn.Module) and ref_model is None:
+        return "a loaded model under DeepSpeed, with no `ref_model`"
+    return None

@@ -1,35 +1,38 @@
 """What the configs of all preference trainers share."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 from trl import DPOConfig
 
 from hf_optim._fields import option
-from hf_optim._options import COUNT, POSITIVE, optional
-from hf_optim.losses._pairwise import pair_losses
+from hf_optim._options import COUNT, POSITIVE, one_of, optional
+from hf_optim.losses.dpo import F_DIVERGENCES, LOSSES
 from hf_optim.trainers._arguments import OptimizerArguments
 
-_FIXED_REFERENCE = "the reference is fixed, and scored once"
-_OTHER_LOSS = "it belongs to a loss that this trainer does not have"
-_UNSUPPORTED = {
-    **dict.fromkeys(("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"), _FIXED_REFERENCE),
-    **dict.fromkeys(("ld_alpha", "use_weighting", "f_divergence_type", "f_alpha_divergence_coef"), _OTHER_LOSS),
-    **dict.fromkeys(("label_smoothing", "label_smoothing_factor", "discopop_tau"), _OTHER_LOSS),
-    "truncation_mode": "completions are always cut at their end",
-    "torch_compile": "packed batches change shape at every step",
-    "neftune_noise_alpha": "its noise scales with the length of a row, which packing changes",
-}
+# Options that only losses on pairs read.
+PAIR_OPTIONS = (
+    *("loss_weights", "label_smoothing", "discopop_tau", "f_divergence_type", "f_alpha_divergence_coef"),
+    *("ld_alpha", "use_weighting"),
+)
+SYNC_OPTIONS = ("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps")
+_SMOOTHED = ("robust", "udpo", "exo_pair", "aot", "aot_unpaired")
 
 
 @dataclass
 class PreferenceConfig(OptimizerArguments, DPOConfig):
-    _unsupported = OptimizerArguments._unsupported | _UNSUPPORTED
-
     cache_dir: str | None = option(
         None, "Folder for cached scores. By default $HF_OPTIM_CACHE, or hf_optim in $HF_HOME."
     )
     check_fit: bool = option(True, "Estimate the memory and the disk first, and stop a run that cannot fit.")
     _merges_adapter = False  # a recipe sets it, so that the estimate counts a whole model as the export
+
+    @classmethod
+    def _of(cls, args: Any) -> Self:
+        """`args` as this class, given this class or TRL's config."""
+        if not isinstance(args, DPOConfig):
+            raise TypeError(f"`args` must be a `{cls.__name__}` or a `trl.DPOConfig`, not {type(args).__name__}.")
+        return args if isinstance(args, cls) else cls._adopt(args)
 
     @property
     def _weighted_losses(self) -> list[tuple[str, float]]:
@@ -37,19 +40,37 @@ class PreferenceConfig(OptimizerArguments, DPOConfig):
 
     def _check_losses(self, *own: str) -> None:
         """For a method that takes any loss on pairs, and its `own` beside them."""
-        known = [*pair_losses(), *own]
-        if not self.loss_type or not set(self.loss_type) <= set(known):
+        known, names = [*LOSSES, "sft", *own], set(self.loss_type)
+        if not names or not names <= set(known):
             raise ValueError(f"`loss_type={self.loss_type}` is not supported. Choose from {known}.")
         if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_type):
             raise ValueError(f"`loss_weights={self.loss_weights}` must have one weight for each of {self.loss_type}.")
+        one_of(*F_DIVERGENCES).check("f_divergence_type", self.f_divergence_type)
+        takers = [name for name, loss in LOSSES.items() if loss.reads_margin]
+        if self.f_divergence_type != "reverse_kl" and not names <= {*takers, "sft"}:
+            raise ValueError(f"`f_divergence_type` applies to the losses {takers} alone. Use one, or remove it.")
+        if self.use_weighting and self._sorts:
+            raise ValueError("`use_weighting` weighs pairs, which AOT's sorting takes apart. Remove one of them.")
+        if names & {"robust", "udpo"} and not 0 <= self.label_smoothing < 0.5:
+            raise ValueError(f"`label_smoothing` must be at least 0 and below 0.5, got {self.label_smoothing}.")
+        if "exo_pair" in names and not 0 < self.label_smoothing < 1:
+            raise ValueError("The 'exo_pair' loss needs a `label_smoothing` between 0 and 1. Its paper uses 1e-3.")
+
+    @property
+    def _sorts(self) -> bool:
+        return any(LOSSES[name].sorts for name in self.loss_type if name in LOSSES)
+
+    @property
+    def _idle_options(self) -> list[str]:
+        """Those that TRL takes and then ignores."""
+        is_smoothed = not set(self.loss_type).isdisjoint(_SMOOTHED)
+        names = ["label_smoothing_factor"] if is_smoothed else ["label_smoothing", "label_smoothing_factor"]
+        return [name for name in names if getattr(self, name)]
 
     def _check(self) -> None:
-        super()._check()
         self.loss_type: list[str] = [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
-        if self.train_sampling_strategy == "batch_rebalance":
-            raise ValueError("`train_sampling_strategy='batch_rebalance'` is not supported. Use 'group_by_length'.")
-        if self.accelerator_config.dispatch_batches:
-            raise ValueError("`dispatch_batches` is not supported: packed batches cannot be split. Remove it.")
+        super()._check()
+        one_of("keep_start", "keep_end").check("truncation_mode", self.truncation_mode)
         optional(COUNT).check("precompute_ref_batch_size", self.precompute_ref_batch_size)
         POSITIVE.check("beta", self.beta)
         if self.max_length is not None and self.max_length < 2:

@@ -8,8 +8,10 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from hf_optim.losses.dpo import Pairs, discount_tail
 from hf_optim.scoring._engine import BatchScores
 from hf_optim.scoring._packing import spread
+from hf_optim.trainers._preference.rows import REFERENCE_COLUMN
 
 # A name, values, and the weight of each value in their mean.
 Metric = tuple[str, Tensor, Tensor]
@@ -19,27 +21,46 @@ Metric = tuple[str, Tensor, Tensor]
 class ScoredRows:
     """A scored batch. Tensors have the shape (rows, most completions in a row), with zeros where a row has fewer."""
 
-    logps: Tensor
+    logps: Tensor  # as the losses read them: `ld_alpha` discounts a part
     reference_logps: Tensor
+    whole_logps: Tensor
+    whole_reference_logps: Tensor
     num_tokens: Tensor  # 1 in place of zeros, so that it can divide
     entropy: Tensor
     mean_logit: Tensor
     is_top: Tensor
+    log_collision: Tensor
     grades: Tensor
     present: Tensor
     counted: Tensor  # 0 also in rows that only fill up a rank's last batch
 
     @classmethod
-    def of(cls, scores: BatchScores, reference_logps: Tensor, inputs: dict[str, Any]) -> Self:
+    def of(cls, scores: BatchScores, inputs: dict[str, Any], ld_alpha: float | None) -> Self:
+        """With `ld_alpha`, the reference's scores of a pair are followed by those of its two shared parts."""
         present = inputs["present"]
+        whole, whole_reference = by_row(scores.logps, present), inputs[REFERENCE_COLUMN][:, : present.shape[1]]
+        logps, reference = whole, whole_reference
+        if ld_alpha is not None:
+            token_logps, lengths = scores.token_logps.unflatten(0, (-1, 2)), scores.num_tokens.view(-1, 2)
+            is_shared = torch.arange(token_logps.shape[-1], device=lengths.device) < lengths.amin(1)[:, None, None]
+            logps = discount_tail(whole, (token_logps * is_shared).sum(-1).to(whole.device), ld_alpha)
+            reference = discount_tail(whole_reference, inputs[REFERENCE_COLUMN][:, 2:], ld_alpha)
+        statistics = ("entropy", "mean_logit", "is_top", "log_collision")
         return cls(
-            **{name: by_row(getattr(scores, name), present) for name in ("logps", "entropy", "mean_logit", "is_top")},
-            reference_logps=reference_logps,
+            logps=logps,
+            reference_logps=reference,
+            whole_logps=whole,
+            whole_reference_logps=whole_reference,
             num_tokens=by_row(scores.num_tokens, present).clamp(min=1),
+            **{name: by_row(getattr(scores, name), present) for name in statistics},
             grades=inputs["grades"],
             present=present,
             counted=present * inputs["counted"][:, None],
         )
+
+    @property
+    def pairs(self) -> Pairs:
+        return Pairs(self.logps[:, :2], self.reference_logps[:, :2], self.num_tokens[:, :2])
 
 
 def by_row(values: Tensor, present: Tensor) -> Tensor:
@@ -62,8 +83,8 @@ def usual_metrics(rows: ScoredRows, beta: float) -> Iterator[Metric]:
     pairs = pairs / pairs.sum((1, 2), keepdim=True).clamp(min=1)
     yield "rewards/margins", _differences(rewards), pairs
     yield "rewards/accuracies", _differences(rewards) > 0, pairs
-    yield "preference_accuracy", _differences(rows.logps / rows.num_tokens) > 0, pairs
-    yield "reference_preference_accuracy", _differences(rows.reference_logps / rows.num_tokens) > 0, pairs
+    yield "preference_accuracy", _differences(rows.whole_logps / rows.num_tokens) > 0, pairs
+    yield "reference_preference_accuracy", _differences(rows.whole_reference_logps / rows.num_tokens) > 0, pairs
 
 
 def with_margin(means: dict[str, float]) -> dict[str, float]:

@@ -54,7 +54,8 @@ class Policy:
         limits = [args.max_length, context and context - virtual_tokens(peft_config)]
         self._max_length = min((limit for limit in limits if limit), default=None)
         self._length_column = args.length_column_name
+        self._keeps_end = args.truncation_mode == "keep_end"
 
     def row_encoder(self, grader: Grader, encoder_class: type[Encoder] = LosslessEncoder) -> RowEncoder:
         encoder = encoder_class(self.tokenizer, self._template_kwargs)
-        return RowEncoder(encoder, grader, self._max_length, self._length_column)
+        return RowEncoder(encoder, grader, self._max_length, self._length_column, self._keeps_end)

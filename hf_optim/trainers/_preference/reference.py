@@ -2,25 +2,33 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
+from accelerate import Accelerator
+from datasets import Dataset
 from filelock import FileLock
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from trl import DPOConfig
 
 from hf_optim._files import atomic_path
 from hf_optim._shards import is_sharded, local, own_rows, reshard
 from hf_optim.scoring._architecture import base_model
 from hf_optim.scoring._checkpoints import Checkpoint
+from hf_optim.scoring._encoding import Encoded
 from hf_optim.scoring._engine import Engine
-from hf_optim.scoring._fingerprint import digest_code, digest_model, digest_tensors
-from hf_optim.scoring._packing import Batch
+from hf_optim.scoring._fingerprint import digest, digest_arithmetic, digest_code, digest_model, digest_tensors
+from hf_optim.scoring._passes import ScoringPass
 from hf_optim.scoring._sources import Source, frozen_on
+from hf_optim.trainers._preference.metrics import by_row
+from hf_optim.trainers._preference.rows import REFERENCE_COLUMN, Row, Rows, examples_of, with_column
 
 _SNAPSHOT_VERSION = 1
 
@@ -59,12 +67,12 @@ class InitialPolicy:
                     raise self._lost("the stored weights, or the model's frozen ones, have changed")
             yield self._engine
 
-    def live_scores(self, batch: Batch) -> Tensor:
-        with frozen_on(self._model, self._engine.device), _swapped(self._model, iter(self._on_device.items())):
-            return self._engine(batch).logps
+    def live_scores(self, examples: list[Encoded]) -> Tensor:
+        with frozen_on(self._model, self._engine.device), _swapped(self._model, iter(self.live_weights.items())):
+            return self._engine(self._engine.packer(examples)).logps
 
     @cached_property
-    def _on_device(self) -> dict[str, Tensor]:
+    def live_weights(self) -> dict[str, Tensor]:
         with self.open():
             return {name: local(self._model.get_parameter(name)).detach().clone() for name in self._names}
 
@@ -112,7 +120,7 @@ class InitialPolicy:
 
 
 class GivenReference:
-    """The user's `ref_model`. It visits the device to score, and stays there only for streamed rows."""
+    """The user's `ref_model`. It visits the device to score, and stays there only to score batch by batch."""
 
     def __init__(self, source: Source, device: torch.device, precise: bool, shard: bool) -> None:
         self._source = source
@@ -129,8 +137,55 @@ class GivenReference:
     def _engine(self) -> Engine:
         return self._resident.enter_context(self.open())
 
-    def live_scores(self, batch: Batch) -> Tensor:
-        return self._engine(self._engine.packer(batch.examples)).logps
+    def live_scores(self, examples: list[Encoded]) -> Tensor:
+        return self._engine(self._engine.packer(examples)).logps
+
+    @property
+    def live_weights(self) -> dict[str, Tensor]:
+        return {name: local(weight.detach()) for name, weight in self._engine.weights.items()}
+
+
+@dataclass
+class ReferenceScorer:
+    """Scores a table once. A stream is scored batch by batch, as are all rows under `sync_ref_model`."""
+
+    reference: InitialPolicy | GivenReference
+    args: DPOConfig
+    accelerator: Accelerator
+    cache_dir: Path
+    dtype: torch.dtype
+
+    def add_to_rows(self, rows: Rows, name: str) -> Rows:
+        args, reference = self.args, self.reference
+        if not isinstance(rows, Dataset) or args.sync_ref_model:
+            return rows
+        tokens = rows.select_columns([c for c in ("prompt_ids", "completion_ids", "keep_last") if c in rows.features])
+        total = sum(len(examples_of(row)) for row in tokens) if "keep_last" in rows.features else len(rows)
+        with self.accelerator.autocast():
+            key = digest([reference.fingerprint, digest_arithmetic(args.device), self.dtype, *reference.code])
+            score = ScoringPass(
+                key, reference.open, self.cache_dir, args.device, args.precompute_ref_batch_size, reference.is_sharded
+            )
+            examples = (example for row in tokens for example in self._examples(row))
+            logps, _ = score(examples, total * (1 if args.ld_alpha is None else 2), f"the reference on {name}")
+        sizes = [len(grades) for grades in rows["grades"]] if args.ld_alpha is None else 4
+        return with_column(rows, REFERENCE_COLUMN, [part.tolist() for part in logps.split(sizes)])
+
+    def add_to_batch(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if inputs.get(REFERENCE_COLUMN) is not None:
+            return inputs
+        with torch.no_grad(), self.accelerator.autocast():
+            logps = self.reference.live_scores([e for row in inputs["host"].rows for e in self._examples(row)])
+        present = inputs["present"] if self.args.ld_alpha is None else inputs["present"].repeat(1, 2)
+        return {**inputs, REFERENCE_COLUMN: by_row(logps, present)}
+
+    def _examples(self, row: Row) -> list[Encoded]:
+        """With `ld_alpha`, both answers follow again, cut to the shorter one's length. Packing shares their tokens."""
+        examples = examples_of(row)
+        if self.args.ld_alpha is None:
+            return examples
+        shared = min(len(ids) for example in examples for ids in example.completion_ids)
+        return examples + [Encoded(prompt, [ids[:shared] for ids in answers]) for prompt, answers in examples]
 
 
 def _checkpoint_files(model: nn.Module, output_dir: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hf_optim.scoring._ranks import maximum_over_ranks
-from hf_optim.trainers._preference.rows import Collator, tokens_of
+from hf_optim.trainers._preference.rows import Collator, length_of
 
 Inputs = dict[str, Any]
 
@@ -29,8 +29,8 @@ class Regrouper:
         """As many batches as came in, since Trainer counts them, but the first ones may be empty. All ranks call it."""
         hosts = [batch["host"] for batch in batches]
         rows = [row for host in hosts for row in host.rows]
-        lengths = [tokens_of(row).length for row in rows]
-        budget = max(self.budget, *(sum(tokens_of(row).length for row in host.rows) for host in hosts))
+        lengths = [length_of(row) for row in rows]
+        budget = max(self.budget, *(sum(length_of(row) for row in host.rows) for host in hosts))
         longest = max(len(row["prompt_ids"]) + len(ids) for row in rows for ids in row["completion_ids"])
         # Padding would take more memory in larger batches.
         is_free = is_packed and (self.length_limit is None or longest <= self.length_limit)

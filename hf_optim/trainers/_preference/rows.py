@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -26,7 +27,7 @@ Row = dict[str, Any]
 # A row's completions, and a grade for each: above 0 counts as chosen, below 0 as rejected, NaN as neither.
 Grader = Callable[[Row], tuple[list[Text], list[float]]]
 
-ENCODED_COLUMNS = ["row_index", "prompt_ids", "completion_ids", "grades"]
+ENCODED_COLUMNS = ["row_index", "prompt_ids", "completion_ids", "grades", "keep_last"]
 REFERENCE_COLUMN = "reference_logps"
 _VERDICTS = {*LABEL, "score", "rank"}
 
@@ -48,6 +49,7 @@ class RowEncoder:
     grader: Grader
     max_length: int | None
     length_column: str = "length"
+    keeps_end: bool = False
 
     def __call__(self, rows: Rows, name: str, num_proc: int | None = None) -> tuple[Rows, "Tally"]:
         """The rows with the `ENCODED_COLUMNS`, `kept_characters` and their length. A stream is tallied as it runs."""
@@ -96,16 +98,26 @@ class RowEncoder:
             whole = self.encoder.encode(example)
         except ValueError as error:
             raise ValueError(f"Row {index} of the {name} data: {error}") from error
+        columns = self._keep_end(whole) if self.keeps_end and self.max_length else self._keep_start(whole, example)
+        return {**columns, "row_index": index, "grades": grades}
+
+    def _keep_end(self, whole: Encoded) -> Row:
+        """Each answer keeps another part of the prompt, which `examples_of` cuts as batches are made."""
+        limit = self.max_length or 0
+        prompt, completions = whole.prompt_ids[-limit:], [ids[-limit:] for ids in whole.completion_ids]
+        row = {"prompt_ids": prompt, "completion_ids": completions, "keep_last": limit, "is_dropped": False}
+        kept = [WHOLE if len(whole.prompt_ids) + len(ids) <= limit else 0 for ids in whole.completion_ids]
+        return {**row, "kept_characters": kept, self.length_column: length_of(row)}
+
+    def _keep_start(self, whole: Encoded, example: Example) -> Row:
         encoded = truncate(whole, self.max_length)
         is_dropped = not all(encoded.completion_ids)
-        kept = [WHOLE] * len(grades)
+        kept = [WHOLE] * len(whole.completion_ids)
         for number, (ids, all_ids) in enumerate(zip(encoded.completion_ids, whole.completion_ids, strict=True)):
             if self.max_length and 0 < len(ids) < len(all_ids):
                 kept[number] = kept_characters(self.encoder, example, number, self.max_length)
         return {
             **(whole if is_dropped else encoded)._asdict(),
-            "row_index": index,
-            "grades": grades,
             "is_dropped": is_dropped,
             "kept_characters": kept,
             self.length_column: encoded.length,
@@ -141,8 +153,12 @@ class Tally:
                 f" as their prompt alone fills them (first: row {self.dropped[0]})" if self.dropped else "",
             )
 
-    def reset(self) -> None:
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Count a stream's rows anew, and warn at the end."""
         self.rows, self.truncated, self.dropped = 0, 0, []
+        yield
+        self.warn()
 
 
 def encoded_rows(rows: Dataset) -> Iterator[Encoded]:
@@ -162,8 +178,21 @@ class HostRows:
         self.rows, self.counted = rows, len(rows)
 
 
-def tokens_of(row: Row) -> Encoded:
-    return Encoded(row["prompt_ids"], row["completion_ids"])
+def examples_of(row: Row) -> list[Encoded]:
+    """What the model reads of a row: one prompt for all completions, unless `keep_end` cuts it for each."""
+    prompt, completions, limit = row["prompt_ids"], row["completion_ids"], row.get("keep_last")
+    if not limit or len(prompt) + max(map(len, completions)) <= limit:
+        return [Encoded(prompt, completions)]
+    examples = []
+    for ids in completions:
+        kept = (prompt + ids)[-limit:]
+        start = max(len(kept) - len(ids), 1)  # nothing predicts the first token
+        examples.append(Encoded(kept[:start], [kept[start:]]))
+    return examples
+
+
+def length_of(row: Row) -> int:
+    return sum(example.length for example in examples_of(row))
 
 
 @dataclass(frozen=True)
@@ -175,7 +204,7 @@ class Collator:
     dtype: torch.dtype
 
     def __call__(self, rows: list[Row]) -> dict[str, Any]:
-        tokens = self.packer([tokens_of(row) for row in rows])
+        tokens = self.packer([example for row in rows for example in examples_of(row)])
         sizes = torch.tensor([len(row["completion_ids"]) for row in rows])
         batch = {
             "counted": torch.ones(len(rows)),  # first, because Trainer reads the batch size off the first tensor

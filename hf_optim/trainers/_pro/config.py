@@ -4,19 +4,28 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
-from trl import DPOConfig, KTOConfig
+from trl import KTOConfig
 
 from hf_optim._fields import option
+from hf_optim._logging import get_logger
 from hf_optim._options import NOT_NEGATIVE, optional
 from hf_optim.losses._pro import ALPHA_FLOOR, DEFAULT_ALPHA
-from hf_optim.trainers._preference.config import PreferenceConfig
+from hf_optim.trainers._preference.config import PAIR_OPTIONS, PreferenceConfig
+
+logger = get_logger(__name__)
 
 
 @dataclass
 class PROConfig(PreferenceConfig):
     """`trl.DPOConfig` with PRO's options. The columns choose the loss, so `loss_type` stays as it is."""
+
+    _unsupported = PreferenceConfig._unsupported | {
+        **dict.fromkeys(("loss_type", *PAIR_OPTIONS), "PRO picks its loss from the data's columns"),
+        "label_smoothing_factor": "PRO has no cross-entropy to smooth",
+        "truncation_mode": "PRO compares the answers to one prompt, which `keep_end` would cut differently for each",
+    }
 
     alpha: float | str | dict[str, float] | None = field(
         default=None,
@@ -59,8 +68,6 @@ class PROConfig(PreferenceConfig):
 
     def _check(self) -> None:
         super()._check()
-        if self.loss_type != ["sigmoid"] or self.loss_weights is not None:
-            raise ValueError("`loss_type` and `loss_weights` are not supported: the columns choose it. Remove them.")
         if unknown := sorted(self._alphas.keys() - DEFAULT_ALPHA.keys()):
             raise ValueError(f"`alpha` has the unknown keys {unknown}. The kinds are {list(DEFAULT_ALPHA)}.")
         for name in ("desirable_weight", "undesirable_weight"):
@@ -69,19 +76,19 @@ class PROConfig(PreferenceConfig):
         if bounds is not None and not (len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf):
             raise ValueError(f"`score_range` takes the lowest and the highest score, such as [1, 10]; got {bounds}.")
 
-
-def as_pro_config(args: DPOConfig | KTOConfig) -> PROConfig:
-    if isinstance(args, PROConfig):
-        return args
-    if isinstance(args, DPOConfig):
-        return PROConfig._adopt(args)
-    if not isinstance(args, KTOConfig):
-        raise TypeError(f"`args` must be a `PROConfig`, `trl.DPOConfig` or `trl.KTOConfig`, not {type(args).__name__}.")
-    if args.loss_type != "kto":
-        raise ValueError(f"`loss_type={args.loss_type!r}` is not supported: PRO has its own binary loss. Remove it.")
-    changes: dict[str, Any] = {"loss_type": ["sigmoid"], "unpair": True}
-    if args.train_sampling_strategy == "sequential":  # KTO's default, which its KL estimate needs and PRO does not
-        changes["train_sampling_strategy"] = "random"
-    if args.desirable_weight == args.undesirable_weight == 1:  # KTO's defaults
-        changes.update(desirable_weight=None, undesirable_weight=None)
-    return PROConfig._adopt(args, **changes)
+    @classmethod
+    def _of(cls, args: Any) -> Self:
+        if not isinstance(args, KTOConfig):
+            return super()._of(args)
+        if args.loss_type != "kto":
+            raise ValueError(f"PRO has its own binary loss, so remove `loss_type={args.loss_type!r}`.")
+        changes: dict[str, Any] = {"loss_type": ["sigmoid"], "unpair": True}
+        notes = ["the loss is PRO's, whose anchor `alpha` takes the place of KTO's KL estimate"]
+        if args.train_sampling_strategy == "sequential":  # KTO's default, which only its KL estimate needs
+            changes["train_sampling_strategy"] = "random"
+            notes.append("the rows are shuffled")
+        if args.desirable_weight == args.undesirable_weight == 1:  # KTO's defaults
+            changes.update(desirable_weight=None, undesirable_weight=None)
+            notes.append("the two labels are weighted to count alike")
+        logger.warning("PRO takes this `KTOConfig` with changes: %s. A `PROConfig` sets these.", "; ".join(notes))
+        return cls._adopt(args, **changes)

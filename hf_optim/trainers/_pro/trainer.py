@@ -1,7 +1,6 @@
 """PRO: one trainer for pairs, thumbs and scores."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from statistics import median
@@ -9,20 +8,16 @@ from typing import Any, ClassVar
 
 import torch
 from datasets import Dataset, IterableDataset
-from peft import PeftConfig
-from torch import Tensor, nn
-from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
-from trl import DPOConfig, KTOConfig
+from torch import Tensor
 
 from hf_optim._logging import get_logger
 from hf_optim.data._rows import row_kind
 from hf_optim.losses._pro import binary_loss, exact_hyper_reward, has_minimum, pairwise_loss, scalar_loss
 from hf_optim.scoring._encoding import Encoded
-from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows
-from hf_optim.trainers._preference.rows import Row, Rows, mapped, standard_rows
+from hf_optim.trainers._preference.rows import Grader, Row, Rows, mapped, standard_rows
 from hf_optim.trainers._preference.trainer import PreferenceTrainer
-from hf_optim.trainers._pro.config import PROConfig, as_pro_config
+from hf_optim.trainers._pro.config import PROConfig
 from hf_optim.trainers._pro.feedback import FEEDBACK_COLUMNS, KINDS, Census, describe_feedback, grade_feedback, unpair
 
 logger = get_logger(__name__)
@@ -55,44 +50,24 @@ class PROTrainer(PreferenceTrainer):
         "exact_hyper_response",
     )
     _method_columns: ClassVar[list[str]] = FEEDBACK_COLUMNS
+    _config_class = PROConfig
+    _census: Census | None = None
     args: PROConfig
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str] | nn.Module,
-        ref_model: str | nn.Module | None = None,
-        args: DPOConfig | KTOConfig | None = None,
-        data_collator: Callable[..., Any] | None = None,
-        train_dataset: Dataset | IterableDataset | None = None,
-        eval_dataset: Dataset | IterableDataset | dict[str, Dataset | IterableDataset] | None = None,
-        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
-        compute_metrics: Callable[..., Any] | None = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LRScheduler | None] = (None, None),
-        quantization_config: BitsAndBytesConfig | None = None,
-        peft_config: PeftConfig | None = None,
-        *,
-        optimizer_cls_and_kwargs: tuple[Callable[..., Any], dict[str, Any]] | None = None,
-    ) -> None:
-        args = as_pro_config(PROConfig(default_output_dir(model, "PRO")) if args is None else args)
-        self._census: Census | None = None
-        super().__init__(
-            model,
-            ref_model,
-            args,
-            grader=partial(grade_feedback, score_range=args.score_range),
-            precise=args.exact_hyper_response,
-            data_collator=data_collator,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            compute_metrics=compute_metrics,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            quantization_config=quantization_config,
-            peft_config=peft_config,
-            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
-        )
+    def _can_pack(self, obstacle: str | None, train_dataset: Any, compute_metrics: Any) -> bool:
+        if compute_metrics is not None:
+            raise ValueError(
+                "PRO's rows are not all pairs, so it builds no logits for `compute_metrics`. Use the logged metrics, "
+                "or `predict`, which returns each completion's log-probability."
+            )
+        return super()._can_pack(obstacle, train_dataset, compute_metrics)
+
+    @property
+    def _needs_float64(self) -> bool:
+        return self.args.exact_hyper_response
+
+    def _grader(self) -> Grader:
+        return partial(grade_feedback, score_range=self.args.score_range)
 
     def _standardize(self, rows: Rows, name: str) -> Rows:
         rows = standard_rows(rows, name)

@@ -207,7 +207,7 @@ def check_preference_run(
         count, longest, batch = Bounds(len(rows), len(rows)), max(lengths), longest_batch(lengths, args)
     if shape := plan.policy(model, peft_config, quantization_config):
         job = plan.train(model, shape, batch, count, optimizer=optimizer, longest_row=longest)
-        if is_stream and "ref_chosen_logps" not in first:  # it is scored at every step, so its weights stay at hand
+        if args.sync_ref_model or (is_stream and "ref_stamp" not in first):  # its weights stay at hand for each step
             size = frozen.size if frozen else sum(weight.size for weight in shape.trained) * (reference is None)
             plan.jobs[-1] = replace(job, resident=size / (args.world_size if job.back_end == "fsdp" else 1))
         is_whole = job.back_end == "ddp" and not (job.is_spread and plan.machine.devices > 1)
