@@ -6,8 +6,7 @@ accelerate launch recipes/exact_head.py --dataset_name tickets.csv --label_colum
 
 from trl import ModelConfig
 
-from hf_optim._cli.common.arguments import parse_recipe
-from hf_optim._cli.common.training import check_export, train_and_export
+from hf_optim._cli.common.training import check_export, training_command
 from hf_optim._cli.exact_head.training import LabelledTextArguments, summary, trainer_arguments
 from hf_optim._cli.main import launch
 from hf_optim.trainers._exact_head import ExactHeadConfig, ExactHeadTrainer
@@ -21,10 +20,7 @@ def make_trainer(recipe: LabelledTextArguments, args: ExactHeadConfig, model: Mo
     return ExactHeadTrainer(args=args, **trainer_arguments(recipe, args, model))
 
 
-def main(argv: list[str]) -> None:
-    recipe, args, model = parse_recipe(argv, "exact_head", ARGUMENTS)
-    train_and_export(make_trainer(recipe, args, model), recipe, summary)
-
+main = training_command("exact_head", ARGUMENTS, make_trainer, summary)
 
 if __name__ == "__main__":
     launch(main)

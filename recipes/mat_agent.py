@@ -8,8 +8,7 @@ accelerate launch recipes/mat_agent.py --dataset_name photos --model_name_or_pat
 from trl import ModelConfig
 
 from hf_optim import MATAgentConfig, MATAgentTrainer
-from hf_optim._cli.common.arguments import parse_recipe
-from hf_optim._cli.common.training import check_export, train_and_export
+from hf_optim._cli.common.training import training_command
 from hf_optim._cli.main import launch
 from hf_optim._cli.mat_agent.arguments import MultiLabelArguments, NetworkArguments
 from hf_optim._cli.mat_agent.training import summary, trainer_arguments
@@ -23,11 +22,7 @@ def make_trainer(
     return MATAgentTrainer(args=args, **trainer_arguments(recipe, args, model, network))
 
 
-def main(argv: list[str]) -> None:
-    recipe, args, model, network = parse_recipe(argv, "mat_agent", ARGUMENTS)
-    check_export(recipe, args, model)
-    train_and_export(make_trainer(recipe, args, model, network), recipe, summary)
-
+main = training_command("mat_agent", ARGUMENTS, make_trainer, summary)
 
 if __name__ == "__main__":
     launch(main)

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, set_seed
 
-from hf_optim._cli.common.resuming import checkpoint_to_resume
+from hf_optim._cli.common.training import resume_option
 from hf_optim._fields import option
 from hf_optim._options import COUNT
+from hf_optim.trainers._checkpointing import checkpoints_in, damage_of
 
 _END = "<|endoftext|>"
 _TOKENIZER_ROWS = 200_000
@@ -50,7 +52,10 @@ class ArchitectureArguments:
 
 def make_tokenizer(architecture: ArchitectureArguments, rows: Any, args: Any) -> Any:
     # One learnt anew could number its tokens differently from the checkpoint's embeddings.
-    if name := checkpoint_to_resume(args) or architecture.tokenizer_name:
+    resume = resume_option(args)
+    named = checkpoints_in(Path(args.output_dir)) if resume is True else [Path(resume)] if resume else []
+    whole = (str(checkpoint) for checkpoint in named if damage_of(checkpoint) is None)
+    if name := next(whole, architecture.tokenizer_name):
         return AutoTokenizer.from_pretrained(name, trust_remote_code=args.trust_remote_code)
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

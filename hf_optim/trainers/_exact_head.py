@@ -15,10 +15,9 @@ from hf_optim._options import COUNT, POSITIVE, optional
 from hf_optim.solvers.reduction import solve_head
 from hf_optim.trainers._arguments import CheckedArguments
 from hf_optim.trainers._checks import disable_functional_dropout
-from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
-from hf_optim.trainers._recording import Recording
 from hf_optim.trainers._sharding import refuse_sharding
 from hf_optim.trainers._upstream import prepared_inputs
+from hf_optim.trainers.base import RunMixin
 
 _OTHER_LOSS = "the head must minimise the very loss that the encoder sees"
 
@@ -51,7 +50,7 @@ class ExactHeadConfig(CheckedArguments, TrainingArguments):
         optional(COUNT).check("max_length", self.max_length)
 
 
-class ExactHeadTrainer(Recording, StopsAtNonFiniteLoss, Trainer):
+class ExactHeadTrainer(RunMixin, Trainer):
     """The optimizer moves the encoder alone. The head is the minimiser over all training rows at the start, after every
     `solve_steps`, and whenever the model is evaluated or saved.
 
@@ -62,6 +61,7 @@ class ExactHeadTrainer(Recording, StopsAtNonFiniteLoss, Trainer):
     """
 
     _method = "exact_head"
+    _stops_at_non_finite_loss = True
 
     def __init__(self, model: nn.Module, args: ExactHeadConfig, **kwargs: Any) -> None:
         args._check()
@@ -122,6 +122,9 @@ class ExactHeadTrainer(Recording, StopsAtNonFiniteLoss, Trainer):
     def _batch(self, rows: list[int]) -> dict[str, Tensor]:
         batch = self.data_collator([self.train_dataset[row] for row in rows])
         return prepared_inputs(self, {name: value for name, value in batch.items() if name != "labels"})
+
+    def _loss_scale(self) -> float:
+        return max(self._targets.var(0, correction=0).sum().item(), 1) if self._targets.is_floating_point() else 1
 
     def _method_details(self) -> dict[str, Any]:
         return {"pipeline": "text-classification", "regression": self._targets.is_floating_point()}

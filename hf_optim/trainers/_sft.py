@@ -8,8 +8,7 @@ from trl import SFTConfig
 
 from hf_optim._fields import option
 from hf_optim.trainers._arguments import OptimizerArguments
-from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
-from hf_optim.trainers._recording import Recording
+from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.fit.plan import check_supervised_run
 from hf_optim.trainers.long_rows import LongRowsSFTTrainer
 
@@ -38,8 +37,9 @@ class PretrainingConfig(NamedOptimizerSFTConfig):
             raise ValueError(f"`max_length` is the model's context, and must be at least 2; got {self.max_length}.")
 
 
-class RecordedSFTTrainer(Recording, StopsAtNonFiniteLoss, LongRowsSFTTrainer):
+class RecordedSFTTrainer(RunMixin, LongRowsSFTTrainer):
     _method = "sft"
+    _stops_at_non_finite_loss = True
 
     def __init__(self, model: str | nn.Module, args: NamedOptimizerSFTConfig, **kwargs: Any) -> None:
         args._check()

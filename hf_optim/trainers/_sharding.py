@@ -1,8 +1,9 @@
 """Training with sharded weights. The model is sharded when the trainer is built, so that it never has to fit whole."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from accelerate.utils import fsdp2_prepare_model
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import AutoProcessor, TrainingArguments, set_seed
+from transformers import AutoProcessor, Trainer, TrainingArguments, set_seed
 from trl.trainer.utils import create_model_from_path
 
 from hf_optim._patching import replaced
@@ -18,11 +19,6 @@ from hf_optim._shards import check_layout, is_sharded, whole
 from hf_optim.optim._sadl import SHARDING_OBSTACLE
 from hf_optim.scoring._sharding import load_on_first_rank, shard_blocks, values_of_first_rank
 from hf_optim.trainers._checks import refuse
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Parent
-else:
-    _Parent = object
 
 _QUANTISED = "Quantised weights cannot be sharded here. Use DDP for QLoRA, or FSDP2 with plain LoRA."
 
@@ -73,57 +69,41 @@ def check_back_end(args: TrainingArguments) -> None:
     refuse(problems)
 
 
-class Sharding(_Parent):
-    """A mixin that goes before a trainer. It takes a model that FSDP2 already shards, or shards it if asked to."""
+def loads_on_first_rank(model: Any, args: TrainingArguments) -> bool:
+    """Kernels of the user's choice may change the weights' layout, and cannot be set up on the meta device."""
+    return isinstance(model, str) and asks_for(args, "fsdp") and "kernel_config" not in (args.model_init_kwargs or {})
 
-    def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
-        config = next(value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments))
-        # Kernels of the user's choice may change the weights' layout, and cannot be set up on the meta device.
-        if (
-            isinstance(model, str)
-            and asks_for(config, "fsdp")
-            and "kernel_config" not in (config.model_init_kwargs or {})
-        ):
-            model = _load_policy(model, config, kwargs)
-            with replaced(config, model_init_kwargs=None):  # else TRL warns that they are ignored
-                super().__init__(model, *args, **kwargs)
-        else:
-            super().__init__(model, *args, **kwargs)
-        if asks_for(self.args, "fsdp") and not is_sharded(self.model):
-            self._shard_model()
-        for name, weight in self.model.named_parameters():
-            check_layout(weight, name)
-        if not is_sharded(self.model):
-            return
-        if not self.is_fsdp_enabled and not getattr(self, "is_distributed_loading_by_transformers", False):
-            prepare = partial(self.accelerator.prepare_model, device_placement=False, evaluation_mode=True)
-            self.accelerator.prepare_model = lambda model, **_: prepare(model)  # autocast, but no DDP
-            _average_unsharded(self.model)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Under FSDP2, gradients are reduced after every micro-batch. `no_sync` would keep them whole on each rank."""
-        if not is_sharded(self.model):
-            return super().train(*args, **kwargs)
-        state = self.accelerator.gradient_state
-        with replaced(state, plugin_kwargs={**state.plugin_kwargs, "sync_each_batch": True}):
-            return super().train(*args, **kwargs)
-
-    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if not asks_for(self.args, "fsdp"):  # sharding moves it, and a move even to "cpu:0" copies every weight
-            super()._move_model_to_device(model, device)
-
-    def _shard_model(self) -> None:
-        if self.optimizer is not None:
+def set_up_sharding(trainer: Trainer) -> None:
+    """Take a model that FSDP2 already shards, or shard it if the config asks for that."""
+    model, args, accelerator = trainer.model, trainer.args, trainer.accelerator
+    if asks_for(args, "fsdp") and not is_sharded(model):
+        if trainer.optimizer is not None:
             raise ValueError("Sharding replaces the weights that `optimizers` holds. Pass `optimizer_cls_and_kwargs`.")
-        if getattr(self.model, "is_quantized", False):
+        if getattr(model, "is_quantized", False):
             raise ValueError(_QUANTISED)
-        if _fsdp_option(self.args, "activation_checkpointing") == "true":  # Accelerate skips it on a sharded model
-            self.args.activation_checkpointing = True
-        if self.is_fsdp_enabled:
-            with values_of_first_rank(self.model, self.args.device, masters=self.accelerator.mixed_precision != "no"):
-                shard_with_accelerate(self.accelerator, self.model)
+        if _fsdp_option(args, "activation_checkpointing") == "true":  # Accelerate skips it on a sharded model
+            args.activation_checkpointing = True
+        if trainer.is_fsdp_enabled:
+            with values_of_first_rank(model, args.device, masters=accelerator.mixed_precision != "no"):
+                shard_with_accelerate(accelerator, model)
         else:  # on a CPU, Accelerate would silently use DDP
-            shard_blocks(self.model, self.args.device)
+            shard_blocks(model, args.device)
+    for name, weight in model.named_parameters():
+        check_layout(weight, name)
+    is_prepared_upstream = trainer.is_fsdp_enabled or getattr(trainer, "is_distributed_loading_by_transformers", False)
+    if is_sharded(model) and not is_prepared_upstream:
+        prepare = partial(accelerator.prepare_model, device_placement=False, evaluation_mode=True)
+        accelerator.prepare_model = lambda model, **_: prepare(model)  # autocast, but no DDP
+        _average_unsharded(model)
+
+
+def reducing_each_batch(accelerator: Any, model: nn.Module) -> AbstractContextManager[None]:
+    """Under FSDP2, gradients are reduced after every micro-batch. `no_sync` would keep them whole on each rank."""
+    if not is_sharded(model):
+        return nullcontext()
+    state = accelerator.gradient_state
+    return replaced(state, plugin_kwargs={**state.plugin_kwargs, "sync_each_batch": True})
 
 
 def shard_with_accelerate(accelerator: Any, model: nn.Module) -> None:
@@ -139,7 +119,7 @@ def shard_with_accelerate(accelerator: Any, model: nn.Module) -> None:
         fsdp2_prepare_model(accelerator, model)
 
 
-def _load_policy(name: str, args: TrainingArguments, trainer_kwargs: dict[str, Any]) -> nn.Module:
+def load_policy(name: str, args: TrainingArguments, trainer_kwargs: dict[str, Any]) -> nn.Module:
     """As TRL would, but on one rank. What TRL's trainers take only beside a name is settled in `trainer_kwargs`."""
     options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
     options["device_map"] = None

@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,8 @@ class Claim:
                 del self.leftovers[name]
 
 
-def _alone(value: Any) -> list[Any]:
+def alone(value: Any) -> list[Any]:
+    """The `gather` of a single process."""
     return [value]
 
 
@@ -73,7 +74,7 @@ def claim(
     overwrite: bool = False,
     recognise: Callable[[Path], bool] = lambda folder: False,
     is_writer: bool = True,
-    gather: Gather = _alone,
+    gather: Gather = alone,
 ) -> Iterator[Claim]:
     """Own `output_dir` for the length of the block, or raise `OccupiedFolderError` and leave it as it is.
 
@@ -139,27 +140,25 @@ def claim(
 
 @contextmanager
 def locked(
-    output_dir: Name, examine: Callable[[], Any] = lambda: None, *, is_writer: bool = True, gather: Gather = _alone
+    output_dir: Name, examine: Callable[[], Any] = lambda: None, *, is_writer: bool = True, gather: Gather = alone
 ) -> Iterator[Any]:
     """Keep other processes from writing `output_dir`. For a run that judges the folder by records of its own.
 
     The lock ends with the block or the process, and never holds up its own process. On ranks that write, this yields
-    the result of `examine`, which may raise to refuse the folder. It may be called twice, and must change nothing.
+    the result of `examine`, which may raise to refuse the folder.
     """
     folder, token = Path(output_dir), uuid.uuid4().hex
     is_first = gather(token)[0] == token
     with ExitStack() as stack:
         with together(gather):
             if is_writer and is_first and not is_locked_here(folder):
-                if not (folder / LOCK_NAME).exists():
-                    examine()  # a folder that is refused gets no lock file
                 stack.enter_context(_lock(folder))
             found = examine() if is_writer else None
         yield found
 
 
 def is_locked_here(output_dir: Name) -> bool:
-    """Whether this process has the folder already, as a pipeline has while its trainer runs."""
+    """Whether this process holds the folder's lock."""
     return (os.getpid(), Path(output_dir).resolve()) in _locked
 
 
@@ -231,6 +230,8 @@ def _lock(folder: Path) -> Iterator[None]:
         yield
     finally:
         _locked.discard(key)
+        with suppress(OSError):  # first, so that it is never another process's lock that is deleted
+            (folder / LOCK_NAME).unlink()
         lock.release()
 
 

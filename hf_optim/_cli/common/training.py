@@ -1,36 +1,53 @@
 """What every recipe does around its trainer: check, train, evaluate, save and push."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import IterableDataset
+from huggingface_hub import dataset_info
 from peft import PeftModel
 from torch.distributed.fsdp import FSDPModule
 from transformers import TrainingArguments
 from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig
 
-from hf_optim._cli.common.arguments import DataArguments, RecipeArguments, parse_recipe
+from hf_optim._cli.common.arguments import DataArguments, FusionArguments, RecipeArguments, parse_recipe
 from hf_optim._cli.common.progress import show_briefly
-from hf_optim._cli.common.resuming import checkpoint_to_resume, run_key
 from hf_optim._shards import is_sharded
 from hf_optim.reporting._plot import History
 from hf_optim.scoring._architecture import base_model, name_of
+from hf_optim.scoring._fingerprint import digest
 from hf_optim.scoring._sharding import loading_whole
 from hf_optim.scoring.dtypes import is_half
-from hf_optim.trainers._recording import Recording
+from hf_optim.trainers._identity import Run
+from hf_optim.trainers._pushing import upload
+from hf_optim.trainers.base import RunMixin
+from hf_optim.trainers.run_folder import reserved
+
+Summary = Callable[[History], str]
 
 
-def training_command(name: str, classes: tuple[type, ...], make_trainer: Callable[..., Recording]) -> Callable:
-    """The `main(argv)` of a recipe whose `make_trainer` takes an instance of each of the `classes`."""
+def training_command(
+    name: str, classes: tuple[type, ...], make_trainer: Callable[..., RunMixin], summary: Summary | None = None
+) -> Callable[[list[str]], None]:
+    """The `main(argv)` of a recipe whose `make_trainer` takes an instance of each of the `classes`.
+
+    A recipe's own `summary` words the held-out result.
+    """
 
     def main(argv: list[str]) -> None:
-        recipe, args, model = parse_recipe(argv, name, classes)
+        recipe, args, model, *others = parse_recipe(argv, name, classes)
+        inputs = [*_data_names(recipe), recipe.eval_dataset_name, getattr(model, "model_name_or_path", None)]
+        if isinstance(recipe, FusionArguments):
+            inputs += [source["model"] for source in recipe.sources()]
         if isinstance(model, ModelConfig):
             check_export(recipe, args, model)
-        train_and_export(make_trainer(recipe, args, model), recipe)
+        with reserved(args, name, _dataset_name(recipe), inputs):
+            trainer = make_trainer(recipe, args, model, *others)
+            _train_and_export(trainer, recipe, summary)
+        trainer.accelerator.end_training()
 
     return main
 
@@ -42,64 +59,105 @@ def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelC
     if recipe.merge_adapter:
         args.hub_strategy = HubStrategy.END  # an adapter pushed on the way would be applied on top of the merge
         args._merges_adapter = True  # for the estimate of the disk
-    saves_adapter = model.use_peft and not recipe.merge_adapter
-    other_kind = Path(args.output_dir, "config.json" if saves_adapter else "adapter_config.json")
-    if other_kind.exists():
-        raise ValueError(
-            f"{args.output_dir} holds {'a full model' if saves_adapter else 'an adapter'} from another run, and "
-            "`from_pretrained` would combine it with this one's result. Choose another `output_dir`, or empty it."
-        )
 
 
-def train_and_export(
-    trainer: Recording, recipe: DataArguments, summary: Callable[[History], str] | None = None
-) -> None:
-    """A recipe's own `summary` words the held-out result."""
-    metrics, args, say = train_and_save(trainer, recipe), trainer.args, trainer.accelerator.print
-    history = trainer.state.log_history
-    if metrics:
-        say(summary(history) if summary else _summary(metrics, history))
+def _train_and_export(trainer: RunMixin, recipe: DataArguments, summary: Summary | None) -> None:
+    args, say, run = trainer.args, trainer.accelerator.print, _prepare(trainer, recipe)
+    as_adapter = isinstance(trainer.model, PeftModel) and not _merges(recipe)
+    if resume_option(args) in (None, True) and trainer._run_folder.is_finished(run, as_adapter):
+        say(f"This run is done: its model is in {args.output_dir}. `--resume_from_checkpoint false` trains it again.")
+        if args.push_to_hub and trainer.is_world_process_zero():
+            upload(args, trainer.hub_model_id)
     else:
-        say("Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`.")
-    say(f"Saved the model and its card to {args.output_dir}")
+        if metrics := train_and_save(trainer, recipe, run):
+            history = trainer.state.log_history
+            say(summary(history) if summary else _summary(metrics, history))
+        else:
+            say("Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`.")
+        say(f"Saved the model and its card to {args.output_dir}")
     if args.push_to_hub:
         say(f"Pushed it to {trainer.hub_model_id}")
-    trainer.accelerator.end_training()
 
 
-def train_and_save(trainer: Recording, recipe: DataArguments) -> dict[str, Any]:
-    """Returns the held-out metrics."""
-    args = trainer.args
+def _prepare(trainer: RunMixin, recipe: DataArguments) -> Run:
     if recipe.ignore_bias_buffers:
         masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
-    trainer._dataset_name = " + ".join(part.path for part in recipe.datasets) or recipe.dataset_name
+    trainer._dataset_name = _dataset_name(recipe)
+    if isinstance(trainer.train_dataset, IterableDataset):
+        trainer._data_stamp = _data_stamp(recipe)
     # The export aims at the dtype of the user's checkpoint, also where the recipe or an earlier stage made the model.
-    trainer._export.start(trainer.model, args, trainer._origin.get("base_model") or name_of(trainer.model))
-    trainer._run_key = run_key(trainer)
-    if checkpoint := checkpoint_to_resume(args, trainer._run_key):
+    trainer._export.start(trainer.model, trainer.args, trainer._origin.get("base_model") or name_of(trainer.model))
+    # A demo's file may set it. The summary says what is lacking.
+    trainer.args.eval_on_start &= trainer.eval_dataset is not None
+    return trainer._identify()
+
+
+def train_and_save(trainer: RunMixin, recipe: DataArguments, run: Run | None = None) -> dict[str, Any]:
+    """Returns the held-out metrics. Unless the config says otherwise, a run goes on from its own last checkpoint."""
+    run, resume, folder = run or _prepare(trainer, recipe), resume_option(trainer.args), trainer._run_folder
+    checkpoint = folder.last_checkpoint(run) if resume is None else resume and folder.checkpoint_to_resume(resume, run)
+    if checkpoint:
         trainer.accelerator.print(f"Going on from {checkpoint}. `--resume_from_checkpoint false` starts afresh.")
-    args.eval_on_start &= trainer.eval_dataset is not None  # a demo's file may set it; the summary says what is lacking
     show_briefly(trainer)
-    result = trainer.train(resume_from_checkpoint=checkpoint)
-    merges = isinstance(recipe, RecipeArguments) and recipe.merge_adapter
-    if not merges:  # "after" is measured on the values that are saved, in the arithmetic of "before"
+    trainer.train(resume_from_checkpoint=checkpoint)
+    if not _merges(recipe):  # "after" is measured on the values that are saved, in the arithmetic of "before"
         trainer._export.round(trainer.model, trainer._export.plan(trainer.model))
     metrics = _evaluate(trainer)
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry] or [result.training_loss]
-    if not math.isfinite(losses[-1]) and not math.isfinite(metrics.get("eval_loss", math.nan)):
-        raise FloatingPointError("Training ended with a loss that is not finite, so nothing is saved. Lower the rate.")
-    if merges:
+    if "eval_loss" in metrics and trainer._divergence is not None:
+        trainer._divergence.check_held_out(metrics["eval_loss"], _at_start(trainer.state.log_history).get("eval_loss"))
+    if _merges(recipe):
         return _save_merged(trainer) or metrics
     trainer.save_model()  # which pushes, if asked to
     return metrics
 
 
-def _evaluate(trainer: Recording) -> dict[str, Any]:
+def resume_option(args: TrainingArguments) -> str | bool | None:
+    """A flag gives true and false as text."""
+    resume = args.resume_from_checkpoint
+    return {"true": True, "false": False}.get(str(resume).lower(), resume)
+
+
+def _merges(recipe: DataArguments) -> bool:
+    return isinstance(recipe, RecipeArguments) and recipe.merge_adapter
+
+
+def _data_names(recipe: DataArguments) -> list[str]:
+    return [part.path for part in recipe.datasets] or [recipe.dataset_name] * bool(recipe.dataset_name)
+
+
+def _dataset_name(recipe: DataArguments) -> str | None:
+    return " + ".join(_data_names(recipe)) or None
+
+
+def _data_stamp(recipe: DataArguments) -> str | None:
+    """For a stream that is too long to compare: its files' sizes and times, or its commit on the Hub."""
+    stamps: list[Any] = []
+    for name in _data_names(recipe):
+        path = Path(name).expanduser()
+        if path.exists():
+            files = sorted(file for file in (path, *path.rglob("*")) if file.is_file())
+            stamps.append([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+            continue
+        try:
+            stamps.append(dataset_info(name).sha)
+        except Exception:  # then the stream is unknown, and only a run that is told to resumes
+            return None
+    parts = [vars(part) for part in recipe.datasets]
+    if any(part.get("data_files") or part.get("data_dir") for part in parts):  # these may lie anywhere
+        return None
+    return digest([stamps, parts, recipe.dataset_config, recipe.dataset_train_split, recipe.dataset_columns])
+
+
+def _at_start(history: History) -> dict[str, Any]:
+    return next((entry for entry in history if entry["step"] == 0 and "eval_loss" in entry), {})
+
+
+def _evaluate(trainer: RunMixin) -> dict[str, Any]:
     return {} if trainer.eval_dataset is None else trainer.evaluate()
 
 
-def _save_merged(trainer: Recording) -> dict[str, Any]:
+def _save_merged(trainer: RunMixin) -> dict[str, Any]:
     """Keep the adapter in `adapter/`, and save the merged model. Returns its metrics, if rounding has changed them."""
     folder, model = Path(trainer.args.output_dir, "adapter"), trainer.model
     metrics: dict[str, Any] = {}
@@ -126,7 +184,7 @@ def _save_merged(trainer: Recording) -> dict[str, Any]:
     return metrics
 
 
-def _reloaded_base(trainer: Recording) -> Any:
+def _reloaded_base(trainer: RunMixin) -> Any:
     """Whole and unquantised, on the CPU, and in half precision if it was trained or stored so."""
     base = base_model(trainer.model)
     options = {**trainer.args.model_init_kwargs, "trust_remote_code": trainer.args.trust_remote_code}
@@ -139,7 +197,7 @@ def _reloaded_base(trainer: Recording) -> Any:
 
 
 def _summary(metrics: dict[str, Any], history: History) -> str:
-    at_start = next((entry for entry in history if entry["step"] == 0 and "eval_loss" in entry), {})
+    at_start = _at_start(history)
 
     def change(name: str, form: str, before: float | None) -> str:
         return f"{metrics[name]:{form}}" if before is None else f"{before:{form}} before, {metrics[name]:{form}} after"

@@ -52,14 +52,14 @@ from hf_optim.trainers._checks import check_adapter
 from hf_optim.trainers._identity import changed_settings
 from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._pushing import check_hub_access, upload
-from hf_optim.trainers._recording import Recording
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.fit.memory import Bounds
 from hf_optim.trainers.fit.plan import Plan
 
 logger = get_logger(__name__)
 
-Trainer = TypeVar("Trainer", bound=Recording)
+Trainer = TypeVar("Trainer", bound=RunMixin)
 
 WEIGHT_FILES = ("*.safetensors", "config.json", "adapter_config.json")
 _TEXT_FILES = ("*config.json", "tokenizer.*", "*tokens*.json", "vocab.*", "merges.txt", "*.jinja", "*/*.jinja")

@@ -21,16 +21,15 @@ from hf_optim.trainers._checks import check_adapter
 from hf_optim.trainers._constrained.barrier import BarrierCallback, check_fit
 from hf_optim.trainers._constrained.config import ConstrainedConfig, as_constrained_config
 from hf_optim.trainers._constrained.rows import RetainedRows, as_groups
-from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer
-from hf_optim.trainers._recording import Recording
+from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.export import Plan, dtype_of
 from hf_optim.trainers.long_rows import LongRowsSFTTrainer, keeps_all_rows
 
 logger = get_logger(__name__)
 
 
-class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, LongRowsSFTTrainer):
+class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
     """`trl.SFTTrainer` that keeps the robust loss of `retained_dataset` under a limit, with no penalty to tune.
 
     The robust loss is `solvers.sip.robust_loss` of the retained rows' mean cross-entropies, over their text: EOS
@@ -50,6 +49,7 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, LongRowsSFTTrainer):
     """
 
     _method = "constrained"
+    _stops_at_non_finite_loss = True
 
     def __init__(
         self,
@@ -211,22 +211,18 @@ class ConstrainedTrainer(Recording, StopsAtNonFiniteLoss, LongRowsSFTTrainer):
             logs.update(self._retained_metrics())
         super().log(logs, start_time)
 
+    def _other_inputs(self) -> dict[str, str]:
+        return {"retained_dataset": self._barrier.rows.digest}
+
     def _check_resumable(self, checkpoint: Path) -> None:
         earlier = RunRecord.load(checkpoint)
         if earlier is None or earlier.method != self._method:
             raise ValueError(f"{checkpoint} is not a ConstrainedTrainer's. Start a new run from its weights.")
-        changes = {
-            "retained_dataset": earlier.details["retained_digest"] != self._barrier.rows.digest,
-            "regularization": earlier.args["regularization"] != self.args.regularization,
-        }
-        for name in (name for name, is_changed in changes.items() if is_changed):
+        if earlier.details["retained_digest"] != self._barrier.rows.digest:
             raise ValueError(
-                f"{checkpoint} was trained with another `{name}`, so its limit is of another loss. Pass the same "
-                "again, or start a new run from the checkpoint's weights."
+                f"{checkpoint} was trained with another `retained_dataset`, so its limit is of another loss. Pass the "
+                "same again, or start a new run from the checkpoint's weights."
             )
-        if any(earlier.args[name] != getattr(self.args, name) for name in ("loss_limit", "allowed_increase")):
-            logger.warning("Resuming with another limit than %s's %.4g.", checkpoint, earlier.details["retained_limit"])
-        super()._check_resumable(checkpoint)
         self._barrier.initial_loss = earlier.details["initial_retained_loss"]
 
     def _method_details(self) -> dict[str, Any]:

@@ -59,7 +59,6 @@ class InfiFPOTrainer(PreferenceTrainer):
     """
 
     _method = "infifpo"
-    _loss_options = (*PreferenceTrainer._loss_options, "fusion", "clip_probabilities", "wrpo_lambda", "wrpo_ramp")
     _method_columns: ClassVar[list[str]] = [SOURCE_COLUMN]
     _config_class = InfiFPOConfig
     args: InfiFPOConfig

@@ -29,12 +29,12 @@ from hf_optim.trainers._mat_agent.optimizers import SwitchingOptimizer
 from hf_optim.trainers._mat_agent.schedules import SwitchingScheduler
 from hf_optim.trainers._mat_agent.state import RunState
 from hf_optim.trainers._mat_agent.switching import Switching
-from hf_optim.trainers._recording import TrainerRecording
+from hf_optim.trainers.base import RunMixin
 
 _PIPELINES = {"images": "image-classification", "tokens": "text-classification"}
 
 
-class MATAgentTrainer(TrainerRecording, MultiLabelTrainer):
+class MATAgentTrainer(RunMixin, MultiLabelTrainer):
     """`transformers.Trainer` for multi-label classification, which chooses its own recipe as it trains.
 
     A row holds the model's inputs, and `labels`: a 0 or 1 for each label. After every epoch the model is measured on
@@ -55,6 +55,7 @@ class MATAgentTrainer(TrainerRecording, MultiLabelTrainer):
     """
 
     _method = "mat_agent"
+    _undoes_divergence = True
     optimizer: Any
     lr_scheduler: Any
     _resumed: Path | None = None
@@ -199,7 +200,7 @@ class MATAgentTrainer(TrainerRecording, MultiLabelTrainer):
 
     def _save_beside(self, scratch: Path, folder: Path) -> None:
         super()._save_beside(scratch, folder)
-        self._switching.save(scratch, resumable=not self._saves_curves and not self.args.save_only_model)
+        self._switching.save(scratch, resumable=self._export_plan is None and not self.args.save_only_model)
 
     def _method_details(self) -> dict[str, Any]:
         agents = self._switching.run.agents.arms

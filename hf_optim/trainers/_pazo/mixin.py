@@ -14,6 +14,7 @@ from transformers import TrainerCallback, TrainingArguments
 from hf_optim._logging import get_logger
 from hf_optim.optim import PaZO
 from hf_optim.trainers._arguments import is_set
+from hf_optim.trainers._divergence import StopsAtDivergence
 from hf_optim.trainers._optimizers import check_optimizer, layers_of
 from hf_optim.trainers._pazo.config import (
     OWN_OPTIONS,
@@ -22,8 +23,8 @@ from hf_optim.trainers._pazo.config import (
     pazo_options,
     warn_of_default_rate,
 )
-from hf_optim.trainers._sharding import Sharding
 from hf_optim.trainers._upstream import RebuildsDamagedCaches, prepared_inputs, uncounted_tokens
+from hf_optim.trainers.base import RunMixin
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -55,7 +56,7 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             if "hessian" not in self._pazo_kwargs:
                 PaZO([torch.zeros(1)], **pazo_options(config, None, self._pazo_kwargs))
         super().__init__(*args, **kwargs)
-        if self.is_fsdp_enabled and not isinstance(self, Sharding):
+        if self.is_fsdp_enabled and not isinstance(self, RunMixin):
             raise ValueError("A stock trainer cannot save PaZO's state under `fsdp`. Use `PaZOTrainer`, or remove it.")
         if self.accelerator.scaler is not None:
             raise ValueError(
@@ -68,6 +69,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             check_optimizer(self.optimizer, self.model)
         self.add_callback(_StartAlike)
         self.add_callback(_WarnOfTinyRate)
+        if not isinstance(self, RunMixin):
+            self.add_callback(StopsAtDivergence(lambda: self._tr_loss))
 
     def create_accelerator_and_postprocess(self) -> None:
         """As in `Trainer`, but the model gets no DDP wrapper."""

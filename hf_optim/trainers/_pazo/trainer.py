@@ -17,17 +17,16 @@ from hf_optim.scoring._checkpoints import Checkpoint
 from hf_optim.scoring._sharding import load_on_first_rank
 from hf_optim.trainers._arguments import default_output_dir, loading_options
 from hf_optim.trainers._checks import STREAM_ROWS_CHECKED, check_adapter
-from hf_optim.trainers._divergence import StopsAtNonFiniteLoss
 from hf_optim.trainers._pazo.config import PaZOConfig, as_pazo_config
 from hf_optim.trainers._pazo.mixin import PaZOMixin
 from hf_optim.trainers._pazo.text_tasks import NO_LABEL, MaskedChoices, TextTask, task_for
-from hf_optim.trainers._recording import TrainerRecording
 from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs
+from hf_optim.trainers.base import RunMixin
 from hf_optim.utils.attention import without_cudnn_attention
 
 
-class PaZOTrainer(TrainerRecording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
+class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
     """`transformers.Trainer` with no backward pass, in the memory of inference.
 
     It takes whatever Trainer takes. Given no `data_collator`, it also reads text rows itself:
@@ -47,8 +46,8 @@ class PaZOTrainer(TrainerRecording, StopsAtNonFiniteLoss, PaZOMixin, Trainer):
     """
 
     _method = "pazo"
-    _loss_options = (*TrainerRecording._loss_options, "objective")
-    _coming_optimizer = PaZOMixin._coming_optimizer  # over that of `Recording`, which comes first
+    _stops_at_non_finite_loss = True
+    _coming_optimizer = PaZOMixin._coming_optimizer  # over that of `RunMixin`, which comes first
 
     def __init__(
         self,

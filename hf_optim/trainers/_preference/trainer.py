@@ -21,7 +21,7 @@ from hf_optim._logging import get_logger
 from hf_optim._patching import replaced
 from hf_optim._shards import is_sharded
 from hf_optim.losses.dpo import on_policy_weights
-from hf_optim.scoring._architecture import base_model, rope_switch_length
+from hf_optim.scoring._architecture import base_model, name_of, rope_switch_length
 from hf_optim.scoring._encoding import Encoder
 from hf_optim.scoring._engine import Engine
 from hf_optim.scoring._packing import Batch
@@ -33,7 +33,7 @@ from hf_optim.trainers._checks import disable_functional_dropout
 from hf_optim.trainers._divergence import LossWatch
 from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer, optimizer_options
 from hf_optim.trainers._preference.checks import check_arguments, packing_obstacle
-from hf_optim.trainers._preference.config import PAIR_OPTIONS, SYNC_OPTIONS, PreferenceConfig
+from hf_optim.trainers._preference.config import PreferenceConfig
 from hf_optim.trainers._preference.metrics import RunningMeans, ScoredRows, usual_metrics, with_margin
 from hf_optim.trainers._preference.pairs import grade_pair, loss_of_pairs, padded_pairs, standard_pairs
 from hf_optim.trainers._preference.policy import Policy
@@ -42,22 +42,21 @@ from hf_optim.trainers._preference.reference_sync import ReferenceSync
 from hf_optim.trainers._preference.regrouping import Regrouper, is_empty, token_budget
 from hf_optim.trainers._preference.rows import ENCODED_COLUMNS, REFERENCE_COLUMN, Collator, Grader, Rows, Tally
 from hf_optim.trainers._pushing import check_hub_access
-from hf_optim.trainers._recording import Recording
 from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs, without_trl_scoring
+from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.fit.plan import check_preference_run
 
 logger = get_logger(__name__)
 
 
-class PreferenceTrainer(Recording, DPOTrainer):
+class PreferenceTrainer(RunMixin, DPOTrainer):
     """As it stands, this is DPO. A method overrides `_grader`, `_standardize`, `_annotate` and `_row_losses` as needed.
 
     Batches are packed, and scored by our engine. Where that is impossible, every step is TRL's.
     """
 
     _config_class: ClassVar[type[PreferenceConfig]]
-    _loss_options = (*Recording._loss_options, "beta", *PAIR_OPTIONS, *SYNC_OPTIONS)
     # Columns that `_annotate` adds and `_row_losses` reads.
     _method_columns: ClassVar[list[str]] = []
     _encoder_class: ClassVar[type[Encoder]] = LosslessEncoder
@@ -90,6 +89,7 @@ class PreferenceTrainer(Recording, DPOTrainer):
         )
         optimizer_cls_and_kwargs = choose_optimizer(args, optimizers[0], optimizer_cls_and_kwargs)
         self._tag_names = ["hf_optim", "trl", self._method]
+        self._ref_model_name = name_of(ref_model) if isinstance(ref_model, nn.Module) else os.fspath(ref_model or "")
         self._tallies: dict[str, Tally] = {}
         options = {"processing_class": processing_class, "compute_metrics": compute_metrics, **adapter}
         options |= {"callbacks": callbacks, "optimizers": optimizers}
@@ -238,6 +238,9 @@ class PreferenceTrainer(Recording, DPOTrainer):
 
     def _reference_digest(self) -> str:
         return self._reference.fingerprint if self._is_packed else ""
+
+    def _other_models(self) -> list[str]:
+        return [self._ref_model_name, *(source.origin for source in self._sources)]
 
     def _with_constants(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The batch with all that does not depend on the trained weights."""

@@ -41,14 +41,6 @@ class PROTrainer(PreferenceTrainer):
     """
 
     _method = "pro"
-    _loss_options = (
-        *PreferenceTrainer._loss_options,
-        "alpha",
-        "desirable_weight",
-        "undesirable_weight",
-        "score_range",
-        "exact_hyper_response",
-    )
     _method_columns: ClassVar[list[str]] = FEEDBACK_COLUMNS
     _config_class = PROConfig
     _census: Census | None = None
