@@ -194,7 +194,7 @@ class Run:
             )
         names = [*settings_changed(record, self._args, resuming), *self._inputs_changed(record, resuming)]
         if names := [name for name in names if not (resuming and name in _FREE_ON_RESUMING)]:
-            return f"differs in {', '.join(f'`{name}`' if '_' in name else name for name in names)}"
+            return f"differs in {', '.join(f'`{name}`' if hasattr(self._args, name) else name for name in names)}"
         may_lose_place = resuming and self._args.ignore_data_skip
         if (change := record.batch_change(self._args)) and not (may_lose_place or self._args.auto_find_batch_size):
             return change
@@ -249,6 +249,8 @@ def settings_changed(record: RunRecord, args: TrainingArguments, resuming: bool 
     set_then = _comparable(record.run_key["settings"]) if record.run_key else _without_none(then)
     names = [name for name in now if name in then and name not in _LAYOUT and then[name] != now[name]]
     names = [name for name in names if (name in set_then, set_then.get(name)) != (name in set_now, set_now.get(name))]
+    if not isinstance((record.run_key or {}).get("inputs"), dict) and then.get("relative_lr") is None:
+        names = [name for name in names if name != "relative_lr"]  # the first release inferred it; PaZO's state has it
     is_shorter = 0 < args.max_steps < max(then.get("max_steps", 0), record.steps) or (
         args.max_steps <= 0 and args.num_train_epochs < then.get("num_train_epochs", 0)
     )

@@ -29,7 +29,7 @@ from hf_optim.utils.folders import (
     OccupiedFolderError,
     check_inputs,
     existing,
-    is_claimed_here,
+    is_locked_here,
     locked,
     occupied,
     remove,
@@ -114,7 +114,7 @@ class RunFolder:
         self, folder: Path, run: Run, checkpoint: Path | None, inputs: Sequence[str], tokenizer: Any
     ) -> Iterator[None]:
         """Refuse a folder that holds another run, and keep other processes out of it."""
-        self._resumed = checkpoint
+        self._resumed, is_nested = checkpoint, is_locked_here(folder)  # as in a pipeline, which has judged its stages
 
         def examine() -> list[Path]:
             self._check_inputs(folder, inputs)
@@ -125,12 +125,8 @@ class RunFolder:
                 self._check_export(folder, run, tokenizer)
                 if others and not is_resumed_here:
                     raise occupied(folder, next(iter(others.values())), list(others))
-                if (
-                    not records
-                    and not existing(folder, _SIGNS)
-                    and (found := existing(folder, [_STAGES, "study.json"]))
-                ):
-                    raise occupied(folder, "the work of another command", found)
+                if not is_nested:
+                    _check_for_other_commands(folder)
                 others = {}
             # This trainer's earlier runs give way too, or their later steps would pass for this run's.
             earlier = [p for p, r in records.items() if r and r.run_key in self._keys and self._differs(r, run)]
@@ -185,7 +181,7 @@ class RunFolder:
             stale = existing(folder, _EXPORT) if existing(folder, _SIGNS) else []
             # A merged model's adapter has just been saved, with a record of its own.
             stale = [path for path in stale if not (inner := _record_in(path)) or inner.run_key not in self._keys]
-            stale += existing(folder, [OWNER_NAME]) * (not is_claimed_here(folder))
+            stale += existing(folder, [OWNER_NAME])
         for path in stale:
             if not (scratch / path.name).is_file():
                 remove(path)
@@ -220,7 +216,7 @@ class RunFolder:
         if is_edited and has_weights and same and (same.steps, same.dtype) == (record.steps, record.dtype):
             logger.warning("%s may have been edited, so it stays as it is. Delete it to get a new card.", card)
             return False
-        if is_edited and (is_own or is_claimed_here(folder)):
+        if is_edited and is_own:
             kept = card.replace(folder / f"_README-{content[:8]}.md")
             logger.warning("%s describes an earlier model. It may have been edited, so it is kept as %s.", card, kept)
         card.unlink(missing_ok=True)  # the card comes last, and so marks a save as whole
@@ -299,6 +295,7 @@ def reserved(args: TrainingArguments, method: str, dataset: str | None, inputs: 
         check_inputs(folder, read, [*_EXPORT, "checkpoint-*"])
         if args.overwrite_output_dir or resumes:
             return
+        _check_for_other_commands(folder)
         record, found, checkpoints = _record_in(folder), existing(folder, _SIGNS), existing(folder, ["checkpoint-*"])
         if found and record is None and not checkpoints:
             raise occupied(folder, _UNKNOWN, found)
@@ -309,6 +306,12 @@ def reserved(args: TrainingArguments, method: str, dataset: str | None, inputs: 
 
     with locked(folder, examine, is_writer=args.should_save, gather=gather_over_ranks):
         yield
+
+
+def _check_for_other_commands(folder: Path) -> None:
+    found = existing(folder, [_STAGES, "study.json"])
+    if found and not existing(folder, [*_SIGNS, "checkpoint-*"]):
+        raise occupied(folder, "the work of another command", found)
 
 
 def _early_difference(record: RunRecord, args: TrainingArguments, method: str, dataset: str | None) -> str | None:

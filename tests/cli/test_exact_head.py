@@ -2,6 +2,7 @@ import json
 import random
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def encoders(tmp_path_factory):
 def recipe(hf_optim, encoders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gc.collect", lambda: 0)  # which would take most of the time
-    monkeypatch.setattr("hf_optim.trainers._recording.has_curves", lambda history: False)
+    monkeypatch.setattr("hf_optim.trainers.base.has_curves", lambda history: False)
     Dataset.from_dict({"text": TEXTS, "label": LABELS, "length": LENGTHS, "other": TEXTS[::-1]}).to_csv("rows.csv")
     fixed = "--dataset_name rows.csv --output_dir out --learning_rate 0.01 --per_device_train_batch_size 8"
     fixed += " --per_device_eval_batch_size 5 --eval_dataset_name rows.csv --save_strategy no"
@@ -140,6 +141,7 @@ def test_the_same_command_resumes_to_the_same_model(recipe, flags):
     recipe(*flags)
     whole = {name: value.clone() for name, value in load_file("out/model.safetensors").items()}
     shutil.rmtree("out/checkpoint-4")
+    Path("out/model.safetensors").unlink()
     assert "Going on from out/checkpoint-2" in recipe(*flags)
     assert_close(load_file("out/model.safetensors"), whole, atol=1e-4, rtol=0)
 

@@ -23,7 +23,7 @@ def recipe(hf_optim, tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_picture(monkeypatch):
-    monkeypatch.setattr("hf_optim.trainers._recording.has_curves", lambda history: False)
+    monkeypatch.setattr("hf_optim.trainers.base.has_curves", lambda history: False)
 
 
 def stored(name):
@@ -59,7 +59,7 @@ def test_a_table_trains_on_its_own_splits_and_the_command_resumes(recipe, tmp_pa
     assert [record["train_rows"], *(record["results"][name]["rows"] for name in ("eval", "test"))] == [30, 9, 12]
     assert stored("config")["feature_columns"] == ["a", "b"]
     assert record["details"]["choices"]["loss"] == {"asl": record["steps"]}  # an epoch is one step
-    assert "Going on from" in recipe(*flags)
+    assert "is done" in recipe(*flags)
 
 
 @pytest.mark.parametrize(

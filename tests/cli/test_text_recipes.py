@@ -66,7 +66,7 @@ def test_a_resume_keeps_the_tokenizer_and_refuses_another_optimizer(hf_optim, tm
     vocabulary, resume = AutoTokenizer.from_pretrained(tmp_path / "out").vocab, ("--resume_from_checkpoint", "true")
     with pytest.raises(SystemExit, match="was trained with ALTO, but this run has a stock optimizer"):
         hf_optim(*flags, *resume)
-    hf_optim(*flags, *resume, "--optimizer", "alto", "--test_split_size", 0.9, "--max_steps", 6)
+    hf_optim(*flags, *resume, "--optimizer", "alto", "--max_steps", 6)
     assert AutoTokenizer.from_pretrained(tmp_path / "out").vocab == vocabulary
 
 

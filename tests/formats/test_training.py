@@ -71,12 +71,12 @@ class Steps(TrainerCallback, list):
     ],
     ids=["pro", "mat_agent"],
 )
-def test_a_checkpoint_ends_as_an_unbroken_run_does(build, checkpoint, remaining, warned):
+def test_a_checkpoint_ends_as_an_unbroken_run_does(build, checkpoint, remaining):
     (whole := build()).train()
     resumed, steps = build(), Steps()
     resumed.add_callback(steps)
     resumed.train(runs.restore(checkpoint, "earlier"))
-    assert steps == remaining and not warned("Resuming with another")
+    assert steps == remaining
     assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), atol=1e-4, rtol=0)
     assert getattr(resumed, "decisions", []) == [pytest.approx(d, abs=1e-4) for d in getattr(whole, "decisions", [])]
 
@@ -90,14 +90,15 @@ def test_a_constrained_checkpoint_keeps_its_limit_on_the_loss_with_eos(folder):
         assert (metrics["retained_limit"], metrics["retained_loss"]) == pytest.approx((5.625167, 5.539957), abs=1e-4)
 
 
-def test_a_recipe_finds_its_checkpoint_although_options_have_come_and_gone(hf_optim, warned):
+def test_a_recipe_finds_its_checkpoint_although_options_have_come_and_gone(hf_optim):
     file = runs.restore("checkpoint_v1/recipe", "out/checkpoint-2") / "hf_optim_run.json"
     record = json.loads(file.read_text())
     del record["args"]["use_cpu"], record["run_key"]["settings"]["use_cpu"]
     record["args"]["retired"] = record["run_key"]["settings"]["retired"] = 1
     file.write_text(json.dumps(record))
     assert "Going on from out/checkpoint-2" in runs.pro_recipe(hf_optim)
-    assert "Going on" not in runs.pro_recipe(hf_optim, "--beta", 0.3) and warned("differs in beta, so")
+    with pytest.raises(SystemExit, match="differs in `beta`"):
+        runs.pro_recipe(hf_optim, "--beta", 0.3)
 
 
 def test_a_stages_settings_ignore_an_option_that_a_later_release_adds():
@@ -139,10 +140,10 @@ def test_a_recipe_goes_on_alone_from_the_checkpoint_of_two_ranks(hf_optim, fixtu
     assert_close(*(load_file(f"{name}/model.safetensors") for name in ("out", "unbroken")), atol=1e-4, rtol=0)
 
 
-def test_a_recipe_says_why_it_leaves_a_checkpoint_with_another_global_batch(hf_optim, warned):
+def test_a_recipe_refuses_a_checkpoint_with_another_global_batch(hf_optim):
     runs.restore("rank_state_v1/checkpoint-2", "out/checkpoint-2")
-    assert "Going on" not in runs.sharded_recipe(hf_optim, "--gradient_accumulation_steps", 2)
-    assert warned("has 2 rows in a step and this run 4")
+    with pytest.raises(SystemExit, match="has 2 rows in a step and this run 4"):
+        runs.sharded_recipe(hf_optim, "--gradient_accumulation_steps", 2)
 
 
 def test_finished_stages_are_not_run_again(hf_optim):

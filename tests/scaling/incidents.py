@@ -77,7 +77,17 @@ def main(root):
     codes["full disk, resumed"] = wait([start(root, "full disk", "infifpo")])
     shutil.copytree(root / "alone", root / "overwritten")
     codes["overwritten"] = wait(
-        [start(root, "overwritten", "infifpo", prepare=at_step(5, fill_disk), seed=1, save_strategy="no")]
+        [
+            start(
+                root,
+                "overwritten",
+                "infifpo",
+                prepare=at_step(5, fill_disk),
+                seed=1,
+                save_strategy="no",
+                overwrite_output_dir=True,
+            )
+        ]
     )
     codes["no cache"] = wait([start(root, "no cache", "infifpo", {"HF_OPTIM_CACHE": root / "text.txt"})])
     print(json.dumps(codes))

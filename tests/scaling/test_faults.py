@@ -1,5 +1,7 @@
 """Faults that need no second process."""
 
+from functools import partial
+
 import pytest
 import torch
 from datasets import Dataset
@@ -84,7 +86,7 @@ def test_a_loss_that_is_not_finite_stops_with_its_step_and_rows(tmp_path, traine
     assert f"step {seen[0]}," in str(stop.value) and all(weight.isfinite().all() for weight in model.parameters())
 
 
-def test_a_recipe_goes_on_from_its_own_checkpoints_only(hf_optim, tmp_path, saved, warned):
+def test_a_recipe_goes_on_from_its_own_checkpoints_only(hf_optim, tmp_path, saved):
     def run(rows=8, **changes):
         tiny.pairs(rows).to_json(tmp_path / "pairs.jsonl")
         settings = tiny.settings(tmp_path, **{"max_steps": 3, "save_strategy": "steps", "save_steps": 1, **changes})
@@ -95,10 +97,11 @@ def test_a_recipe_goes_on_from_its_own_checkpoints_only(hf_optim, tmp_path, save
         return "Going on from" in printed, (tmp_path / "out" / "model.safetensors").read_bytes()
 
     _, weights = run()
+    (tmp_path / "out" / "model.safetensors").write_bytes(weights[:-1])
     assert run(logging_steps=2) == (True, weights)
     assert run(resume_from_checkpoint="false") == (False, weights)
     (tmp_path / "out" / "checkpoint-3" / "adapter_model.safetensors").touch()
+    run = partial(run, overwrite_output_dir=True)
     assert not run(rows=7)[0] and not (tmp_path / "out" / "checkpoint-3" / "adapter_model.safetensors").exists()
-    assert not run(rows=7, dataloader_drop_last=True)[0] and warned("differs in dataloader_drop_last")
     assert [run(save_only_model=True)[0] for _ in range(2)] == [False, False]
     assert [run(dataset_streaming=True, beta=0.2)[0] for _ in range(2)] == [False, True]

@@ -200,7 +200,7 @@ def test_learning_to_stop_buys_no_room_for_forgetting(tmp_path):
     assert text_loss(trainer.model, "<s>", "a red dog") <= 1.02 * start
 
 
-def test_it_resumes_bit_for_bit_with_the_first_limit(saved, tmp_path, warned):
+def test_it_resumes_bit_for_bit_with_the_first_limit(saved, tmp_path):
     def again(**changes):
         options = {"save_strategy": "steps", "save_steps": 3, "max_steps": 5, "learning_rate": 0.05, **changes}
         return build(tmp_path, model=saved["pivot"], peft_config=lora(lora_dropout=0.1), **options)
@@ -212,11 +212,13 @@ def test_it_resumes_bit_for_bit_with_the_first_limit(saved, tmp_path, warned):
     assert resumed.measure_retained() == whole.measure_retained()
     assert "The limit is held" in (tmp_path / "out/checkpoint-5/README.md").read_text()
 
-    for name, value in {"retained_dataset": RETAINED.select(range(4)), "regularization": 1.0}.items():
-        with pytest.raises(ValueError, match=f"another `{name}`"):
+    for name, value in {
+        "retained_dataset": RETAINED.select(range(4)),
+        "regularization": 1.0,
+        "loss_limit": 50.0,
+    }.items():
+        with pytest.raises(ValueError, match=name):
             again(**{name: value}).train(checkpoint)
-    again(loss_limit=50.0, save_strategy="no").train(checkpoint)
-    assert warned("another limit")
     (checkpoint / "hf_optim_run.json").unlink()
     with pytest.raises(ValueError, match="not a ConstrainedTrainer's"):
         resumed.train(checkpoint)

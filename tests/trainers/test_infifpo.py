@@ -215,12 +215,12 @@ def test_a_stream_that_carries_its_scores_trains_like_a_table(infifpo, warned):
     assert len(warned("were truncated")) == 2
 
 
-def test_resuming_refuses_other_sources_and_warns_of_another_loss(infifpo, saved, warned):
+def test_resuming_refuses_other_sources_and_another_loss(infifpo, saved):
     infifpo(save_strategy="steps", save_steps=1).train()
     with pytest.raises(ValueError, match="same sources"):
         infifpo(source_models=[saved["qwen"]]).train(resume_from_checkpoint=True)
-    infifpo(beta=5.0).train(resume_from_checkpoint=True)
-    assert warned("which had {'beta': 2.5}")
+    with pytest.raises(ValueError, match="beta"):
+        infifpo(beta=5.0).train(resume_from_checkpoint=True)
 
 
 @pytest.mark.parametrize("streamed", [False, True])

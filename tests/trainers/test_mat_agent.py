@@ -144,7 +144,7 @@ def test_resuming_is_exact_within_and_between_intervals(tmp_path, settings):
     whole = trained(tmp_path, settings=settings | {"save_strategy": "steps", "save_steps": 2})
     for step in (4, 6, 10, whole.state.max_steps):
         assert_same(trained(tmp_path, settings=settings, resume=tmp_path / "out" / f"checkpoint-{step}"), whole)
-    with pytest.raises(ValueError, match="the loss agent has the options"):
+    with pytest.raises(ValueError, match="losses"):
         trained(tmp_path, settings={"losses": ["bce"]}, resume=True)
 
 
@@ -201,7 +201,7 @@ def test_a_diverged_interval_is_undone_also_after_a_resume(tmp_path, warned):
     assert_close(spoil.weights[12], spoil.weights[6], rtol=0, atol=0)
     assert_same(trained(tmp_path, settings=FIXED, resume=tmp_path / "out" / "checkpoint-9"), whole)
     with pytest.raises(FloatingPointError, match="each of the last 4 intervals"):
-        trained(tmp_path, callbacks=[Spoil(*range(24))])
+        trained(tmp_path / "other", callbacks=[Spoil(*range(24))])
 
 
 @pytest.mark.filterwarnings("error:Seems like")

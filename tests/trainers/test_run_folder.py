@@ -265,5 +265,5 @@ def test_healthy_runs_go_on(tmp_path, out, losses):
 
 def test_a_recipe_whose_loss_explodes_saves_no_model(recipe, out):
     with pytest.raises(SystemExit, match="diverged"):
-        recipe(learning_rate=30, max_steps=6)
+        recipe(learning_rate=30, max_steps=3)
     assert not (out / "model.safetensors").exists()

@@ -148,11 +148,11 @@ def test_resuming_with_the_checkpoint_as_the_reference_is_refused(any_trainer, t
         any_trainer(model=checkpoint).train(resume_from_checkpoint=checkpoint)
 
 
-@pytest.mark.parametrize(("score_range", "warnings"), [((1, 10), 0), ((1, 5), 1)])
-def test_resuming_warns_only_if_the_loss_has_changed(pro, warned, score_range, warnings):
+def test_resuming_is_refused_only_if_the_loss_has_changed(pro):
     pro(save_strategy="steps", save_steps=1, max_steps=1, score_range=(1, 10)).train()
-    pro(max_steps=1, score_range=score_range).train(resume_from_checkpoint=True)
-    assert len(warned("another loss")) == warnings
+    pro(max_steps=1, score_range=(1, 10)).train(resume_from_checkpoint=True)
+    with pytest.raises(ValueError, match="score_range"):
+        pro(max_steps=1, score_range=(1, 5)).train(resume_from_checkpoint=True)
 
 
 def test_qlora_learns_and_scoring_leaves_its_gradients_alone(any_trainer, tmp_path, monkeypatch):

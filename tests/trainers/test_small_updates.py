@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from hf_optim.trainers import _recording
+from hf_optim.trainers import base
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from tests import tiny
 from tests.processes import launch_two_ranks
@@ -88,7 +88,7 @@ def test_a_resumed_run_equals_the_unbroken_one(pro, saved, case, tmp_path):
 @pytest.mark.parametrize("optim", ["adamw_torch_fused", "adafactor"])
 def test_a_checkpoint_of_the_plain_optimizer_resumes(pro, optim, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_recording, "keeping_small_updates", lambda optimizer, *_: optimizer)
+        patch.setattr(base, "keeping_small_updates", lambda optimizer, *_: optimizer)
         pro(optim=optim, **BF16, **RESUMABLE).train()
     resumed = pro(optim=optim, **BF16, **RESUMABLE)
     resumed.train(tmp_path / "out" / "checkpoint-2")

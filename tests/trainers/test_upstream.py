@@ -1,4 +1,4 @@
-"""If one of these fails after an upgrade, the trainers' `_upstream`, `_checkpointing` or `_sharding` must follow."""
+"""If one of these fails after an upgrade, the trainers' `_upstream` or `base` must follow."""
 
 import inspect
 
@@ -32,6 +32,7 @@ from trl import DPOTrainer, SFTTrainer
         (Trainer._inner_training_loop, "self._run_epoch("),
         (Trainer.__init__, "self._move_model_to_device("),
         (Trainer._run_epoch, 'plugin_kwargs.get("sync_each_batch"'),
+        (Trainer._run_epoch, "self._tr_loss += tr_loss_step"),
         (Trainer._finalize_training, "self._load_best_model()"),
         (deepspeed.unset_hf_deepspeed_config, "_hf_deepspeed_config_weak_ref"),
     ],

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,6 +31,7 @@ from hf_optim.scoring._sources import Source, SourceModel
 from hf_optim.trainers._arguments import default_output_dir
 from hf_optim.trainers._checks import disable_functional_dropout
 from hf_optim.trainers._divergence import LossWatch
+from hf_optim.trainers._identity import Run
 from hf_optim.trainers._optimizers import check_optimizer, choose_optimizer, optimizer_options
 from hf_optim.trainers._preference.checks import check_arguments, packing_obstacle
 from hf_optim.trainers._preference.config import PreferenceConfig
@@ -238,6 +239,11 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
 
     def _reference_digest(self) -> str:
         return self._reference.fingerprint if self._is_packed else ""
+
+    def _identify(self) -> Run:
+        tally = self._tallies.get("train")  # must not count the rows that are read here
+        with replaced(tally, rows=0, truncated=0, dropped=[]) if tally else nullcontext():
+            return super()._identify()
 
     def _other_models(self) -> list[str]:
         return [self._ref_model_name, *(source.origin for source in self._sources)]
