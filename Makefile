@@ -5,7 +5,7 @@ READY := .venv/.ready
 .PHONY: demo test test-offline test-oldest lint docs gpu
 
 demo: $(READY)
-	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no recipes/infifpo.py
+	TQDM_DELAY=3 $(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no recipes/infifpo.py
 
 test: $(READY)
 	$(BIN)/pytest -n 2 -q

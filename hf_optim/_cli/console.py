@@ -1,19 +1,15 @@
-"""What a command's process shows: bars only for slow work, marked warnings, and errors without a traceback."""
+"""What a command's process shows: marked warnings, and errors without a traceback."""
 
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import wraps
-from typing import Any
-
-from tqdm import tqdm
+from contextlib import ExitStack, contextmanager
 
 from hf_optim._files import DISK_ERRORS
 
-_BAR_DELAY = 3  # seconds
+_LIBRARIES = ("hf_optim", "trl", "accelerate", "peft", "bitsandbytes")
 # The data layer's errors name `load_feedback`'s arguments. An error's own notes replace these hints.
 _AS_FLAGS = {
     r"`columns`|\bcolumns=\{": "As a flag, `columns={'ours': 'yours'}` is `--dataset_columns ours=yours`.",
@@ -32,7 +28,7 @@ _LOST_PEER = re.compile(
 def plain_errors() -> Iterator[None]:
     """Every command runs in this. It ends on bad input with the message alone; HF_OPTIM_DEBUG=1 keeps the traceback."""
     try:
-        with _late_bars(), _marked_warnings():
+        with _marked_warnings():
             yield
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("HF_OPTIM_DEBUG"):
@@ -49,27 +45,10 @@ def plain_errors() -> Iterator[None]:
         )
 
 
-@contextmanager
-def _late_bars() -> Iterator[None]:
-    """The libraries draw a bar for each file and each `map`, however quick.
-
-    $TQDM_DELAY would hold them back, but tqdm reads it on import, which is over when a recipe starts.
-    """
-    original, construct = vars(tqdm)["__init__"], tqdm.__init__
-
-    @wraps(construct)
-    def late(*args: Any, **options: Any) -> None:
-        construct(*args, **{"delay": _BAR_DELAY, **options})
-
-    tqdm.__init__ = original if "TQDM_DELAY" in os.environ else late
-    try:
-        yield
-    finally:
-        tqdm.__init__ = original
-
-
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # not before `main` has set its delay
+
         # bitsandbytes reports on import that it lacks a CPU kernel, which we never use.
         if not str(record.msg).startswith("Failed to load CPU gemm_4bit_forward"):
             tqdm.write(f"{record.levelname.lower()}: {self.format(record)}", sys.stderr)
@@ -77,9 +56,11 @@ class _AboveBars(logging.Handler):
 
 @contextmanager
 def _marked_warnings() -> Iterator[None]:
-    """Python's last resort serves only the loggers that nobody has given a handler."""
-    original, logging.lastResort = logging.lastResort, _AboveBars(logging.WARNING)
-    try:
+    """A logger that already has a handler is left alone, or its warnings would be printed twice."""
+    handler = _AboveBars(logging.WARNING)
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, _LIBRARIES):
+            if not logger.hasHandlers():
+                logger.addHandler(handler)
+                stack.callback(logger.removeHandler, handler)
         yield
-    finally:
-        logging.lastResort = original

@@ -17,6 +17,9 @@ from hf_optim._cli.console import plain_errors
 
 
 def main() -> None:
+    # The libraries draw a bar for each file and each `map`, however quick. tqdm reads this as it is imported.
+    if "tqdm" not in sys.modules:
+        os.environ.setdefault("TQDM_DELAY", "3")
     parser = argparse.ArgumentParser(
         prog="hf-optim",
         usage="%(prog)s COMMAND [--help] [--flag ...]",

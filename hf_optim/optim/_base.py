@@ -14,6 +14,7 @@ from hf_optim.optim._groups import Group
 from hf_optim.optim._hooks import held_ids
 from hf_optim.optim._precision import whole_norms, without_autocast
 from hf_optim.optim._state import BaseOptimizer, Slot
+from hf_optim.optim.trainer_settings import calling_trainer
 
 
 class GradientOptimizer(BaseOptimizer):
@@ -70,27 +71,25 @@ class GradientOptimizer(BaseOptimizer):
 
     def _check_coverage(self, has_gradients: bool) -> None:
         model, name = self._model() if self._model else None, type(self).__name__
+        # Without the model, this is the only sign of adapters that were added too late.
+        if model is None and self._progress["step"] == 0 and 2 * self._trainable_count() < self._trainable_at_start:
+            model = getattr(calling_trainer(), "model", None)
+            if model is None and has_gradients:
+                warnings.warn(
+                    f"Most of {name}'s parameters have been frozen since it was built. If `get_peft_model` did that, "
+                    "the adapters are not being trained: build the optimizer after it.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         held = held_ids(self)
         named = model.named_parameters() if model is not None else ()
         missed = [key for key, weight in named if weight.grad is not None and id(weight) not in held]
-        if model is None and has_gradients and self._progress["step"] == 0:
-            self._warn_if_mostly_frozen()
         if missed or not has_gradients:
             cause = f"does not hold {missed[0]!r}, which is being trained" if missed else "got no gradient at all"
             raise ValueError(
                 f"{name} {cause}. If it was built before `peft_config` added the adapters, call `get_peft_model` "
                 f"first, or let the trainer build it: `optimizer_cls_and_kwargs=({name}.factory, {{...}})`, which on "
                 "DPOTrainer is an attribute to set." + ("" if missed else " Otherwise, call `backward` before `step`.")
-            )
-
-    def _warn_if_mostly_frozen(self) -> None:
-        """Without the model, this is the only sign of adapters that were added too late."""
-        if 2 * self._trainable_count() < self._trainable_at_start:
-            warnings.warn(
-                f"Most of {type(self).__name__}'s parameters have been frozen since it was built. If `peft_config` did "
-                f"that, the adapters are not being trained: use `{type(self).__name__}.factory`.",
-                RuntimeWarning,
-                stacklevel=2,
             )
 
     def _adam_tensors(self, slot: Slot, amsgrad: bool = False) -> AdamTensors:

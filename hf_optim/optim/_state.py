@@ -16,7 +16,7 @@ from hf_optim._options import Rule
 from hf_optim._shards import check_layout, group_of, local, shard_of
 from hf_optim.optim._groups import Group
 from hf_optim.optim._precision import derive_seed
-from hf_optim.optim.trainer_settings import adam_settings, calling_config, options_from
+from hf_optim.optim.trainer_settings import adam_settings, calling_trainer, options_from
 
 FORMAT_VERSION = 1
 MAX_SKIPPED_STEPS = 10
@@ -70,8 +70,11 @@ class BaseOptimizer(torch.optim.Optimizer):
         Returns:
             A function that takes the model and the constructor's options.
         """
-        config = calling_config()
-        return cls._builder() if config is None else partial(cls._from_config, config)
+        if (trainer := calling_trainer()) is None:
+            return cls._builder()
+        if trainer.is_deepspeed_enabled:
+            raise ValueError(f"DeepSpeed flattens the weights, which {cls.__name__} needs as they are. Use FSDP2.")
+        return partial(cls._from_config, trainer.args)
 
     @classmethod
     def _builder(cls) -> Callable[..., Self]:

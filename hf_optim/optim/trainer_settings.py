@@ -13,18 +13,18 @@ _FIELDS = {
 }
 
 
-def calling_config() -> Any:
-    """The `args` of the trainer that is building its optimizer or training a step; None if there is none.
+def calling_trainer() -> Any:
+    """The trainer that is building its optimizer or training; None in a plain loop.
 
     Trainer shows its config neither to a factory nor to an optimizer, so we look for it among the callers. A config
     kept from earlier would not do: TRL's trainers copy theirs, and a hyperparameter search edits the copy.
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name in ("create_optimizer", "training_step"):
-            config = getattr(frame.f_locals.get("self"), "args", None)
-            if hasattr(config, "adam_beta1"):
-                return config
+        if frame.f_code.co_name in ("create_optimizer", "training_step", "train"):
+            caller = frame.f_locals.get("self")
+            if hasattr(caller, "optimizer_cls_and_kwargs"):
+                return caller
         frame = frame.f_back
     return None
 

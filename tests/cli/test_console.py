@@ -6,7 +6,7 @@ import runpy
 import warnings
 
 import pytest
-from tqdm.auto import tqdm
+from tqdm import std
 
 from hf_optim._cli.commands import COMMANDS, RECIPES, recipe_file, tunable_recipes
 from hf_optim._cli.console import plain_errors
@@ -53,18 +53,19 @@ def test_the_help_explains_our_options_and_only_names_most_others(hf_optim, caps
     assert "--adam_beta1" in named.split() and "--adam_beta1" not in explained and "DPOConfig" in named
 
 
-def test_only_slow_work_gets_a_bar_and_only_within_a_command(capsys):
-    with plain_errors():
-        list(tqdm(range(3), "quick"))
-        list(tqdm(range(3), "wanted", delay=0))
-    list(tqdm(range(3), "afterwards"))
-    assert set(re.findall(r"([a-z]+):", capsys.readouterr().err)) == {"wanted", "afterwards"}
+def test_only_slow_work_gets_a_bar():
+    bars = "import tqdm; list(tqdm.tqdm([1], 'quick')); list(tqdm.tqdm([1], 'wanted', delay=0))"
+    script = f"import atexit; atexit.register(exec, {bars!r}); from hf_optim._cli.main import main; main()"
+    assert set(re.findall(r"([a-z]+):", run("-c", script).stderr)) == {"wanted"}
 
 
-def test_a_warning_is_marked(capsys):
+def test_a_warning_is_marked_within_a_command_and_nothing_is_patched(capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("hf_optim"), "propagate", False)  # pytest has handlers at the root
+    before = logging.lastResort, vars(std.tqdm)["__init__"]
     with plain_errors():
-        logging.Logger("unhandled").warning("%d rows are cut.", 3)
-    assert capsys.readouterr().err == "warning: 3 rows are cut.\n"
+        logging.getLogger("hf_optim.part").warning("%d rows are cut.", 3)
+        assert (logging.lastResort, vars(std.tqdm)["__init__"]) == before
+    assert capsys.readouterr().err == "warning: 3 rows are cut.\n" and not logging.getLogger("hf_optim").handlers
 
 
 @pytest.mark.parametrize("name", ["infifpo", "pro", "dpo", "pazo", "sft", "pretrain"])

@@ -131,6 +131,15 @@ def pro_recipe(command, *flags):
     return command("pro", "--config", "run.yaml", *flags)
 
 
+def pazo_recipe(command, *flags):
+    """When the fixture was written, a `learning_rate` that was set was MeZO's kind."""
+    rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
+    settings = {"model_name_or_path": "model", "dataset_name": write_rows("p.jsonl", rows), **TRAINING}
+    settings |= {"preconditioner": "mezo", "probe_size": 0.01, "save_strategy": "steps", "save_steps": 2}
+    Path("run.yaml").write_text(yaml.safe_dump(settings))
+    return command("pazo", "--config", "run.yaml", *flags)
+
+
 def sharded_recipe(command, *flags):
     """The fixtures were written on two ranks, with `fsdp` and a batch size of 1."""
     settings = {"model_name_or_path": "model", "dataset_name": write_rows("p.jsonl", PAIRS), **TRAINING}

@@ -101,6 +101,14 @@ def test_a_recipe_finds_its_checkpoint_although_options_have_come_and_gone(hf_op
         runs.pro_recipe(hf_optim, "--beta", 0.3)
 
 
+@pytest.mark.filterwarnings("ignore:PaZO goes on with")
+def test_a_pazo_checkpoint_goes_on_with_its_own_kind_of_rate(hf_optim):
+    runs.pazo_recipe(hf_optim, "--output_dir", "unbroken", "--relative_lr", "false")
+    runs.restore("checkpoint_v1/pazo", "out/checkpoint-2")
+    assert "Going on from out/checkpoint-2" in runs.pazo_recipe(hf_optim)
+    assert_close(*(load_file(f"{name}/model.safetensors") for name in ("out", "unbroken")), atol=1e-4, rtol=0)
+
+
 def test_a_stages_settings_ignore_an_option_that_a_later_release_adds():
     later = make_dataclass("Later", [("novelty", int, 1)], bases=(InfiFPOConfig,))
     settings = changed_settings(InfiFPOConfig(**runs.TRAINING))

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -85,18 +85,20 @@ def test_an_optimizer_built_before_the_adapters_raises(case, tmp_path):
         trainer.train()
 
 
-def test_it_raises_even_when_it_holds_some_trained_biases(tmp_path):
+@pytest.mark.parametrize("source", [lambda model: model, lambda model: model.parameters()], ids=["model", "parameters"])
+def test_it_raises_even_when_it_holds_some_trained_biases(source, tmp_path):
     model, adapter = tiny.model("qwen2"), LoraConfig(bias="all")
-    trainer = stock(SFTTrainer, model, tmp_path, optimizers=(MSAM(model, 1e-3), None), peft_config=adapter)
+    trainer = stock(SFTTrainer, model, tmp_path, optimizers=(MSAM(source(model), 1e-3), None), peft_config=adapter)
     with pytest.raises(ValueError, match=r"does not hold .*lora_A"):
         trainer.train()
 
 
-def test_without_the_model_it_can_only_warn(tmp_path):
-    model, adapter = tiny.model("qwen2"), LoraConfig(bias="all")
-    trainer = stock(SFTTrainer, model, tmp_path, optimizers=(MSAM(model.parameters(), 1e-3), None), peft_config=adapter)
+def test_without_the_model_or_a_trainer_it_can_only_warn():
+    model = tiny.model("qwen2")
+    optimizer = MSAM(model.parameters(), 1e-3)
+    get_peft_model(model, LoraConfig(bias="all", task_type="CAUSAL_LM"))(IDS, labels=IDS).loss.backward()
     with pytest.warns(RuntimeWarning, match="the adapters are not being trained"):
-        trainer.train()
+        optimizer.step()
 
 
 @over({**DISPLACING, "per_layer": Case("sara", {"per_layer": True})})

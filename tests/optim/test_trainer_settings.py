@@ -39,6 +39,13 @@ def test_a_base_without_betas_refuses_only_changed_ones(kind, options, tmp_path)
         stock(Trainer, tiny.model(), tmp_path, {"adam_beta1": 0.8}, **late).create_optimizer()
 
 
+def test_the_factory_refuses_deepspeed(tmp_path):
+    trainer = stock(Trainer, tiny.model(), tmp_path, optimizer_cls_and_kwargs=(SARA.factory, {"lr": 1e-2}))
+    trainer.is_deepspeed_enabled = True
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        trainer.create_optimizer()
+
+
 def test_the_factory_follows_each_trial_of_a_search(tmp_path):
     def search(**way):
         losses, rates = [], iter([1e-4, 1e-2])

@@ -18,7 +18,7 @@ from hf_optim.optim._sara.sharing import Agreement, shared_bases
 from hf_optim.optim._sara.subspace import choose_basis, is_flipped, overlap, upright
 from hf_optim.optim._sara.targets import is_matrix, projected_names
 from hf_optim.optim._state import Slot
-from hf_optim.optim.trainer_settings import calling_config, check_per_layer
+from hf_optim.optim.trainer_settings import calling_trainer, check_per_layer
 
 _GALORE_KEYS = {"update_proj_gap": "Call it `update_interval`.", "proj_type": "The shorter side is always projected."}
 
@@ -156,8 +156,8 @@ class SARA(GradientOptimizer):
         return torch.stack([value.to(values[0].device) for value in values]).nanmean().item() if values else None
 
     def train(self) -> None:
-        if self._per_layer and (config := calling_config()):  # the trainer would clip gradients that are gone
-            check_per_layer(config)
+        if self._per_layer and (trainer := calling_trainer()):  # which would clip gradients that are gone
+            check_per_layer(trainer.args)
         self._is_announced = self._expects_pass = True
         if is_distributed():
             self._replicas.search()
