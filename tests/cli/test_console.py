@@ -54,8 +54,8 @@ def test_the_help_explains_our_options_and_only_names_most_others(hf_optim, caps
 
 
 def test_only_slow_work_gets_a_bar():
-    bars = "import tqdm; list(tqdm.tqdm([1], 'quick')); list(tqdm.tqdm([1], 'wanted', delay=0))"
-    script = f"import atexit; atexit.register(exec, {bars!r}); from hf_optim._cli.main import main; main()"
+    script = "from hf_optim._cli.main import main\ntry: main()\nexcept SystemExit: from tqdm import tqdm\n"
+    script += "list(tqdm([1], 'quick')); list(tqdm([1], 'wanted', delay=0))"
     assert set(re.findall(r"([a-z]+):", run("-c", script).stderr)) == {"wanted"}
 
 

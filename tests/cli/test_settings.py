@@ -97,6 +97,13 @@ def test_a_study_of_own_models_does_not_get_the_demos_data(hf_optim, tmp_path):
         hf_optim("tune", "sft", "--space", study, "--output_dir", tmp_path / "study")
 
 
+@pytest.mark.parametrize(("searched", "flag"), [("num_train_epochs", "max_steps"), ("max_steps", "num_train_epochs")])
+def test_a_flag_and_a_space_cannot_both_set_the_length(hf_optim, searched, flag, tmp_path):
+    study = written(tmp_path / "study.yaml", space={searched: [1, 2]}, budget=2)
+    with pytest.raises(SystemExit, match="`max_steps`"):
+        hf_optim("tune", "pretrain", "--space", study, f"--{flag}", 1, "--output_dir", tmp_path / "study")
+
+
 def test_a_study_of_the_epochs_is_not_cut_short_by_a_files_steps(hf_optim, saved, tmp_path):
     rows = tmp_path / "rows.jsonl"
     tiny.pairs(8, sides=("completion",)).to_json(rows)

@@ -71,6 +71,9 @@ class TunableRecipe:
         _refuse_reserved(keys)
         if clashes := [name for name in entries if name in self.flags]:
             raise ValueError(f"`{clashes[0]}` is both a flag and in the space. Remove one of the two.")
+        for under, over in ((self.flags, entries), (entries, self.flags)):
+            if rivals := sorted(under.keys() - arguments.overridden(under, over).keys()):
+                raise ValueError(f"A flag and the space contradict each other in `{rivals[0]}`. Remove it.")
         if not (self.settings.get("use_peft") or "use_peft" in keys):
             for key in (key for key in keys if key.startswith("lora_") or key in ("use_rslora", "use_dora")):
                 raise ValueError(f"`{key}` is in the space, but changes nothing without `use_peft`. Add that.")
