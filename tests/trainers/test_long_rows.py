@@ -23,7 +23,7 @@ ROWS = Dataset.from_list([row(n, *sizes) for n, sizes in enumerate([(4, 4)] * 3 
 
 
 def build(tmp_path, rows=ROWS, model=None, **options):
-    args = NamedOptimizerSFTConfig(**tiny.settings(tmp_path, check_fit=False, **options))
+    args = NamedOptimizerSFTConfig(**tiny.settings(tmp_path, **options))
     data = {"train_dataset": rows, "eval_dataset": rows, "processing_class": TOKENIZER}
     return RecordedSFTTrainer(model or tiny.model(num_hidden_layers=1), args, **data)
 
