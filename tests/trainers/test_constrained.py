@@ -169,6 +169,18 @@ def test_rounding_must_not_break_the_limit(tmp_path):
     assert dtypes == [torch.bfloat16, torch.float32]
 
 
+def test_easy_rows_are_not_forgotten_beneath_a_hard_one(tmp_path):
+    model, easy = tiny.model(num_hidden_layers=1), RETAINED.select(range(4))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(15):
+        optimizer.zero_grad()
+        row_losses(model, easy).mean().backward()
+        optimizer.step()
+    start = row_losses(model).mean().item()
+    trainer = trained(tmp_path, model=model, allowed_increase=0.02)
+    assert row_losses(trainer.model).mean() <= 1.0201 * start
+
+
 def text_loss(model, before, text):
     """The mean loss on `text` alone."""
     start, whole = (TOKENIZER(part, add_special_tokens=False).input_ids for part in (before, before + text))

@@ -29,7 +29,7 @@ class ConstrainedConfig(NamedOptimizerSFTConfig):
     }
 
     loss_limit: float | None = option(None, "The limit. By default, see `allowed_increase`.")
-    allowed_increase: float = option(0.0, "Without `loss_limit`, the limit is the initial robust loss times 1 + this.")
+    allowed_increase: float = option(0.0, "Without `loss_limit`: the share by which the robust and mean loss may rise.")
     limit_tolerance: float = option(0.01, "The share by which steps before the last may exceed the limit uncorrected.")
     regularization: float = option(0.1, "Near 0 the robust loss is the worst row's; for large values, the rows' mean.")
     barrier_share: float = option(0.5, "The share of a violation that a step removes, or of the room that it may use.")

@@ -162,10 +162,9 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
 
     def _require_limit(self, remedy: str = "Raise the limit or `max_corrections`, or train for longer.") -> None:
         if not self._barrier.is_held:
-            loss, limit = self._barrier.loss, self._barrier.limit
             raise ValueError(
-                f"The limit is not held, so the model is not saved: the retained robust loss is {loss:.4g}, "
-                f"{100 * (loss / limit - 1):.2g}% above its limit of {limit:.4g}. {remedy}"
+                "The limit is not held, so the model is not saved: the retained rows' robust or mean loss is "
+                f"{self._barrier.excess:.2%} above it. {remedy}"
             )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -224,6 +223,7 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
                 "same again, or start a new run from the checkpoint's weights."
             )
         self._barrier.initial_loss = earlier.details["initial_retained_loss"]
+        self._barrier.initial_mean = earlier.details.get("initial_retained_mean")
 
     def _method_details(self) -> dict[str, Any]:
         metrics = self._retained_metrics()
@@ -232,6 +232,7 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
             "retained_groups": self._barrier.rows.names,
             "retained_digest": self._barrier.rows.digest,
             "initial_retained_loss": self._barrier.initial_loss,
+            "initial_retained_mean": self._barrier.initial_mean,
             "is_held": self._barrier.is_held if metrics else None,
             **metrics,
             **self._length_details(),
