@@ -42,7 +42,7 @@ _LAYOUT = (
 # A run that is told to resume may also move to other hardware, and be evaluated otherwise.
 _FREE_ON_RESUMING = (
     *("use_cpu", "bf16", "fp16", "tf32", "deepspeed", "auto_find_batch_size", "ignore_data_skip", "do_train"),
-    *("do_eval", "eval_strategy", "eval_steps", "eval_delay", "eval_on_start", "eval_dataset", "model_init_kwargs"),
+    *("do_eval", "eval_strategy", "eval_steps", "eval_delay", "eval_on_start", "model_init_kwargs"),
     "restore_callback_states_from_checkpoint",
 )
 _LENGTHS = ("max_steps", "num_train_epochs")
@@ -192,15 +192,21 @@ class Run:
                 f"was trained against another reference (this run needs the same sources, if any, and the initial "
                 f"model, {record.model or 'built in memory'}, loaded as it was then)"
             )
-        names = [*settings_changed(record, self._args, resuming), *self._inputs_changed(record, resuming)]
-        if names := [name for name in names if not (resuming and name in _FREE_ON_RESUMING)]:
+        if names := [*settings_changed(record, self._args, resuming), *self._inputs_changed(record, resuming)]:
             return f"differs in {', '.join(f'`{name}`' if hasattr(self._args, name) else name for name in names)}"
-        may_lose_place = resuming and self._args.ignore_data_skip
-        if (change := record.batch_change(self._args)) and not (may_lose_place or self._args.auto_find_batch_size):
+        if (change := self._order_change(record)) and not (resuming and self._args.ignore_data_skip):
             return change
         if not resuming and not self.knows_rows_of(record):
             return "may have had other data, as not all of its rows can be compared"
         return None
+
+    def _order_change(self, record: RunRecord) -> str | None:
+        """Trainer finds its place in the data by counting steps, and would skip or repeat rows."""
+        if self._args.auto_find_batch_size:
+            return None
+        if record.world_size != self._args.world_size and getattr(self._rows, "num_shards", 1) > 1:
+            return f"divided the stream's files among {record.world_size} processes"
+        return record.batch_change(self._args)
 
     def knows_rows_of(self, record: RunRecord) -> bool:
         """Whether `difference` has compared all the rows that the record's run has read."""
@@ -239,7 +245,8 @@ class Run:
             names = [name for name, a, b in zip(("adapter", "model", "data"), then, parts, strict=True) if a != b]
         # The checkpoint's weights replace the initial ones, of which a new head is drawn anew each time.
         is_replaced = resuming and (name == Path(record.model).name or name.startswith("checkpoint-"))
-        return [name for name in dict.fromkeys(names) if not (is_replaced and name == "model")]
+        free = ["model"] * is_replaced + ["eval_dataset"] * resuming
+        return [name for name in dict.fromkeys(names) if name not in free]
 
 
 def settings_changed(record: RunRecord, args: TrainingArguments, resuming: bool = False) -> list[str]:
@@ -254,7 +261,8 @@ def settings_changed(record: RunRecord, args: TrainingArguments, resuming: bool 
     is_shorter = 0 < args.max_steps < max(then.get("max_steps", 0), record.steps) or (
         args.max_steps <= 0 and args.num_train_epochs < then.get("num_train_epochs", 0)
     )
-    return [name for name in names if not (resuming and name in _LENGTHS and not is_shorter)]
+    free = (*_FREE_ON_RESUMING, *(() if is_shorter else _LENGTHS)) if resuming else ()
+    return [name for name in names if name not in free]
 
 
 def _without_none(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A trainer's `output_dir`: whose it is, which checkpoint to go on from, and how a model replaces an earlier one.
 
-Nothing is claimed when a trainer is built, as it may only evaluate. The records in a folder tell whose it is.
+A trainer claims nothing until it trains or saves, as it may only evaluate. The records in a folder tell whose it is.
 """
 
 import json
@@ -33,6 +33,7 @@ from hf_optim.utils.folders import (
     locked,
     occupied,
     remove,
+    together,
 )
 
 logger = get_logger(__name__)
@@ -44,6 +45,7 @@ _SIGNS = (*WEIGHT_FILES, "config.json", "adapter_config.json", CARD_NAME, RECORD
 _TOKENIZER_SIGNS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _EXPORT = (*MODEL_FILES, PICTURE_NAME, "difficulty.png", "mat_agent.json")
 _UNKNOWN = "files that no run of ours wrote"
+_RESUME_HINT = " (`resume_from_checkpoint` goes on from its checkpoints)"
 
 
 class RunFolder:
@@ -251,7 +253,7 @@ class RunFolder:
         if record.run_key in self._keys or not (difference := self._differs(record, run)):
             return None
         can_resume = run.difference(record, resuming=True) is None
-        return f"a run that {difference}" + " (`resume_from_checkpoint` goes on from its checkpoints)" * can_resume
+        return f"a run that {difference}" + _RESUME_HINT * can_resume
 
     def _differs(self, record: RunRecord, run: Run) -> str | None:
         return run.difference(record, resuming=self._resumed is not None)
@@ -293,19 +295,33 @@ def reserved(args: TrainingArguments, method: str, dataset: str | None, inputs: 
     def examine() -> None:
         read = [name for name in inputs if name and not (resumes and Path(name).name.startswith("checkpoint-"))]
         check_inputs(folder, read, [*_EXPORT, "checkpoint-*"])
-        if args.overwrite_output_dir or resumes:
-            return
-        _check_for_other_commands(folder)
-        record, found, checkpoints = _record_in(folder), existing(folder, _SIGNS), existing(folder, ["checkpoint-*"])
-        if found and record is None and not checkpoints:
-            raise occupied(folder, _UNKNOWN, found)
-        records = [record] if record else list(filter(None, map(_record_in, checkpoints)))
-        differences = [_early_difference(record, args, method, dataset) for record in records]
-        if differences and all(differences):
-            raise occupied(folder, f"a run that {differences[0]}", found + checkpoints)
+        if not resumes:
+            _refuse_early(args, method, dataset, may_resume=False)
 
     with locked(folder, examine, is_writer=args.should_save, gather=gather_over_ranks):
         yield
+
+
+def check_before_scoring(args: TrainingArguments, method: str) -> None:
+    """For a constructor that works for hours: refuse a folder that `train` would refuse, whether it resumes or not."""
+    with together(gather_over_ranks):
+        if args.should_save and not is_locked_here(args.output_dir):
+            _refuse_early(args, method, None, may_resume=True)
+
+
+def _refuse_early(args: TrainingArguments, method: str, dataset: str | None, may_resume: bool) -> None:
+    """By what is known before a trainer is built."""
+    if args.overwrite_output_dir:
+        return
+    folder = Path(args.output_dir)
+    _check_for_other_commands(folder)
+    record, found, checkpoints = _record_in(folder), existing(folder, _SIGNS), existing(folder, ["checkpoint-*"])
+    if found and record is None and not checkpoints:
+        raise occupied(folder, _UNKNOWN, found)
+    records = [record] if record else list(filter(None, map(_record_in, checkpoints)))
+    differences = [_early_difference(record, args, method, dataset, may_resume) for record in records]
+    if differences and all(differences):
+        raise occupied(folder, f"a run that {differences[0]}", found + checkpoints)
 
 
 def _check_for_other_commands(folder: Path) -> None:
@@ -314,19 +330,20 @@ def _check_for_other_commands(folder: Path) -> None:
         raise occupied(folder, "the work of another command", found)
 
 
-def _early_difference(record: RunRecord, args: TrainingArguments, method: str, dataset: str | None) -> str | None:
+def _early_difference(
+    record: RunRecord, args: TrainingArguments, method: str, dataset: str | None, may_resume: bool
+) -> str | None:
     if record.method != method:
         return f"was trained by `{record.method}`"
     if record.dataset and dataset and Path(record.dataset).name != Path(dataset).name and "://" not in dataset:
         return f"was trained on other data, {record.dataset}"
-    # Trainers settle other settings as they are built.
+    # Only numbers are compared, as trainers settle other settings while they are built.
     numbers = [
-        name for name in record.args if {type(record.args[name]), type(getattr(args, name, None))} <= {int, float}
+        name for name, then in record.args.items() if {type(then), type(getattr(args, name, ""))} <= {int, float}
     ]
-    names = [name for name in settings_changed(record, args) if name in numbers]
-    is_longer = not set(names) & set(settings_changed(record, args, resuming=True))
-    hint = " (`resume_from_checkpoint` goes on from its checkpoints)" * is_longer
-    return f"differs in {', '.join(f'`{name}`' for name in names)}{hint}" if names else None
+    names = [name for name in settings_changed(record, args, may_resume) if name in numbers]
+    can_resume = not set(names) & set(settings_changed(record, args, resuming=True))
+    return f"differs in {', '.join(f'`{name}`' for name in names)}{_RESUME_HINT * can_resume}" if names else None
 
 
 def _is_whole(checkpoint: Path) -> bool:

@@ -32,13 +32,12 @@ def test_an_optimizers_state_goes_from_one_or_two_ranks_to_three_and_from_two_to
 
 
 @pytest.mark.parametrize("name", ["pro", "sft", "pazo"])
-def test_a_trainer_keeps_its_state_and_its_place_in_the_data(root, on_three, tmp_path, name, warned):
+def test_a_trainer_keeps_its_state_and_its_place_in_the_data(root, on_three, tmp_path, name):
     build = resharded.trainers(root, tmp_path)[name]
     unbroken = resharded.trained(name, build)
     on_one = resharded.trained(name, build, resharded.checkpoint(root, 2, name))
     for weights in (on_one, on_three[name, 1], on_three[name, 2]):
         assert_close(weights, unbroken, rtol=0, atol=2e-5)
-    assert not warned("skipped or repeated")
 
 
 @pytest.mark.parametrize("name", ["pro", "sft"])
@@ -47,10 +46,10 @@ def test_the_ranks_files_hold_no_weights(root, name):
     assert [torch.load(file, weights_only=True)["weights"] for file in files] == [{}, {}]
 
 
-def test_another_global_batch_is_reported(root, tmp_path, warned):
+def test_another_global_batch_is_refused(root, tmp_path):
     trainer = resharded.trainers(root, tmp_path)["pro"](gradient_accumulation_steps=3, max_steps=3)
-    trainer.train(resharded.checkpoint(root, 2, "pro"))
-    assert warned("has 6 rows in a step and this run 3")
+    with pytest.raises(ValueError, match="has 6 rows in a step and this run 3"):
+        trainer.train(resharded.checkpoint(root, 2, "pro"))
 
 
 def test_a_model_of_another_size_is_refused(root, saved, tmp_path):

@@ -86,6 +86,14 @@ def test_unrelated_files_are_not_overwritten(pro, out, name):
     assert contents(out) == {Path(name): b"{}"} and trainer.state.global_step == 0
 
 
+def test_sources_score_nothing_for_a_folder_that_will_be_refused(infifpo, pro, scored_rows):
+    finished(pro(max_steps=1))
+    scored_rows.clear()
+    with pytest.raises(ValueError, match=f"`pro`.*{FLAG}"):
+        infifpo().train()
+    assert not scored_rows
+
+
 def test_the_users_own_files_neither_block_a_run_nor_go_with_it(pro, out):
     own = [out / name for name in ("train.log", "run.yaml", "rows.json", ".git/HEAD", "runs/events")]
     for file in own:

@@ -99,7 +99,9 @@ class RowEncoder:
         except ValueError as error:
             raise ValueError(f"Row {index} of the {name} data: {error}") from error
         columns = self._keep_end(whole) if self.keeps_end and self.max_length else self._keep_start(whole, example)
-        return {**columns, "row_index": index, "grades": grades}
+        # A checkpoint knows its data by a digest that covers the order of the columns, so that must stay.
+        tokens = {name: columns[name] for name in Encoded._fields}
+        return {**tokens, "row_index": index, "grades": grades, **columns}
 
     def _keep_end(self, whole: Encoded) -> Row:
         """Each answer keeps another part of the prompt, which `examples_of` cuts as batches are made."""

@@ -47,6 +47,7 @@ from hf_optim.trainers._sharding import asks_for
 from hf_optim.trainers._upstream import keep_columns, prepared_inputs, without_trl_scoring
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.fit.plan import check_preference_run
+from hf_optim.trainers.run_folder import check_before_scoring
 
 logger = get_logger(__name__)
 
@@ -129,6 +130,8 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
         check_preference_run(
             args, model, splits["train"], sources=self._sources, reference=source, optimizer=optimizer, **adapter
         )
+        if self._sources and args.check_fit:  # which is off for a trainer that only evaluates
+            check_before_scoring(args, self._method)
         check_hub_access(args)
         splits = self._annotate(splits)
 
