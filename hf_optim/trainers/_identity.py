@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+import uuid
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -177,6 +178,8 @@ class Run:
             ):  # they draw from their own generator
                 digests = []
             self.key |= {"rows": digests, "source": trainer._data_stamp}
+            if len(digests) <= len(_ROW_COUNTS):  # then equal keys would not mean equal runs
+                self.key["id"] = uuid.uuid4().hex
 
     def difference(self, record: RunRecord, resuming: bool = False) -> str | None:
         """Why the record is another run's, in words that follow its name; None if it is this run's.
@@ -196,6 +199,9 @@ class Run:
             return f"differs in {', '.join(f'`{name}`' if hasattr(self._args, name) else name for name in names)}"
         if (change := self._order_change(record)) and not (resuming and self._args.ignore_data_skip):
             return change
+        is_tied_to_ranks = asks_for(self._args, "deepspeed") or self._optimizer == "SADL"
+        if not resuming and is_tied_to_ranks and record.world_size != self._args.world_size:
+            return f"holds the optimizer state of {record.world_size} processes"
         if not resuming and not self.knows_rows_of(record):
             return "may have had other data, as not all of its rows can be compared"
         return None

@@ -21,7 +21,6 @@ from hf_optim.scoring._fingerprint import digest_files
 from hf_optim.scoring._ranks import gather_over_ranks
 from hf_optim.trainers._checkpointing import WEIGHT_FILES, checkpoints_in, damage_of, damaged_weights
 from hf_optim.trainers._identity import Run, settings_changed
-from hf_optim.trainers._sharding import asks_for
 from hf_optim.utils.folders import (
     MODEL_FILES,
     OWNER_NAME,
@@ -260,19 +259,13 @@ class RunFolder:
 
     def _obstacle(self, checkpoint: Path, run: Run, resuming: bool, is_named: bool = False) -> str | None:
         """The first rank's verdict, since each rank may have been given a part of the rows."""
-        record, args = _record_in(checkpoint), self._args
-        if record is None:
-            obstacle = None if is_named else "has no record to compare with, so it is used only if it is named"
-        elif record.args.get("save_only_model"):
-            obstacle = "holds no optimizer state, because of `save_only_model`"
-        elif record.world_size != args.world_size and (
-            asks_for(args, "deepspeed") or "SADL" in (record.optimizer or "")
-        ):
-            obstacle = None if resuming else f"holds the optimizer state of {record.world_size} processes"
-        else:
-            obstacle = None
-        if record is not None and args.process_index == 0:
-            obstacle = run.difference(record, resuming) or obstacle
+        record, obstacle = _record_in(checkpoint), None
+        if record is None and not is_named:
+            obstacle = "has no record to compare with, so it is used only if it is named"
+        elif record is not None and self._args.process_index == 0:
+            obstacle = run.difference(record, resuming)
+            if obstacle is None and record.args.get("save_only_model"):
+                obstacle = "holds no optimizer state, because of `save_only_model`"
         return gather_over_ranks(obstacle)[0]
 
     def _warn_of_unknown_rows(self, checkpoint: Path, run: Run) -> None:

@@ -67,6 +67,8 @@ def main(root):
     ):
         codes[name] = on_two_hosts(root, name, case, **changes)
         codes[f"{name}, dead rank"] = on_two_hosts(root, f"{name} broken", case, die, **changes)
+        if name == "ddp":  # only the second host can see this
+            os.truncate(root / "ddp broken 1" / "out" / "checkpoint-4" / "rng_state_1.pth", 100)
         codes[f"{name}, resumed"] = on_two_hosts(root, f"{name} broken", case, **changes)
     codes["pipeline"] = on_two_hosts(root, "pipeline", "hybrid_cot", fsdp=True, use_peft=True)
 

@@ -32,7 +32,8 @@ def test_two_hosts_without_shared_files_survive_a_dead_rank(root, codes, name):
     )
     assert codes[f"{name}, dead rank"] == [1, -9]
     first = log(root / f"{name} broken 0")
-    assert "another process has stopped" in first and "Going on from out/checkpoint-4" in first
+    last_whole = 2 if name == "ddp" else 4
+    assert "another process has stopped" in first and f"Going on from out/checkpoint-{last_whole}" in first
     assert len({weights_in(root / f"{name}{run} {host}") for run in ("", " broken") for host in (0, 1)}) == 1
     assert json.loads((root / f"{name} 1" / "out" / "hf_optim_run.json").read_text())["global_batch_size"] == 4
     assert (root / f"{name} 1" / "out" / "checkpoint-7" / "rank_1_of_2.pt").exists() == (name != "ddp")
