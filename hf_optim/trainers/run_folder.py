@@ -115,7 +115,7 @@ class RunFolder:
         self, folder: Path, run: Run, checkpoint: Path | None, inputs: Sequence[str], tokenizer: Any
     ) -> Iterator[None]:
         """Refuse a folder that holds another run, and keep other processes out of it."""
-        self._resumed, is_nested = checkpoint, is_locked_here(folder)  # as in a pipeline, which has judged its stages
+        self._resumed, is_nested = checkpoint, _is_nested(folder)
 
         def examine() -> list[Path]:
             self._check_inputs(folder, inputs)
@@ -297,9 +297,15 @@ def reserved(args: TrainingArguments, method: str, dataset: str | None, inputs: 
 
 def check_before_scoring(args: TrainingArguments, method: str) -> None:
     """For a constructor that works for hours: refuse a folder that `train` would refuse, whether it resumes or not."""
+    is_nested = _is_nested(Path(args.output_dir))
     with together(gather_over_ranks):
-        if args.should_save and not is_locked_here(args.output_dir):
+        if args.should_save and not is_nested:
             _refuse_early(args, method, None, may_resume=True)
+
+
+def _is_nested(folder: Path) -> bool:
+    """Whether a recipe or a pipeline holds the folder, and so has judged it. Only the first rank has the lock."""
+    return gather_over_ranks(is_locked_here(folder))[0]
 
 
 def _refuse_early(args: TrainingArguments, method: str, dataset: str | None, may_resume: bool) -> None:
