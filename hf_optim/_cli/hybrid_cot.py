@@ -100,6 +100,7 @@ class HybridPipeline(Pipeline):
                 sampling,
                 ["short"],
                 inputs=lambda: {**self.model_inputs(*both), **self.server_inputs},
+                is_cached=lambda: self.has_cached_samples([self.start, self._short()], problems["train"]),
                 plan=self._plan_sample,
             ),
             self.judging_stage("judge", self._judge, self.judge_settings(), ["sample"]),

@@ -85,6 +85,7 @@ class FusionPipeline(Pipeline):
                 self._sample,
                 [models, self.sampling_settings(self._problems.values())],
                 inputs=lambda: {**self.model_inputs(*everyone), **self.server_inputs},
+                is_cached=partial(self.has_cached_samples, everyone, prompts),
                 plan=self._plan_sample,
             ),
             self.judging_stage(

@@ -179,6 +179,11 @@ def test_an_edit_of_a_models_files_makes_it_sample_again(recipe, saved, tmp_path
     options = {**SMALL, "source_models": [str(source)]}
     recipe("infifpo_pipeline", "--stages", "sample", **options)
     before = rows_of(tmp_path, "sample")
+    if name == "chat_template.jinja":  # even a record without the digests must not hide that edit
+        file = tmp_path / "out" / "_stages" / "sample.json"
+        file.write_text(
+            json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "inputs"})
+        )
     edit(source / name, old, new)
     assert recipe("infifpo_pipeline", "--stages", "sample", **options)[0] == ["sample"]
     assert rows_of(tmp_path, "sample") != before

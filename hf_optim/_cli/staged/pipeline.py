@@ -235,6 +235,10 @@ class Pipeline:
         files = {name: Path(value) for name, value in named.items() if os.path.isfile(value)}  # noqa: PTH113
         return {**self.model_inputs(*models), **{f"the file `{n}`": digest_files([file]) for n, file in files.items()}}
 
+    def has_cached_samples(self, models: Iterable[Source], problems: Dataset) -> bool:
+        keys = (Sampler(model, problems.select([0]), self.sampling).fingerprint for model in models)
+        return not self._servers and all(any(self.place.cache_dir.glob(f"samples/v*/{key}/**/*.log")) for key in keys)
+
     def sample(self, models: Mapping[str, tuple[Source, int]], column: str, problems: Mapping[str, Dataset]) -> None:
         """Each model's responses to each split, with its name in `column`."""
         for split, rows in problems.items():

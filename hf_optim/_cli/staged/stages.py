@@ -42,6 +42,7 @@ class Stage:
         inputs: Gives a digest of each further thing that the result depends on, under the words that a message uses
             for it. None stands for one that cannot be looked at now, such as a server that is off.
         watch: Finds the files that the user's code reads in this stage.
+        is_cached: Whether the cache holds its work. If so, a record that lacks `inputs` is checked by running again.
         plan: Adds the stage's models and files to the estimate that comes before the first stage.
     """
 
@@ -52,6 +53,7 @@ class Stage:
     _: KW_ONLY
     inputs: Callable[[], Inputs] = dict
     watch: FileWatch | None = None
+    is_cached: Callable[[], bool] = bool
     outputs: Sequence[str] = ()
     plan: Callable[[Plan], None] | None = None
 
@@ -187,6 +189,8 @@ class Stages:
 
     def _is_done(self, stage: Stage, record: dict[str, Any]) -> bool:
         if "output" not in record or any(self._output_of(need) is None for need in self._needs(stage)):
+            return False
+        if "inputs" not in record and stage.is_cached():
             return False
         if stage.watch is not None and not ("read" in record and stage.watch.is_within(record["read"])):
             return False
