@@ -27,7 +27,7 @@ _LIBRARIES = (
     *site.getsitepackages(),
     site.getusersitepackages(),
     sysconfig.get_path("stdlib"),
-    Path(__file__).parents[1],
+    str(Path(__file__).parents[1]),
 )
 
 

@@ -123,7 +123,7 @@ def merge_checkpoints(
         raise ValueError(f"{folder} is a file. Choose another `output_dir`.")
 
     def examine() -> None:
-        check_inputs(folder, [first.name, second.name, second.base and second.base.name], _REPLACED)
+        check_inputs(folder, [first.name, second.name, (second.base or second).name], _REPLACED)
         found = [path for path in existing(folder, ["*"]) if path.name != LOCK_NAME]
         if found and not overwrite_output_dir:
             raise occupied(folder, "files, and so is not empty", found)

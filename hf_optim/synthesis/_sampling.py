@@ -102,7 +102,7 @@ class Sampler:
         """Of the model and the settings."""
         model = self._model
         if isinstance(model, Server):
-            identity = [model.base_url, model.model, model.extra_body]
+            identity: list[object] = [model.base_url, model.model, model.extra_body]
         else:
             identity = [model.fingerprint, self._stops]
         return digest([identity, asdict(self._sampling)])
