@@ -28,7 +28,6 @@ from hf_optim._cli.staged.problems import PromptArguments, as_problems, with_rea
 from hf_optim._cli.staged.stages import STAGES_FOLDER, TRAIN, Inputs, Stage, Stages, read_rows, save_rows
 from hf_optim._cli.staged.watching import FileWatch
 from hf_optim._fields import option
-from hf_optim._logging import get_logger
 from hf_optim._options import COUNT, NOT_NEGATIVE
 from hf_optim.data._columns import unfinished_among
 from hf_optim.reporting._card_results import publish_evaluation
@@ -56,8 +55,6 @@ from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.fit.memory import Bounds
 from hf_optim.trainers.fit.plan import Plan
-
-logger = get_logger(__name__)
 
 Trainer = TypeVar("Trainer", bound=RunMixin)
 
@@ -303,11 +300,6 @@ class Pipeline:
             example = Example(row["prompt"], texts, template_kwargs_of(row), unfinished_among(row, [column]))
             prompt, (answer,) = encoder.encode(example)
             encoded.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
-        limit = as_mapping("sft_kwargs", self.recipe.sft_kwargs).get("max_length", self.args.max_length)
-        if cut := sum(len(row["input_ids"]) > (limit or 2**62) for row in encoded):
-            logger.warning(
-                "%d of %d rows of the supervised stage are cut to `max_length=%d`.", cut, len(encoded), limit
-            )
         return stored(encoded)
 
     def fine_tune(self, args: NamedOptimizerSFTConfig, rows: Dataset, merge_adapter: bool) -> None:
