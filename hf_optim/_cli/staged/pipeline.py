@@ -17,7 +17,7 @@ from datasets import Dataset
 from huggingface_hub import create_branch
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer_utils import HubStrategy
-from trl import ModelConfig, get_peft_config, get_quantization_config
+from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 
 from hf_optim._cache import cache_root
 from hf_optim._cli.common.arguments import RecipeArguments, check_keys, keys_of
@@ -376,7 +376,11 @@ class Pipeline:
         return {"peft_config": get_peft_config(self.model), "quantization_config": get_quantization_config(self.model)}
 
     def training_settings(self, args: Any) -> list[Any]:
-        settings = [changed_settings(args), changed_settings(self.model), self.start.fingerprint]
+        changed = changed_settings(args)
+        if isinstance(args, SFTConfig):  # stored keys leave out TRL's default length, and ours differs from it
+            changed["max_length"] = args.max_length
+            changed = {k: v for k, v in sorted(changed.items()) if (k, v) != ("max_length", SFTConfig.max_length)}
+        settings = [changed, changed_settings(self.model), self.start.fingerprint]
         return [*settings, args.export_dtype] if args.export_dtype else settings
 
     def answers(self, problems: Dataset) -> Answers:
