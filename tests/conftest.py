@@ -79,3 +79,20 @@ def hf_optim(monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """The stand-in Hub, for this process."""
+    from huggingface_hub import constants, hf_api
+
+    from tests.cli import hub
+
+    with hub.serve() as server:
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr("transformers.trainer.hf_api", lambda: hf_api.api, raising=False)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)
+        yield server

@@ -1,6 +1,7 @@
 """`hf-optim evaluate`: a model beside the one it was trained from."""
 
 import argparse
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,15 @@ from hf_optim.data._plain import load_rows
 from hf_optim.reporting._card_results import publish_evaluation, read_card
 from hf_optim.reporting._harness import HarnessTasks
 from hf_optim.reporting._markdown import label
-from hf_optim.reporting._record import RunRecord
-from hf_optim.reporting._results import Evaluation, results_text
+from hf_optim.reporting._record import RunRecord, is_ours
+from hf_optim.reporting._results import EVALUATION_NAME, Evaluation, results_text
 from hf_optim.reporting._suites import Answers, Preferences, Suite, Texts, Workplace, measure
-from hf_optim.scoring._ranks import rank_and_world_size
+from hf_optim.scoring._ranks import gather_over_ranks, rank_and_world_size
 from hf_optim.scoring._sources import Source, SourceModel
 from hf_optim.synthesis._sampling import BATCH_SIZE
 from hf_optim.synthesis._tokens import Sampling
 from hf_optim.synthesis._work import process_device
+from hf_optim.utils.folders import OccupiedFolderError, locked
 
 logger = get_logger(__name__)
 
@@ -66,26 +68,46 @@ def main(argv: list[str]) -> None:
             setattr(options, kind, [record.dataset])
     _refuse_idle(options, parser)
     suites = _suites(options, after)
-    updates_card = folder.is_dir() and not options.no_card
-    evaluation = Evaluation.of(folder) if updates_card else Evaluation(after.fingerprint)
-    if updates_card:
-        read_card(folder)
-    if options.output and options.output.is_dir():
-        raise ValueError(f"`--output {options.output}` is a folder. Name a JSON file.")
-
-    results = measure(
-        suites, before, after, Workplace(cache_root(options.cache_dir), process_device(), options.batch_size)
-    )
-    if rank_and_world_size()[0] > 0:
-        return
-    print(f"Before: {before_name}\nAfter:  {options.model}" if before else options.model)
-    print(f"\n{results_text(results)}")
+    updates_card = folder.is_dir() and not options.no_card and (is_ours(folder) or options.overwrite_output_dir)
     if options.output:
-        Evaluation(evaluation.weights, results).save(options.output)
-    if updates_card:
-        evaluation.add(results)
-        publish_evaluation(folder, evaluation)
-        print(f"The results are in {folder / 'README.md'}")
+        _check_output(options.output, options.overwrite_output_dir)
+    place = Workplace(cache_root(options.cache_dir), process_device(), options.batch_size)
+    is_first = rank_and_world_size()[0] == 0
+
+    # The lock also keeps a run from replacing the weights while they are measured.
+    with locked(folder, is_writer=is_first, gather=gather_over_ranks) if updates_card else nullcontext():
+        evaluation = Evaluation.of(folder) if updates_card else Evaluation(after.fingerprint)
+        if updates_card:
+            read_card(folder)
+        results = measure(suites, before, after, place)
+        if not is_first:
+            return
+        print(f"Before: {before_name}\nAfter:  {options.model}" if before else options.model)
+        print(f"\n{results_text(results)}")
+        if options.output:
+            Evaluation(evaluation.weights, results).save(options.output)
+        if updates_card:
+            evaluation.add(results)
+            publish_evaluation(folder, evaluation)
+            print(f"The results are in {folder / 'README.md'}")
+        elif folder.is_dir() and not (options.no_card or options.output):
+            print(
+                f"hf_optim did not train {folder}, so nothing was written there. `--output FILE` saves the results, "
+                "and `--overwrite_output_dir` adds them to its card."
+            )
+
+
+def _check_output(file: Path, overwrite: bool) -> None:
+    """Only an earlier result of `--output` is replaced unasked."""
+    if file.is_dir():
+        raise ValueError(f"`--output {file}` is a folder. Name a JSON file.")
+    if file.exists() and not overwrite:
+        with suppress(ValueError):
+            if file.name != EVALUATION_NAME and Evaluation.load(file):
+                return
+        raise OccupiedFolderError(
+            f"`--output {file}` holds something else. Name another file, or set `--overwrite_output_dir` to replace it."
+        )
 
 
 def _refuse_idle(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
@@ -150,7 +172,7 @@ def _load(source: str, loader: Any, split: str | None, **reading: Any) -> Datase
 def _parser() -> argparse.ArgumentParser:
     parser = command_parser("evaluate")
     add = parser.add_argument
-    add("model", help="a Hub id or a folder; a folder's card gets the results")
+    add("model", help="a Hub id or a folder; the card of one that we trained gets the results")
     add("--before", help="the model to compare with, or `none`; by default the one that MODEL was trained from")
     for kind, content in _KINDS.items():
         add(f"--{kind}", nargs="+", action="extend", default=[], metavar="DATA", help=content)
@@ -165,6 +187,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--limit", type=int, help="take the first rows of each data set and task")
     add("--output", type=Path, help="a JSON file for the results")
     add("--no_card", action="store_true", help="write nothing into the model's folder")
+    add(
+        "--overwrite_output_dir",
+        action="store_true",
+        help="write into the card of a model that we did not train, and over any `--output`",
+    )
     add("--batch_size", type=int, default=BATCH_SIZE, help="for generating, and for tasks")
     add(
         "--dtype",

@@ -9,8 +9,9 @@ from huggingface_hub import EvalResult, ModelCardData, hf_hub_download
 from huggingface_hub.repocard import metadata_load
 
 from hf_optim._files import shipped, write_text
+from hf_optim._secrets import HUB_ID
 from hf_optim.reporting._card_results import publish_evaluation
-from hf_optim.reporting._markdown import HUB_ID, Markdown, escaped, hub_id, label, link
+from hf_optim.reporting._markdown import Markdown, escaped, hub_id, label, link
 from hf_optim.reporting._plot import PICTURE_NAME
 from hf_optim.reporting._record import RunRecord
 from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
@@ -27,6 +28,7 @@ def write_card(
     tags: Iterable[str] = (),
 ) -> None:
     """Write `README.md`. Local paths appear by their last part alone, and never in the metadata."""
+    record = record.cleaned()
     name = name or (repo_id or folder.resolve().name).split("/")[-1]
     results = {prefix: result for prefix, result in record.results.items() if result["step"] == record.steps}
     base_model, dataset = hub_id(record.base_model), hub_id(record.dataset)

@@ -1,6 +1,8 @@
 """An evaluation in a model card, ours or anyone's: a section of the text, and entries in `model-index`."""
 
 import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +32,13 @@ def read_card(folder: Path) -> tuple[dict[str, Any], str]:
 
 
 def publish_evaluation(folder: Path, evaluation: Evaluation) -> None:
-    """Store it beside the weights, and replace the card's earlier one. The rest of the card stays."""
-    evaluation.save(folder / EVALUATION_NAME)
+    """Store it beside the weights, and replace the card's earlier one. Whatever the user wrote there stays."""
+    card, file, name = folder / "README.md", folder / EVALUATION_NAME, folder.resolve().name
     metadata, text = read_card(folder)
-    name = folder.resolve().name
-    index = metadata["model-index"] = metadata.get("model-index") or [{"name": name, "results": []}]
+    written = re.search(f"{_START}\n(.*)\n{_END}\n?", text, flags=re.DOTALL)
+    if written and not (file.exists() and _is_unedited(written[1], Evaluation.load(file), folder)):
+        text = text.replace(written[0], f"{written[1]}\n\n{_START}\n{_END}\n")
+    index = metadata.get("model-index") or [{"name": name, "results": []}]
     others = [entry for entry in index[0]["results"] if entry.get("dataset", {}).get("args") != _OURS]
     index[0]["results"] = others + _entries(evaluation.results)
     section = f"{_START}\n{_section(evaluation, folder)}\n{_END}\n"
@@ -43,7 +47,26 @@ def publish_evaluation(folder: Path, evaluation: Evaluation) -> None:
         text = text.replace("## Results\n\nThese weights have not been evaluated.\n\n", "")
         before, heading, after = (text or f"\n# {escaped(name)}\n").partition("\n## Settings\n")
         text = f"{before}\n{section}{heading}{after}"
-    write_text(folder / "README.md", f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n{text}")
+    block = REGEX_YAML_BLOCK.search(card.read_text(encoding="utf-8")) if card.exists() else None
+    write_text(card, f"---\n{_with_index(block[2] if block else '', metadata, index)}---\n{text}")
+    evaluation.save(file)
+
+
+def _is_unedited(section: str, earlier: Evaluation, folder: Path) -> bool:
+    """Links are left out, since whether a name is a Hub id or a folder depends on the working directory."""
+    lines = set(_section(earlier, folder).splitlines())
+    return all(line in lines or re.fullmatch(r'"Before" is \S+\.', line) for line in section.splitlines())
+
+
+def _with_index(header: str, metadata: dict[str, Any], index: list[Any]) -> str:
+    """Only `model-index` is written anew, so that the header keeps its comments and its layout."""
+    dump = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
+    others = re.sub(r"^model-index:.*\n(?:[ -].*\n|\n)*", "", f"{header}\n", flags=re.MULTILINE).strip("\n")
+    spliced, whole = f"{others}\n{dump({'model-index': index})}".lstrip("\n"), {**metadata, "model-index": index}
+    with suppress(yaml.YAMLError):
+        if yaml.safe_load(spliced) == whole:
+            return spliced
+    return dump(whole)
 
 
 def _entries(results: list[Result]) -> list[dict[str, Any]]:

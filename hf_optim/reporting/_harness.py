@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import partial
@@ -16,20 +16,22 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import patch_environment
+from datasets import Dataset
 
 from hf_optim._extras import require
 from hf_optim._journal import Journal
+from hf_optim._secrets import plain
 from hf_optim.reporting._estimates import Estimate, Observed, around
 from hf_optim.reporting._results import Result
 from hf_optim.reporting._suites import Workplace
 from hf_optim.reporting.harness_ranks import run_on_all_ranks
-from hf_optim.scoring._fingerprint import digest, digest_files
+from hf_optim.scoring._fingerprint import digest, digest_files, digest_rows
 from hf_optim.scoring._ranks import gather_over_ranks, is_first_on_host, require_same_on_all_ranks
 from hf_optim.scoring._sources import Source
 from hf_optim.synthesis._work import progress_bar
 from hf_optim.utils.attention import without_cudnn_attention
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # InfiFPO's benchmarks but TheoremQA, which `lm-eval` lacks.
 TASK_LISTS = {
     "infifpo": (
@@ -91,6 +93,7 @@ class HarnessTasks:
         if allow_code_execution:
             os.environ["HF_ALLOW_CODE_EVAL"] = "1"
         self._tasks = [self._load(name) for name in self._names]
+        self._contents = [digest(list(map(_content, loaded))) for loaded in self._tasks]
 
     def _load(self, name: str) -> list[Any]:
         """The group of this name, or else its task, or all the tasks with this tag."""
@@ -123,9 +126,9 @@ class HarnessTasks:
         return results
 
     def _measure(self, model: Source, place: Workplace) -> dict[tuple[str, str], tuple[float, float | None, int]]:
-        journal = Journal[str](place.cache_dir / "tasks" / f"v{FORMAT_VERSION}" / model.fingerprint, model.text_key)
-        shared = [version("lm_eval"), self._options, self._own_files, model.tokenizer.chat_template]
-        keys = [digest([name, shared]) for name in self._names]
+        journal = Journal[str](place.cache_dir / "tasks" / f"v{FORMAT_VERSION}" / model.fingerprint)
+        shared = [version("lm_eval"), self._options, self._own_files, model.text_key, place.device.type]
+        keys = [digest([name, content, shared]) for name, content in zip(self._names, self._contents, strict=True)]
         require_same_on_all_ranks(digest(keys), "tasks")
         found: dict[str, str] = {}
         for cached in gather_over_ranks({key: journal.entries[key] for key in keys if key in journal.entries}):
@@ -147,6 +150,19 @@ class HarnessTasks:
         options = {"task_manager": self._manager, "log_samples": False, "bootstrap_iters": 1000, **self._options}
         with patch_environment(local_rank="0"):  # under any other, `lm-eval` does the work and returns nothing
             return json.dumps(_figures(simple_evaluate(model, tasks=tasks, **options)))
+
+
+def _content(task: Any) -> Any:
+    """A task's rows and settings, or those of a group's tasks. Either may come from outside `include_path`."""
+    if hasattr(task, "get_all_tasks"):
+        return [plain(task.to_dict()), *map(_content, task.get_all_tasks())]
+    splits = task.dataset if isinstance(task.dataset, Mapping) else {"": task.dataset or ()}
+    rows = {
+        name: digest_rows(split) if isinstance(split, Dataset) else digest(list(split))
+        for name, split in splits.items()
+    }
+    settings = {key: value for key, value in task.dump_config().items() if key not in ("metadata", "dataset_kwargs")}
+    return [rows, plain(settings)]
 
 
 @contextmanager

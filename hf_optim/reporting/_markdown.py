@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?", re.ASCII)
+from hf_optim._secrets import HUB_ID, shareable, shareable_name
 
 
 class Markdown(str):
@@ -15,7 +15,7 @@ def escaped(value: Any) -> str:
     """Whatever a user named a thing, it shows as text."""
     if isinstance(value, Markdown):
         return value
-    text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    text = f"{value:.4g}" if isinstance(value, float) else " ".join(shareable(str(value)).split())
     # An underscore inside a word is no emphasis, and escaping it would make names hard to search for.
     return re.sub(r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)
 
@@ -25,7 +25,7 @@ def hub_id(name: str | None) -> str | None:
 
 
 def label(name: str | None) -> str:
-    return hub_id(name) or Path(name or "").name or "unnamed"
+    return hub_id(name) or Path(shareable_name(name or "")).name or "unnamed"
 
 
 def link(name: str | None, kind: str = "") -> Markdown:

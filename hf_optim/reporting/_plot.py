@@ -14,6 +14,7 @@ from hf_optim._plot_style import STYLE
 History = Sequence[Mapping[str, Any]]
 
 PICTURE_NAME = "report.png"
+_SIGNATURE = "hf_optim report"
 _PANELS = {
     "Loss": ["loss"],
     "Log-probability": ["logps/chosen", "logps/rejected"],
@@ -61,7 +62,18 @@ def draw_runs(runs: Mapping[str, History], file: Path) -> None:
             axes.set_xlim(0, 1.05 * last_step)
         _add_legend(figure, list(runs))
         with atomic_path(file) as scratch:
-            figure.savefig(scratch, dpi=100)
+            figure.savefig(scratch, dpi=100, **_signed(file))
+
+
+def is_our_picture(file: Path) -> bool:
+    return _SIGNATURE.encode() in file.read_bytes()
+
+
+def _signed(file: Path) -> dict[str, Any]:
+    """Each format has its own place for the name of the program."""
+    if file.suffix.lower() == ".jpg":
+        return {"pil_kwargs": {"comment": _SIGNATURE}}
+    return {"metadata": {"Software" if file.suffix.lower() == ".png" else "Creator": _SIGNATURE}}
 
 
 def _draw_panel(axes: Any, histories: list[History], keys: list[str]) -> None:

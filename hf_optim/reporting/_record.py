@@ -3,26 +3,24 @@
 import json
 import platform
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
 from hf_optim import __version__
 from hf_optim._formats import read_record, write_record
+from hf_optim._secrets import recordable, safe_facts
 from hf_optim.scoring._ranks import gather_over_ranks
 
 RECORD_NAME = "hf_optim_run.json"
 FORMAT_VERSION = 1
+_SETTINGS = ("args", "adapter", "quantization", "optimizer_options")
 _STACK = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
 
 
 def _versions() -> dict[str, str]:
     return {"hf_optim": __version__, "python": platform.python_version(), **{name: version(name) for name in _STACK}}
-
-
-def _plain(item: object) -> Any:
-    return sorted(item) if isinstance(item, set) else str(item)
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,15 @@ class RunRecord:
         )
 
     def save(self, folder: Path) -> None:
-        write_record(folder / RECORD_NAME, FORMAT_VERSION, asdict(self), default=_plain)
+        write_record(folder / RECORD_NAME, FORMAT_VERSION, vars(self.cleaned()))
+
+    def cleaned(self) -> Self:
+        """As it may be written down. The user's settings pass the allow-list; the rest is of our own choosing."""
+        settings = {name: recordable(getattr(self, name)) for name in _SETTINGS}
+        facts = safe_facts({name: value for name, value in vars(self).items() if name not in settings})
+        if self.run_key:
+            facts["run_key"]["settings"] = recordable(self.run_key["settings"])
+        return type(self)(**facts, **settings)
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
@@ -79,6 +85,11 @@ class RunRecord:
             return None
         with read_record(file, FORMAT_VERSION) as content:
             return cls(**content)
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether one of our trainers saved a model here. A snapshot in the Hub's cache, made of links, is a copy."""
+    return (folder / RECORD_NAME).is_file() and not (folder / RECORD_NAME).is_symlink()
 
 
 def complete_checkpoints(output_dir: Path) -> list[Path]:

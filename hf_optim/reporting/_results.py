@@ -1,15 +1,23 @@
 """`hf_optim_evaluation.json`: what was measured on a saved model, and how it reads as a table."""
 
-from dataclasses import asdict, dataclass, field
+import json
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from hf_optim._formats import read_record, write_record
+from hf_optim._secrets import safe_facts
 from hf_optim.reporting._estimates import Estimate
-from hf_optim.scoring._fingerprint import digest_files
+from hf_optim.scoring._fingerprint import digest, digest_files
 
 EVALUATION_NAME = "hf_optim_evaluation.json"
 FORMAT_VERSION = 1
+_DECISIVE_FILES = (
+    *("*config.json", "tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "*_tokens*.json"),
+    *("chat_template.*", "additional_chat_templates/*", "*.py"),
+)
+# Saving the same model again may change these.
+_IDLE_KEYS = ("transformers_version", "peft_version", "use_cache", "is_local", "local_files_only")
 Table = list[list[str]]
 
 
@@ -28,16 +36,17 @@ class Result:
 
 @dataclass
 class Evaluation:
-    weights: str  # a digest of the weight files that were measured
+    weights: str  # a digest of the files of the model that was measured
     results: list[Result] = field(default_factory=list)
     by_difficulty: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, folder: Path) -> Self:
-        """What is stored in `folder` about the weights that it holds now."""
-        weights, file = digest_files(folder.glob("*.safetensors")), folder / EVALUATION_NAME
-        stored = cls.load(file) if file.exists() else None
-        return stored if stored and stored.weights == weights else cls(weights)
+        """What is stored in `folder` about the model that it holds now."""
+        model, weights = _digests(folder)
+        stored = cls.load(folder / EVALUATION_NAME) if (folder / EVALUATION_NAME).exists() else None
+        # The first release digested the weights alone.
+        return replace(stored, weights=model) if stored and stored.weights in (model, weights) else cls(model)
 
     @classmethod
     def load(cls, file: Path) -> Self:
@@ -56,7 +65,29 @@ class Evaluation:
         content = asdict(self)
         for result in content["results"]:
             result |= {key: value._asdict() for key, value in result.items() if isinstance(value, Estimate)}
-        write_record(file, FORMAT_VERSION, content)
+        write_record(file, FORMAT_VERSION, safe_facts(content))
+
+
+def _digests(folder: Path) -> tuple[str, str | None]:
+    """Of all that decides the model's answers, with an adapter's local base; and of its safetensors, if it has any."""
+    safe = list(folder.glob("*.safetensors"))
+    weights = digest_files(safe or folder.glob("*model*.bin"))
+    parts: list[Any] = [weights]
+    for file in sorted(file for pattern in _DECISIVE_FILES for file in folder.glob(pattern)):
+        if not file.name.endswith("config.json"):
+            parts.append(digest_files([file]))
+            continue
+        config = json.loads(file.read_bytes())
+        base = config.get("base_model_name_or_path")
+        if base and Path(base).is_dir() and not Path(base).samefile(folder):
+            parts.append(_digests(Path(base))[0])
+        parts.append({key: _unordered(value) for key, value in sorted(config.items()) if key not in _IDLE_KEYS})
+    return digest(parts), weights if safe else None
+
+
+def _unordered(value: Any) -> Any:
+    """PEFT writes its sets of modules in any order."""
+    return sorted(value, key=str) if isinstance(value, list) and all(isinstance(x, str) for x in value) else value
 
 
 def results_table(results: list[Result]) -> Table:

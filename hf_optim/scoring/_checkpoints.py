@@ -32,6 +32,7 @@ from hf_optim.scoring._sharding import loading_whole
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 _PLACEMENT_OPTIONS = (
     "token",
+    "proxies",
     "cache_dir",
     "local_files_only",
     "device_map",

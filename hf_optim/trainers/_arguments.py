@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 
 from hf_optim._fields import option
 from hf_optim._options import one_of, optional
-from hf_optim._secrets import guarded, redacted
+from hf_optim._secrets import plain, recordable, shareable
 from hf_optim.optim._names import NamedOptimizer, check_options, gradient_optimizers, optimizer_class
 from hf_optim.optim.trainer_settings import check_per_layer, options_from
 from hf_optim.scoring._architecture import name_of
@@ -30,7 +30,7 @@ else:
 
 @dataclass
 class CheckedArguments(_Parent):
-    """Sound defaults for device and precision, no token in any file, and no option that is silently ignored."""
+    """Sound defaults for device and precision, no secret in any log, and no option that is silently ignored."""
 
     # Options that must keep their default, and why.
     _unsupported: ClassVar[dict[str, str]] = {"parallelism_config": "only DDP, FSDP2 and DeepSpeed ZeRO are supported"}
@@ -54,10 +54,12 @@ class CheckedArguments(_Parent):
         self._check()
 
     def to_dict(self) -> dict[str, Any]:
-        return redacted(super().to_dict())
+        """For trackers: text that is not known to be safe is withheld, and no path but `output_dir` is whole."""
+        return shareable(recorded_settings(self)) | {"output_dir": self.output_dir}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return guarded(vars(self))
+    def to_json_string(self) -> str:
+        """For TensorBoard, whose logs are pushed with the model."""
+        return json.dumps(shareable(recorded_settings(self)), indent=2)
 
     @classmethod
     def _adopt(cls, args: TrainingArguments, **changes: Any) -> Self:
@@ -118,6 +120,23 @@ class OptimizerArguments(CheckedArguments):
 
 def defaults_of(config_class: Any) -> dict[str, Any]:
     return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(config_class)}
+
+
+def recorded_settings(args: TrainingArguments) -> dict[str, Any]:
+    """As a run's record holds them. Compare them with `_secrets.changed`."""
+    return recordable(TrainingArguments.to_dict(args))
+
+
+def shareable_arguments(args: TrainingArguments) -> TrainingArguments:
+    """A copy for `training_args.bin`, which cannot be cleaned once it is pickled."""
+    whole, safe = plain(TrainingArguments.to_dict(args)), shareable(recorded_settings(args))
+    shared = copy.copy(args)
+    for name, value in vars(args).items():
+        if name in safe:
+            vars(shared)[name] = value if safe[name] == whole[name] else safe[name]
+        elif name != "distributed_state" and not isinstance(value, int | float | torch.device):
+            vars(shared)[name] = None  # such as DeepSpeed's plugin, which holds its config once more
+    return shared
 
 
 def copied_fields(args: TrainingArguments) -> dict[str, Any]:

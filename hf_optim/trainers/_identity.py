@@ -19,10 +19,11 @@ from datasets import Dataset, IterableDataset
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
+from hf_optim._secrets import changed
 from hf_optim.reporting._record import RunRecord
 from hf_optim.scoring._architecture import is_transformers_model, name_of
 from hf_optim.scoring._fingerprint import as_json, digest, digest_model, digest_rows, digest_tensors
-from hf_optim.trainers._arguments import defaults_of
+from hf_optim.trainers._arguments import defaults_of, recorded_settings
 from hf_optim.trainers._infifpo.source_scores import SOURCE_COLUMN
 from hf_optim.trainers._optimizers import method_of
 from hf_optim.trainers._preference.rows import REFERENCE_COLUMN
@@ -54,7 +55,7 @@ _MOST_BYTES = 2**26
 
 def decisive_settings(args: TrainingArguments) -> dict[str, Any]:
     """Those that may change the trained weights."""
-    return {k: v for k, v in args.to_dict().items() if k not in _IDLE and not k.startswith(_IDLE_PREFIXES)}
+    return {k: v for k, v in recorded_settings(args).items() if k not in _IDLE and not k.startswith(_IDLE_PREFIXES)}
 
 
 def changed_settings(config: Any) -> dict[str, Any]:
@@ -260,7 +261,7 @@ def settings_changed(record: RunRecord, args: TrainingArguments, resuming: bool 
     then, now = _comparable(record.args), _comparable(decisive_settings(args))
     set_now = _comparable(changed_settings(args))
     set_then = _comparable(record.run_key["settings"]) if record.run_key else _without_none(then)
-    names = [name for name in now if name in then and name not in _LAYOUT and then[name] != now[name]]
+    names = [name for name in changed(then, now) if name in then and name in now and name not in _LAYOUT]
     names = [name for name in names if (name in set_then, set_then.get(name)) != (name in set_now, set_now.get(name))]
     if not isinstance((record.run_key or {}).get("inputs"), dict) and then.get("relative_lr") is None:
         names = [name for name in names if name != "relative_lr"]  # the first release inferred it; PaZO's state has it

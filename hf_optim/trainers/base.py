@@ -29,6 +29,7 @@ from hf_optim.reporting._record import RunRecord
 from hf_optim.scoring._architecture import base_model, is_transformers_model, name_of
 from hf_optim.scoring._ranks import gather_over_ranks
 from hf_optim.scoring.dtypes import dtype_name, set_config_dtype
+from hf_optim.trainers._arguments import recorded_settings, shareable_arguments
 from hf_optim.trainers._checkpointing import (
     explained,
     involves_shards,
@@ -52,7 +53,7 @@ from hf_optim.trainers._optimizers import (
     optimizer_name,
     optimizer_options,
 )
-from hf_optim.trainers._pushing import at_hub, is_hub_fault, upload
+from hf_optim.trainers._pushing import at_hub, push_checkpoint, push_model
 from hf_optim.trainers._rank_state import (
     is_own,
     load_rank_state,
@@ -295,7 +296,8 @@ class RunMixin(_Parent):
             state_dict = self._export.convert(self.model, state_dict, plan)
         with explained(folder):
             with staged(folder) as scratch, saving_alone(self.model):
-                super()._save(str(scratch), state_dict)
+                with replaced(self, args=shareable_arguments(self.args)):
+                    super()._save(str(scratch), state_dict)
                 (scratch / CARD_NAME).unlink(missing_ok=True)  # PEFT's
                 record = self._record()
                 if plan is None and self._divergence is not None:
@@ -382,13 +384,11 @@ class RunMixin(_Parent):
         revision: str | None = None,
         **kwargs: Any,
     ) -> Any:
-        try:
-            return super().push_to_hub(commit_message, blocking, token, revision, **kwargs)
-        except Exception as error:
-            if self.hub_model_id is None or not is_hub_fault(error):
-                raise
-        # Only the upload is repeated: the parent would save again, which needs every rank.
-        return upload(self.args, self.hub_model_id, commit_message=commit_message, token=token, revision=revision)
+        """As in `Trainer`, but no local path leaves the machine."""
+        return push_model(self, commit_message, blocking, token, revision, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        push_checkpoint(self, Path(checkpoint_folder))
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write `README.md` and the run's record to `output_dir`.
@@ -404,8 +404,9 @@ class RunMixin(_Parent):
             self._dataset_name = dataset_name or self._dataset_name
             write = partial(self._write_card, self._run_folder.path, self._record(), name, tags)
         if self.is_world_process_zero():
-            with explained(self._run_folder.path):
-                self._run_folder.write_card(self._run, self._record(), write)
+            record, quoted = self._record(), self.args.to_dict()["optim_args"]  # Transformers' card quotes them
+            with explained(self._run_folder.path), replaced(self.args, optim_args=quoted):
+                self._run_folder.write_card(self._run, record, write)
 
     @property
     def _libraries(self) -> set[str]:
@@ -437,7 +438,7 @@ class RunMixin(_Parent):
             optimizer_options=optimizer_options(self.optimizer),
             scheduler=self._scheduler_name(),
             dtype=dtype_name(plan.dtype),
-            args=args.to_dict(),
+            args=recorded_settings(args),
             adapter=adapter and adapter.to_dict(),
             quantization=quantization and quantization.to_dict(),
             details=self._method_details() | self._origin | plan.details,

@@ -11,17 +11,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainerState, set_seed
+from datasets import Dataset
+from transformers import (
+    PreTrainedTokenizerBase,
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerState,
+    set_seed,
+)
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import SaveStrategy
 
 from hf_optim._logging import get_logger
-from hf_optim.scoring._fingerprint import digest
+from hf_optim._patching import replaced
+from hf_optim.scoring._architecture import name_of
+from hf_optim.scoring._fingerprint import digest, digest_tokenizer
+from hf_optim.trainers._arguments import shareable_arguments
 from hf_optim.trainers._checkpointing import saving_live_names
-from hf_optim.trainers._identity import adapter_key, data_key, decisive_settings, weights_key
+from hf_optim.trainers._identity import adapter_key, data_key, decisive_settings, row_digests, weights_key
 from hf_optim.trainers._optimizers import check_tunable
+from hf_optim.trainers.base import RunMixin
 from hf_optim.tuning._pausing import Pause, check_pausable, last_step
 from hf_optim.tuning._space import Params
+from hf_optim.tuning._study import RESULTS
+from hf_optim.utils.folders import check_inputs
 
 logger = get_logger(__name__)
 
@@ -38,12 +53,17 @@ class Driver:
     def probe(self, build: Build, params: Params, segments: int = 1) -> tuple[float, dict[str, Any]]:
         """Refuse what cannot work. Returns the metric before training, and what identifies the run."""
         trainer = self._built(build, params)
+        check_inputs(self._folder, [name_of(trainer.model)], RESULTS)
         if trainer.args.load_best_model_at_end:
             logger.warning("Trials are judged where they stop, so `load_best_model_at_end` is switched off for them.")
         if segments > 1:
             check_pausable(trainer, segments)
         held_out = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
-        optimizer = trainer.optimizer
+        optimizer, tokenizer = trainer.optimizer, trainer.processing_class
+        splits, is_tokenizer = (
+            [trainer.train_dataset, *held_out.values()],
+            isinstance(tokenizer, PreTrainedTokenizerBase),
+        )
         identity = {
             "class": type(trainer).__name__,
             "optimizer": [trainer.optimizer_cls_and_kwargs, optimizer and [type(optimizer), optimizer.defaults]],
@@ -51,6 +71,9 @@ class Driver:
             "model": digest([weights_key(trainer), adapter_key(trainer.model)]),
             "train_dataset": data_key(trainer.train_dataset),
             "eval_dataset": [data_key(rows) for rows in held_out.values()],
+            # Of rows outside a `Dataset`, the keys above say little.
+            "rows": digest([row_digests(rows) for rows in splits if not isinstance(rows, Dataset)]),
+            "tokenizer": digest(is_tokenizer and [digest_tokenizer(tokenizer), tokenizer.chat_template]),
         }
         return self._evaluated(trainer), identity
 
@@ -66,6 +89,7 @@ class Driver:
             trainer = self._built(build, params)
             trainer.args.output_dir, trainer.args.save_total_limit = str(folder), None
             trainer.args.save_strategy, trainer.args.load_best_model_at_end = SaveStrategy.NO, False
+            trainer.args.overwrite_output_dir = True  # the study has judged the folder
             trainer.add_callback(Pause(*part))
             trainer.add_callback(_Reporter(report))
             checkpoint = next(iter(self.checkpoints(trial)), None)
@@ -104,6 +128,8 @@ class Driver:
             raise ValueError("With `push_to_hub` every trial would be pushed. Switch it off, and upload `best` later.")
         for callback in (PrinterCallback, ProgressCallback):
             trainer.remove_callback(callback)
+        if not isinstance(trainer, RunMixin):
+            trainer._save = partial(_save_without_secrets, trainer, trainer._save)
         return trainer
 
     def _evaluated(self, trainer: Trainer) -> float:
@@ -126,6 +152,12 @@ class _Reporter(TrainerCallback):
 def _save(trainer: Trainer, destination: Path) -> None:
     with _output_to(Path(trainer.args.output_dir, _LOG_NAME)):
         trainer.save_model(str(destination))
+
+
+def _save_without_secrets(trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """A stock trainer pickles all of its config beside the model."""
+    with replaced(trainer, args=shareable_arguments(trainer.args)):
+        save(*args, **kwargs)
 
 
 def _ends(checkpoint: Path, segment: int, segments: int) -> bool:

@@ -45,6 +45,7 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         alpha: The weight of exploration, as in `MaxUCB`.
         burn_in: Trials of each arm that come first, and that the bandit ignores.
         output_dir: A folder for the journal, from which a killed fit resumes, and for the plot.
+        overwrite_output_dir: Replace another study in `output_dir`. The same study resumes either way.
         progress: Whether to show a progress bar.
         seed: Of the inner tuners.
 
@@ -68,11 +69,13 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         alpha: float = 0.5,
         burn_in: int = 0,
         output_dir: str | os.PathLike[str] | None = None,
+        overwrite_output_dir: bool = False,
         progress: bool = True,
         seed: int = 0,
     ) -> None:
         self.arms, self.trials, self.scoring, self.cv, self.n_jobs = arms, trials, scoring, cv, n_jobs
         self.alpha, self.burn_in, self.output_dir, self.progress, self.seed = alpha, burn_in, output_dir, progress, seed
+        self.overwrite_output_dir = overwrite_output_dir
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, **fit_params: Any) -> Self:
         """Search on the features `X` and the targets `y`, refit the best, and return this object.
@@ -96,16 +99,17 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         metric = self.scoring if isinstance(self.scoring, str) else "score"
         settings = {"metric": metric, "greater_is_better": True, "seed": self.seed, **search.settings}
         study, folder = Study(settings, chance), None if self.output_dir is None else Path(self.output_dir)
-        with nullcontext() if folder is None else sole_use_of(folder):
+        with nullcontext() if folder is None else sole_use_of(folder, self.overwrite_output_dir):
             if folder is not None:
                 estimators = {name: plain(arm.candidate.get_params()) for name, arm in self.arms.items()}
                 settings |= {
                     "data": joblib.hash((X, y, fit_params)),
                     "cv": joblib.hash(folds),
                     "estimators": estimators,
+                    "class": [type(arm.candidate).__name__ for arm in self.arms.values()],
                     "scoring": self.scoring,
                 }
-                study = resumed_or_new(folder, study)
+                study = resumed_or_new(folder, study, search.spaces, self.overwrite_output_dir)
             with recording(study, folder, self.trials, "trials", self.progress) as recorder:
                 search.run(
                     recorder,
@@ -114,7 +118,7 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
                 )
             if folder is not None:
                 draw_study(study, folder)
-        best = study.best
+        best = study._leader  # also in a tie, as scikit-learn needs an estimator to predict with
         assert best is not None and best.arm is not None
         self.study_, self.best_arm_, self.best_score_ = study, best.arm, best.value
         self.best_params_ = search.spaces[best.arm].params(best.point)

@@ -2,12 +2,18 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hf_optim._options import NUMBER, SWITCH, WHOLE, Rule, optional
 from hf_optim.tuning._scores import ScoreScale
 
 _FALLING = ("loss", "nll", "perplexity", "ppl", "error", "wer", "cer", "mse", "mae", "rmse", "brier", "ece", "runtime")
+# Options that change what the loss is, and not only how low it gets.
+_LOSS_OPTIONS = (
+    *("beta", "alpha", "loss_type", "loss_weights", "fusion", "clip_probabilities", "label_smoothing", "ld_alpha"),
+    *("label_smoothing_factor", "desirable_weight", "undesirable_weight", "f_divergence_type"),
+)
 _SHARES = re.compile(r"accura|precision|recall|f1|auc|exact_match|_map$")
 _BOUNDS = Rule(
     lambda pair: (
@@ -18,9 +24,10 @@ _BOUNDS = Rule(
 
 
 def metric_settings(
-    metric: str, greater_is_better: bool | None, bounds: tuple[float, float] | None, seed: int
+    metric: str | None, greater_is_better: bool | None, bounds: tuple[float, float] | None, seed: int
 ) -> dict[str, Any]:
     """Checked, and as a study stores them."""
+    metric = "eval_loss" if metric is None else metric
     if not isinstance(metric, str):
         raise ValueError(f"`metric` must be a name such as 'eval_loss', got {metric!r}.")
     optional(SWITCH).check("greater_is_better", greater_is_better)
@@ -30,6 +37,21 @@ def metric_settings(
         greater_is_better = metric.lower().replace("/", "_").rsplit("_", 1)[-1] not in _FALLING
     metric = metric if metric.startswith("eval_") else f"eval_{metric}"
     return {"metric": metric, "greater_is_better": greater_is_better, "bounds": bounds, "seed": seed}
+
+
+def losses_differ(trainers: Iterable[Mapping[str, Any]], tuned: Iterable[str]) -> bool:
+    """Whether trials would each have a loss of their own, judged by the trainers' identities and the tuned names."""
+    trainers = list(trainers)
+    kinds = {repr([trainer["class"], *map(trainer["args"].get, _LOSS_OPTIONS)]) for trainer in trainers}
+    options = {"source_models", *(name for trainer in trainers for name in _LOSS_OPTIONS if name in trainer["args"])}
+    return len(kinds) > 1 or any(name.partition(".")[0] in options for name in tuned)
+
+
+def unlike_losses() -> ValueError:
+    return ValueError(
+        "The trials have different losses, so the lowest `eval_loss` need not be the best model. Set `metric`, for "
+        "example to `eval_preference_accuracy`, or to `eval_loss` if you know that they compare."
+    )
 
 
 def scale_for(baseline: float | None, settings: dict[str, Any]) -> ScoreScale:

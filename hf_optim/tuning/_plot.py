@@ -33,24 +33,25 @@ def draw_study(study: Study, folder: Path, utilities: Sequence[float] | None = N
         for axes in (left, right):
             axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True))
             axes.grid(alpha=0.25)
-            axes.legend(fontsize="small", framealpha=0.95)
+            if axes.get_legend_handles_labels()[0]:
+                axes.legend(fontsize="small", framealpha=0.95)
         with atomic_path(folder / PICTURE_NAME) as scratch:
             figure.savefig(scratch, dpi=100)
 
 
 def _draw_curves(axes: Any, study: Study) -> None:
-    assert study.best is not None
+    best = study.best
     for trial in dict.fromkeys(seen.trial for seen in study.observations):
         points = [(0, study.baseline), *((s.segment, s.value) for s in study.observations if s.trial == trial)]
-        is_best = trial == study.best.trial
+        is_best = best is not None and trial == best.trial
         style = {"color": "C0", "zorder": 3, "label": f"trial {trial}"} if is_best else {"color": "grey", "alpha": 0.5}
         axes.plot(*zip(*points, strict=True), marker=".", **style)
-    axes.plot(study.best.segment, study.best.value, "*", color="C3", markersize=13, zorder=4, label="best")
+    if best is not None:
+        axes.plot(best.segment, best.value, "*", color="C3", markersize=13, zorder=4, label="best")
     axes.set(title="Learning curves", xlabel="segment")
 
 
 def _draw_arms(axes: Any, study: Study) -> None:
-    assert study.best is not None
     for number, arm in enumerate(study.settings["arms"]):
         own = [seen for seen in study.observations if seen.arm == arm]
         trials, values = [s.trial for s in own if s.value is not None], [s.value for s in own if s.value is not None]
@@ -59,7 +60,8 @@ def _draw_arms(axes: Any, study: Study) -> None:
         axes.plot(trials, values, "o", color=f"C{number}", label=f" {arm} ({len(own)} tried{failures})")
         records = list(accumulate(values, max if study.settings["greater_is_better"] else min))
         axes.step(trials, records, where="post", color=f"C{number}", alpha=0.5)
-    axes.plot(study.best.trial, study.best.value, "*", color="black", markersize=13, zorder=4, label="best")
+    if (best := study.best) is not None:
+        axes.plot(best.trial, best.value, "*", color="black", markersize=13, zorder=4, label="best")
     axes.set(title="Trials of each arm", xlabel="trial")
 
 

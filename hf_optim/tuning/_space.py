@@ -2,11 +2,13 @@
 
 import json
 import math
+import os
 import re
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, product, repeat
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ from numpy.typing import NDArray
 
 from hf_optim._extras import require
 from hf_optim._options import NUMBER, SWITCH
-from hf_optim._secrets import redacted
+from hf_optim._secrets import recordable
+from hf_optim.scoring._fingerprint import digest_files
 
 Params = dict[str, Any]
 # For each parameter its value, or the index of its choice. Choices may be any objects; points are always numbers.
@@ -68,6 +71,11 @@ class Space:
             else {key: getattr(distribution, key) for key in _RANGE_KEYS}
             for name, distribution in self.distributions.items()
         }
+
+    def file_digests(self) -> dict[str, str]:
+        """Of the files and folders among each parameter's choices, such as local models and data."""
+        paths = {name: [Path(c) for c in choices if _is_path(c)] for name, choices in self._choices.items()}
+        return {name: digest_files(_files_of(found)) for name, found in paths.items() if found}
 
     def params(self, point: Point) -> Params:
         return {name: self._choices[name][int(x)] if name in self._choices else x for name, x in point.items()}
@@ -165,8 +173,33 @@ def as_number(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """In JSON's types and without tokens. Other objects stand as their `repr`, less any address."""
-    return redacted(json.loads(json.dumps(value, default=lambda item: re.sub(r" at 0x\w+", "", repr(item)))))
+    """In JSON's types. Other objects stand as their `repr`, less any address."""
+    return json.loads(json.dumps(value, default=lambda item: re.sub(r" at 0x\w+", "", repr(item))))
+
+
+def reportable(names: Iterable[str]) -> list[str]:
+    """The parameters whose choices are recorded as they are: to report them is what a study is for."""
+    return [name for name in names if not name.startswith(("env.", "model_init_kwargs."))]
+
+
+def recordable_params(params: Mapping[str, Any]) -> Params:
+    """A configuration, or a described space, as it may be written down."""
+    return recordable(params, reportable(params))
+
+
+def _is_path(choice: Any) -> bool:
+    """A bare word, such as "linear", is no path even if a folder has that name."""
+    has_form = isinstance(choice, os.PathLike) or (isinstance(choice, str) and re.search(r"\w[/.]|/\w", choice))
+    return bool(has_form) and os.path.exists(choice)  # noqa: PTH110 (`Path.exists` raises for a long text)
+
+
+def _files_of(paths: Iterable[Path]) -> Iterator[Path]:
+    """Cards, checkpoints and caches come and go beside a model or data, and do not change it."""
+    for path in paths:
+        for file in (path, *path.rglob("*")):
+            is_idle = any(re.match(r"[._]|checkpoint-|cache-|hf_optim_", part) for part in file.relative_to(path).parts)
+            if file.is_file() and not is_idle and (file == path or file.name not in ("README.md", "report.png")):
+                yield file
 
 
 def _range(entry: Mapping[str, Any]) -> Any:

@@ -3,25 +3,47 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from hf_optim._formats import read_record, write_record
+from hf_optim._options import SWITCH
+from hf_optim._secrets import changed, recordable, safe_text
+from hf_optim.reporting._record import RECORD_NAME
 from hf_optim.tuning._metric import scale_for
 from hf_optim.tuning._scores import ScoreScale
-from hf_optim.tuning._space import Params, Point, Space, plain
+from hf_optim.tuning._space import Params, Point, Space, plain, recordable_params, reportable
+from hf_optim.utils.folders import existing, locked, occupied, remove
 
 if TYPE_CHECKING:
     from hf_optim.tuning._curves import Curves
 
 STUDY_NAME = "study.json"
 FORMAT_VERSION = 1
+RESULTS = (STUDY_NAME, "study.png", "best", "tied", "_best-*", "best.yaml", "best_config.yaml", "trials")
+# The settings that a study words itself: names and digests.
+_OWN_TEXT = (
+    "metric",
+    "scoring",
+    "searcher",
+    "cost",
+    "arms",
+    "class",
+    "train_dataset",
+    "eval_dataset",
+    "data",
+    "cv",
+    "rows",
+    "tokenizer",
+)
+# The first release's studies lack these, and still resume.
+_ADDED_LATER = ("files", "class", "rows", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -73,7 +95,21 @@ class Study:
 
     @property
     def best(self) -> Observation | None:
-        """The first observation with the best metric; None if every trial failed."""
+        """The first observation with the best metric; None if every trial failed, or all scored the same."""
+        return None if self._is_tie else self._leader
+
+    @property
+    def _is_tie(self) -> bool:
+        """Trials compare at the same segment: one that only trained for longer has shown nothing."""
+        by_segment = defaultdict(list)
+        for seen in self.observations:
+            if seen.value is not None:
+                by_segment[seen.segment].append(seen.value)
+        compared = [values for values in by_segment.values() if len(values) > 1]
+        return bool(compared) and all(math.isclose(min(values), max(values)) for values in compared)
+
+    @property
+    def _leader(self) -> Observation | None:
         sign = 1 if self.settings["greater_is_better"] else -1
         ranks = [-math.inf if seen.value is None else sign * seen.value for seen in self.observations]
         return self.observations[ranks.index(max(ranks))] if max(ranks, default=-math.inf) > -math.inf else None
@@ -117,46 +153,101 @@ class Study:
             return cls(**{**content, "observations": [Observation(**seen) for seen in content["observations"]]})
 
     def _save(self, folder: Path) -> None:
-        write_record(folder / STUDY_NAME, FORMAT_VERSION, asdict(self), indent=1)
-
-
-def resumed_or_new(folder: Path, fresh: Study) -> Study:
-    fresh.settings = plain(fresh.settings)
-    if not (folder / STUDY_NAME).exists():
-        if foreign := [*folder.glob("best"), *folder.glob("trials/[0-9]*")]:
-            raise ValueError(f"A new study would replace {foreign[0]}. Choose another `output_dir`, or empty it.")
-        return fresh
-    stored = Study.load(folder)
-    if changed := list(_differences(stored.settings, fresh.settings)):
-        raise ValueError(
-            f"{folder} holds a study that differs in {', '.join(changed[:5])}. Restore that to resume it, or choose "
-            "another `output_dir`."
-        )
-    stored.stop_reason = None
-    return stored
-
-
-def _differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(given, dict):
-        # Training arguments come and go with the versions of Transformers.
-        keys = [key for key in stored if key in given] if path[-1:] == ("args",) else {**stored, **given}
-        for key in keys:
-            yield from _differences(stored.get(key), given.get(key), (*path, key))
-    elif json.dumps(stored) != json.dumps(given) and stored != given:
-        yield "`" + ".".join(key for key in path if key not in ("trainer", "args")) + "`"
+        observations = [
+            replace(seen, params=recordable_params(seen.params), error=seen.error and safe_text(seen.error))
+            for seen in self.observations
+        ]
+        content = asdict(replace(self, settings=_recordable(self.settings), observations=observations))
+        write_record(folder / STUDY_NAME, FORMAT_VERSION, content, indent=1)
 
 
 @contextmanager
-def sole_use_of(folder: Path) -> Iterator[None]:
+def sole_use_of(folder: Path, overwrite: bool = False) -> Iterator[None]:
+    """Lock the folder, and refuse one that holds something else than a study."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError("A study runs in one process. Start it without a launcher, or with `--num_processes 1`.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / "_study.lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise ValueError(f"Another process is running the study in {folder}. Choose another `output_dir`.") from None
-    try:
+    SWITCH.check("overwrite_output_dir", overwrite)
+
+    def examine() -> None:
+        found = existing(folder, (*RESULTS, "sampler", "config.json", "adapter_config.json", RECORD_NAME))
+        if found and not overwrite and not (folder / STUDY_NAME).exists():
+            raise occupied(folder, "something else than a study", found)
+
+    with locked(folder, examine):
         yield
-    finally:
-        lock.release()
+
+
+def is_new(folder: Path, overwrite: bool) -> bool:
+    """A study that is under way is not held to checks that came after it began."""
+    return overwrite or not (folder / STUDY_NAME).exists()
+
+
+def resumed_or_new(folder: Path, fresh: Study, spaces: Mapping[Any, Space], overwrite: bool) -> Study:
+    """The stored study, if it is the same as `fresh`. `spaces` are by arm, or under None."""
+    fresh.settings = plain(fresh.settings)
+    files = {f"{arm}.{name}": d for arm, space in spaces.items() for name, d in space.file_digests().items()}
+    fresh.settings |= {"files": {name.removeprefix("None."): value for name, value in files.items()}}
+    if (folder / STUDY_NAME).exists():
+        stored = _restated(Study.load(folder))
+        differences = list(_differences(_recordable(stored.settings), _recordable(fresh.settings)))
+        if not differences and not _starts_alike(stored, fresh):
+            differences = [f"how `{fresh.settings['metric']}` is measured ({stored.baseline} before training)"]
+        if not differences:
+            # The file may withhold a part of a choice, which the caller should get whole.
+            seen = [replace(s, params=plain(spaces[s.arm].params(s.point))) for s in stored.observations]
+            return replace(stored, observations=seen, stop_reason=None)
+        if not overwrite:
+            raise occupied(folder, f"a study that differs in {', '.join(differences[:5])}", existing(folder, RESULTS))
+    # Only with `overwrite` is anything here. The journal goes last, so that half a study is not taken for a stranger's.
+    for path in sorted(existing(folder, RESULTS), key=lambda path: path.name == STUDY_NAME):
+        remove(path)
+    return fresh
+
+
+def first_release_defaults(folder: Path, arm: str | None) -> dict[str, Any]:
+    """What a study of the first release had for the options whose defaults have changed since; else nothing."""
+    study = _restated(Study.load(folder))
+    args = _arguments(study).get(arm, {}) if study.settings.get("files") is None else {}
+    return {name: args[name] for name in ("max_length", "relative_lr") if args.get(name) is not None}
+
+
+def _restated(study: Study) -> Study:
+    """In the first release, to give PaZO a `learning_rate` made it absolute."""
+    for args in _arguments(study).values() if study.settings.get("files") is None else ():
+        if args.get("relative_lr", False) is None and args["learning_rate"] is not None:
+            args["relative_lr"] = False
+    return study
+
+
+def _arguments(study: Study) -> dict[str | None, dict[str, Any]]:
+    """The training arguments of each arm, or under None."""
+    trainer = study.settings.get("trainer", {})
+    trainers = trainer if "arms" in study.settings else {None: trainer}
+    return {arm: identity.get("args", {}) for arm, identity in trainers.items()}
+
+
+def _recordable(settings: dict[str, Any]) -> dict[str, Any]:
+    spaces = settings["space"].values() if "arms" in settings else [settings["space"]]
+    safe = [*_OWN_TEXT, *reportable(name for space in spaces for name in space)]
+    return recordable(settings | {"files": {}}, safe) | {"files": settings.get("files")}
+
+
+def _starts_alike(stored: Study, fresh: Study) -> bool:
+    """The metric before training shows an edit of the code that measures it. Another device changes it a little."""
+    if stored.baseline is None or fresh.baseline is None or fresh.settings["metric"].endswith(("runtime", "second")):
+        return True
+    return math.isclose(stored.baseline, fresh.baseline, rel_tol=0.02, abs_tol=1e-3)
+
+
+def _differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    if path[-1:] == ("args",) and isinstance(stored, dict) and isinstance(given, dict):
+        # Training arguments come and go with the versions of Transformers.
+        common = stored.keys() & given.keys()
+        names = changed(*({name: side[name] for name in side if name in common} for side in (stored, given)))
+        yield from ("`" + ".".join((*path[1:-1], name)) + "`" for name in names)
+    elif isinstance(stored, dict) and isinstance(given, dict):
+        for key in {**stored, **given}:
+            if stored.get(key) is not None or key not in _ADDED_LATER or "space" in path:
+                yield from _differences(stored.get(key), given.get(key), (*path, key))
+    elif json.dumps(stored) != json.dumps(given) and stored != given:
+        yield "`" + ".".join(key for key in path if key != "trainer") + "`"

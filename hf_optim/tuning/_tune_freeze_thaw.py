@@ -10,12 +10,12 @@ from hf_optim._options import COUNT
 from hf_optim.tuning._curves import CurveSampler
 from hf_optim.tuning._driver import Build, Driver
 from hf_optim.tuning._freeze_thaw import FreezeThaw
-from hf_optim.tuning._metric import finite_or_none, metric_settings
+from hf_optim.tuning._metric import finite_or_none, losses_differ, metric_settings, unlike_losses
 from hf_optim.tuning._pausing import SHORTENING
 from hf_optim.tuning._plot import draw_study, require_plotting
 from hf_optim.tuning._recorder import Recorder, recording
 from hf_optim.tuning._space import Space, plain
-from hf_optim.tuning._study import Observation, Study, resumed_or_new, sole_use_of
+from hf_optim.tuning._study import Observation, Study, is_new, resumed_or_new, sole_use_of
 from hf_optim.tuning._utility import Utility
 
 
@@ -31,9 +31,10 @@ def tune_freeze_thaw(
     cost: Literal["segments", "seconds"] = "segments",
     sampler: CurveSampler | None = None,
     max_checkpoints: int = 8,
-    metric: str = "eval_loss",
+    metric: str | None = None,
     greater_is_better: bool | None = None,
     bounds: tuple[float, float] | None = None,
+    overwrite_output_dir: bool = False,
     progress: bool = True,
     seed: int = 0,
 ) -> Study:
@@ -53,14 +54,15 @@ def tune_freeze_thaw(
         sampler: The model of learning curves; by default `GaussianProcessSampler()`.
         max_checkpoints: The most paused trials kept on disk. The worst are dropped; one that is wanted again is
             trained anew to the same weights, and pays for that.
-        metric: A key of `trainer.evaluate()`.
+        metric: A key of `trainer.evaluate()`. By default `eval_loss`, unless the space changes what the loss is.
         greater_is_better: By default False for names that end in loss, error, perplexity and the like.
         bounds: The metric's lowest and highest values that matter. Not needed for a share or a positive loss.
+        overwrite_output_dir: Replace another study in `output_dir`. The same study resumes either way.
         progress: Whether to show a bar.
         seed: Of the pool, the searcher, and whatever `build` draws at random.
 
     Returns:
-        The study, whose `best` is the winner.
+        The study, whose `best` is the winner, or None if all trials scored the same.
     """
     COUNT.check("pool_size", pool_size)
     COUNT.check("max_checkpoints", max_checkpoints)
@@ -74,12 +76,16 @@ def tune_freeze_thaw(
     pool = searched.pool(pool_size, seed)
     make_searcher(searched.encode(pool))  # which checks its options
     require_plotting()
-    with sole_use_of(folder):
+    with sole_use_of(folder, overwrite_output_dir):
         driver = Driver(folder, settings["metric"], seed)
         baseline, identity = driver.probe(build, searched.params(searched.reference(highest=SHORTENING)), segments)
+        if metric is None and is_new(folder, overwrite_output_dir) and losses_differ([identity], space):
+            raise unlike_losses()
         settings |= {"searcher": "freeze_thaw", "space": searched.describe(), "trainer": identity}
         settings |= {"segments": segments, "pool_size": pool_size, "cost": cost}
-        study = resumed_or_new(folder, Study(settings, finite_or_none(baseline), pool))
+        study = resumed_or_new(
+            folder, Study(settings, finite_or_none(baseline), pool), {None: searched}, overwrite_output_dir
+        )
         searcher = make_searcher(searched.encode(study.pool), initial_score=study._initial_score)
         for seen in study.observations:
             searcher.tell(seen.trial, seen.score, seen.cost)

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from hf_optim.reporting._harness import TASK_LISTS
 from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
 from tests import tiny
+from tests.formats import runs
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_results_last_as_long_as_their_weights(hf_optim, config, trained, tmp_pa
     hf_optim("evaluate", trained, "--preferences", tmp_path / "data")
     hf_optim("pro", "--config", config(source_models=None))
     assert "## Evaluation" in (trained / "README.md").read_text()
-    hf_optim("pro", "--config", config(source_models=None, seed=1))
+    hf_optim("pro", "--config", config(source_models=None, seed=1), "--overwrite_output_dir")
     assert "## Evaluation" not in (trained / "README.md").read_text() and not (trained / EVALUATION_NAME).exists()
 
 
@@ -92,6 +93,7 @@ def test_a_task_of_lm_eval_goes_into_a_foreign_card(hf_optim, saved, tmp_path, m
         tmp_path / "tasks",
         "--limit",
         8,
+        "--overwrite_output_dir",
     )
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), tiny.tokenizer()
 
@@ -108,6 +110,50 @@ def test_a_task_of_lm_eval_goes_into_a_foreign_card(hf_optim, saved, tmp_path, m
     assert result.rows == 8 and result.change.value == result.after.value - result.before.value
     card = ModelCard.load(folder / "README.md")
     assert card.data.license == "mit" and "# Mine" in card.text and card.data.eval_results[0].metric_type == "acc"
+
+
+def test_a_model_that_is_not_ours_and_a_strangers_file_are_left_alone(hf_optim, saved, config, tmp_path):
+    folder = Path(shutil.copytree(saved["pivot"], tmp_path / "model"))
+    before, command = sorted(folder.iterdir()), ("evaluate", folder, "--preferences", tmp_path / "data")
+    assert "preference_accuracy" in hf_optim(*command) and sorted(folder.iterdir()) == before
+    for _ in range(2):
+        hf_optim(*command, "--output", tmp_path / "results.json")
+    with pytest.raises(SystemExit, match="overwrite_output_dir"):
+        hf_optim(*command, "--output", folder / "config.json")
+
+
+def test_every_edit_of_a_card_survives(hf_optim, trained, tmp_path):
+    card, command = trained / "README.md", ("evaluate", trained, "--preferences", tmp_path / "data")
+    hf_optim(*command)
+    edits = {
+        "---\n": "# A comment\nlicense: 'mit'\n",
+        "## Evaluation\n": "My reading of it.\n",
+        "## Settings\n": "Mine.\n",
+    }
+    for place, words in edits.items():
+        card.write_text(card.read_text().replace(place, place + words, 1))
+    for limit in (2, 3):
+        hf_optim(*command, "--limit", limit)
+    assert [card.read_text().count(words) for words in (*edits.values(), "model-index")] == [1, 1, 1, 1]
+    assert len(Evaluation.load(trained / EVALUATION_NAME).results) == 3 and ModelCard.load(card).data.license == "mit"
+
+
+def test_results_do_not_outlast_an_edit_of_the_template(hf_optim, trained, tmp_path):
+    command = "evaluate", trained, "--preferences", tmp_path / "data"
+    hf_optim(*command)
+    (trained / "chat_template.jinja").write_text("the " + tiny.TEMPLATE)
+    hf_optim(*command, "--limit", 2)
+    assert [result.rows for result in Evaluation.load(trained / EVALUATION_NAME).results] == [2]
+
+
+def test_a_task_is_measured_again_when_its_rows_change(hf_optim, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(runs.HERE / "model", "model")
+    first = runs.tasks(hf_optim)["after"]["value"]
+    shutil.rmtree("tasks")
+    swapped = [{**row, "chosen": row["rejected"], "rejected": row["chosen"]} for row in runs.PAIRS]
+    monkeypatch.setattr(runs, "PAIRS", swapped)
+    assert runs.tasks(hf_optim)["after"]["value"] == pytest.approx(1 - first)
 
 
 def test_a_column_mapping_may_fit_only_some_of_the_data(hf_optim, saved, tmp_path, warned):

@@ -36,13 +36,29 @@ def test_several_runs_share_the_panels_that_their_logs_fill(hf_optim, tmp_path, 
 
 def test_the_picture_joins_the_card_once_and_edits_survive(hf_optim, tmp_path):
     card = write_log(tmp_path / "run") / "README.md"
+    (card.parent / "hf_optim_run.json").write_text("{}")
     card.write_text("My words.\n\n## Settings\n\nMore.\n")
     for _ in range(2):
         hf_optim("report", tmp_path / "run")
     assert card.read_text() == "My words.\n\n![Training curves](report.png)\n\n## Settings\n\nMore.\n"
 
 
+def test_another_librarys_run_and_a_strangers_picture_are_left_alone(hf_optim, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = write_log(tmp_path / "run")
+    for file in (run / "README.md", run / "report.png", tmp_path / "photo.jpg"):
+        file.write_text("Mine.")
+    for flags in ([], [], ["--output", "new.jpg"], ["--output", "new.jpg"]):  # our own pictures are drawn anew
+        hf_optim("report", run, *flags)
+    with pytest.raises(SystemExit, match="overwrite_output_dir"):
+        hf_optim("report", run, "--output", "photo.jpg")
+    assert {file.read_bytes() for file in (run / "README.md", run / "report.png", tmp_path / "photo.jpg")} == {b"Mine."}
+    hf_optim("report", run, "--overwrite_output_dir")
+    assert (tmp_path / "report.png").exists() and "report.png" in (run / "README.md").read_text()
+
+
 def test_mistakes_are_named(hf_optim, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match="save_state"):
         hf_optim("report", tmp_path)
     monkeypatch.setitem(sys.modules, "matplotlib", None)

@@ -70,11 +70,11 @@ def test_a_transformer_is_fitted_to_a_past_study_and_serves_the_next(study, tmp_
         study(**{**plan, "space": {"beta": [0.1, 0.2]}}, past=[str(past)])
 
 
-def test_max_ucb_chooses_among_the_three_methods(study, saved, tmp_path, warned):
+def test_max_ucb_chooses_among_the_three_methods(study, saved, tmp_path):
     arms = {"dpo": None, "pro": {}, "fusion": {"recipe": "infifpo", "settings": {"source_models": [saved["gpt2"]]}}}
     printed = study(arms=arms, space=RATE, trials=4, metric="preference_accuracy", bounds=[0, 1])
     found = Study.load(tmp_path / "study")
-    assert [seen.arm for seen in found.observations][:3] == list(arms) and not warned("losses")
+    assert [seen.arm for seen in found.observations][:3] == list(arms)
     assert not any(seen.error for seen in found.observations) and f"of the arm {found.best.arm}" in printed
     assert yaml.safe_load((tmp_path / "study" / "best.yaml").read_text())["params"] == found.best.params
 
@@ -94,6 +94,8 @@ def test_max_ucb_chooses_among_the_three_methods(study, saved, tmp_path, warned)
         ({"space": {"lora_r": [2, 4]}}, "without `use_peft`"),
         ({"settings": {"learning_rate": 0.1}}, "both in `settings` and in `space`"),
         ({"bounds": ["1e-1", "1e-3"], "past": None}, r"`bounds` must be two numbers.*\[0.1, 0.001\]"),
+        ({"space": {"beta": [0.1, 0.2]}}, "Set `metric`"),
+        ({"space": {"test_split_size": [0.25, 0.5]}}, "eval_dataset_name"),
         ({"budgett": 3}, "Did you mean `budget`"),
         ({"budget": None}, "lacks `budget`"),
         ({"recipe": "hybrid_cot"}, "must be one of"),
@@ -120,6 +122,16 @@ def test_each_arm_is_what_its_name_and_settings_say(study, monkeypatch):
         study("dpo", arms=arms, space=RATE, trials=4)
     made = [(arm.candidate.name, list(arm.space)) for arm in stop.value.code.values()]
     assert made == [("dpo", ["learning_rate"]), ("pro", ["learning_rate"]), ("dpo", [])]
+
+
+def test_a_tie_names_no_winner_and_another_study_needs_the_flag(study, tmp_path):
+    plan = {"recipe": "pro", "budget": 2, "segments": 1}
+    assert "no winner" in study(**plan, space={"logging_steps": [1, 2]})
+    assert not list(tmp_path.glob("study/best*")) and (tmp_path / "study" / "study.png").exists()
+    with pytest.raises(SystemExit, match="overwrite_output_dir"):
+        study(**plan, space=RATE)
+    study("--overwrite_output_dir", **plan, space=RATE)
+    assert (tmp_path / "study" / "best_config.yaml").exists() and not (tmp_path / "study" / "tied").exists()
 
 
 def test_a_key_that_stands_twice_is_refused(hf_optim, tmp_path):

@@ -227,3 +227,11 @@ def cooling_comparison(command):
 def owner(seed=0):
     with claim("out", "count", {"seed": seed}, results=["count.txt"]) as claimed:
         return claimed
+
+
+def pazo_study(command):
+    rows = write_rows("t.jsonl", [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS])
+    settings = {"model_name_or_path": "model", "dataset_name": rows, "eval_dataset_name": rows, "max_steps": 1}
+    plan = {"space": {"learning_rate": [1e-4, 1e-3]}, "budget": 2, "segments": 1}
+    Path("s.yaml").write_text(yaml.safe_dump({**plan, "settings": {**settings, "use_cpu": True, "report_to": "none"}}))
+    command("tune", "pazo", "--space", "s.yaml", "--output_dir", "out")

@@ -88,11 +88,17 @@ def test_rewards(only_from):
 
 
 def test_task_results(only_from, hf_optim):
-    with only_from("tasks_v1"):
+    with only_from("tasks_v2"):
         result = runs.tasks(hf_optim)
-    ((task, metric, value, _, rows),) = json.loads(*entries("tasks_v1"))
+    ((task, metric, value, _, rows),) = json.loads(*entries("tasks_v2"))
     assert (result["dataset"], result["metric"], result["rows"]) == (task, metric, rows) == ("own", "acc", 3)
     assert result["after"]["value"] == value
+
+
+def test_task_results_that_say_nothing_of_their_rows_are_not_reused(hf_optim, cache_dir):
+    runs.restore("tasks_v1", cache_dir)
+    runs.tasks(hf_optim)
+    assert list(cache_dir.glob("tasks/v2/**/*.log"))
 
 
 def test_initial_weights(only_from):

@@ -27,6 +27,14 @@ def test_a_study_is_resumed_without_a_new_trial():
     assert runs.study().observations == stored.observations
 
 
+def test_a_study_of_pazo_keeps_its_absolute_rate(hf_optim):
+    runs.restore("study_v1/pazo", "out")
+    stored = Study.load("out")
+    runs.pazo_study(hf_optim)
+    assert Study.load("out").observations == stored.observations
+    assert "relative_lr: false" in Path("out/best_config.yaml").read_text()
+
+
 def test_a_freeze_thaw_search_goes_on():
     search = FreezeThaw([[0], [1]], 2, 9)
     search.load_state_dict(state("freeze_thaw_v1"))

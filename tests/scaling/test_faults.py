@@ -5,25 +5,11 @@ from functools import partial
 import pytest
 import torch
 from datasets import Dataset
-from huggingface_hub import constants, hf_api
 
 from hf_optim import PaZOConfig, PaZOTrainer, PROConfig, PROTrainer
 from hf_optim.trainers import _pushing
 from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from tests import tiny
-from tests.cli import hub
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    with hub.serve() as server:
-        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr("transformers.trainer.hf_api", lambda: hf_api.api, raising=False)
-        monkeypatch.setattr("time.sleep", lambda seconds: None)
-        yield server
 
 
 def pushing(saved, tmp_path):
@@ -45,7 +31,7 @@ def test_a_lasting_fault_of_the_hub_is_explained_and_the_model_stays(saved, tmp_
     trainer = pushing(saved, tmp_path)
     trainer.train()
     stand_in.faults = {"/commit/": [status] * 99, "/repos/create": [status] * 99}
-    with pytest.raises(ConnectionError, match=f"answers {status}.*{remedy}.*is saved in .*hf upload someone/out"):
+    with pytest.raises(ConnectionError, match=f"answers {status}.*{remedy}.*is saved in .*push_to_hub"):
         trainer.save_model()
     assert (tmp_path / "out" / "model.safetensors").exists() and (tmp_path / "out" / "README.md").exists()
     with pytest.raises(ConnectionError, match=f"Cannot create out.*{status}"):

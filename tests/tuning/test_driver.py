@@ -7,6 +7,7 @@ from itertools import count
 
 import pytest
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file
 from torch import nn
 from transformers import Trainer, TrainingArguments, ViTConfig, ViTForImageClassification, set_seed
@@ -23,6 +24,7 @@ from hf_optim.tuning import (
     tune_freeze_thaw,
     tune_max_ucb,
 )
+from hf_optim.utils.folders import LOCK_NAME
 from tests import tiny
 
 SPACE = {"learning_rate": {"low": 1e-4, "high": 0.3, "log": True}}
@@ -197,7 +199,7 @@ def test_another_study_is_not_mixed_into_a_folder(build, tmp_path):
     tune_freeze_thaw(build, SPACE, tmp_path, budget=1)
     with pytest.raises(ValueError, match="differs in `weight_decay`"):
         tune_freeze_thaw(lambda p: build(p, weight_decay=0.1), SPACE, tmp_path, budget=1)
-    with _study.sole_use_of(tmp_path), pytest.raises(ValueError, match="Another process"):
+    with FileLock(tmp_path / LOCK_NAME), pytest.raises(ValueError, match="Another process"):
         tune_freeze_thaw(build, SPACE, tmp_path, budget=1)
 
 
@@ -212,3 +214,109 @@ def test_a_damaged_journal_is_refused(tmp_path):
     (tmp_path / "study.json").write_text("{")
     with pytest.raises(ValueError, match="damaged"):
         Study.load(tmp_path)
+
+
+def files_in(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.suffix != ".lock"}
+
+
+def search(kind, build, space, folder, **options):
+    if kind == "max_ucb":
+        return tune_max_ucb({"only": Arm(build, space)}, folder, trials=2, **options)
+    return tune_freeze_thaw(build, space, folder, budget=2, segments=1, **options)
+
+
+each_searcher = pytest.mark.parametrize("kind", ["freeze_thaw", "max_ucb"])
+
+
+@each_searcher
+@pytest.mark.parametrize("name", ["best.yaml", "study.png", "best/notes.txt", "config.json"])
+def test_a_strangers_files_are_refused_before_any_work(kind, name, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ValueError, match=f"{name.split('/')[0]}.*overwrite_output_dir"):
+        search(kind, lambda params: pytest.fail("It began to work."), SPACE, tmp_path)
+    assert files_in(tmp_path) == {tmp_path / name: b"mine"}
+
+
+@each_searcher
+def test_another_study_is_replaced_only_on_request(kind, build, tmp_path):
+    folder, other = tmp_path / "s", {"weight_decay": [0.1, 0.9]}
+    first = search(kind, build, SPACE, folder)
+    (folder / "notes.txt").write_text("mine")
+    before = files_in(folder)
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
+        search(kind, build, other, folder)
+    assert files_in(folder) == before
+    assert search(kind, build, SPACE, folder, overwrite_output_dir=True).observations == first.observations
+    assert set(search(kind, build, other, folder, overwrite_output_dir=True).best.params) == {"weight_decay"}
+    assert (folder / "notes.txt").exists()
+
+
+@each_searcher
+def test_trials_that_all_score_the_same_have_no_winner(kind, build, tmp_path, caplog):
+    study = search(kind, lambda params: build({}), SPACE, tmp_path)
+    assert study.best is None and Study.load(tmp_path).best is None and "scored the same" in caplog.text
+    assert not list(tmp_path.glob("best*")) and (tmp_path / "tied" / "model.safetensors").exists()
+
+
+def test_longer_training_breaks_no_tie_but_a_later_trial_does(build, tmp_path, monkeypatch):
+    def run(picks):
+        script(monkeypatch, picks)
+        space, rates = {"n": [0, 1, 2]}, [0.02, 0.02, 0.0]
+        return tune_freeze_thaw(
+            lambda p: build({"learning_rate": rates[p["n"]]}), space, tmp_path, budget=9, segments=2
+        )
+
+    assert run([0, 1, 0]).best is None
+    assert run([0, 1, 0, 2]).best.trial == 0 and best_weights(tmp_path) and not (tmp_path / "tied").exists()
+
+
+def test_an_edited_file_among_the_choices_is_noticed(build, tmp_path):
+    files = [tmp_path / "a.txt", tmp_path / "b.txt"]
+    for file, rate in zip(files, ("0.01", "0.02"), strict=True):
+        file.write_text(rate)
+
+    def run():
+        reading = lambda params: build({"learning_rate": float(params["file"].read_text())})  # noqa: E731
+        return search("freeze_thaw", reading, {"file": files}, tmp_path / "s")
+
+    assert run().observations == run().observations
+    files[1].write_text("0.03")
+    with pytest.raises(ValueError, match=r"differs in `files\.file`"):
+        run()
+
+
+def test_an_edited_metric_is_noticed(build, tmp_path):
+    def scaled(factor):
+        def make(params):
+            trainer = build(params)
+            evaluate = trainer.evaluate
+            trainer.evaluate = lambda: {"eval_loss": factor * evaluate()["eval_loss"]}
+            return trainer
+
+        return make
+
+    search("freeze_thaw", scaled(1), SPACE, tmp_path)
+    with pytest.raises(ValueError, match="eval_loss"):
+        search("freeze_thaw", scaled(2), SPACE, tmp_path)
+
+
+@each_searcher
+def test_losses_that_do_not_compare_need_a_named_metric(kind, build, tmp_path):
+    with pytest.raises(ValueError, match="`metric`"):
+        search(kind, build, {"label_smoothing_factor": [0.0, 0.1]}, tmp_path)
+
+
+def test_a_stock_trainers_secrets_stay_out_of_a_study(build, tmp_path):
+    def secretive(params):
+        if params["optim_args"] == "n=1":
+            raise OSError("Cannot reach https://me:s3cr3t@host/data")
+        return build({}, hub_token="s3cr3t", liger_kernel_config={"key": "s3cr3t"})
+
+    space = {"optim_args": ["n=0", "n=1"], "extra": [{"password": "s3cr3t"}]}
+    for _ in range(2):
+        study = search("max_ucb", secretive, space, tmp_path)
+        assert study.best.params["extra"] == {"password": "s3cr3t"}
+    assert (tmp_path / "best" / "training_args.bin").exists()
+    assert [file for file, content in files_in(tmp_path).items() if b"s3cr3t" in content] == []

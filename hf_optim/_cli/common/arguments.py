@@ -16,6 +16,7 @@ from hf_optim._cli.commands import RECIPES
 from hf_optim._cli.common.help import RecipeParser
 from hf_optim._fields import option
 from hf_optim._files import shipped
+from hf_optim._secrets import refuse_withheld
 from hf_optim.scoring._sources import as_source_model
 
 # The keys with which users bring their own data and models. A run that has any of them is not the demo.
@@ -164,6 +165,7 @@ def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], prog: st
     parser = make_parser(classes, prog)
     parser.set_defaults_with_config(**settings)
     parsed = parser.parse_args_into_dataclasses([], look_for_args_file=False)
+    refuse_withheld(parsed)
     if isinstance(model := parsed[-1], ModelConfig):  # a recipe with further classes makes its model itself
         if model.model_name_or_path is None:
             raise ValueError("No model is named. Set `model_name_or_path`.")

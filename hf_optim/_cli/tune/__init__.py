@@ -17,6 +17,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--space", type=Path, help="the study's file; by default a small demo")
     parser.add_argument("--output_dir", "--output-dir", type=Path, help="the study's folder; by default runs/tune")
     parser.add_argument("--config", help="the recipe's YAML file")
+    parser.add_argument(
+        "--overwrite_output_dir", "--overwrite-output-dir", action="store_true", help="replace another study there"
+    )
     name = argv[0] if argv and not argv[0].startswith("-") else None
     given, flags = parser.parse_known_args(argv[name is not None :])
     if name is not None and given.space is None:
@@ -26,4 +29,4 @@ def main(argv: list[str]) -> None:
     # Only now, as it takes seconds.
     from hf_optim._cli.tune.plan import carry_out
 
-    carry_out(given.space, name, given.config, given.output_dir, flags)
+    carry_out(given.space, name, given.config, given.output_dir, flags, given.overwrite_output_dir)

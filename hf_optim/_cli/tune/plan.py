@@ -11,20 +11,18 @@ from hf_optim._cli.common.arguments import announced_demo, check_keys, overridde
 from hf_optim._cli.tune.conclusion import conclude
 from hf_optim._cli.tune.recipe import TunableRecipe
 from hf_optim._files import shipped
-from hf_optim._logging import get_logger
 from hf_optim._options import one_of
-from hf_optim.tuning._metric import metric_settings
+from hf_optim.tuning._metric import metric_settings, unlike_losses
 from hf_optim.tuning._preferences import FORM
-from hf_optim.tuning._space import Space, as_number
-from hf_optim.tuning._study import Study
+from hf_optim.tuning._space import Space, as_number, recordable_params
+from hf_optim.tuning._study import RESULTS, Study, first_release_defaults, is_new, sole_use_of
 from hf_optim.tuning._utility import Utility
-
-logger = get_logger(__name__)
+from hf_optim.utils.folders import check_inputs
 
 _METRIC = ["metric", "greater_is_better", "bounds", "seed"]
 _RECIPE = ["recipe", "config", "settings", "space"]
-_FREEZE_THAW = ["budget", "segments", "pool_size", "cost", "max_checkpoints"]
-_MAX_UCB = ["trials", "alpha", "burn_in"]
+_FREEZE_THAW = ["budget", "segments", "pool_size", "cost", "max_checkpoints", "overwrite_output_dir"]
+_MAX_UCB = ["trials", "alpha", "burn_in", "overwrite_output_dir"]
 # What each part of the file may hold.
 KEYS = {
     "freeze_thaw": [*_RECIPE, *_METRIC, *_FREEZE_THAW, "utility", "sampler", "past", "arms", "output_dir"],
@@ -34,12 +32,17 @@ KEYS = {
     "fitted_utility": ["choices", "form"],
 }
 _OWN_KEYS = {*_METRIC, *_FREEZE_THAW, *_MAX_UCB, "utility", "sampler", "past"} - {"seed", "alpha", "greater_is_better"}
-# Options that change what the loss is, and not only how low it gets.
-_LOSS_OPTIONS = {"beta", "alpha", "loss_type", "loss_weights", "fusion", "source_models", "label_smoothing_factor"}
+# What picks the held-out rows.
+_HELD_OUT = ("eval_dataset_name", "dataset_name", "dataset_config", "dataset_test_split", "test_split_size")
 
 
 def carry_out(
-    space_file: Path | None, name: str | None, config: str | None, folder: Path | None, flags: list[str]
+    space_file: Path | None,
+    name: str | None,
+    config: str | None,
+    folder: Path | None,
+    flags: list[str],
+    overwrite: bool,
 ) -> None:
     """The recipe's `name`, its `config` and the `folder` override the file's. The `flags` go to the recipe."""
     keys = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
@@ -50,8 +53,12 @@ def carry_out(
     file = space_file or announced_demo("tune")
     plan = read_yaml(file) | {key: value for key, value in {"recipe": name, "config": config}.items() if value}
     folder = folder or Path(plan.get("output_dir", "runs/tune"))
-    study, recipe, space = (_max_ucb if "arms" in plan else _freeze_thaw)(plan, str(file), flags, folder)
-    conclude(study, recipe, Space(space), folder)
+    plan["overwrite_output_dir"] = overwrite or plan.get("overwrite_output_dir", False)
+    past = plan.get("past") or []
+    check_inputs(folder, map(str, [file, plan.get("config"), *(past if isinstance(past, list) else [past])]), RESULTS)
+    with sole_use_of(folder, plan["overwrite_output_dir"]):
+        study, recipe, space = (_max_ucb if "arms" in plan else _freeze_thaw)(plan, str(file), flags, folder)
+        conclude(study, recipe, Space(space), folder)
 
 
 def _freeze_thaw(plan: dict[str, Any], file: str, flags: list[str], folder: Path) -> tuple[Study, TunableRecipe, Any]:
@@ -59,7 +66,7 @@ def _freeze_thaw(plan: dict[str, Any], file: str, flags: list[str], folder: Path
     _require(plan, ["recipe", "space", "budget"], file)
     recipe, space = _recipe(plan, flags, folder)
     options = _options(plan, _METRIC + _FREEZE_THAW)
-    _warn_of_unlike_losses(plan, bool(_LOSS_OPTIONS & set(space)))
+    _check_held_out([(recipe, space)], plan, folder)
     sampler, utility = _sampler(plan, space, folder), _utility(_mapping(plan, "utility"), folder)
     return tuning.tune_freeze_thaw(recipe, space, folder, utility=utility, sampler=sampler, **options), recipe, space
 
@@ -73,15 +80,14 @@ def _max_ucb(plan: dict[str, Any], file: str, flags: list[str], folder: Path) ->
             raise ValueError(
                 f"The arms `{first}` and `{second}` are the same. Give one its own `recipe` or `settings`."
             )
-    losses = {
-        repr([arm.candidate.name, *map(arm.candidate.settings.get, sorted(_LOSS_OPTIONS))]) for arm in arms.values()
-    }
-    _warn_of_unlike_losses(plan, len(losses) > 1 or any(_LOSS_OPTIONS & set(arm.space) for arm in arms.values()))
-    if len(data := {str(arm.candidate.settings.get("dataset_name")) for arm in arms.values()}) > 1:
-        logger.warning("The arms use different data, %s. They compare only if their held-out rows agree.", sorted(data))
+    _check_held_out([(arm.candidate, arm.space) for arm in arms.values()], plan, folder)
+    sources = {repr(arm.candidate.settings.get("source_models")) for arm in arms.values()}
+    if len(sources) > 1 and "metric" not in plan and is_new(folder, plan["overwrite_output_dir"]):
+        raise unlike_losses()
     study = tuning.tune_max_ucb(arms, folder, **_options(plan, _METRIC + _MAX_UCB))
-    assert study.best is not None
-    return study, arms[str(study.best.arm)].candidate, arms[str(study.best.arm)].space
+    assert study._leader is not None
+    leader = arms[str(study._leader.arm)]
+    return study, leader.candidate, leader.space
 
 
 def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tuning.Arm:
@@ -95,17 +101,21 @@ def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tun
         merged[part] = (
             overridden(shared, _mapping(own, part)) if part == "settings" else {**shared, **_mapping(own, part)}
         )
-    recipe, space = _recipe(merged, flags, folder)
+    recipe, space = _recipe(merged, flags, folder, str(name))
     if clashes := sorted(taken & set(recipe.flags)):
         raise ValueError(f"The flag `--{clashes[0]}` would override what the arm `{name}` says. Remove one of the two.")
     return tuning.Arm(recipe, space, sampler=merged.get("sampler", "tpe"))
 
 
-def _recipe(plan: dict[str, Any], flags: list[str], folder: Path) -> tuple[TunableRecipe, dict[str, Any]]:
+def _recipe(
+    plan: dict[str, Any], flags: list[str], folder: Path, arm: str | None = None
+) -> tuple[TunableRecipe, dict[str, Any]]:
     if clashes := sorted(set(_mapping(plan, "settings")) & set(_mapping(plan, "space"))):
         raise ValueError(f"`{clashes[0]}` is both in `settings` and in `space`. Remove one of the two.")
     space = _mapping(plan, "space")
     recipe = TunableRecipe(plan["recipe"], plan.get("config"), _mapping(plan, "settings"), space, flags, folder)
+    if not is_new(folder, plan["overwrite_output_dir"]):
+        recipe.settings = first_release_defaults(folder, arm) | recipe.settings
     return recipe, recipe.checked_space(space)
 
 
@@ -132,7 +142,7 @@ def _sampler(plan: Mapping[str, Any], space: Mapping[str, Any], folder: Path) ->
     for name in map(str, folders if isinstance(folders, list) else [folders]):
         study = Study.load(name)
         past.append(study.curves)
-        if study.settings["space"] != Space(space).describe():
+        if recordable_params(study.settings["space"]) != recordable_params(Space(space).describe()):
             raise ValueError(f"The past study {name} searched another space. Use that space, or leave the study out.")
         for key in (key for key in ("metric", "greater_is_better", "bounds") if study.settings[key] != scale[key]):
             raise ValueError(f"The past study {name} has `{key}: {study.settings[key]}`. Use that, or leave it out.")
@@ -159,12 +169,15 @@ class _FittedAtFirstUse:
         return self._sampler.forecast(curves, order)
 
 
-def _warn_of_unlike_losses(plan: Mapping[str, Any], losses_differ: bool) -> None:
-    if losses_differ and plan.get("metric", "loss") in ("loss", "eval_loss"):
-        logger.warning(
-            "The trials have different losses, so the lowest `eval_loss` need not be the best model. Set `metric`, "
-            "for example to `eval_preference_accuracy`."
-        )
+def _check_held_out(searches: list[tuple[TunableRecipe, Any]], plan: Mapping[str, Any], folder: Path) -> None:
+    """Scores on different rows do not compare."""
+    found, is_tuned = set(), False
+    for recipe, space in searches:
+        keys = _HELD_OUT[:1] if recipe.settings.get("eval_dataset_name") else _HELD_OUT
+        found.add(repr([recipe.settings.get(key) for key in keys]))
+        is_tuned |= any(key in space for key in keys)
+    if (is_tuned or len(found) > 1) and is_new(folder, plan["overwrite_output_dir"]):
+        raise ValueError("The trials would be scored on different held-out rows. Give them one `eval_dataset_name`.")
 
 
 def _require(plan: Mapping[str, Any], keys: list[str], file: str) -> None:

@@ -51,7 +51,8 @@ class TunableRecipe:
         arguments.check_keys(settings, self._keys, f"`settings` for {name}")
         own = arguments.overridden(settings, self.flags)
         base = arguments.recipe_settings(name, self._classes, config, {**space, **own})
-        base.pop("output_dir", None)
+        for key in ("output_dir", "overwrite_output_dir"):  # they are about the folder of the recipe's own run
+            base.pop(key, None)
         self.settings = {key: _as_mapping(key, value) for key, value in arguments.overridden(base, own).items()}
         _refuse_reserved([key for key, value in self.settings.items() if value])
 
@@ -125,7 +126,7 @@ class TunableRecipe:
 
 
 def _as_mapping(key: str, value: Any) -> Any:
-    """A flag gives a mapping as JSON, in which no entry could be tuned and no token be found."""
+    """A flag gives a mapping as JSON, in which no entry could be tuned."""
     if not (isinstance(value, str) and value.startswith("{") and key.endswith(("_kwargs", "_config", "_args"))):
         return value
     try:
