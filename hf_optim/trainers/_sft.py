@@ -26,7 +26,7 @@ class NamedOptimizerSFTConfig(OptimizerArguments, SFTConfig):
 class PretrainingConfig(NamedOptimizerSFTConfig):
     """The same, with the text cut into full rows."""
 
-    max_length: int | None = option(1024, "The tokens in a row, and the model's context.")
+    max_length: int = option(1024, "The tokens in a row, and the model's context.")
     packing: bool = option(True, "Join the texts, and cut them into rows of `max_length`.")
     packing_strategy: str = option("wrapped", "As in TRL.")
     learning_rate: float = option(1e-3, "The peak learning rate.")
