@@ -207,3 +207,9 @@ def test_bad_flags_are_named(recipe, flags, message):
 def test_a_decoder_is_refused(recipe, saved):
     with pytest.raises(SystemExit, match="Name an encoder"):
         recipe(model=saved["pivot"])
+
+
+def test_another_run_does_not_replace_the_classifier(recipe):
+    recipe("--max_steps", 1)
+    with pytest.raises(SystemExit, match="overwrite_output_dir"):
+        recipe("--max_steps", 1, "--text_columns", "other")
