@@ -288,6 +288,16 @@ def test_a_pipeline_refuses_a_folder_that_is_not_its_own_before_any_stage(recipe
     assert not (out / "_stages").exists()
 
 
+def test_an_interrupted_training_stage_goes_on_without_the_flag(recipe, saved, tmp_path, monkeypatch):
+    options = {"source_models": [saved["qwen"]], "warm_up_share": 0, "sft_kwargs": None, "save_strategy": "epoch"}
+    options |= {"dataset_name": str(tmp_path / "problems" / "train.jsonl"), **SMALL}
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("hf_optim._cli.common.training._evaluate", lambda trainer: sys.exit(1))
+        recipe("infifpo_pipeline", **options)
+    stages, printed = recipe("infifpo_pipeline", **options)
+    assert stages == ["train"] and "checkpoint-" in printed
+
+
 def test_a_second_process_cannot_write_a_pipelines_folder(recipe, tmp_path):
     (tmp_path / "out").mkdir()
     hold = "import sys, filelock\nwith filelock.FileLock(sys.argv[1]): print(flush=True); input()"

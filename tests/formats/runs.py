@@ -13,9 +13,14 @@ import yaml
 from datasets import Dataset
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from trl import ModelConfig
 
 import hf_optim
 from hf_optim._cache import cache_root
+from hf_optim._cli.common.arguments import parse_recipe
+from hf_optim._cli.hybrid_cot import HybridArguments, HybridPipeline
+from hf_optim._cli.infifpo_pipeline import FusionPipeline, FusionPipelineArguments
+from hf_optim.scoring._fingerprint import digest
 from hf_optim.synthesis import judge_responses, sample_responses
 from hf_optim.trainers._preference.reference import InitialPolicy
 from hf_optim.utils.folders import claim
@@ -235,3 +240,25 @@ def pazo_study(command):
     plan = {"space": {"learning_rate": [1e-4, 1e-3]}, "budget": 2, "segments": 1}
     Path("s.yaml").write_text(yaml.safe_dump({**plan, "settings": {**settings, "use_cpu": True, "report_to": "none"}}))
     command("tune", "pazo", "--space", "s.yaml", "--output_dir", "out")
+
+
+def stage_settings():
+    """A digest of the settings in each stage's key, for both staged recipes."""
+    settings = {"model_name_or_path": "model", "dataset_name": write_rows("problems.jsonl", PROBLEMS), **TRAINING}
+    settings |= {"test_split_size": 0.5, "judge": "last_number"}
+    short = write_rows("short.jsonl", [{"prompt": "a dog", "completion": "4"}])
+    recipes = {
+        "infifpo_pipeline": (
+            FusionPipeline,
+            FusionPipelineArguments,
+            hf_optim.InfiFPOConfig,
+            {"source_models": ["model"]},
+        ),
+        "hybrid_cot": (HybridPipeline, HybridArguments, hf_optim.HybridCoTConfig, {"short_dataset_name": short}),
+    }
+    digests = {}
+    for name, (pipeline, arguments, config, own) in recipes.items():
+        Path("run.yaml").write_text(yaml.safe_dump(settings | own))
+        parsed = parse_recipe(["--config", "run.yaml"], name, (arguments, config, ModelConfig))
+        digests[name] = {stage.name: digest(stage.settings) for stage in pipeline(*parsed).stages()}
+    return digests

@@ -164,6 +164,11 @@ def test_finished_stages_are_not_run_again(hf_optim):
     ]
 
 
+def test_every_stage_keeps_the_key_that_finished_folders_hold():
+    """Otherwise the same command would take its own folder for another run's. A changed default can cause that."""
+    assert runs.stage_settings() == json.loads((FIXTURES / "stages_v1" / "settings.json").read_text())
+
+
 def test_scored_data_trains_without_its_sources():
     rows, (model, tokenizer) = load_feedback(FIXTURES / "scored_data_v1" / "train.parquet"), runs.language_model()
     for row, side in zip(rows, ("chosen", "rejected", "chosen"), strict=True):
