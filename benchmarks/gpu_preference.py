@@ -1,4 +1,4 @@
-"""InfiFPO beside TRL's DPO on one GPU, with random weights in the shapes of real models.
+"""Our DPOTrainer beside TRL's on one GPU, with random weights in the shapes of real models.
 
 `--tiny` rehearses the script on any device. A run that is stopped, or out of time, goes on when it is started again.
 """
@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import trl
 from _common import QUIET, Results, print_table, time_steps
 from _language import DEVICE
 from _shapes import word_tokenizer
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback
-from trl import DPOConfig, DPOTrainer
 
-from hf_optim import InfiFPOConfig, InfiFPOTrainer
+import hf_optim
 
 ROWS_A_STEP, WARM_UPS, STEPS = 16, 1, 3
 WORDS = [f"w{number}" for number in range(250)]
@@ -50,8 +50,8 @@ SHAPES = {
 TINY = {"Tiny, LoRA": Shape("qwen2", (256, 32, 48, 1, 4), TIED, (1, 8), True)}
 
 
-class TRLWithScores(DPOTrainer):
-    """Takes the reference's scores from the data, as ours does. Computing them is no part of a step."""
+class TRLWithScores(trl.DPOTrainer):
+    """Takes the reference's scores from the data. Computing them is no part of a step."""
 
     def _precompute_ref_logps(self, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
         return dataset
@@ -68,7 +68,7 @@ def pairs() -> Dataset:
     for _ in range(ROWS_A_STEP * (WARM_UPS + STEPS)):
         row: dict[str, Any] = {name: text() for name in ("prompt", "chosen", "rejected")}
         for side in ("chosen", "rejected"):  # about what a random model gives
-            row |= {f"ref_{side}_logps": -12.0 * (row[side].count(" ") + 1), f"fuse_mean_{side}_logps": [-12.0]}
+            row[f"ref_{side}_logps"] = -12.0 * (row[side].count(" ") + 1)
         rows.append(row)
     return Dataset.from_list(rows)
 
@@ -83,8 +83,12 @@ def build_trainer(shape: Shape, batch_size: int, is_ours: bool, folder: str, **s
     settings |= {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": ROWS_A_STEP // batch_size}
     settings |= {"loss_type": "sigmoid_norm", "beta": 2.5, "precompute_ref_log_probs": True, "bf16": True}
     settings |= {**QUIET, "num_train_epochs": 1, "learning_rate": 1e-6, "train_sampling_strategy": "sequential"}
-    args = InfiFPOConfig(f"{folder}/out", cache_dir=folder, **settings) if is_ours else DPOConfig(folder, **settings)
-    trainer = (InfiFPOTrainer if is_ours else TRLWithScores)(
+    args = (
+        hf_optim.DPOConfig(f"{folder}/out", cache_dir=folder, **settings)
+        if is_ours
+        else trl.DPOConfig(folder, **settings)
+    )
+    trainer = (hf_optim.DPOTrainer if is_ours else TRLWithScores)(
         model,
         args=args,
         train_dataset=pairs(),
@@ -125,9 +129,9 @@ def main() -> None:
         sys.exit("error: there is no CUDA device. `--tiny` rehearses the script without one.")
     shapes, deadline = TINY if options.tiny else SHAPES, time.monotonic() + options.seconds
     results = Results(options.output / f"gpu_preference{'_tiny' * options.tiny}.json", shapes)
-    rounds = [{"TRL": (False, False), "InfiFPO": (True, False)}]  # whether it is ours, and has Liger
+    rounds = [{"TRL": (False, False), "Ours": (True, False)}]  # whether it is ours, and has Liger
     if DEVICE == "cuda" and find_spec("liger_kernel"):  # last, since it patches Transformers for good
-        rounds.append({"TRL with Liger": (False, True), "InfiFPO with Liger": (True, True)})
+        rounds.append({"TRL with Liger": (False, True), "Ours with Liger": (True, True)})
     else:
         print("Left out: Liger, which needs a GPU and liger_kernel.")
     cases = {
