@@ -1,6 +1,5 @@
 """RMS norms in fewer passes over memory. Transformers spells each out as six operations."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -28,8 +27,8 @@ def _settings(module: nn.Module) -> tuple[float, float] | None:
     # The second row is so small that epsilon matters.
     rows, weight = torch.linspace(-1, 3, 64, device="cpu").repeat(2, 1), torch.linspace(2, -1, 64, device="cpu")
     rows[1] *= eps**0.5
-    twin = copy.copy(module)
-    twin._parameters = {"weight": nn.Parameter(weight, requires_grad=False)}
+    twin = object.__new__(type(module))  # `copy` would call the constructor of a module that FSDP2 has wrapped
+    vars(twin).update(vars(module), _parameters={"weight": nn.Parameter(weight, requires_grad=False)})
     try:
         output = type(module).forward(twin, rows)
     except Exception:  # it needs more inputs, its own width, or a GPU
