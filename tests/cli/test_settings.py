@@ -30,6 +30,7 @@ def written(file, **settings):
 def test_own_data_gets_the_ordinary_defaults(name, tmp_path):
     demo = yaml.safe_load((ROOT / "recipes" / "configs" / f"{name}_demo.yaml").read_text())
     given = {"dataset_name": "mine.jsonl", "output_dir": "out"}
+    given |= {"learning_rate": 1e-3} if name == "mat_agent" else {}  # for its new network
     spelt_out = written(tmp_path / "run.yaml", **given, **{k: demo[k] for k in demo.keys() & {"model_name_or_path"}})
     assert parsed(name, "--dataset_name", "mine.jsonl", "--output_dir", "out") == parsed(name, "--config", spelt_out)
 

@@ -132,9 +132,10 @@ def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: 
         return {}
     # The user's data gets the recipe's default model and folder, and nothing else of the demo.
     demo = read_yaml(demo_file(recipe))
-    if "model_name_or_path" in demo:
-        print(f"No `model_name_or_path` given: using {demo['model_name_or_path']}.", file=sys.stderr)
-    return {key: demo[key] for key in ("model_name_or_path", "output_dir") if key in demo}
+    if "model_name_or_path" not in demo:  # a new network, which the config's rate for fine-tuning would hardly move
+        return {"output_dir": demo["output_dir"], "learning_rate": 1e-3}
+    print(f"No `model_name_or_path` given: using {demo['model_name_or_path']}.", file=sys.stderr)
+    return {key: demo[key] for key in ("model_name_or_path", "output_dir")}
 
 
 def own_inputs(given: Mapping[str, Any]) -> list[str]:
