@@ -81,7 +81,8 @@ def following_config(args: Any, cls_and_kwargs: Any) -> Any:
 def check_tunable(trainer: Any, params: Mapping[str, Any]) -> None:
     """Refuse to search for a `learning_rate` that the optimizer ignores, as all trials would score the same."""
     rate = params.get("learning_rate")
-    _, options = following_config(trainer.args, trainer.optimizer_cls_and_kwargs) or (None, {})
+    cls_and_kwargs = following_config(trainer.args, trainer.optimizer_cls_and_kwargs)
+    options: Mapping[str, Any] = cls_and_kwargs[1] if cls_and_kwargs else {}
     rates = [options.get("lr", rate)] if trainer.optimizer is None else _rates_of(trainer.optimizer)
     if rate is not None and rate == trainer.args.learning_rate and rate not in rates:
         raise ValueError(
