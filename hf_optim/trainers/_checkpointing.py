@@ -67,7 +67,8 @@ def damaged_weights(folder: Path) -> str | None:
     files = {file for pattern in WEIGHT_FILES for file in folder.glob(pattern)}
     for index in [file for file in files if file.suffix == ".json" and not _is_cut_off(file)]:
         files |= {folder / name for name in _json_in(index).get("weight_map", {}).values()}
-    if not files and not any(folder.glob("*/adapter_model.*")):
+    has_named_adapter = any(folder.glob("*/adapter_model.*")) and not (folder / "config.json").exists()
+    if not files and not has_named_adapter:
         return "the weights are missing"
     return next((f"{file.name} is damaged" for file in sorted(files) if _is_cut_off(file)), None)
 

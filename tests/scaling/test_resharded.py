@@ -47,12 +47,12 @@ def test_the_ranks_files_hold_no_weights(root, name):
 
 
 def test_another_global_batch_is_refused(root, tmp_path):
-    trainer = resharded.trainers(root, tmp_path)["pro"](gradient_accumulation_steps=3, max_steps=3)
+    trainer = resharded.trainers(root, tmp_path)["pro"](gradient_accumulation_steps=3)
     with pytest.raises(ValueError, match="has 6 rows in a step and this run 3"):
         trainer.train(resharded.checkpoint(root, 2, "pro"))
 
 
 def test_a_model_of_another_size_is_refused(root, saved, tmp_path):
     trainer = resharded.trainers(root, tmp_path)["pazo"](model=saved["pivot"])
-    with pytest.raises(ValueError, match="and this model differ in"):
+    with pytest.raises(ValueError, match="model shape"):
         trainer.train(resharded.checkpoint(root, 2, "pazo"))

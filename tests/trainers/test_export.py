@@ -40,6 +40,7 @@ def stated(folder):
 
 
 def exported(trainer, folder):
+    trainer.args.overwrite_output_dir = True
     trainer.train()
     trainer.save_model()
     return stated(folder / "out")
