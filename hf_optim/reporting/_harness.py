@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -162,7 +163,8 @@ def _content(task: Any) -> Any:
         for name, split in splits.items()
     }
     settings = {key: value for key, value in task.dump_config().items() if key not in ("metadata", "dataset_kwargs")}
-    return [rows, plain(settings)]
+    # `lm-eval` gives a function's source, or else its `str`, which holds an address.
+    return [rows, re.sub(r" at 0x\w+", "", json.dumps(plain(settings)))]
 
 
 @contextmanager

@@ -154,6 +154,8 @@ def test_a_task_is_measured_again_when_its_rows_change(hf_optim, tmp_path, monke
     swapped = [{**row, "chosen": row["rejected"], "rejected": row["chosen"]} for row in runs.PAIRS]
     monkeypatch.setattr(runs, "PAIRS", swapped)
     assert runs.tasks(hf_optim)["after"]["value"] == pytest.approx(1 - first)
+    Path("tasks", "group.yaml").write_text("{group: both, task: [own], aggregate_metric_list: [{metric: acc}]}")
+    assert f"{1 - first:.1%} (" in hf_optim("evaluate", "model", "--tasks", "both", "--include_path", "tasks")
 
 
 def test_a_column_mapping_may_fit_only_some_of_the_data(hf_optim, saved, tmp_path, warned):
