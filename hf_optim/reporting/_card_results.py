@@ -1,6 +1,7 @@
 """An evaluation in a model card, ours or anyone's: a section of the text, and entries in `model-index`."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -60,7 +61,7 @@ def _is_unedited(section: str, earlier: Evaluation, folder: Path) -> bool:
 
 def _with_index(header: str, metadata: dict[str, Any], index: list[Any]) -> str:
     """Only `model-index` is written anew, so that the header keeps its comments and its layout."""
-    dump = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
+    dump: Callable[[Any], Any] = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
     others = re.sub(r"^model-index:.*\n(?:[ -].*\n|\n)*", "", f"{header}\n", flags=re.MULTILINE).strip("\n")
     spliced, whole = f"{others}\n{dump({'model-index': index})}".lstrip("\n"), {**metadata, "model-index": index}
     with suppress(yaml.YAMLError):

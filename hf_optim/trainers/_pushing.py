@@ -62,7 +62,7 @@ def push_model(
     tags = [*([tags] if isinstance(tags, str) else tags), *(getattr(trainer.model, "model_tags", None) or ())]
     trainer.create_model_card(**{"model_name": trainer.hub_model_id.split("/")[-1], "tags": tags, **card})
     trainer._finish_current_push()
-    options = {"commit_message": commit_message, "token": token, "revision": revision}
+    options: dict[str, Any] = {"commit_message": commit_message, "token": token, "revision": revision}
     return upload(args, trainer.hub_model_id, blocking=blocking, **options)
 
 
@@ -117,7 +117,7 @@ def upload(
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
-    files = {}
+    files: dict[str, Path] = {}
     for root, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not _matches(name, ("_*", "checkpoint-*", ".git", ".cache"))]
         # Remote code may have an `__init__.py`.

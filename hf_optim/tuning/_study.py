@@ -207,23 +207,27 @@ def resumed_or_new(folder: Path, fresh: Study, spaces: Mapping[Any, Space], over
 def first_release_defaults(folder: Path, arm: str | None) -> dict[str, Any]:
     """What a study of the first release had for the options whose defaults have changed since; else nothing."""
     study = _restated(Study.load(folder))
-    args = _arguments(study).get(arm, {}) if study.settings.get("files") is None else {}
+    args = _first_release_trainers(study).get(arm, {}).get("args", {})
     return {name: args[name] for name in ("max_length", "relative_lr") if args.get(name) is not None}
 
 
 def _restated(study: Study) -> Study:
-    """In the first release, to give PaZO a `learning_rate` made it absolute."""
-    for args in _arguments(study).values() if study.settings.get("files") is None else ():
-        if args.get("relative_lr", False) is None and args["learning_rate"] is not None:
+    """In today's terms, if the first release began it."""
+    for trainer in _first_release_trainers(study).values():
+        args = trainer["args"]
+        if trainer["class"] == "BaselineDPOTrainer":
+            trainer["class"] = "DPOTrainer"
+        if args.get("relative_lr", False) is None and args["learning_rate"] is not None:  # which made it absolute
             args["relative_lr"] = False
     return study
 
 
-def _arguments(study: Study) -> dict[str | None, dict[str, Any]]:
-    """The training arguments of each arm, or under None."""
-    trainer = study.settings.get("trainer", {})
-    trainers = trainer if "arms" in study.settings else {None: trainer}
-    return {arm: identity.get("args", {}) for arm, identity in trainers.items()}
+def _first_release_trainers(study: Study) -> dict[str | None, dict[str, Any]]:
+    """The identity of each arm's trainer, or one under None. Empty for a later release's study."""
+    settings = study.settings
+    if settings.get("files") is not None or "trainer" not in settings:
+        return {}
+    return settings["trainer"] if "arms" in settings else {None: settings["trainer"]}
 
 
 def _recordable(settings: dict[str, Any]) -> dict[str, Any]:

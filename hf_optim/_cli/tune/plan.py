@@ -51,7 +51,9 @@ def carry_out(
     if space_file is None and (config or own_inputs(dict.fromkeys(keys, True))):
         raise ValueError("The demo's study suits only the demo's data. Say what to tune with `--space FILE.yaml`.")
     file = space_file or announced_demo("tune")
-    plan = read_yaml(file) | {key: value for key, value in {"recipe": name, "config": config}.items() if value}
+    plan: dict[str, Any] = read_yaml(file) | {
+        key: value for key, value in {"recipe": name, "config": config}.items() if value
+    }
     folder = folder or Path(plan.get("output_dir", "runs/tune"))
     plan["overwrite_output_dir"] = overwrite or plan.get("overwrite_output_dir", False)
     past = plan.get("past") or []
