@@ -26,7 +26,7 @@ from tests.scaling.recipes import make_inputs, run_recipe, settings_of, weights_
 PHASES = {
     **dict.fromkeys(("_save_checkpoint", "save_model", "write_merge", "save_rows", "_write", "_save"), "saving"),
     **dict.fromkeys(("_generate", "draw"), "sampling"),
-    **dict.fromkeys(("_with_reference", "_annotate", "save_scored"), "scoring"),
+    **dict.fromkeys(("add_to_rows", "_annotate", "save_scored"), "scoring"),
     "training_step": "training",
 }
 

@@ -75,4 +75,5 @@ def test_killed_recipes_end_with_the_same_weights_and_repeat_little():
     printed = run("-m", "tests.scaling.kills", "--kills", 6, "--cases", "pro with LoRA", "hybrid_cot").stdout
     outcomes = list(map(json.loads, printed.splitlines()))
     assert len(outcomes) == 6 and all(outcome["killed"] and outcome["same"] for outcome in outcomes)
-    assert max(outcome["repeated"] for outcome in outcomes) < 0.3
+    # Of ten passes, a kill may cost the two steps since a checkpoint, and the two that check the engine.
+    assert max(outcome["repeated"] for outcome in outcomes) < 0.45
