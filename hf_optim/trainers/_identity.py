@@ -93,7 +93,8 @@ def row_digests(rows: Any, needed: float = math.inf) -> list[str]:
     is_indexed = isinstance(rows, Sized) and not isinstance(rows, torch.utils.data.IterableDataset)
     if not is_indexed and not isinstance(rows, IterableDataset):  # reading might use the rows up
         return []
-    state, size, digests = xxhash.xxh3_64(), 0, []
+    state, size = xxhash.xxh3_64(), 0
+    digests: list[str] = []
 
     def content(item: Any) -> Any:
         nonlocal size

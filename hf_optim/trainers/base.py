@@ -75,7 +75,7 @@ from hf_optim.trainers.run_folder import CARD_NAME, RunFolder, sign_card
 from hf_optim.utils.folders import OccupiedFolderError, alone
 
 if TYPE_CHECKING:
-    _Parent = Trainer
+    from transformers import Trainer as _Parent
 else:
     _Parent = object
 
@@ -282,7 +282,7 @@ class RunMixin(_Parent):
         try:
             stack.enter_context(self._run_folder.exporting(*where, math.inf if has_ended else step, gather))
         except OccupiedFolderError as error:
-            if not has_ended or folder.resolve() == self._run_folder.path.resolve():
+            if not has_ended:
                 raise
             spare = self._run_folder.path / "_unsaved"  # the error may well end the script
             self.save_model(str(spare), _internal_call=True)
@@ -304,7 +304,8 @@ class RunMixin(_Parent):
                     record = replace(record, details=record.details | {"watched_losses": self._divergence.losses})
                 record.save(scratch)
                 self._save_beside(scratch, folder)
-                needs_card = plan is None or self._run_folder.make_room(folder, scratch, self._run, record)
+                run = None if plan is None else self._run
+                needs_card = run is None or self._run_folder.make_room(folder, scratch, run, record)
             if needs_card:
                 self._write_card(folder, record)
             if needs_card and plan is not None:
@@ -442,7 +443,7 @@ class RunMixin(_Parent):
             adapter=adapter and adapter.to_dict(),
             quantization=quantization and quantization.to_dict(),
             details=self._method_details() | self._origin | plan.details,
-            run_key=self._run and self._run.key,
+            run_key=None if self._run is None else self._run.key,
             results={prefix: result for prefix, result in self._results if result["step"] <= self._weights_step},
         )
 

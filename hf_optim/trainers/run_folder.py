@@ -54,6 +54,7 @@ class RunFolder:
         self._args = args
         self._keys: list[dict[str, Any]] = []  # of this trainer's runs, whose files it may replace
         self._saved: set[Path] = set()
+        self._trained_in: Path | None = None
         self._stale: list[Path] = []  # checkpoints of the run that is being overwritten
         self._resumed: Path | None = None
 
@@ -116,6 +117,7 @@ class RunFolder:
     ) -> Iterator[None]:
         """Refuse a folder that holds another run, and keep other processes out of it."""
         self._resumed, is_nested = checkpoint, _is_nested(folder)
+        self._trained_in = None
 
         def examine() -> list[Path]:
             self._check_inputs(folder, inputs)
@@ -136,6 +138,7 @@ class RunFolder:
         with locked(folder, examine, is_writer=self._args.should_save, gather=gather_over_ranks) as stale:
             self._stale = stale or []
             self._keys.append(run.key)
+            self._trained_in = folder.resolve()
             yield
 
     def clear_checkpoints(self) -> None:
@@ -179,7 +182,9 @@ class RunFolder:
             stale = existing(folder, [*WEIGHT_FILES, "adapter_config.json", PICTURE_NAME])
             stale += existing(folder, ["config.json", "generation_config.json"]) * _holds_adapter(scratch)
         else:
-            stale = existing(folder, _EXPORT) if existing(folder, _SIGNS) else []
+            # Without the option, what lies here is the script's own, such as a tokenizer.
+            is_overwritten = self._args.overwrite_output_dir and existing(folder, _SIGNS)
+            stale = existing(folder, _EXPORT if is_overwritten else [*WEIGHT_FILES, "adapter_config.json"])
             # A merged model's adapter has just been saved, with a record of its own.
             stale = [path for path in stale if not (inner := _record_in(path)) or inner.run_key not in self._keys]
             stale += existing(folder, [OWNER_NAME])
@@ -217,9 +222,9 @@ class RunFolder:
         if is_edited and has_weights and same and (same.steps, same.dtype) == (record.steps, record.dtype):
             logger.warning("%s may have been edited, so it stays as it is. Delete it to get a new card.", card)
             return False
-        if is_edited and is_own:
+        if is_edited and (is_own or not self._args.overwrite_output_dir):
             kept = card.replace(folder / f"_README-{content[:8]}.md")
-            logger.warning("%s describes an earlier model. It may have been edited, so it is kept as %s.", card, kept)
+            logger.warning("%s is replaced. As it may have been edited, it is kept as %s.", card, kept)
         card.unlink(missing_ok=True)  # the card comes last, and so marks a save as whole
         return True
 
@@ -236,7 +241,9 @@ class RunFolder:
         elif found:  # until a run ends, TRL leaves a card there, and Transformers the weights that it pushes
             is_resumed_here = self._resumed is not None and self._resumed.parent.resolve() == folder.resolve()
             is_midway = (self._args.push_to_hub or found == [folder / CARD_NAME]) and is_resumed_here
-            what = None if is_midway else _UNKNOWN
+            # What has come since `train` checked the folder is the script's own doing, unless another Trainer saved it.
+            is_scripts = self._trained_in == folder.resolve() and not (folder / "training_args.bin").exists()
+            what = None if is_midway or is_scripts else _UNKNOWN
         else:
             found = existing(folder, _TOKENIZER_SIGNS)
             what = "another tokenizer" if found and not _is_saved_in(folder, tokenizer) else None

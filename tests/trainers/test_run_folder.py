@@ -105,6 +105,14 @@ def test_the_users_own_files_neither_block_a_run_nor_go_with_it(pro, out):
     assert [file.read_text() for file in own] == ["mine"] * len(own)
 
 
+def test_what_a_script_writes_between_training_and_saving_stops_nothing_and_is_kept(pro, out):
+    (trainer := pro(max_steps=1)).train()
+    trainer.model.config.save_pretrained(out)
+    (out / "README.md").write_text("Mine")
+    trainer.save_model()
+    assert [file.read_text() for file in out.glob("_README*")] == ["Mine"]
+
+
 def test_a_model_that_the_run_reads_is_never_overwritten(recipe, pro, out):
     tiny.save(out, "llama", tiny.tokenizer())
     before = contents(out)

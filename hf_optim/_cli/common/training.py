@@ -1,6 +1,6 @@
 """What every recipe does around its trainer: check, train, evaluate, save and push."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -149,7 +149,7 @@ def _data_stamp(recipe: DataArguments) -> str | None:
     return digest([stamps, parts, recipe.dataset_config, recipe.dataset_train_split, recipe.dataset_columns])
 
 
-def _at_start(history: History) -> dict[str, Any]:
+def _at_start(history: History) -> Mapping[str, Any]:
     return next((entry for entry in history if entry["step"] == 0 and "eval_loss" in entry), {})
 
 
