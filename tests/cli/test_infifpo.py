@@ -92,6 +92,7 @@ def test_scores_from_another_machine_give_the_same_run(hf_optim, config, scored_
         "max_steps": 2,
         "per_device_train_batch_size": 2,
         "train_sampling_strategy": "sequential",
+        "overwrite_output_dir": True,
     }
     hf_optim("infifpo", "--config", config(**common))
     assert warned("first: row"), "some rows should be dropped, and some truncated"
@@ -117,7 +118,8 @@ def test_one_yaml_serves_scoring_and_training(hf_optim, config, saved, scored_ro
     hf_optim("infifpo", "--config", file)
     expected = losses(tmp_path / "out")
     scored_rows.clear()
-    flags = "--config", file, "--dataset_name", tmp_path / "scored", "--cache_dir", tmp_path / "new", "--source_models"
+    flags = "--config", file, "--dataset_name", tmp_path / "scored", "--cache_dir", tmp_path / "new"
+    flags += "--overwrite_output_dir", "--source_models"
     for listed in ([], [saved["qwen"]]):
         hf_optim("infifpo", *flags, *listed)
         assert losses(tmp_path / "out") == pytest.approx(expected, rel=1e-4)

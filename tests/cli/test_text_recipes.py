@@ -85,7 +85,7 @@ def test_the_published_settings_parse():
 @pytest.mark.parametrize("extra", [[], ["--use_peft", "--merge_adapter"]])
 def test_the_sft_demo_learns_with_a_named_optimizer(hf_optim, saved, extra, tmp_path):
     flags = "sft", "--model_name_or_path", saved["pivot"], "--output_dir", tmp_path / "out", "--optimizer", "msam"
-    flags += demo("sft")
+    flags += *demo("sft"), "--overwrite_output_dir"
     before, after = (held_out_loss(hf_optim(*flags, "--learning_rate", rate, *extra)) for rate in (0, 0.01))
     assert after < before - 0.1
     assert "and the optimizer MSAM" in (tmp_path / "out" / "README.md").read_text()

@@ -25,6 +25,7 @@ from hf_optim.trainers._identity import Run
 from hf_optim.trainers._pushing import upload
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.run_folder import reserved
+from hf_optim.utils.folders import existing, occupied
 
 Summary = Callable[[History], str]
 
@@ -59,6 +60,10 @@ def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelC
     if recipe.merge_adapter:
         args.hub_strategy = HubStrategy.END  # an adapter pushed on the way would be applied on top of the merge
         args._merges_adapter = True  # for the estimate of the disk
+    folder = Path(args.output_dir)
+    full_model = existing(folder, ["model*.safetensors"])
+    if model.use_peft and not recipe.merge_adapter and full_model and not args.overwrite_output_dir:
+        raise occupied(folder, "a full model, which an adapter would replace", full_model)  # even the same run's
 
 
 def _train_and_export(trainer: RunMixin, recipe: DataArguments, summary: Summary | None) -> None:
