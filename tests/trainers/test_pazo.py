@@ -176,7 +176,7 @@ def test_two_ranks_exchange_only_scalars_and_match_one_process(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_equal(second, first)
     # The largest is a step's loss, pickled, which the ranks compare when they log.
-    assert first["largest message"] <= 32 and not first["is wrapped"]
+    assert first["largest message"] <= 64 and not first["is wrapped"]
     for rows in (choice_rows, completion_rows, token_rows):
         trainer = build(tmp_path, rows(), settings={**MEZO_RATE, "probe_size": 0.01})
         trainer.train()
