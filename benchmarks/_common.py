@@ -21,9 +21,9 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 
 from hf_optim import load_feedback
-from hf_optim._files import write_text
 from hf_optim.scoring import Scorer
-from hf_optim.scoring._encoding import Encoder, Example
+from hf_optim.scoring.rendering import Encoder, Example
+from hf_optim.utils.files import write_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUIET: dict[str, Any] = {

@@ -17,7 +17,7 @@ from torch.nn import functional
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
 
-from hf_optim.trainers._exact_head import ExactHeadConfig, ExactHeadTrainer
+from hf_optim.trainers.exact_head import ExactHeadConfig, ExactHeadTrainer
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SETTINGS = {"rows": 128, "held_out": 400, "tokens": 12, "batch": 16, "max_steps": 48, "every": 4, "target": 0.05}

@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from hf_optim.tuning._curves import Curves
-from hf_optim.tuning._curves.base import Array
-from hf_optim.tuning._scores import ScoreScale
+from hf_optim.tuning.curves import Array, Curves
+from hf_optim.tuning.study import ScoreScale
 
 NMTLC_STEPS = 20
 NMTLC_SETTINGS = ["initial_lr", "model_size", "ff_num_hidden", "num_layers", "batch_size", "bpe", "r"]

@@ -3,7 +3,7 @@
 import numpy as np
 import optuna
 
-from hf_optim.tuning._curves import Curves
+from hf_optim.tuning.curves import Curves
 
 PEERS = ("Random search", "TPE + ASHA", "TPE + Hyperband")
 

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tqdm.auto import trange
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, get_cosine_schedule_with_warmup
 
-from hf_optim._files import atomic_path
+from hf_optim.utils.files import atomic_path
 
 LEVELS = (1, 2, 3, 7, 8, 9)
 _WORDS = ["</s>", "=", "####", "<think>", "</think>", "wait", "<unk>", *digits, *ascii_lowercase]

@@ -17,7 +17,7 @@ import numpy as np
 from _common import Results, mean_and_error, print_table
 from matplotlib.figure import Figure
 
-from hf_optim.solvers import _run, birkhoff
+from hf_optim.solvers import birkhoff, common
 
 SECONDS_PER_ITEM = 2.0
 CALLS = (30, 100, 300, 1000, 3000)
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--seeds", type=int, default=1, help="of the timed runs, which take 15 CPU minutes for each")
     options = parser.parse_args()
-    _run.clock = time.process_time
+    common.clock = time.process_time
     instances = load_instances(options.data)
     timed = Results(options.output / "birkhoff_qaplib.json", {"seconds_per_item": SECONDS_PER_ITEM})
     counted = Results(options.output / "birkhoff.json", {"calls": CALLS, "instances": list(instances)})

@@ -14,8 +14,8 @@ import numpy as np
 from _common import Results, print_table
 
 from hf_optim import cooling
-from hf_optim.cooling._layout import OFFSET_RANGE, PRESSURE_RANGE, scaled
-from hf_optim.cooling._simulation import Simulation
+from hf_optim.cooling.layout import OFFSET_RANGE, PRESSURE_RANGE, scaled
+from hf_optim.cooling.simulation import Simulation
 
 LIMIT, ALLOWED_SHARE = 50.0, 0.001
 STEPS = {"shared": 800_000, "central": 800_000, "per_unit": 400_000}

@@ -13,7 +13,7 @@ import gymnasium
 from _common import print_table
 
 from hf_optim import cooling
-from hf_optim._files import write_text
+from hf_optim.utils.files import write_text
 
 NAME = "LiquidCooling-v0"
 SETTINGS: list[tuple[Any, float, float]] = [

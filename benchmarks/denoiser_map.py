@@ -20,11 +20,9 @@ from PIL import Image, ImageOps
 from scipy.optimize import brentq
 from torch import Tensor
 
-from hf_optim._cli.restore_image.arguments import CALLS
-from hf_optim._cli.restore_image.demo import psnr
-from hf_optim._cli.restore_image.prior import load_model
-from hf_optim._cli.restore_image.tasks import OPTIONS, filled
 from hf_optim.solvers.denoiser_map import Blur, DiffusionDenoiser, GaussianDenoiser, prox, restore
+from hf_optim.tasks.image_prior import load_model
+from hf_optim.tasks.image_restoration import CALLS, OPTIONS, filled, psnr
 
 MODEL, SIZE = "google/ddpm-cifar10-32", 32
 VALIDATION, TEST = ["motorcycle_left.png"], ["astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg"]

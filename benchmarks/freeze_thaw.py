@@ -19,12 +19,12 @@ from _common import Results, print_table
 from _learning_curves import nmtlc, taskset
 from _pruned_search import PEERS, peer_order
 
-from hf_optim._extras import require
-from hf_optim.tuning._acquisition import acquisition, segment_charges, stopping_threshold
-from hf_optim.tuning._curves import Curves, CurveSampler, GaussianProcessSampler, TransformerSampler
-from hf_optim.tuning._curves.base import Array
-from hf_optim.tuning._freeze_thaw import FreezeThaw
-from hf_optim.tuning._utility import Utility
+from hf_optim.tuning.curves import Array, Curves, CurveSampler
+from hf_optim.tuning.freeze_thaw import FreezeThaw, acquisition, segment_charges, stopping_threshold
+from hf_optim.tuning.gaussian_process import GaussianProcessSampler
+from hf_optim.tuning.transformer import TransformerSampler
+from hf_optim.tuning.utility import Utility
+from hf_optim.utils.imports import require
 
 BUDGET = 300
 # A quarter of the default, to shorten the replays. `speed` uses the default.

@@ -26,8 +26,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, Pr
 from trl import KTOConfig, KTOTrainer
 
 from hf_optim import ALTO, MSAM, SADL, SARA, PaZO, PROConfig, PROTrainer
-from hf_optim.synthesis._decoding import Draft, generate
-from hf_optim.synthesis._tokens import Sampling
+from hf_optim.synthesis.decoding import Draft, Sampling, generate
 
 FULL = {
     "vocab_size": 32000,

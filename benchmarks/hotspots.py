@@ -16,8 +16,8 @@ from torch.profiler import profile
 from transformers import AutoModelForCausalLM
 
 from hf_optim import ALTO, MSAM, SADL, SARA, PaZO
-from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._engine import Engine
+from hf_optim.scoring.engine import Engine
+from hf_optim.scoring.rendering import Encoded
 
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
 # A name, the work, its operations in matrix products, and the bytes that it must move.

@@ -20,13 +20,12 @@ from _sweep import SEEDS, run_part
 from datasets import Dataset
 
 from hf_optim import HybridCoTConfig, HybridCoTTrainer
-from hf_optim._cli.staged.stages import save_rows
-from hf_optim._files import shipped
-from hf_optim.data._plain import load_rows
-from hf_optim.reporting._difficulty import ALL, draw_difficulty
-from hf_optim.reporting._results import EVALUATION_NAME, Evaluation, aligned, difficulty_table
+from hf_optim.data.load import load_rows
+from hf_optim.pipelines.stages import save_rows
+from hf_optim.reporting.results import ALL, EVALUATION_NAME, Evaluation, aligned, difficulty_table, draw_difficulty
 from hf_optim.synthesis import judge_responses
-from hf_optim.synthesis._bilevel import Pairing, bilevel_pairs
+from hf_optim.synthesis.pairs import Pairing, bilevel_pairs
+from hf_optim.utils.files import shipped
 
 Rows = list[dict[str, Any]]
 # Each contender tries five settings on the first seed's validation problems.

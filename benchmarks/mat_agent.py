@@ -25,9 +25,9 @@ from torch import nn
 from transformers import PrinterCallback, ResNetConfig, ResNetForImageClassification, TrainerCallback, set_seed
 
 from hf_optim import MATAgentConfig, MATAgentTrainer
-from hf_optim.reporting._plot import draw_runs
-from hf_optim.trainers._mat_agent.augmentations import OFFERED
-from hf_optim.trainers._mat_agent.config import _OPTIONS
+from hf_optim.reporting.plot import draw_runs
+from hf_optim.trainers.mat_agent.choices import OFFERED
+from hf_optim.trainers.mat_agent.trainer import _OPTIONS
 
 Rows = list[dict[str, torch.Tensor]]
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from scipy.stats import binomtest
 
 from hf_optim.tuning import Arm, MaxUCB, Study
-from hf_optim.tuning._arms import ArmSearch
-from hf_optim.tuning._recorder import recording
+from hf_optim.tuning.arms import ArmSearch
+from hf_optim.tuning.recorder import recording
 
 PULLS, SMALLEST_CLASS = 30, 28
 # For each model class, the error of each of its configurations.

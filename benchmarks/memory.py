@@ -29,8 +29,8 @@ from peft import LoraConfig
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from hf_optim import DPOConfig, DPOTrainer
-from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from hf_optim.trainers.fit.plan import Plan
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 
 ON_GPU = torch.cuda.is_available()
 # Layers, width, vocabulary, and the tokens of a prompt and of each answer.

@@ -27,8 +27,8 @@ from _sweep import draw, run_part
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 from hf_optim import PaZO, PaZOConfig, PaZOTrainer
-from hf_optim.data._plain import load_rows
-from hf_optim.data._templates import Template
+from hf_optim.data.load import load_rows
+from hf_optim.data.templates import Template
 
 MASKED_MODEL = "FacebookAI/roberta-base"
 BATCH = 16
@@ -155,7 +155,7 @@ def learn(data: Path, preconditioner: str, rate: float) -> list[dict[str, float]
     settings["per_device_train_batch_size"] = COMPARED_BATCH
     with trainer_for(MODEL, rows.select(range(HELD_OUT, len(rows))), **settings) as trainer:
         trainer.add_callback(curve := Curve(trainer, rows.select(range(HELD_OUT)), points=3))
-        with patch("hf_optim.optim._pazo._SLOPE_LIMIT", math.inf):  # the published methods clip nothing
+        with patch("hf_optim.optim.pazo.optimizer._SLOPE_LIMIT", math.inf):  # the published methods clip nothing
             trainer.train()
     return curve.points
 

@@ -33,7 +33,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 from hf_optim import InfiFPOTrainer, PROTrainer
-from hf_optim.trainers._pro.feedback import Census, grade_feedback
+from hf_optim.trainers.pro import Census, grade_feedback
 
 # Task: the data set, and the baseline.
 TASKS = {

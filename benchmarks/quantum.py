@@ -19,9 +19,9 @@ from _programs import read_mps, read_sdpa
 from scipy.optimize import linprog
 from scipy.sparse import csr_array
 
-from hf_optim._extras import require
-from hf_optim.solvers import _run, quantum
-from hf_optim.solvers._inputs import Array
+from hf_optim.solvers import common, quantum
+from hf_optim.solvers.common import Array
+from hf_optim.utils.imports import require
 
 SEEDS = (0, 1, 2)
 DIMENSIONS = (2, 8, 32, 128, 512, 2048)
@@ -219,7 +219,7 @@ def main() -> None:
     options = parser.parse_args()
     if missing := [n for n in ("afiro.mps", *(f"{name}.dat-s" for name in SDPS)) if not (options.data / n).is_file()]:
         parser.error(f"{options.data} lacks {', '.join(missing)}.")
-    _run.clock = time.process_time
+    common.clock = time.process_time
     results = Results(options.output / "quantum.json", {"noise": NOISE, "target": TARGET})
     runs = programs(results, options.data)
     games(results)

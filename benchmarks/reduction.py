@@ -21,7 +21,7 @@ from _sweep import run_part
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from hf_optim.solvers import _run
+from hf_optim.solvers import common
 from hf_optim.solvers.reduction import curvature, head_loss, minimize, solve_head
 
 MAPPINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -178,5 +178,5 @@ def draw(curves: dict[str, list[Curve]]) -> Figure:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    _run.clock = time.process_time
+    common.clock = time.process_time
     run_part(__doc__, example, encoder)

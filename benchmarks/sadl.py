@@ -31,7 +31,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageClassification
 
 from hf_optim import SADL
-from hf_optim.optim._sketch import Sketch
+from hf_optim.optim.sadl import Sketch
 
 SIZE = Size(layers=2, width=96, batch=8, steps=400)
 # Where each sweep starts.

@@ -22,11 +22,11 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM, Phi3Config
 
-from hf_optim._shards import local
-from hf_optim.scoring import _attention, _head
-from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._engine import Engine
-from hf_optim.trainers._sharding import shard_with_accelerate
+from hf_optim.scoring import attention, head
+from hf_optim.scoring.engine import Engine
+from hf_optim.scoring.rendering import Encoded
+from hf_optim.trainers.sharding import shard_with_accelerate
+from hf_optim.utils.shards import local
 
 PHI_4: dict[str, Any] = {
     **{"hidden_size": 5120, "intermediate_size": 17920, "num_attention_heads": 40, "num_key_value_heads": 10},
@@ -53,7 +53,7 @@ def sharded_phi_4(layers: int) -> Any:
 def gpu_branch() -> Iterator[None]:
     """Attention and the head allocate what they would on a GPU."""
     with ExitStack() as stack:
-        for module in (_attention, _head):
+        for module in (attention, head):
             stack.enter_context(patch.object(module, "runs_triton", lambda device: True))
         stack.enter_context(patch("trl.kernels.chunked_logprob._use_triton", return_value=True))
         stack.enter_context(patch.object(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None))

@@ -25,8 +25,8 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 from transformers import AutoModel, AutoTokenizer
 
-from hf_optim.data._plain import load_rows
-from hf_optim.solvers import _run
+from hf_optim.data.load import load_rows
+from hf_optim.solvers import common
 from hf_optim.solvers.starshaped import Fan, StarshapedClassifier, plot_landscape, plot_rate_path, plot_star
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -177,6 +177,6 @@ def real(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    _run.clock = time.process_time
+    common.clock = time.process_time
     warnings.filterwarnings("ignore", category=ConvergenceWarning, module="sklearn")
     run_part(__doc__, example, real)

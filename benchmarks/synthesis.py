@@ -18,7 +18,7 @@ from _sweep import run_part
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, set_seed
 
 from hf_optim import SourceModel
-from hf_optim.data._plain import load_rows
+from hf_optim.data.load import load_rows
 from hf_optim.synthesis import merge_checkpoints, sample_responses
 
 SAMPLING = {"temperature": 0.6, "top_p": 0.95, "max_new_tokens": 256}

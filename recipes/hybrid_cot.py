@@ -11,9 +11,9 @@ recipes/configs/hybrid_cot_7b.yaml has the paper's settings, and the command for
 from trl import ModelConfig
 
 from hf_optim import HybridCoTConfig
-from hf_optim._cli.common.arguments import parse_recipe
-from hf_optim._cli.hybrid_cot import HybridArguments, HybridPipeline
-from hf_optim._cli.main import launch
+from hf_optim.cli.main import launch
+from hf_optim.pipelines.hybrid_cot import HybridArguments, HybridPipeline
+from hf_optim.scripts.arguments import parse_recipe
 
 ARGUMENTS = HybridArguments, HybridCoTConfig, ModelConfig
 

@@ -8,10 +8,9 @@ accelerate launch recipes/mat_agent.py --dataset_name photos --model_name_or_pat
 from trl import ModelConfig
 
 from hf_optim import MATAgentConfig, MATAgentTrainer
-from hf_optim._cli.common.training import training_command
-from hf_optim._cli.main import launch
-from hf_optim._cli.mat_agent.arguments import MultiLabelArguments, NetworkArguments
-from hf_optim._cli.mat_agent.training import summary, trainer_arguments
+from hf_optim.cli.main import launch
+from hf_optim.scripts.training import training_command
+from hf_optim.tasks.multilabel import MultiLabelArguments, NetworkArguments, summary, trainer_arguments
 
 ARGUMENTS = MultiLabelArguments, MATAgentConfig, ModelConfig, NetworkArguments
 

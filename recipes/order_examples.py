@@ -5,13 +5,10 @@ python recipes/order_examples.py --dataset_name stanfordnlp/sst2 --dataset_test_
 python recipes/order_examples.py --dataset_name answers.jsonl --examples mine.jsonl --model_name_or_path org/model
 """
 
-from hf_optim._cli.common.arguments import parse_recipe
-from hf_optim._cli.main import launch
-from hf_optim._cli.order_examples.arguments import OrderArguments
-from hf_optim._cli.order_examples.loss import FewShotLoss
-from hf_optim._cli.order_examples.report import claim_folder, compare, save, summary
-from hf_optim._cli.order_examples.rows import draw_rows
+from hf_optim.cli.main import launch
+from hf_optim.scripts.arguments import parse_recipe
 from hf_optim.solvers import birkhoff
+from hf_optim.tasks.example_order import FewShotLoss, OrderArguments, claim_folder, compare, draw_rows, save, summary
 
 
 def main(argv: list[str]) -> None:

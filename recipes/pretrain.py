@@ -6,12 +6,12 @@ accelerate launch recipes/pretrain.py --dataset_name corpus.txt --max_length 256
 recipes/configs/pretrain_60m.yaml has GaLore's settings for 60M parameters, and the command for 8 GPUs.
 """
 
-from hf_optim._cli.common.arguments import DataArguments
-from hf_optim._cli.common.splits import text_splits
-from hf_optim._cli.common.training import training_command
-from hf_optim._cli.main import launch
-from hf_optim._cli.pretrain import ArchitectureArguments, make_llama, make_tokenizer
-from hf_optim.trainers._sft import PretrainingConfig, PretrainingTrainer
+from hf_optim.cli.main import launch
+from hf_optim.scripts.arguments import DataArguments
+from hf_optim.scripts.splits import text_splits
+from hf_optim.scripts.training import training_command
+from hf_optim.tasks.pretraining import ArchitectureArguments, make_llama, make_tokenizer
+from hf_optim.trainers.sft import PretrainingConfig, PretrainingTrainer
 
 ARGUMENTS = DataArguments, PretrainingConfig, ArchitectureArguments
 

@@ -5,8 +5,8 @@ python recipes/rank_models.py --dataset_name matches.csv
 python recipes/rank_models.py --dataset_name matrix.xlsx --cells percents
 """
 
-from hf_optim._cli.main import launch
-from hf_optim._cli.rank_models import main
+from hf_optim.cli.main import launch
+from hf_optim.tasks.model_ranking import main
 
 if __name__ == "__main__":
     launch(main)

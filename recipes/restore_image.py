@@ -6,8 +6,8 @@ python recipes/restore_image.py --image photo.jpg --blur 1.5
 python recipes/restore_image.py --image photo.jpg --mask scratches.png
 """
 
-from hf_optim._cli.main import launch
-from hf_optim._cli.restore_image import main
+from hf_optim.cli.main import launch
+from hf_optim.tasks.image_restoration import main
 
 if __name__ == "__main__":
     launch(main)

@@ -6,11 +6,11 @@ accelerate launch recipes/sft.py --model_name_or_path org/model --dataset_name c
 
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from hf_optim._cli.common.arguments import RecipeArguments
-from hf_optim._cli.common.splits import text_splits
-from hf_optim._cli.common.training import training_command
-from hf_optim._cli.main import launch
-from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.cli.main import launch
+from hf_optim.scripts.arguments import RecipeArguments
+from hf_optim.scripts.splits import text_splits
+from hf_optim.scripts.training import training_command
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 
 ARGUMENTS = RecipeArguments, NamedOptimizerSFTConfig, ModelConfig
 

@@ -28,7 +28,7 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture
 def warned(caplog):
     """A function that lists the package's warnings that contain some text."""
-    from hf_optim.scoring._engine import _warn_once
+    from hf_optim.scoring.engine import _warn_once
 
     _warn_once.cache_clear()
     caplog.set_level(logging.WARNING)
@@ -55,7 +55,7 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def scored_rows(monkeypatch):
     """Records (model name, rows) for every batch that a scoring pass runs."""
-    from hf_optim.scoring._passes import ScoringPass
+    from hf_optim.scoring.cache import ScoringPass
 
     calls, score = [], ScoringPass._score
 
@@ -70,7 +70,7 @@ def scored_rows(monkeypatch):
 @pytest.fixture
 def hf_optim(monkeypatch, capsys):
     """Runs the command in this process, and returns what it printed."""
-    from hf_optim._cli.main import main
+    from hf_optim.cli.main import main
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["hf-optim", *map(str, arguments)])

@@ -21,8 +21,7 @@ def preload():
     os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_TELEMETRY="1")
     from transformers import GPT2LMHeadModel, LlamaForCausalLM, Qwen3ForCausalLM  # noqa: F401
 
-    import hf_optim._cli.hybrid_cot
-    import hf_optim._cli.infifpo_pipeline  # noqa: F401
+    import hf_optim.pipelines.fusion  # noqa: F401
 
     torch.set_num_threads(1)
     gc.freeze()  # or each child's collections would walk, and so copy, all that was imported

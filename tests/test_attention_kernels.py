@@ -6,9 +6,8 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_optim import PaZO
-from hf_optim.synthesis._decoding import Draft, generate
-from hf_optim.synthesis._tokens import Sampling
-from hf_optim.utils.attention import without_cudnn_attention
+from hf_optim.synthesis.decoding import Draft, Sampling, generate
+from hf_optim.utils.patching import without_cudnn_attention
 from tests import tiny
 
 

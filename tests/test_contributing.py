@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hf_optim.losses import dpo
-from hf_optim.optim._names import optimizers
+from hf_optim.optim.names import optimizers
 from tests.losses import cases as loss_cases
 from tests.losses import test_contract as losses
 from tests.optim import cases as optimizer_cases

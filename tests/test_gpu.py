@@ -27,10 +27,9 @@ from hf_optim import (
     PROConfig,
     PROTrainer,
 )
-from hf_optim.optim._pazo.noise import Direction, shift_range
+from hf_optim.optim.pazo.noise import Direction, shift_range
 from hf_optim.scoring import Scorer
-from hf_optim.synthesis._decoding import Draft, generate
-from hf_optim.synthesis._tokens import Sampling
+from hf_optim.synthesis.decoding import Draft, Sampling, generate
 from tests import tiny
 from tests.optim import cases
 

@@ -9,11 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForSequenceClassification
 
 from hf_optim import PaZO, SourceModel
-from hf_optim.optim._pazo import noise
-from hf_optim.optim._pazo.noise import Direction, shift_range
+from hf_optim.optim.pazo import noise
+from hf_optim.optim.pazo.noise import Direction, shift_range
 from hf_optim.synthesis import judge_responses
-from hf_optim.synthesis._decoding import Draft, generate
-from hf_optim.synthesis._tokens import Sampling
+from hf_optim.synthesis.decoding import Draft, Sampling, generate
 from tests import tiny
 from tests.optim import sara_ranks
 from tests.optim.test_noise import assert_same_stream, through_every_entry

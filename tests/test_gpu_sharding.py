@@ -99,5 +99,5 @@ def test_a_sharded_run_resumes_under_fsdp2_and_without_it(tmp_path):
 
 if __name__ == "__main__":
     # Our configs refuse FSDP on one process, where users gain nothing from it.
-    with patch("hf_optim.trainers._arguments.check_back_end"), accelerates_own_route() if ON_CPU else nullcontext():
+    with patch("hf_optim.trainers.arguments.check_back_end"), accelerates_own_route() if ON_CPU else nullcontext():
         run_rank(Path(sys.argv[1]))

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_optim import InfiFPOConfig, InfiFPOTrainer
-from hf_optim.data._demo import demo_pairs
+from hf_optim.data.demo import demo_pairs
 from hf_optim.scoring import Scorer
 from tests import tiny
 

@@ -156,13 +156,13 @@ def test_a_pushed_checkpoint_resumes_and_an_older_save_is_cleaned(recipe, hf_opt
     ],
 )
 def test_a_url_keeps_only_its_host_and_path(name, kept):
-    from hf_optim._secrets import recordable
+    from hf_optim.utils.secrets import recordable
 
     assert recordable({"dataset_name": name}) == {"dataset_name": kept} == recordable({"dataset_name": kept})
 
 
 def test_only_paths_are_cut_in_another_librarys_file():
-    from hf_optim._secrets import without_paths
+    from hf_optim.utils.secrets import without_paths
 
     config = {"_name_or_path": "org/name", "eos_token": "</s>", "id2label": {"0": "/m/09x0r"}}
     assert without_paths({**config, "vocab_file": "/home/Jo Doe/v.txt"}) == {**config, "vocab_file": "./v.txt"}
@@ -172,8 +172,8 @@ def test_no_default_or_choice_of_ours_is_withheld():
     """A new option with text belongs in the allow-list, or cards and `best_config.yaml` would lack it."""
     import runpy
 
-    from hf_optim._cli.commands import tunable_recipes
-    from hf_optim._secrets import is_withheld, recordable
+    from hf_optim.scripts.commands import tunable_recipes
+    from hf_optim.utils.secrets import is_withheld, recordable
 
     classes = {getattr(package, name) for name in package.__all__ if name.endswith("Config")}
     classes |= {kind for file in tunable_recipes().values() for kind in runpy.run_path(str(file))["ARGUMENTS"]}

@@ -7,23 +7,23 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from hf_optim._extras import require
+from hf_optim.utils.imports import require
 
 if TYPE_CHECKING:
-    from hf_optim.cooling._day import Controller, Day, simulate
-    from hf_optim.cooling._explaining import Explanation, explain
-    from hf_optim.cooling._fmu import FMUPlant
-    from hf_optim.cooling._gymnasium import LiquidCoolingEnv
-    from hf_optim.cooling._layout import Layout
-    from hf_optim.cooling._pettingzoo import LiquidCoolingParallelEnv
-    from hf_optim.cooling._plant import Controls, HeatRecovery, Plant, Readings, ReducedOrderPlant
-    from hf_optim.cooling._plot import plot_days
-    from hf_optim.cooling._ppo.policy import Policy
-    from hf_optim.cooling._ppo.training import train_policy
-    from hf_optim.cooling._rules import FixedSetpoints, Guideline36
-    from hf_optim.cooling._trees import TreePolicy, distill
-    from hf_optim.cooling._workload import Workload, generate_workload
-    from hf_optim.cooling._workload_file import read_workload
+    from hf_optim.cooling.distilling import distill
+    from hf_optim.cooling.environments import LiquidCoolingEnv, LiquidCoolingParallelEnv
+    from hf_optim.cooling.explanations import Explanation, explain
+    from hf_optim.cooling.fmu import FMUPlant
+    from hf_optim.cooling.layout import Layout
+    from hf_optim.cooling.plant import Controls, HeatRecovery, Plant, Readings, ReducedOrderPlant
+    from hf_optim.cooling.plot import plot_days
+    from hf_optim.cooling.policy import Policy
+    from hf_optim.cooling.ppo import train_policy
+    from hf_optim.cooling.rules import FixedSetpoints, Guideline36
+    from hf_optim.cooling.simulation import Controller, Day, simulate
+    from hf_optim.cooling.trees import TreePolicy
+    from hf_optim.cooling.workload import Workload, generate_workload
+    from hf_optim.cooling.workload_file import read_workload
 
 __all__ = [
     "Controller",
@@ -54,20 +54,20 @@ __all__ = [
 
 # Each name is loaded on first use, so that an environment waits for neither PPO nor a language model.
 _NAMES = {
-    "_day": ("Controller", "Day", "simulate"),
-    "_explaining": ("Explanation", "explain"),
-    "_fmu": ("FMUPlant",),
-    "_gymnasium": ("LiquidCoolingEnv",),
-    "_layout": ("Layout",),
-    "_pettingzoo": ("LiquidCoolingParallelEnv",),
-    "_plant": ("Controls", "HeatRecovery", "Plant", "Readings", "ReducedOrderPlant"),
-    "_plot": ("plot_days",),
-    "_ppo.policy": ("Policy",),
-    "_ppo.training": ("train_policy",),
-    "_rules": ("FixedSetpoints", "Guideline36"),
-    "_trees": ("TreePolicy", "distill"),
-    "_workload": ("Workload", "generate_workload"),
-    "_workload_file": ("read_workload",),
+    "distilling": ("distill",),
+    "environments": ("LiquidCoolingEnv", "LiquidCoolingParallelEnv"),
+    "explanations": ("Explanation", "explain"),
+    "fmu": ("FMUPlant",),
+    "layout": ("Layout",),
+    "plant": ("Controls", "HeatRecovery", "Plant", "Readings", "ReducedOrderPlant"),
+    "plot": ("plot_days",),
+    "policy": ("Policy",),
+    "ppo": ("train_policy",),
+    "rules": ("FixedSetpoints", "Guideline36"),
+    "simulation": ("Controller", "Day", "simulate"),
+    "trees": ("TreePolicy",),
+    "workload": ("Workload", "generate_workload"),
+    "workload_file": ("read_workload",),
 }
 _HOME = {name: module for module, names in _NAMES.items() for name in names}
 
@@ -76,8 +76,8 @@ for _package in ("gymnasium", "pettingzoo", "stable_baselines3", "fmpy", "numba"
         require(_package, extra="cooling", purpose="The cooling benchmark")
 import_module("gymnasium").register(
     "LiquidCooling-v0",
-    entry_point=f"{__name__}._gymnasium:LiquidCoolingEnv",
-    vector_entry_point=f"{__name__}._gymnasium:LiquidCoolingVectorEnv",
+    entry_point=f"{__name__}.environments:LiquidCoolingEnv",
+    vector_entry_point=f"{__name__}.environments:LiquidCoolingVectorEnv",
 )
 
 

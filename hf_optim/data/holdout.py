@@ -11,9 +11,9 @@ from typing import Any
 import xxhash
 from datasets import Dataset
 
-from hf_optim.data._columns import CONVERSATION, SYNONYMS
-from hf_optim.data._errors import RowError
-from hf_optim.data._messages import Messages, as_messages, parse_transcript, to_text
+from hf_optim.data.columns import CONVERSATION, SYNONYMS
+from hf_optim.data.errors import RowError
+from hf_optim.data.messages import Messages, as_messages, parse_transcript, to_text
 
 # Where a row keeps what it asks, in the order in which the recipes look for it.
 _PROMPT_COLUMNS = ("prompt", *CONVERSATION, "problem", *SYNONYMS["prompt"])

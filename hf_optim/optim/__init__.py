@@ -1,10 +1,9 @@
 """Torch optimizers. They need no callback, and import no Hugging Face package."""
 
-from hf_optim.optim._alto import ALTO
-from hf_optim.optim._exploration import ExplorationAdaptor
-from hf_optim.optim._msam import MSAM
-from hf_optim.optim._pazo import PaZO
-from hf_optim.optim._sadl import SADL
-from hf_optim.optim._sara import SARA
+from hf_optim.optim.alto import ALTO, ExplorationAdaptor
+from hf_optim.optim.msam import MSAM
+from hf_optim.optim.pazo.optimizer import PaZO
+from hf_optim.optim.sadl import SADL
+from hf_optim.optim.sara.optimizer import SARA
 
 __all__ = ["ALTO", "MSAM", "SADL", "SARA", "ExplorationAdaptor", "PaZO"]

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
-from hf_optim._shards import local
-from hf_optim.optim._adam import AdamTensors, adam_options, adamw_update
-from hf_optim.optim._precision import HALF, derive_seed, round_into
+from hf_optim.optim.precision import HALF, AdamTensors, adam_options, adamw_update, derive_seed, round_into
+from hf_optim.utils.shards import local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _REMAINDER = "master_remainder"

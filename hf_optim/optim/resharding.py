@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim._shards import like, own_rows, shard_of
-from hf_optim.optim._sara import _ELEMENT_WISE
-from hf_optim.optim._sara.inner import _BLOCK, _code, bitsandbytes
-from hf_optim.optim._sara.subspace import is_flipped
+from hf_optim.optim.sara.optimizer import _ELEMENT_WISE
+from hf_optim.optim.sara.subspace import _BLOCK, _code, bitsandbytes, is_flipped
+from hf_optim.utils.shards import like, own_rows, shard_of
 
 State = dict[str, Any]
 

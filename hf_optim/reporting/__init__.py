@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hf_optim.reporting._metrics import AnswerAccuracy, Perplexity, PreferenceAccuracy
+    from hf_optim.reporting.metrics import AnswerAccuracy, Perplexity, PreferenceAccuracy
 
 __all__ = ["AnswerAccuracy", "Perplexity", "PreferenceAccuracy"]
 
@@ -12,5 +12,5 @@ __all__ = ["AnswerAccuracy", "Perplexity", "PreferenceAccuracy"]
 def __getattr__(name: str) -> Any:
     """Trainers import this package, and need not wait for `evaluate` to load."""
     if name in __all__:
-        return getattr(import_module(f"{__name__}._metrics"), name)
+        return getattr(import_module(f"{__name__}.metrics"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

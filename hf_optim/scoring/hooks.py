@@ -1,4 +1,8 @@
-"""Hooks on a model that last for one call, and for its recomputation."""
+"""What runs in place of a model's own modules for one call: the head, RMS norms and recurrent layers.
+
+Their state would run from one sequence into the next, so each sequence goes through them on its own, prompt included.
+The rest of the model still computes a shared prefix once, and nothing is padded.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -8,10 +12,15 @@ from typing import Any
 import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_optim._patching import replaced
-from hf_optim.scoring._head import LogitTransform, TokenScores, scores_from_logits
-from hf_optim.scoring._packing import Batch
+from hf_optim.scoring.head import LogitTransform, TokenScores, scores_from_logits
+from hf_optim.scoring.packing import Batch
+from hf_optim.utils.patching import replaced
+
+# Hooks on a model that last for one call, and for its recomputation.
 
 # Where Transformers' layers and torch's `CheckpointWrapper` keep the function that checkpoints them.
 _CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
@@ -108,3 +117,103 @@ def forward_of(module: nn.Module) -> Callable[..., Any]:
 
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
     return replaced(module, **{_forward_name(module): forward})
+
+
+# RMS norms in fewer passes over memory. Transformers spells each out as six operations.
+
+
+def fused_norms(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
+    """A quicker `forward` for each module that behaves as an RMS norm."""
+    found: dict[nn.Module, Callable[..., Tensor]] = {}
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm") and (settings := _settings(module)):
+            found[module] = partial(_forward, module, *settings)
+    return found
+
+
+def _settings(module: nn.Module) -> tuple[float, float] | None:
+    """Its epsilon, and what it adds to its weight (Gemma adds 1). Found by trying a copy that has a small weight."""
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    shapes = {name: weight.ndim for name, weight in module.named_parameters()}
+    if not isinstance(eps, float) or shapes != {"weight": 1}:
+        return None
+    # The second row is so small that epsilon matters.
+    rows, weight = torch.linspace(-1, 3, 64, device="cpu").repeat(2, 1), torch.linspace(2, -1, 64, device="cpu")
+    rows[1] *= eps**0.5
+    twin = object.__new__(type(module))  # `copy` would call the constructor of a module that FSDP2 has wrapped
+    vars(twin).update(vars(module), _parameters={"weight": nn.Parameter(weight, requires_grad=False)})
+    try:
+        output = type(module).forward(twin, rows)
+    except Exception:  # it needs more inputs, its own width, or a GPU
+        return None
+    for offset in (0.0, 1.0):
+        if torch.allclose(output.float(), rms_norm(rows, (64,), weight + offset, eps), atol=1e-5):
+            return eps, offset
+    return None
+
+
+def _forward(module: Any, eps: float, offset: float, /, *args: Any, **kwargs: Any) -> Tensor:
+    weight = module.weight
+    if len(args) == 1 and not kwargs and (hidden := args[0]).dtype == weight.dtype:
+        if not hidden.is_cpu:
+            # 1 + weight would round the weight's small part away in half precision.
+            wide, scale = (hidden.float(), weight.float() + offset) if offset else (hidden, weight)
+            return rms_norm(wide, scale.shape, scale, eps).to(hidden.dtype)
+        if hidden.dtype == torch.float32:
+            return _CPUNorm.apply(hidden, weight + offset, eps)
+    return type(module).forward(module, *args, **kwargs)
+
+
+class _CPUNorm(torch.autograd.Function):
+    """Torch has a fused kernel for GPUs only."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        inverse = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, weight, inverse)
+        return (hidden * inverse).mul_(weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, inverse = ctx.saved_tensors
+        products = grad * hidden
+        with torch.autocast("cpu", enabled=False):
+            grad_weight = inverse.flatten() @ products.flatten(0, -2) if ctx.needs_input_grad[1] else None
+            along = (products @ weight)[..., None] * inverse**3 / len(weight)
+        return torch.mul(grad, weight, out=products).mul_(inverse).addcmul_(hidden, along, value=-1), grad_weight, None
+
+
+# Recurrent and convolutional layers on a packed row.
+
+
+def recurrent_modules(decoder: nn.Module) -> list[nn.Module]:
+    """The parts of decoder layers that mix tokens through a state. All but lightning attention have a convolution."""
+
+    def holds(module: nn.Module, kind: type) -> bool:
+        return any(isinstance(inner, kind) for inner in module.modules())
+
+    layers = (module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer))
+    parts = (part for layer in layers for part in layer.children())
+    mixing = (part for part in parts if holds(part, nn.Conv1d) or "LightningAttention" in type(part).__name__)
+    return [part for part in mixing if not holds(part, GradientCheckpointingLayer)]
+
+
+def by_sequence(forward: Callable[..., Any], batch: Batch, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` on each span's whole sequence, and join the spans' own outputs into a row."""
+    if "attention_mask" in kwargs:
+        kwargs["attention_mask"] = None
+    leaves, structure = tree_flatten((args, kwargs))
+    split = {
+        index: leaf.index_select(1, batch.paths.to(leaf.device)).split(batch.path_lengths, 1)
+        for index, leaf in enumerate(leaves)
+        if isinstance(leaf, Tensor) and leaf.shape[:2] == batch.input_ids.shape
+    }
+    spans = []
+    for number, length in enumerate(batch.span_lengths):
+        own = [split[index][number] if index in split else leaf for index, leaf in enumerate(leaves)]
+        own_args, own_kwargs = tree_unflatten(own, structure)
+        output = forward(*own_args, **own_kwargs)
+        spans.append((output[0] if isinstance(output, tuple) else output)[:, -length:])
+    row = torch.cat(spans, 1)
+    return (row, *[None] * (len(output) - 1)) if isinstance(output, tuple) else row

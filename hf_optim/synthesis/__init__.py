@@ -1,11 +1,10 @@
 """Making training material: sampling, judging, building pairs and merging weights."""
 
-from hf_optim.synthesis._bilevel import build_bilevel_pairs
-from hf_optim.synthesis._judging import judge_responses
-from hf_optim.synthesis._merging import merge_checkpoints, merge_models
-from hf_optim.synthesis._ranked import build_ranked_pairs
-from hf_optim.synthesis._sampling import sample_responses
-from hf_optim.synthesis._server import Server
+from hf_optim.synthesis.judging import judge_responses
+from hf_optim.synthesis.merging import merge_checkpoints, merge_models
+from hf_optim.synthesis.pairs import build_bilevel_pairs, build_ranked_pairs
+from hf_optim.synthesis.sampling import sample_responses
+from hf_optim.synthesis.server import Server
 
 __all__ = [
     "Server",

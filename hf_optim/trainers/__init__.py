@@ -1,18 +1,14 @@
 """One config and one thin trainer per method."""
 
-from hf_optim.trainers._constrained.config import ConstrainedConfig
-from hf_optim.trainers._constrained.trainer import ConstrainedTrainer
-from hf_optim.trainers._dpo import DPOConfig, DPOTrainer
-from hf_optim.trainers._hybrid_cot import HybridCoTConfig, HybridCoTTrainer
-from hf_optim.trainers._infifpo.config import InfiFPOConfig
-from hf_optim.trainers._infifpo.trainer import InfiFPOTrainer
-from hf_optim.trainers._mat_agent.config import MATAgentConfig
-from hf_optim.trainers._mat_agent.trainer import MATAgentTrainer
-from hf_optim.trainers._pazo.config import PaZOConfig
-from hf_optim.trainers._pazo.mixin import PaZOMixin
-from hf_optim.trainers._pazo.trainer import PaZOTrainer
-from hf_optim.trainers._pro.config import PROConfig
-from hf_optim.trainers._pro.trainer import PROTrainer
+from hf_optim.trainers.constrained.barrier import ConstrainedConfig
+from hf_optim.trainers.constrained.trainer import ConstrainedTrainer
+from hf_optim.trainers.dpo import DPOConfig, DPOTrainer
+from hf_optim.trainers.hybrid_cot import HybridCoTConfig, HybridCoTTrainer
+from hf_optim.trainers.infifpo import InfiFPOConfig, InfiFPOTrainer
+from hf_optim.trainers.mat_agent.trainer import MATAgentConfig, MATAgentTrainer
+from hf_optim.trainers.pazo.mixin import PaZOConfig, PaZOMixin
+from hf_optim.trainers.pazo.trainer import PaZOTrainer
+from hf_optim.trainers.pro import PROConfig, PROTrainer
 
 __all__ = [
     "ConstrainedConfig",

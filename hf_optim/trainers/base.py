@@ -20,29 +20,33 @@ from transformers import SchedulerType, Trainer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import CONFIG_NAME
 
-from hf_optim._patching import replaced
-from hf_optim._shards import is_sharded
 from hf_optim.optim import SADL
-from hf_optim.reporting._card import write_card
-from hf_optim.reporting._plot import PICTURE_NAME, draw_runs, has_curves
-from hf_optim.reporting._record import RunRecord
-from hf_optim.scoring._architecture import base_model, is_transformers_model, name_of
-from hf_optim.scoring._ranks import gather_over_ranks
-from hf_optim.scoring.dtypes import dtype_name, set_config_dtype
-from hf_optim.trainers._arguments import recorded_settings, shareable_arguments
-from hf_optim.trainers._checkpointing import (
+from hf_optim.reporting.card import write_card
+from hf_optim.reporting.plot import PICTURE_NAME, draw_runs, has_curves
+from hf_optim.reporting.record import RunRecord
+from hf_optim.scoring.architecture import base_model, is_transformers_model, name_of
+from hf_optim.scoring.checkpoints import dtype_name, set_config_dtype
+from hf_optim.trainers.arguments import recorded_settings, shareable_arguments
+from hf_optim.trainers.checkpoints import (
     explained,
     involves_shards,
+    is_own,
+    load_rank_state,
+    load_resharded_state,
+    load_weights,
     new_checkpoint,
+    rank_file,
     require_optimizer_state,
     save_on_every_disk,
+    save_rank_state,
     saving_alone,
     saving_live_names,
     staged,
 )
-from hf_optim.trainers._divergence import StopsAtDivergence, non_finite_loss, rows_at
-from hf_optim.trainers._identity import Run, Start
-from hf_optim.trainers._optimizers import (
+from hf_optim.trainers.divergence import StopsAtDivergence, non_finite_loss, rows_at
+from hf_optim.trainers.export import Export, Plan, dtype_of
+from hf_optim.trainers.identity import Run, Start
+from hf_optim.trainers.optimizers import (
     FlushAtLastStep,
     coming_method,
     following_config,
@@ -53,16 +57,9 @@ from hf_optim.trainers._optimizers import (
     optimizer_name,
     optimizer_options,
 )
-from hf_optim.trainers._pushing import at_hub, push_checkpoint, push_model
-from hf_optim.trainers._rank_state import (
-    is_own,
-    load_rank_state,
-    load_resharded_state,
-    load_weights,
-    rank_file,
-    save_rank_state,
-)
-from hf_optim.trainers._sharding import (
+from hf_optim.trainers.pushing import at_hub, push_checkpoint, push_model
+from hf_optim.trainers.run_folder import CARD_NAME, RunFolder, sign_card
+from hf_optim.trainers.sharding import (
     asks_for,
     load_policy,
     loads_on_first_rank,
@@ -70,9 +67,10 @@ from hf_optim.trainers._sharding import (
     set_up_sharding,
     whole_state,
 )
-from hf_optim.trainers.export import Export, Plan, dtype_of
-from hf_optim.trainers.run_folder import CARD_NAME, RunFolder, sign_card
 from hf_optim.utils.folders import OccupiedFolderError, alone
+from hf_optim.utils.patching import replaced
+from hf_optim.utils.ranks import gather_over_ranks
+from hf_optim.utils.shards import is_sharded
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent

@@ -13,13 +13,22 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from hf_optim._logging import get_logger
-from hf_optim._shards import is_sharded, local
-from hf_optim.scoring._architecture import base_model
-from hf_optim.scoring._checkpoints import Checkpoint
-from hf_optim.scoring._ranks import gather_over_ranks
-from hf_optim.scoring.dtypes import DTYPES, ENOUGH_KEPT, Dtypes, Sample, dtype_name, is_half, rounding_sums, share_kept
-from hf_optim.trainers._arguments import as_mapping
+from hf_optim.scoring.architecture import base_model
+from hf_optim.scoring.checkpoints import (
+    DTYPES,
+    ENOUGH_KEPT,
+    Checkpoint,
+    Dtypes,
+    Sample,
+    dtype_name,
+    is_half,
+    rounding_sums,
+    share_kept,
+)
+from hf_optim.trainers.arguments import as_mapping
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.ranks import gather_over_ranks
+from hf_optim.utils.shards import is_sharded, local
 
 logger = get_logger(__name__)
 

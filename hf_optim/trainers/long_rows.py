@@ -11,14 +11,14 @@ from datasets import Dataset
 from torch import nn
 from trl import SFTConfig, SFTTrainer
 
-from hf_optim._logging import get_logger
-from hf_optim._patching import replaced
-from hf_optim.data._store import without_damaged_caches
-from hf_optim.reporting._record import RECORD_NAME, RunRecord
-from hf_optim.scoring._architecture import base_model, context_length, virtual_tokens
-from hf_optim.scoring._checkpoints import Checkpoint
-from hf_optim.trainers._arguments import loading_options
-from hf_optim.trainers._checks import STREAM_ROWS_CHECKED
+from hf_optim.data.store import without_damaged_caches
+from hf_optim.reporting.record import RECORD_NAME, RunRecord
+from hf_optim.scoring.architecture import base_model, context_length, virtual_tokens
+from hf_optim.scoring.checkpoints import Checkpoint
+from hf_optim.trainers.arguments import loading_options
+from hf_optim.trainers.checks import STREAM_ROWS_CHECKED
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.patching import replaced
 
 logger = get_logger(__name__)
 

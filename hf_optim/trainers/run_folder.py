@@ -13,14 +13,12 @@ from typing import Any
 from transformers import AutoTokenizer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
-from hf_optim._formats import LaterFormatError
-from hf_optim._logging import get_logger
-from hf_optim.reporting._plot import PICTURE_NAME
-from hf_optim.reporting._record import RECORD_NAME, RunRecord
-from hf_optim.scoring._fingerprint import digest_files
-from hf_optim.scoring._ranks import gather_over_ranks
-from hf_optim.trainers._checkpointing import WEIGHT_FILES, checkpoints_in, damage_of, damaged_weights
-from hf_optim.trainers._identity import Run, settings_changed
+from hf_optim.reporting.plot import PICTURE_NAME
+from hf_optim.reporting.record import RECORD_NAME, RunRecord
+from hf_optim.scoring.fingerprint import digest_files
+from hf_optim.trainers.checkpoints import WEIGHT_FILES, checkpoints_in, damage_of, damaged_weights
+from hf_optim.trainers.identity import Run, settings_changed
+from hf_optim.utils.files import LaterFormatError
 from hf_optim.utils.folders import (
     MODEL_FILES,
     OWNER_NAME,
@@ -34,6 +32,8 @@ from hf_optim.utils.folders import (
     remove,
     together,
 )
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.ranks import gather_over_ranks
 
 logger = get_logger(__name__)
 

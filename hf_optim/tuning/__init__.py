@@ -3,21 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hf_optim._extras import require
+from hf_optim.utils.imports import require
 
 if TYPE_CHECKING:
-    from hf_optim.tuning._arms import Arm
-    from hf_optim.tuning._choices import Choice, ask_choices, read_choices
-    from hf_optim.tuning._curves import Curves, CurveSampler, GaussianProcessSampler, TransformerSampler
-    from hf_optim.tuning._estimators import MaxUCBSearchCV
-    from hf_optim.tuning._freeze_thaw import FreezeThaw, ScoredSegment
-    from hf_optim.tuning._max_ucb import MaxUCB
-    from hf_optim.tuning._preferences import fit_utility
-    from hf_optim.tuning._scores import ScoreScale
-    from hf_optim.tuning._study import Observation, Study
-    from hf_optim.tuning._tune_freeze_thaw import tune_freeze_thaw
-    from hf_optim.tuning._tune_max_ucb import tune_max_ucb
-    from hf_optim.tuning._utility import Utility
+    from hf_optim.tuning.arms import Arm
+    from hf_optim.tuning.curves import Curves, CurveSampler
+    from hf_optim.tuning.estimators import MaxUCBSearchCV
+    from hf_optim.tuning.freeze_thaw import FreezeThaw, ScoredSegment
+    from hf_optim.tuning.gaussian_process import GaussianProcessSampler
+    from hf_optim.tuning.max_ucb import MaxUCB
+    from hf_optim.tuning.searches import tune_freeze_thaw, tune_max_ucb
+    from hf_optim.tuning.study import Observation, ScoreScale, Study
+    from hf_optim.tuning.transformer import TransformerSampler
+    from hf_optim.tuning.utility import Choice, Utility, ask_choices, fit_utility, read_choices
 
 __all__ = [
     "Arm",
@@ -42,24 +40,23 @@ __all__ = [
 ]
 
 # Each name is loaded on first use, so that a searcher needs neither Transformers nor the other searchers' packages.
-_HOME = {
-    **dict.fromkeys(("CurveSampler", "Curves", "GaussianProcessSampler", "TransformerSampler"), "_curves"),
-    **dict.fromkeys(("Choice", "ask_choices", "read_choices"), "_choices"),
-    **dict.fromkeys(("FreezeThaw", "ScoredSegment"), "_freeze_thaw"),
-    **dict.fromkeys(("Observation", "Study"), "_study"),
-    "Arm": "_arms",
-    "MaxUCB": "_max_ucb",
-    "MaxUCBSearchCV": "_estimators",
-    "ScoreScale": "_scores",
-    "Utility": "_utility",
-    "fit_utility": "_preferences",
-    "tune_freeze_thaw": "_tune_freeze_thaw",
-    "tune_max_ucb": "_tune_max_ucb",
+_NAMES = {
+    "arms": ("Arm",),
+    "curves": ("CurveSampler", "Curves"),
+    "estimators": ("MaxUCBSearchCV",),
+    "freeze_thaw": ("FreezeThaw", "ScoredSegment"),
+    "gaussian_process": ("GaussianProcessSampler",),
+    "max_ucb": ("MaxUCB",),
+    "searches": ("tune_freeze_thaw", "tune_max_ucb"),
+    "study": ("Observation", "ScoreScale", "Study"),
+    "transformer": ("TransformerSampler",),
+    "utility": ("Choice", "Utility", "ask_choices", "fit_utility", "read_choices"),
 }
+_HOME = {name: module for module, names in _NAMES.items() for name in names}
 _NEEDS = {
-    **dict.fromkeys(("_curves", "_freeze_thaw", "_tune_freeze_thaw"), "scipy"),
-    "_estimators": "sklearn",
-    "_tune_max_ucb": "optuna",
+    **dict.fromkeys(("freeze_thaw", "gaussian_process", "transformer"), "scipy"),
+    "estimators": "sklearn",
+    "searches": "optuna",
 }
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hf_optim._formats import read_record, write_record
-from hf_optim._logging import get_logger
+from hf_optim.utils.files import read_record, write_record
+from hf_optim.utils.logging import get_logger
 
 logger = get_logger(__name__)
 

@@ -23,10 +23,10 @@ from unittest import mock
 from transformers import Trainer, TrainingArguments
 
 import hf_optim
-from hf_optim._cli.main import main
-from hf_optim._cli.tune.plan import KEYS
+from hf_optim.cli.main import main
+from hf_optim.cli.tune import KEYS
 from hf_optim.losses.dpo import LOSSES
-from hf_optim.optim._names import gradient_optimizers
+from hf_optim.optim.names import gradient_optimizers
 
 SNAPSHOT = Path(__file__).with_name("snapshot.txt")
 EMPTY = inspect.Parameter.empty

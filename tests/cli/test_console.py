@@ -8,15 +8,15 @@ import warnings
 import pytest
 from tqdm import std
 
-from hf_optim._cli.commands import COMMANDS, RECIPES, recipe_file, tunable_recipes
-from hf_optim._cli.console import plain_errors
+from hf_optim.cli.console import plain_errors
+from hf_optim.scripts.commands import COMMANDS, RECIPES, recipe_file, tunable_recipes
 from tests import tiny
 from tests.processes import ROOT, demo, run
 
 
 def test_the_list_of_commands_needs_no_torch():
     script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); "
-    printed = run("-c", script + "from hf_optim._cli.main import main; main()").stdout
+    printed = run("-c", script + "from hf_optim.cli.main import main; main()").stdout
     assert printed.endswith("False\n") and all(f"\n  {name} " in printed for name in COMMANDS)
 
 
@@ -54,7 +54,7 @@ def test_the_help_explains_our_options_and_only_names_most_others(hf_optim, caps
 
 
 def test_only_slow_work_gets_a_bar():
-    script = "from hf_optim._cli.main import main\ntry: main()\nexcept SystemExit: from tqdm import tqdm\n"
+    script = "from hf_optim.cli.main import main\ntry: main()\nexcept SystemExit: from tqdm import tqdm\n"
     script += "list(tqdm([1], 'quick')); list(tqdm([1], 'wanted', delay=0))"
     assert set(re.findall(r"([a-z]+):", run("-c", script).stderr)) == {"wanted"}
 

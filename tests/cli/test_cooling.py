@@ -19,7 +19,7 @@ def run(hf_optim, tmp_path):
 def test_it_trains_distils_compares_draws_and_explains(run, saved, tmp_path, monkeypatch):
     monkeypatch.setattr(cooling, "train_policy", partial(cooling.train_policy, num_envs=4), raising=False)
     monkeypatch.setattr(cooling, "distill", partial(cooling.distill, rounds=1, steps=400), raising=False)
-    monkeypatch.setattr("hf_optim.cooling._explaining.chat.Chat.__call__", lambda *said: "All is well.")
+    monkeypatch.setattr("hf_optim.cooling.chat.Chat.__call__", lambda *said: "All is well.")
     printed = run("--steps", 128, "--max_depth", 2, "--explain", 0.05, "--chat_model", saved["qwen"])
     out = tmp_path / "out"
     figures = json.loads((out / "comparison.json").read_text())["controllers"]
@@ -70,7 +70,7 @@ def test_a_model_that_cannot_chat_is_refused_before_training(run, saved, tmp_pat
 
 def test_it_pushes_the_first_policy(run, tmp_path, monkeypatch):
     cooling.Policy("shared", cooling.Layout()).save_pretrained(tmp_path / "policy")
-    monkeypatch.setattr("hf_optim._cli.cooling._report", lambda *args: None)
+    monkeypatch.setattr("hf_optim.cli.cooling._report", lambda *args: None)
     with hub.serve() as server:
         for name, value in (("ENDPOINT", server.url), ("HF_HUB_OFFLINE", False), ("HF_HUB_DISABLE_XET", True)):
             monkeypatch.setattr(constants, name, value)

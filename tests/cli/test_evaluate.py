@@ -11,8 +11,8 @@ from datasets import Dataset
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
-from hf_optim.reporting._harness import TASK_LISTS
-from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
+from hf_optim.reporting.harness import TASK_LISTS
+from hf_optim.reporting.results import EVALUATION_NAME, Evaluation
 from tests import tiny
 from tests.formats import runs
 

@@ -13,9 +13,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from hf_optim._cli.exact_head.targets import read_targets
 from hf_optim.solvers.reduction import head_loss, solve_head
-from hf_optim.trainers._exact_head import ExactHeadTrainer
+from hf_optim.tasks.exact_head import read_targets
+from hf_optim.trainers.exact_head import ExactHeadTrainer
 from tests import tiny
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

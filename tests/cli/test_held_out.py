@@ -6,9 +6,8 @@ import runpy
 import pytest
 from datasets import Dataset
 
-from hf_optim._cli.common.arguments import DataArguments, parse_recipe
-from hf_optim._cli.common.splits import load_splits
-from hf_optim._cli.common.templates import ClassificationArguments, prompted_splits, template_of
+from hf_optim.scripts.arguments import DataArguments, parse_recipe
+from hf_optim.scripts.splits import ClassificationArguments, load_splits, prompted_splits, template_of
 from tests import tiny
 from tests.processes import ROOT
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import ModelConfig
 
 from hf_optim import InfiFPOConfig
-from hf_optim._cli.common.arguments import FusionArguments, parse_recipe
-from hf_optim.data._demo import demo_pairs
+from hf_optim.data.demo import demo_pairs
+from hf_optim.scripts.arguments import FusionArguments, parse_recipe
 from tests import tiny
 from tests.cli import hub
 from tests.processes import ROOT, run
@@ -168,7 +168,7 @@ def test_the_command_runs_from_a_wheel_outside_the_checkout(config, tmp_path):
     assert "hf_optim/py.typed" in zipfile.ZipFile(wheel).namelist()
     run("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel)
     elsewhere = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}}
-    recipes = run("-c", "from hf_optim._files import shipped; print(shipped('recipes'))", **elsewhere).stdout
+    recipes = run("-c", "from hf_optim.utils.files import shipped; print(shipped('recipes'))", **elsewhere).stdout
     assert recipes.startswith(str(tmp_path / "site"))
     run(tmp_path / "site" / "bin" / "hf-optim", "infifpo", "--config", config(), **elsewhere)
     assert "InfiFPO" in (tmp_path / "out" / "README.md").read_text()

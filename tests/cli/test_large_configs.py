@@ -12,10 +12,10 @@ from datasets import Dataset
 from safetensors.torch import save_file
 from transformers import TrainingArguments
 
-from hf_optim._cli import infifpo_pipeline
-from hf_optim._cli.common import splits
+from hf_optim.pipelines import fusion as infifpo_pipeline
+from hf_optim.scripts import splits
 from hf_optim.trainers.fit import verdict
-from hf_optim.trainers.fit.machine import Machine
+from hf_optim.trainers.fit.disk import Machine
 from hf_optim.trainers.fit.plan import Plan
 from tests import published, tiny
 from tests.processes import ROOT

@@ -10,8 +10,7 @@ from PIL.Image import fromarray
 from sklearn.metrics import average_precision_score
 from transformers import AutoModelForImageClassification, ViTImageProcessorPil
 
-from hf_optim._cli.mat_agent.columns import read_labels
-from hf_optim._cli.mat_agent.rows import demo_tags
+from hf_optim.tasks.multilabel import demo_tags, read_labels
 from tests.trainers.test_mat_agent import no_collection, vision  # noqa: F401
 
 

@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_optim._cli.order_examples.rows import few_shot_prompt
+from hf_optim.tasks.example_order import few_shot_prompt
 from tests import tiny
 from tests.processes import demo
 

@@ -5,9 +5,9 @@ from datasets import Dataset
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
-from hf_optim.data._demo import demo_reviews
-from hf_optim.data._plain import load_rows
-from hf_optim.data._templates import Template
+from hf_optim.data.demo import demo_reviews
+from hf_optim.data.load import load_rows
+from hf_optim.data.templates import Template
 from tests.processes import ROOT, demo
 from tests.trainers.test_pazo import masked_model
 

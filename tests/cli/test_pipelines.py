@@ -11,11 +11,10 @@ from datasets import Dataset
 from huggingface_hub import ModelCard, constants, hf_api
 from safetensors.torch import load_file
 
-from hf_optim._cli.staged.judges import check_plain_numbers, last_number
-from hf_optim._cli.staged.problems import with_readable_answers
-from hf_optim.reporting._results import EVALUATION_NAME, Evaluation
+from hf_optim.pipelines.problems import check_plain_numbers, last_number, with_readable_answers
+from hf_optim.reporting.results import EVALUATION_NAME, Evaluation
 from hf_optim.synthesis import judge_responses
-from hf_optim.trainers.fit.machine import Machine
+from hf_optim.trainers.fit.disk import Machine
 from tests import tiny
 from tests.cli import hub
 from tests.synthesis.servers import serving
@@ -292,7 +291,7 @@ def test_an_interrupted_training_stage_goes_on_without_the_flag(recipe, saved, t
     options = {"source_models": [saved["qwen"]], "warm_up_share": 0, "sft_kwargs": None, "save_strategy": "epoch"}
     options |= {"dataset_name": str(tmp_path / "problems" / "train.jsonl"), **SMALL}
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("hf_optim._cli.common.training._evaluate", lambda trainer: sys.exit(1))
+        patch.setattr("hf_optim.scripts.training._evaluate", lambda trainer: sys.exit(1))
         recipe("infifpo_pipeline", **options)
     stages, printed = recipe("infifpo_pipeline", **options)
     assert stages == ["train"] and "checkpoint-" in printed

@@ -2,7 +2,7 @@ import json
 
 from huggingface_hub import ModelCard
 
-from hf_optim._cli.common.flags import column_mapping
+from hf_optim.scripts.arguments import column_mapping
 from tests import tiny
 from tests.processes import demo
 

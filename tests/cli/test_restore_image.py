@@ -8,11 +8,11 @@ from diffusers import DDPMScheduler, UNet2DModel
 from PIL import Image, ImageCms
 from torch.testing import assert_close
 
-from hf_optim._cli.restore_image import prior, tasks
-from hf_optim._cli.restore_image.arguments import RestoreArguments
-from hf_optim._cli.restore_image.demo import demo_problem, psnr
-from hf_optim._cli.restore_image.pictures import Picture, read_picture
 from hf_optim.solvers.denoiser_map import Blur, DiffusionDenoiser
+from hf_optim.tasks import image_prior as prior
+from hf_optim.tasks import image_restoration as tasks
+from hf_optim.tasks.image_files import Picture, read_picture
+from hf_optim.tasks.image_restoration import RestoreArguments, demo_problem, psnr
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (10, 13, 3), dtype=np.uint8)
 GREY = COLOURS[..., 0]

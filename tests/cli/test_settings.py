@@ -6,8 +6,8 @@ import runpy
 import pytest
 import yaml
 
-from hf_optim._cli.commands import recipe_file
-from hf_optim._cli.common.arguments import parse_recipe
+from hf_optim.scripts.arguments import parse_recipe
+from hf_optim.scripts.commands import recipe_file
 from tests import tiny
 from tests.processes import ROOT
 

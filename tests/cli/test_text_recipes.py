@@ -10,10 +10,10 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_optim._cli.common.arguments import DataArguments, parse_recipe
-from hf_optim._cli.pretrain import ArchitectureArguments
-from hf_optim.data._plain import load_rows
-from hf_optim.trainers._sft import PretrainingConfig
+from hf_optim.data.load import load_rows
+from hf_optim.scripts.arguments import DataArguments, parse_recipe
+from hf_optim.tasks.pretraining import ArchitectureArguments
+from hf_optim.trainers.sft import PretrainingConfig
 from tests import tiny
 from tests.processes import ROOT, demo
 

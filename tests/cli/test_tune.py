@@ -6,9 +6,9 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from hf_optim._cli import tune
-from hf_optim._files import shipped
+from hf_optim.cli import tune
 from hf_optim.tuning import Study, TransformerSampler
+from hf_optim.utils.files import shipped
 
 RATE = {"learning_rate": {"low": "1e-4", "high": "1e-2", "log": True}}
 
@@ -145,6 +145,6 @@ def test_the_shipped_studies_pass_the_checks(file, tmp_path, monkeypatch):
     def stop(*args, **kwargs):
         raise StopIteration
 
-    monkeypatch.setattr("hf_optim.tuning._driver.Driver.probe", stop)
+    monkeypatch.setattr("hf_optim.tuning.driver.Driver.probe", stop)
     with pytest.raises(StopIteration):
         tune.main(["--space", str(file), "--output_dir", str(tmp_path)])

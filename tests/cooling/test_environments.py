@@ -8,7 +8,7 @@ from pettingzoo.test import parallel_api_test, parallel_seed_test
 
 from hf_optim import cooling
 from hf_optim.cooling import Controls, Layout, LiquidCoolingParallelEnv, Readings, ReducedOrderPlant
-from hf_optim.cooling._rewards import energy_rewards, published_rewards
+from hf_optim.cooling.simulation import energy_rewards, published_rewards
 
 NAME = "hf_optim.cooling:LiquidCooling-v0"
 WORKLOAD = cooling.generate_workload()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hf_optim.cooling import FixedSetpoints, TreePolicy, Workload, explain, generate_workload, simulate
-from hf_optim.cooling._explaining.guard import is_grounded, numbers_in, sentences
+from hf_optim.cooling.explanations import is_grounded, numbers_in, sentences
 from tests import tiny
 from tests.formats import FIXTURES
 

@@ -6,7 +6,7 @@ from scipy.integrate import solve_bvp
 
 from hf_optim import cooling
 from hf_optim.cooling import FixedSetpoints, Guideline36, HeatRecovery, Layout, ReducedOrderPlant, Workload, simulate
-from hf_optim.cooling._physics import exchanger_conductance, tower
+from hf_optim.cooling.physics import exchanger_conductance, tower
 
 
 def constant(load, wet_bulb, steps, cabinets=5):

@@ -9,9 +9,9 @@ import torch
 from scipy import stats
 
 from hf_optim.cooling import FixedSetpoints, Layout, Policy, ReducedOrderPlant, Workload, simulate, train_policy
-from hf_optim.cooling._ppo.actor import Actor
-from hf_optim.cooling._ppo.learner import Learner, Seat
-from hf_optim.cooling._simulation import Simulation
+from hf_optim.cooling.policy import Actor
+from hf_optim.cooling.ppo import Learner, Seat
+from hf_optim.cooling.simulation import Simulation
 from tests.cli import hub
 from tests.formats import FIXTURES
 
@@ -23,8 +23,8 @@ TINY = {"workload": STEADY, "steps": 64, "num_envs": 2, "hidden_size": 4, "progr
 
 @pytest.fixture(autouse=True)
 def few_gradient_steps(monkeypatch):
-    monkeypatch.setattr("hf_optim.cooling._ppo.learner._MINIBATCHES", 2)
-    monkeypatch.setattr("hf_optim.cooling._ppo.learner._EPOCHS", 1)
+    monkeypatch.setattr("hf_optim.cooling.ppo._MINIBATCHES", 2)
+    monkeypatch.setattr("hf_optim.cooling.ppo._EPOCHS", 1)
 
 
 def observations(layout, *shape):
@@ -146,7 +146,7 @@ def test_a_seed_decides_the_policy_and_leaves_the_global_generators_alone(kind):
 
 
 def test_a_killed_training_resumes_to_the_same_policy(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_optim.cooling._ppo.training._ROLLOUTS_A_TURN", 1)
+    monkeypatch.setattr("hf_optim.cooling.ppo._ROLLOUTS_A_TURN", 1)
     options, take_turn, turns = TINY | {"steps": 128}, Learner.take_turn, []
     unbroken = train_policy(**options)
 
@@ -266,8 +266,8 @@ def test_a_pushed_policy_has_a_card_whose_example_loads_it(tmp_path, monkeypatch
         (tmp_path / name).write_bytes(files[name])
         return tmp_path / name
 
-    monkeypatch.setattr("hf_optim.cooling._pretrained.hf_hub_download", download)
-    monkeypatch.setattr("hf_optim.cooling._simulation.generate_workload", lambda *_, **__: STEADY)
+    monkeypatch.setattr("hf_optim.cooling.pretrained.hf_hub_download", download)
+    monkeypatch.setattr("hf_optim.cooling.simulation.generate_workload", lambda *_, **__: STEADY)
     example = {}
     exec(card.text.split("```python")[1].split("```")[0], example)
     assert same_actions(example["policy"], policy)

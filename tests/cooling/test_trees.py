@@ -14,14 +14,13 @@ from hf_optim.cooling import (
     TreePolicy,
     Workload,
     distill,
+    distilling,
     generate_workload,
     simulate,
 )
-from hf_optim.cooling._layout import LOADS, Layout
-from hf_optim.cooling._trees import distilling
-from hf_optim.cooling._trees.features import features
-from hf_optim.cooling._trees.fitting import Fit
-from hf_optim.cooling._trees.policy import Score
+from hf_optim.cooling.distilling import Fit
+from hf_optim.cooling.layout import LOADS, Layout
+from hf_optim.cooling.trees import Score, features
 from tests.cli.hub import serve
 from tests.formats import FIXTURES
 

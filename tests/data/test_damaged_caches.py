@@ -5,7 +5,7 @@ import pytest
 from datasets import Dataset, load_from_disk
 
 from hf_optim import ConstrainedConfig, ConstrainedTrainer, PROConfig, PROTrainer, load_feedback
-from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from tests import tiny
 
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_optim.data import load_feedback
-from hf_optim.data._limits import MAX_NESTING, MAX_ROW_CHARACTERS
+from hf_optim.data.errors import MAX_NESTING, MAX_ROW_CHARACTERS
 from tests.data.helpers import assistant, load, user, write
 
 ROWS = [

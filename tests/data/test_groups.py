@@ -3,7 +3,7 @@ import random
 import pytest
 from datasets import Dataset
 
-from hf_optim.data._layouts import standardize
+from hf_optim.data.layouts import standardize
 from tests.data.helpers import assistant, load, user
 
 

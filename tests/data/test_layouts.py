@@ -6,9 +6,9 @@ from datasets import ClassLabel, Dataset, DatasetDict, IterableDataset, concaten
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from hf_optim.data._layouts import standardize
-from hf_optim.data._messages import shared_characters
-from hf_optim.data._rows import row_kind
+from hf_optim.data.layouts import standardize
+from hf_optim.data.messages import shared_characters
+from hf_optim.data.rows import row_kind
 from tests.data.helpers import assistant, load, system, user
 
 PAIR = {"prompt": "Sky? ", "chosen": " blue\n", "rejected": " green"}

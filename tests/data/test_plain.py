@@ -2,9 +2,9 @@
 
 import pytest
 
-from hf_optim.data._errors import MissingColumnError
-from hf_optim.data._plain import load_rows
-from hf_optim.data._templates import Template
+from hf_optim.data.errors import MissingColumnError
+from hf_optim.data.load import load_rows
+from hf_optim.data.templates import Template
 from tests.data.helpers import write
 
 

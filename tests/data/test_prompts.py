@@ -1,7 +1,7 @@
 import pytest
 from datasets import Dataset
 
-from hf_optim.data._layouts import standardize
+from hf_optim.data.layouts import standardize
 from tests.data.helpers import assistant, load, system, user
 
 S, Q, A, B = system("Be brief."), user("Sky?"), assistant("blue"), assistant("green")

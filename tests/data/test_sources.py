@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from hf_optim.data import load_feedback
-from hf_optim.data._errors import MissingSplitError
+from hf_optim.data.errors import MissingSplitError
 from tests.data.helpers import write
 
 
@@ -97,5 +97,5 @@ def test_split_may_be_the_name_of_a_file():
 
 
 def test_reading_a_table_needs_no_datasets():
-    code = "import sys, hf_optim.data._csv; sys.exit('datasets' in sys.modules)"
+    code = "import sys, hf_optim.data.tables; sys.exit('datasets' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

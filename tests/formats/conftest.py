@@ -13,5 +13,5 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    monkeypatch.setattr("hf_optim.synthesis._judging.version", lambda name: "0.9.0")
-    monkeypatch.setattr("hf_optim.reporting._harness.version", lambda name: "0.4.13")
+    monkeypatch.setattr("hf_optim.synthesis.judging.version", lambda name: "0.9.0")
+    monkeypatch.setattr("hf_optim.reporting.harness.version", lambda name: "0.4.13")

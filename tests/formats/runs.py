@@ -16,13 +16,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl import ModelConfig
 
 import hf_optim
-from hf_optim._cache import cache_root
-from hf_optim._cli.common.arguments import parse_recipe
-from hf_optim._cli.hybrid_cot import HybridArguments, HybridPipeline
-from hf_optim._cli.infifpo_pipeline import FusionPipeline, FusionPipelineArguments
-from hf_optim.scoring._fingerprint import digest
+from hf_optim.pipelines.fusion import FusionPipeline, FusionPipelineArguments
+from hf_optim.pipelines.hybrid_cot import HybridArguments, HybridPipeline
+from hf_optim.scoring.fingerprint import digest
+from hf_optim.scripts.arguments import parse_recipe
 from hf_optim.synthesis import judge_responses, sample_responses
-from hf_optim.trainers._preference.reference import InitialPolicy
+from hf_optim.trainers.preference.reference import InitialPolicy
+from hf_optim.utils.cache import cache_root
 from hf_optim.utils.folders import claim
 from tests.formats import FIXTURES
 

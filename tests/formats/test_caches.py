@@ -12,9 +12,9 @@ import torch
 import xxhash
 
 from hf_optim import load_feedback
-from hf_optim._cli.restore_image.prior import Remembering
-from hf_optim.data._store import open_arrow
-from hf_optim.scoring._engine import Engine
+from hf_optim.data.store import open_arrow
+from hf_optim.scoring.engine import Engine
+from hf_optim.tasks.image_prior import Remembering
 from tests import tiny
 from tests.formats import FIXTURES, runs
 from tests.formats.runs import PAIRS

@@ -10,43 +10,43 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from hf_optim import SARA, InfiFPOConfig, InfiFPOTrainer, cooling, load_feedback, tuning
-from hf_optim.reporting._record import RunRecord
-from hf_optim.reporting._results import Evaluation
-from hf_optim.trainers._rank_state import load_rank_state
+from hf_optim.reporting.record import RunRecord
+from hf_optim.reporting.results import Evaluation
+from hf_optim.trainers.checkpoints import load_rank_state
 from tests.formats import FIXTURES, runs
 from tests.processes import ROOT
 
 # The module of hf_optim that holds each format's version.
 SOURCES = {
-    "scores": "scoring/_cache",
-    "samples": "synthesis/_sampling",
-    "rewards": "synthesis/_judging",
-    "tasks": "reporting/_harness",
-    "initial_weights": "trainers/_preference/reference",
-    "converted_data": "data/_store",
-    "denoised": "_cli/restore_image/prior",
+    "scores": "scoring/cache",
+    "samples": "synthesis/sampling",
+    "rewards": "synthesis/judging",
+    "tasks": "reporting/harness",
+    "initial_weights": "trainers/preference/reference",
+    "converted_data": "data/store",
+    "denoised": "tasks/image_prior",
     "owner": "utils/folders",
-    "run_record": "reporting/_record",
-    "evaluation": "reporting/_results",
-    "checkpoint": "reporting/_record",
-    "optimizer_state": "optim/_state",
-    "rank_state": "trainers/_rank_state",
-    "synced_reference": "trainers/_preference/reference_sync",
-    "mat_agent": "trainers/_mat_agent/state",
-    "stages": "_cli/staged/stages",
-    "scored_data": "trainers/_infifpo/source_scores",
-    "study": "tuning/_study",
-    "freeze_thaw": "tuning/_freeze_thaw",
-    "max_ucb": "tuning/_max_ucb",
-    "curve_sampler": "tuning/_curves/training",
-    "curve_fit": "tuning/_curves/training",
-    "cooling_policy": "cooling/_ppo/policy",
-    "cooling_training": "cooling/_ppo/policy",
-    "cooling_trees": "cooling/_trees/policy",
-    "cooling_comparison": "_cli/cooling",
-    "example_order": "_cli/order_examples/report",
-    "restored_image": "_cli/restore_image/__init__",
-    "ranking": "_cli/rank_models",
+    "run_record": "reporting/record",
+    "evaluation": "reporting/results",
+    "checkpoint": "reporting/record",
+    "optimizer_state": "optim/state",
+    "rank_state": "trainers/checkpoints",
+    "synced_reference": "trainers/preference/reference_sync",
+    "mat_agent": "trainers/mat_agent/agents",
+    "stages": "pipelines/stages",
+    "scored_data": "trainers/source_scores",
+    "study": "tuning/study",
+    "freeze_thaw": "tuning/freeze_thaw",
+    "max_ucb": "tuning/max_ucb",
+    "curve_sampler": "tuning/transformer",
+    "curve_fit": "tuning/transformer",
+    "cooling_policy": "cooling/policy",
+    "cooling_training": "cooling/policy",
+    "cooling_trees": "cooling/trees",
+    "cooling_comparison": "cli/cooling",
+    "example_order": "tasks/example_order",
+    "restored_image": "tasks/image_restoration",
+    "ranking": "tasks/model_ranking",
 }
 # A later release's entries lie in another folder, or are compared with the weights before use.
 CACHES = {"scores", "samples", "rewards", "tasks", "initial_weights", "converted_data", "denoised"}

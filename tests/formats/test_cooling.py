@@ -15,7 +15,7 @@ def test_a_policy_acts_as_it_did():
 
 
 def test_a_finished_training_is_not_repeated(monkeypatch):
-    monkeypatch.delattr("hf_optim.cooling._ppo.learner.Learner.take_turn")
+    monkeypatch.delattr("hf_optim.cooling.ppo.Learner.take_turn")
     runs.restore("cooling_training_v1", "out")
     np.testing.assert_allclose(runs.cooling_training().act(OBSERVATION)[[0, 1, 2, -1]], ACTION, atol=1e-5)
 

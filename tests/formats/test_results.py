@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hf_optim._cli.restore_image.pictures import mark_of
+from hf_optim.tasks.image_files import mark_of
 from tests.formats import FIXTURES, runs
 
 

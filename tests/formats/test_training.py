@@ -12,13 +12,13 @@ from torch.testing import assert_close
 from transformers import TrainerCallback
 
 from hf_optim import InfiFPOConfig, InfiFPOTrainer, PaZO, load_feedback
-from hf_optim._cli.staged.stages import read_rows
-from hf_optim.reporting import _card
-from hf_optim.reporting._card_results import publish_evaluation
-from hf_optim.reporting._record import RunRecord
-from hf_optim.reporting._results import Evaluation
-from hf_optim.trainers._identity import changed_settings
-from hf_optim.trainers._rank_state import load_rank_state
+from hf_optim.pipelines.stages import read_rows
+from hf_optim.reporting import card as card_module
+from hf_optim.reporting.card import publish_evaluation
+from hf_optim.reporting.record import RunRecord
+from hf_optim.reporting.results import Evaluation
+from hf_optim.trainers.checkpoints import load_rank_state
+from hf_optim.trainers.identity import changed_settings
 from tests import tiny
 from tests.formats import FIXTURES, runs
 from tests.optim import cases
@@ -28,12 +28,12 @@ STATES = torch.load(FIXTURES / "optimizer_state_v1" / "states.pt", weights_only=
 
 @pytest.fixture(autouse=True)
 def no_look_up_of_licences(monkeypatch):
-    monkeypatch.setattr(_card, "_licence", lambda model: "apache-2.0")
+    monkeypatch.setattr(card_module, "_licence", lambda model: "apache-2.0")
 
 
 def test_a_run_record_fills_a_card(tmp_path):
     record = RunRecord.load(FIXTURES / "run_record_v1")
-    _card.write_card(tmp_path, record, repo_id="someone/fused")
+    card_module.write_card(tmp_path, record, repo_id="someone/fused")
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.base_model, card.data.datasets) == ("org/pivot", ["org/pairs"])
     assert {result.metric_type: result.metric_value for result in card.data.eval_results}["preference_accuracy"] == 0.75

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_optim.losses._infifpo import FUSION_RULES, fuse, wrpo_chosen
 from hf_optim.losses.dpo import Pairs, ipo, sigmoid
+from hf_optim.losses.infifpo import FUSION_RULES, fuse, wrpo_chosen
 from tests.losses.cases import options
 
 SIDES = torch.tensor([True, False])

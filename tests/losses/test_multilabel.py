@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hf_optim.losses._multilabel import asymmetric, binary_cross_entropy, class_balanced, focal, squared_error
+from hf_optim.losses.multilabel import asymmetric, binary_cross_entropy, class_balanced, focal, squared_error
 
 GENERATOR = torch.Generator().manual_seed(0)
 LOGITS = 3 * torch.randn(16, 3, generator=GENERATOR, dtype=torch.float64)

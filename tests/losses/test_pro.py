@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import logsigmoid
 from torch.testing import assert_close
 
-from hf_optim.losses._pro import binary_loss, divergence, exact_hyper_reward, has_minimum, pairwise_loss, scalar_loss
+from hf_optim.losses.pro import binary_loss, divergence, exact_hyper_reward, has_minimum, pairwise_loss, scalar_loss
 
 ZERO = torch.zeros(1, dtype=torch.float64)
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from hf_optim import PaZO
-from hf_optim.optim._names import optimizer_class
-from hf_optim.optim._precision import derive_seed
-from hf_optim.optim._sketch import Sketch
+from hf_optim.optim.names import optimizer_class
+from hf_optim.optim.precision import derive_seed
+from hf_optim.optim.sadl import Sketch
 from tests import tiny
 from tests.optim import reference
 

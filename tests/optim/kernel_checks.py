@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from hf_optim import ALTO
-from hf_optim.optim._precision import round_stochastically
+from hf_optim.optim.precision import round_stochastically
 
 SEED = 0x1234_5678_9ABC_DEF
 

@@ -15,8 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_optim import SARA
-from hf_optim._shards import whole
-from hf_optim.optim._sara import subspace
+from hf_optim.optim.sara import subspace
+from hf_optim.utils.shards import whole
 
 SHAPES = [(8, 6), (5, 9), (6, 6), (3, 4, 5), (7, 2), (4,)]
 STEPS, INTERVAL = 7, 3

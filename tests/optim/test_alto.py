@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from hf_optim import ALTO, ExplorationAdaptor
-from hf_optim.optim._exploration import explore
+from hf_optim.optim.alto import explore
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, run, through_a_file
 

@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from hf_optim.optim._names import gradient_optimizers
+from hf_optim.optim.names import gradient_optimizers
 from tests import tiny
 from tests.optim.cases import CASES, MAIN, Bowl, assert_equal, bowl_loss, over, run, through_a_file
 

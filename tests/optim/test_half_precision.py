@@ -8,9 +8,9 @@ from torch import nn
 from torch.optim import SGD, Adagrad, AdamW
 from torch.utils._pytree import tree_leaves
 
-from hf_optim.optim._precision import round_stochastically
 from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
-from hf_optim.trainers._mat_agent.optimizers import SwitchingOptimizer
+from hf_optim.optim.precision import round_stochastically
+from hf_optim.trainers.mat_agent.choices import SwitchingOptimizer
 from tests.optim.cases import Bowl, assert_equal, run, through_a_file
 from tests.scaling.test_devices import NoStrays, Waits
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from hf_optim import PaZO
-from hf_optim.optim import _pazo
-from hf_optim.optim._pazo import noise as _noise
-from hf_optim.optim._pazo.noise import Direction, hashed_normal, normal, shift_range, shift_rows
-from hf_optim.optim._precision import derive_seed
+from hf_optim.optim.pazo import noise, optimizer
+from hf_optim.optim.pazo.noise import Direction, hashed_normal, normal, shift_range, shift_rows
+from hf_optim.optim.precision import derive_seed
 from tests import tiny
 
 CPU, COUNT = torch.device("cpu"), 1 << 20
@@ -93,17 +92,17 @@ def test_chunks_rows_and_threads_do_not_change_it(dtype):
 def test_the_fallback_gives_the_same_stream(dtype, monkeypatch):
     weight, direction = weights(dtype), Direction(derive_seed(1), 0.01)
     fast = shifted(weight, direction, 0.9)
-    monkeypatch.setattr(_noise, "_cpu_kernels", lambda: None)
-    monkeypatch.setattr(_noise, "_CPU_CHUNK", 3000)
+    monkeypatch.setattr(noise, "_cpu_kernels", lambda: None)
+    monkeypatch.setattr(noise, "_CPU_CHUNK", 3000)
     assert_same_stream(shifted(weight, direction, 0.9), fast)
-    z = hashed_normal(torch.arange(len(weight)), _noise._keys(direction.seed))
+    z = hashed_normal(torch.arange(len(weight)), noise._keys(direction.seed))
     torch.testing.assert_close(fast, (0.9 * weight.double() + 0.01 * z).to(dtype), atol=2e-3, rtol=1e-2)
 
 
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(_noise, "_cpu_kernels", lambda: None)
-    monkeypatch.setattr(_noise, "_TRITON_DEVICES", ("cpu",))
-    monkeypatch.setattr(_noise, "_triton_kernels", cache(_noise._triton_kernels.__wrapped__))
+    monkeypatch.setattr(noise, "_cpu_kernels", lambda: None)
+    monkeypatch.setattr(noise, "_TRITON_DEVICES", ("cpu",))
+    monkeypatch.setattr(noise, "_triton_kernels", cache(noise._triton_kernels.__wrapped__))
 
 
 def through_every_entry(dtype, device):
@@ -139,13 +138,13 @@ def through_every_entry(dtype, device):
 def test_the_triton_kernel_gives_the_bits_of_the_plain_operations(dtype, monkeypatch):
     if not pytest.importorskip("triton").knobs.runtime.interpret:
         pytest.skip("with a GPU, test_gpu_serving.py runs the kernel itself")
-    from hf_optim.optim._pazo import noise_triton
+    from hf_optim.optim.pazo import noise_triton
 
-    monkeypatch.setattr(_noise, "_cpu_kernels", lambda: None)
+    monkeypatch.setattr(noise, "_cpu_kernels", lambda: None)
     expected, expected_with_roots = through_every_entry(dtype, CPU)
     as_on_a_gpu(monkeypatch)
     found, with_roots = through_every_entry(dtype, CPU)
-    assert _noise._triton_kernels(CPU) is noise_triton
+    assert noise._triton_kernels(CPU) is noise_triton
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert_same_stream(with_roots, expected_with_roots)
 
@@ -153,7 +152,7 @@ def test_the_triton_kernel_gives_the_bits_of_the_plain_operations(dtype, monkeyp
 def test_on_a_gpu_a_pass_launches_once_for_each_tile(monkeypatch):
     launched = []
     kernels = SimpleNamespace(shift=lambda source, out, *args, **kwargs: launched.append(out.numel()))
-    monkeypatch.setattr(_noise, "_triton_kernels", lambda device: kernels)
+    monkeypatch.setattr(noise, "_triton_kernels", lambda device: kernels)
     with torch.device("meta"):
         model = tiny.model(hidden_size=4096, intermediate_size=14336, num_hidden_layers=1, vocab_size=32768)
     ids = torch.zeros(1, 8, dtype=torch.long, device="meta")
@@ -167,7 +166,7 @@ def test_without_triton_it_warns_and_goes_on(monkeypatch):
     weight, direction = weights(torch.float32), Direction(5, 0.01)
     expected = shifted(weight, direction)
     as_on_a_gpu(monkeypatch)
-    monkeypatch.delattr(_pazo, "noise_triton", raising=False)
-    monkeypatch.setitem(sys.modules, "hf_optim.optim._pazo.noise_triton", None)
+    monkeypatch.delattr(optimizer, "noise_triton", raising=False)
+    monkeypatch.setitem(sys.modules, "hf_optim.optim.pazo.noise_triton", None)
     with pytest.warns(RuntimeWarning, match="without Triton"):
         assert_same_stream(shifted(weight, direction), expected)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from hf_optim import PaZO
-from hf_optim.optim._pazo import preconditioners as _preconditioners
-from hf_optim.optim._pazo.preconditioners import PRECONDITIONERS
+from hf_optim.optim.pazo import preconditioners
+from hf_optim.optim.pazo.preconditioners import PRECONDITIONERS
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, through_a_file
 
@@ -50,16 +50,16 @@ def rotated(hessian):
 @pytest.mark.parametrize("preconditioner", ["tensor", "element", "hizoo", "mezo", "block"])
 def test_steps_follow_the_formulas(preconditioner, monkeypatch):
     """The probe is read off the points that the loss saw; all else is computed here, in float64."""
-    monkeypatch.setattr(_preconditioners, "_RESET_INTERVAL", 27)
+    monkeypatch.setattr(preconditioners, "_RESET_INTERVAL", 27)
     loss, rate, eta, mu, decay = Quadratic(rotated(ill_conditioned())), 0.05, 0.02, 0.1, 0.1
     options = {} if preconditioner == "mezo" else {"adaptation_rate": rate}
     optimizer = PaZO(loss.weights, eta, mu, preconditioner=preconditioner, weight_decay=decay, **options)
-    mezo = _preconditioners.Preconditioner(list(optimizer._slots()), {}, {}, 0, None)
+    mezo = preconditioners.Preconditioner(list(optimizer._slots()), {}, {}, 0, None)
     sizes = torch.tensor(SIZES)
     theta, s, b, v, samples = loss.point, torch.ones(16).double(), 0.0, 0.0, [[], []]
     for t in range(1, 32):
         seeds = [direction.seed for direction in mezo.directions(t - 1).values()]
-        z = torch.cat([_preconditioners.normal(seed, 0, n, theta.device) for seed, n in zip(seeds, SIZES, strict=True)])
+        z = torch.cat([preconditioners.normal(seed, 0, n, theta.device) for seed, n in zip(seeds, SIZES, strict=True)])
         z, turn = z.double(), (t - 1) % 2
         loss.seen = []
         optimizer.step(loss)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from hf_optim.optim import _precision
-from hf_optim.optim._precision import add_scaled, derive_seed, round_stochastically
+from hf_optim.optim import precision
+from hf_optim.optim.precision import add_scaled, derive_seed, round_stochastically
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
@@ -26,7 +26,7 @@ def test_each_element_goes_to_a_neighbour_and_keeps_its_mean_over_seeds(dtype):
 
 
 def test_a_large_weight_is_updated_in_pieces(monkeypatch):
-    monkeypatch.setattr(_precision, "_PIECE", 50)
+    monkeypatch.setattr(precision, "_PIECE", 50)
     weight = torch.ones(9, 20, dtype=torch.bfloat16)
     add_scaled(weight, torch.arange(9.0)[:, None].expand(9, 20), 2.0, seed=0, shrink=0.5)
     assert weight.float().equal((0.5 + 2 * torch.arange(9.0))[:, None].expand(9, 20))

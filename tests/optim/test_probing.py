@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from hf_optim.optim._pazo import probes as _probing
-from hf_optim.optim._pazo.noise import Direction, normal
-from hf_optim.optim._pazo.probes import probing
-from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._engine import Engine
+from hf_optim.optim.pazo import probes
+from hf_optim.optim.pazo.noise import Direction, normal
+from hf_optim.optim.pazo.probes import probing
+from hf_optim.scoring.engine import Engine
+from hf_optim.scoring.rendering import Encoded
 from tests import tiny
 
 IDS = torch.randint(300, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -29,7 +29,7 @@ def probed_and_moved(model, evaluate):
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_a_probe_equals_moving_the_weights(architecture, monkeypatch):
-    monkeypatch.setattr(_probing, "_CPU_TILE", 1500)
+    monkeypatch.setattr(probes, "_CPU_TILE", 1500)
     torch.testing.assert_close(
         *probed_and_moved(tiny.model(architecture), lambda lm: lm(IDS).logits), atol=1e-4, rtol=0
     )

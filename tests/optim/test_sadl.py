@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from hf_optim import SADL
-from hf_optim.optim import _sketch
-from hf_optim.optim._sketch import Sketch, hadamard_columns, turns_to_cover
+from hf_optim.optim import sadl as sadl_module
+from hf_optim.optim.sadl import Sketch, hadamard_columns, turns_to_cover
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, dense_sketch, run
 
@@ -28,7 +28,7 @@ def test_the_columns_are_those_of_the_walsh_hadamard_transform():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_expanding_is_the_transpose_of_compressing_across_chunks_and_tensors(kind, monkeypatch):
-    monkeypatch.setattr(_sketch, "_CPU_CHUNK", 128)
+    monkeypatch.setattr(sadl_module, "_CPU_CHUNK", 128)
     sizes = [100, 3, 0, 290, 30]
     sketch, matrix = Sketch(sizes, 0.25, kind, 7, DOUBLE), dense_sketch(sizes, 0.25, kind, 7)
     vector, numbers = torch.randn(423).double(), torch.randn(len(matrix)).double()

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from hf_optim import SARA
-from hf_optim.optim._sara import subspace as _subspace
-from hf_optim.optim._sara.subspace import choose_basis, overlap, sample_indices
+from hf_optim.optim.sara import subspace as subspace_module
+from hf_optim.optim.sara.subspace import choose_basis, overlap, sample_indices
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, run, through_a_file
 
@@ -144,8 +144,8 @@ def test_the_state_takes_the_documented_bytes(options, expected):
 
 
 def test_decompositions_run_only_on_schedule(monkeypatch):
-    calls, spectrum = [], _subspace.gram_spectrum
-    monkeypatch.setattr(_subspace, "gram_spectrum", lambda grad: calls.append(grad) or spectrum(grad))
+    calls, spectrum = [], subspace_module.gram_spectrum
+    monkeypatch.setattr(subspace_module, "gram_spectrum", lambda grad: calls.append(grad) or spectrum(grad))
     fixed_steps(torch.ones(4, 6), 11, update_interval=5)
     assert len(calls) == 3
 

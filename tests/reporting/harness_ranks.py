@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
-from hf_optim._cli import evaluate
+from hf_optim.cli import evaluate
 
 TASKS = ["choices", "one_row", "texts", "answers"]
 

@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from hf_optim.reporting import _card
-from hf_optim.reporting._record import RunRecord
+from hf_optim.reporting import card as card_module
+from hf_optim.reporting.record import RunRecord
 from tests.formats import FIXTURES
 
 VERSION_1 = FIXTURES / "run_record_v1"
@@ -14,18 +14,18 @@ VERSION_1 = FIXTURES / "run_record_v1"
 
 @pytest.fixture(autouse=True)
 def licences(monkeypatch):
-    monkeypatch.setattr(_card, "_licence", lambda model: "apache-2.0")
+    monkeypatch.setattr(card_module, "_licence", lambda model: "apache-2.0")
 
 
 def test_results_of_earlier_weights_stay_out_of_the_metadata(tmp_path):
-    _card.write_card(tmp_path, replace(RunRecord.load(VERSION_1), steps=99))
+    card_module.write_card(tmp_path, replace(RunRecord.load(VERSION_1), steps=99))
     assert not ModelCard.load(tmp_path / "README.md").data.eval_results
 
 
 def test_users_text_stays_text(tmp_path):
     name = "a|b <script>*x*</script> [y](z) {{ 1 }}\n# _c_"
     record = replace(RunRecord.load(VERSION_1), details={"sources": [{"name": name, "model": None}]})
-    _card.write_card(tmp_path, record, name=name)
+    card_module.write_card(tmp_path, record, name=name)
     card = ModelCard.load(tmp_path / "README.md")
     html = MarkdownIt().enable("table").render(card.text)
     assert html.count("a|b &lt;script&gt;*x*&lt;/script&gt; [y](z) {{ 1 }} # _c_</") == 2

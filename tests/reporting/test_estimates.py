@@ -7,8 +7,7 @@ from datasets import Dataset
 from scipy import stats
 
 from hf_optim.reporting import AnswerAccuracy, Perplexity, PreferenceAccuracy
-from hf_optim.reporting._difficulty import by_difficulty
-from hf_optim.reporting._estimates import Observed, change
+from hf_optim.reporting.results import Observed, by_difficulty, change
 
 
 @pytest.mark.parametrize("right", [0, 7, 20])

@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from hf_optim.reporting._results import Evaluation
+from hf_optim.reporting.results import Evaluation
 from tests import tiny
 from tests.processes import launch_two_ranks
 from tests.reporting import harness_ranks

@@ -56,9 +56,9 @@ def fill_disk():
 def main(root):
     preload()
     assert wait([fork(partial(make_inputs, root), log=os.devnull)]) == [0]
-    from hf_optim.trainers import _checkpointing
+    from hf_optim.trainers import checkpoints
 
-    _checkpointing._PATIENCE = 0.2
+    checkpoints._PATIENCE = 0.2
     codes, die = {}, at_step(5, lambda: os.kill(os.getpid(), signal.SIGKILL))
     for name, case, changes in (
         ("sharded", "infifpo", {"fsdp": True}),

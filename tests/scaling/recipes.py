@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from hf_optim._cli.main import main
+from hf_optim.cli.main import main
 from tests import tiny
 
 JUDGES = """

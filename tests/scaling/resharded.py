@@ -17,9 +17,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from hf_optim import PaZO, PaZOConfig, PaZOTrainer, PROConfig, PROTrainer
-from hf_optim._shards import local, own_rows
-from hf_optim.trainers._rank_state import load_resharded_state, rank_file, save_rank_state
-from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.checkpoints import load_resharded_state, rank_file, save_rank_state
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.utils.shards import local, own_rows
 from tests import tiny
 from tests.forks import fork, preload, rank_settings, wait
 from tests.optim import cases as optim

@@ -30,8 +30,8 @@ from hf_optim import (
     PROConfig,
     PROTrainer,
 )
-from hf_optim._shards import is_sharded, reshard, whole
-from hf_optim.scoring._passes import ScoringPass
+from hf_optim.scoring.cache import ScoringPass
+from hf_optim.utils.shards import is_sharded, reshard, whole
 from tests import tiny
 from tests.optim import cases as optim
 from tests.trainers.conftest import builder

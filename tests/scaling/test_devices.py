@@ -9,11 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_optim import PaZO
-from hf_optim.scoring import _attention, _head
-from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._engine import Engine
-from hf_optim.synthesis._decoding import Draft, generate
-from hf_optim.synthesis._tokens import Sampling
+from hf_optim.scoring import attention, head
+from hf_optim.scoring.engine import Engine
+from hf_optim.scoring.rendering import Encoded
+from hf_optim.synthesis.decoding import Draft, Sampling, generate
 from tests import tiny
 from tests.optim import cases
 
@@ -98,7 +97,7 @@ def test_packed_scoring_stays_on_the_device_and_never_waits(architecture, monkey
     kernel, launches = pytest.importorskip("hf_optim.scoring.attention_kernel"), Launches()
     for name in ("_forward", "_backward_queries", "_backward_keys"):
         monkeypatch.setattr(kernel, name, launches)
-    for module in (_attention, _head):
+    for module in (attention, head):
         monkeypatch.setattr(module, "runs_triton", lambda device: True)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda device=None: False)
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: nullcontext())

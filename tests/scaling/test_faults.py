@@ -7,8 +7,8 @@ import torch
 from datasets import Dataset
 
 from hf_optim import PaZOConfig, PaZOTrainer, PROConfig, PROTrainer
-from hf_optim.trainers import _pushing
-from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers import pushing as pushing_module
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from tests import tiny
 
 
@@ -36,7 +36,7 @@ def test_a_lasting_fault_of_the_hub_is_explained_and_the_model_stays(saved, tmp_
     assert (tmp_path / "out" / "model.safetensors").exists() and (tmp_path / "out" / "README.md").exists()
     with pytest.raises(ConnectionError, match=f"Cannot create out.*{status}"):
         pushing(saved, tmp_path)
-    assert len(stand_in.faults["/repos/create"]) <= 99 - (1 if status == 401 else 1 + len(_pushing._PAUSES))
+    assert len(stand_in.faults["/repos/create"]) <= 99 - (1 if status == 401 else 1 + len(pushing_module._PAUSES))
 
 
 @pytest.mark.parametrize(

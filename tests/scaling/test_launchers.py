@@ -8,7 +8,7 @@ from accelerate.commands.launch import _validate_launch_command, launch_command_
 from accelerate.utils.launch import prepare_multi_gpu_env
 
 from hf_optim import PaZOConfig, PROConfig
-from hf_optim.trainers._sharding import asks_for, check_back_end
+from hf_optim.trainers.sharding import asks_for, check_back_end
 from tests import tiny
 from tests.processes import ROOT
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers.masking_utils import chunked_causal_mask_function, sliding_window_causal_mask_function
 
-from hf_optim.scoring._attention import ForwardPass, attending, packed_mask
-from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._packing import Packer
+from hf_optim.scoring.attention import ForwardPass, attending, packed_mask
+from hf_optim.scoring.packing import Packer
+from hf_optim.scoring.rendering import Encoded
 
 kernel = pytest.importorskip("hf_optim.scoring.attention_kernel")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

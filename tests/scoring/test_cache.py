@@ -6,14 +6,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from hf_optim import SourceModel
-from hf_optim._journal import Journal
-from hf_optim.scoring import _passes
-from hf_optim.scoring._cache import score_cache, sequence_keys
-from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._engine import Engine
-from hf_optim.scoring._fingerprint import digest_model
-from hf_optim.scoring._passes import ScoringPass
-from hf_optim.scoring._sources import Source
+from hf_optim.scoring import cache
+from hf_optim.scoring.cache import ScoringPass, score_cache, sequence_keys
+from hf_optim.scoring.engine import Engine
+from hf_optim.scoring.fingerprint import digest_model
+from hf_optim.scoring.rendering import Encoded
+from hf_optim.scoring.sources import Source
+from hf_optim.utils.cache import Journal
 from tests import tiny
 
 ROWS = [Encoded([1, 2 + row], [[3] * (row + 1), [4, row]]) for row in range(8)]
@@ -21,7 +20,7 @@ ROWS = [Encoded([1, 2 + row], [[3] * (row + 1), [4, row]]) for row in range(8)]
 
 @pytest.fixture
 def score(cache_dir, monkeypatch):
-    monkeypatch.setattr(_passes, "_BLOCK_ROWS", 6)
+    monkeypatch.setattr(cache, "_BLOCK_ROWS", 6)
     model = tiny.model()
 
     def run(rows=ROWS):

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from hf_optim.scoring import Scorer
-from hf_optim.scoring._encoding import Encoder, Example, template_kwargs_of
-from hf_optim.scoring._truncation import WHOLE, cut, kept_characters, truncate
+from hf_optim.scoring.rendering import WHOLE, Encoder, Example, cut, kept_characters, template_kwargs_of, truncate
 from tests import tiny
 from tests.tiny import chat
 

@@ -10,10 +10,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from hf_optim.scoring import Scorer, _attention, _engine, _head, span_attention
-from hf_optim.scoring._encoding import Encoded
-from hf_optim.scoring._engine import Engine
-from hf_optim.scoring.norms import fused_norms
+from hf_optim.scoring import Scorer, attention, head
+from hf_optim.scoring import attention as span_attention
+from hf_optim.scoring import engine as engine_module
+from hf_optim.scoring.engine import Engine
+from hf_optim.scoring.hooks import fused_norms
+from hf_optim.scoring.rendering import Encoded
 from tests import tiny
 
 # Prompts and completions that share starts, a duplicate, and a completion that is a prefix of another.
@@ -48,8 +50,8 @@ def assert_matches_naive(model, engine=None):
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     """Several ragged tiles each way, of which only some are kept for the backward pass."""
-    monkeypatch.setattr(_head, "_CPU_TILE", (16, 100))
-    monkeypatch.setattr(_head, "_KEPT_ELEMENTS", 4000)
+    monkeypatch.setattr(head, "_CPU_TILE", (16, 100))
+    monkeypatch.setattr(head, "_KEPT_ELEMENTS", 4000)
     monkeypatch.setattr(span_attention, "_BLOCK", 3)
 
 
@@ -65,7 +67,7 @@ def test_values_and_gradients_match_a_naive_pass(architecture, lora, checkpointi
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma_window", "gpt2", "granite", "lfm2_hybrid"])
 def test_the_padded_path_matches_too(architecture, monkeypatch):
-    monkeypatch.setattr(_engine.architecture, "packing_obstacle", lambda model: "been told to")
+    monkeypatch.setattr(engine_module.architecture, "packing_obstacle", lambda model: "been told to")
     assert_matches_naive(tiny.model(architecture))
 
 
@@ -87,7 +89,7 @@ def test_the_triton_kernel_serves_each_layer_in_one_call(architecture, monkeypat
     model = tiny.model(architecture)
     engine = Engine(model)
     engine.check()
-    monkeypatch.setattr(_attention, "runs_triton", lambda device: True)
+    monkeypatch.setattr(attention, "runs_triton", lambda device: True)
     assert_matches_naive(model, engine)
     assert calls == [len(PREFIXES)] * 2
 
@@ -98,9 +100,9 @@ def test_the_fused_head(architecture, monkeypatch):
     model = tiny.model(architecture)
     engine = Engine(model)
     tiled = engine(engine.packer(EXAMPLES))
-    monkeypatch.setattr(_head, "runs_triton", lambda device: True)
-    monkeypatch.setattr(_head, "_FUSED_TILE", 100)
-    monkeypatch.setattr(_head, "_TiledHead", None)
+    monkeypatch.setattr(head, "runs_triton", lambda device: True)
+    monkeypatch.setattr(head, "_FUSED_TILE", 100)
+    monkeypatch.setattr(head, "_TiledHead", None)
     assert_matches_naive(model)
     assert_close(engine(engine.packer(EXAMPLES)), tiled)
 

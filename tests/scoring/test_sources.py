@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from hf_optim import SourceModel
-from hf_optim.scoring import _checkpoints
-from hf_optim.scoring._encoding import Example
-from hf_optim.scoring._sources import resolve_sources
+from hf_optim.scoring import checkpoints
+from hf_optim.scoring.rendering import Example
+from hf_optim.scoring.sources import resolve_sources
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -29,9 +29,9 @@ def naive(model):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("fast_bfloat16", [False, True])
 def test_a_source_stays_in_its_checkpoints_dtype(tmp_path, cache_dir, monkeypatch, fast_bfloat16, tied):
-    monkeypatch.setattr(_checkpoints, "has_fast_bfloat16", lambda device: fast_bfloat16)
+    monkeypatch.setattr(checkpoints, "has_fast_bfloat16", lambda device: fast_bfloat16)
     folder = tiny.save(tmp_path / "m", "llama", tiny.tokenizer(), dtype=torch.bfloat16, tie_word_embeddings=tied)
-    assert {weight.dtype for weight in _checkpoints.Checkpoint(folder).load(CPU).parameters()} == {torch.bfloat16}
+    assert {weight.dtype for weight in checkpoints.Checkpoint(folder).load(CPU).parameters()} == {torch.bfloat16}
     expected = naive(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
     assert score(folder, cache_dir) == pytest.approx(expected, rel=2e-2 if fast_bfloat16 else 1e-6)
 

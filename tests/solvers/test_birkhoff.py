@@ -8,8 +8,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from hf_optim.solvers import birkhoff
-from hf_optim.solvers.birkhoff._decomposition import cheapest
-from hf_optim.solvers.birkhoff._kernels import frank_wolfe_step
+from hf_optim.solvers.birkhoff.extension import cheapest, frank_wolfe_step
 
 N = 5
 ROWS = np.arange(N)

@@ -9,7 +9,7 @@ from scipy.cluster import hierarchy
 from scipy.optimize import linear_sum_assignment, quadratic_assignment
 from scipy.sparse import csgraph, csr_array
 
-from hf_optim.solvers import _run, birkhoff
+from hf_optim.solvers import birkhoff, common
 
 
 def assignment(n, seed=0):
@@ -95,7 +95,7 @@ def test_a_small_problem_ends_early_at_its_optimum(n):
 
 
 def test_the_clock_ends_a_search(monkeypatch):
-    monkeypatch.setattr(_run, "clock", count().__next__)
+    monkeypatch.setattr(common, "clock", count().__next__)
     result = birkhoff.minimize(assignment(12), 12, max_seconds=20)
     assert result.stop_reason == "max_seconds"
     assert result.steps <= 20

@@ -9,7 +9,8 @@ from qiskit.circuit.library import DiagonalGate, QFTGate
 from qiskit.quantum_info import Statevector
 from scipy.stats import chisquare
 
-from hf_optim.solvers.quantum import Device, FiniteDifferences, QuantumGradient, _law, estimate_resources
+from hf_optim.solvers.quantum import Device, FiniteDifferences, QuantumGradient, estimate_resources
+from hf_optim.solvers.quantum import device as device_module
 
 SLOPE = np.array([0.37, -0.81])
 HESSIAN = np.array([[2.0, 1.0], [1.0, 3.0]])
@@ -86,7 +87,7 @@ def test_curvature_moves_the_law_unless_the_difference_is_central(box, moved):
 
 
 def test_drawing_bit_by_bit_follows_the_closed_form():
-    outcomes = _law.sample_affine(np.full(100_000, -0.81 / 3), 5, np.random.default_rng(0)).astype(int)
+    outcomes = device_module.sample_affine(np.full(100_000, -0.81 / 3), 5, np.random.default_rng(0)).astype(int)
     assert distance(np.fft.fftshift(np.bincount(outcomes, minlength=32)) / 100_000, closed_form(-0.81, 32)) < 0.006
 
 

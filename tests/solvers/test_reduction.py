@@ -12,11 +12,10 @@ from torch.testing import assert_close
 
 from hf_optim.solvers.reduction import (
     InnerMinimum,
-    _descent,
-    _head,
-    _inner,
     curvature,
+    descent,
     head_loss,
+    mappings,
     minimize,
     precondition,
     solve_head,
@@ -35,7 +34,7 @@ def bowl(x, u):
     return (x.square().sum() + u.square().sum()) / 2
 
 
-@pytest.mark.parametrize("module", [_descent, _head, _inner])
+@pytest.mark.parametrize("module", [descent, mappings, mappings])
 def test_the_docstrings_examples(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed

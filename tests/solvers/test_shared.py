@@ -7,8 +7,7 @@ from matplotlib.figure import Figure
 from scipy.sparse import csr_array
 
 from hf_optim.solvers import SolverResult, birkhoff, denoiser_map, hebbian, quantum, reduction, sip, starshaped
-from hf_optim.solvers._inputs import as_array, as_number, as_tensor
-from hf_optim.solvers._run import Run
+from hf_optim.solvers.common import Run, as_array, as_number, as_tensor
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from hf_optim.solvers import sip
-from hf_optim.solvers.sip._barrier import Barrier
-from hf_optim.solvers.sip._robust import project_to_simplex
+from hf_optim.solvers.sip import Barrier, project_to_simplex
 
 TARGET, ANSWER = torch.tensor([3.0, 4.0]).double(), torch.tensor([0.6, 0.8], dtype=torch.float64)
 

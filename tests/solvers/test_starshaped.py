@@ -17,18 +17,15 @@ from hf_optim.solvers.starshaped import (
     Fan,
     StarshapedClassifier,
     StarshapedHead,
-    _bounds,
-    _exact,
-    _fans,
-    _likelihood,
     error_bound,
+    fans,
+    fitting,
     plot_landscape,
     plot_rate_path,
     plot_star,
     vc_bound,
 )
-from hf_optim.solvers.starshaped._exact import fit_exact
-from hf_optim.solvers.starshaped._likelihood import fit_likelihood
+from hf_optim.solvers.starshaped.fitting import fit_exact, fit_likelihood
 
 LINE, ON_LINE = Fan([[-1], [1]]), np.array([[-4.0], [-3], [-2], [-1], [1], [2], [3], [4]])
 CUBE = np.array(list(itertools.product((-1, 1), repeat=4)))
@@ -61,7 +58,7 @@ def errors(fan, points, labels, a):
     return int(((fan.coefficients(points) @ a > 1) != labels).sum())
 
 
-@pytest.mark.parametrize("module", [_bounds, _fans, _likelihood])
+@pytest.mark.parametrize("module", [fans, fans, fitting])
 def test_the_docstrings_examples(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed
@@ -189,13 +186,13 @@ def test_the_exact_fit_handles_separable_and_contradictory_points():
 
 
 def test_a_false_claim_of_the_programme_is_cut_off(monkeypatch):
-    solve, cuts = _exact._fewest_errors, []
+    solve, cuts = fitting._fewest_errors, []
 
     def careless(inside, outside, margin, conflicts, seconds):
         cuts.append(len(conflicts))
         return solve(inside, outside, margin, conflicts, seconds) if conflicts else (np.ones(8, bool), 0, True)
 
-    monkeypatch.setattr(_exact, "_fewest_errors", careless)
+    monkeypatch.setattr(fitting, "_fewest_errors", careless)
     result = fit_exact(LINE, ON_LINE, [0, 1, 1, 1, 1, 1, 0, 0])
     assert (cuts, result.value, result.history["lower_bound"].tolist()) == ([0, 1], 3, [0, 3])
 
@@ -310,7 +307,7 @@ def test_the_head_takes_double_features_and_plain_labels():
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_the_exact_fit_shows_its_time_while_the_programme_runs(monkeypatch, capsys, progress):
-    shown, milp = [], _exact.milp
+    shown, milp = [], fitting.milp
 
     def slow(*args, **kwargs):
         deadline = time.monotonic() + (10 if progress else 0.1)
@@ -319,8 +316,8 @@ def test_the_exact_fit_shows_its_time_while_the_programme_runs(monkeypatch, caps
             shown.append(capsys.readouterr().err)
         return milp(*args, **kwargs)
 
-    monkeypatch.setattr(_exact, "milp", slow)
-    monkeypatch.setattr(_exact, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(fitting, "milp", slow)
+    monkeypatch.setattr(fitting, "_TICK_SECONDS", 0.01)
     fit_exact(LINE, ON_LINE, [0, 1, 1, 1, 1, 1, 0, 0], progress=progress)
     assert any(shown) == progress
 

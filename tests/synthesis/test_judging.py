@@ -7,11 +7,11 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hf_optim import SourceModel
-from hf_optim.reporting._suites import Answers, Workplace
-from hf_optim.scoring._sources import Source
-from hf_optim.synthesis import _rewards, _work, judge_responses
-from hf_optim.synthesis._answers import NO_ANSWER, NO_REFERENCE, RIGHT, WRONG, verdict
-from hf_optim.synthesis._tokens import Sampling
+from hf_optim.reporting.suites import Answers, Workplace
+from hf_optim.scoring.sources import Source
+from hf_optim.synthesis import judge_responses, judging, work
+from hf_optim.synthesis.decoding import Sampling
+from hf_optim.synthesis.judging import NO_ANSWER, NO_REFERENCE, RIGHT, WRONG, verdict
 from tests import tiny
 
 
@@ -92,7 +92,7 @@ def test_a_reward_model_scores_each_conversation_as_it_would_alone(tmp_path, lab
 
 @pytest.mark.parametrize(("most", "rows_in_batches"), [(16384, [2, 8]), (100, [1, 4, 4, 1])])
 def test_a_reward_model_fills_a_token_budget_and_keeps_no_cache(monkeypatch, most, rows_in_batches):
-    monkeypatch.setattr(_rewards, "_MOST_TOKENS", most)
+    monkeypatch.setattr(judging, "_MOST_TOKENS", most)
     model, tokenizer = reward_model("llama", num_labels=1, pad_token_id=301), tiny.tokenizer(template=None)
     texts = ["#" * size for size in (*range(19, 24), 199, *range(20, 24))]
     rows = [{"prompt": "$%"[index > 5], "completion": text} for index, text in enumerate(texts)]
@@ -143,7 +143,7 @@ def test_an_evaluation_leaves_out_what_the_judge_cannot_rate(saved, cache_dir):
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_the_bar_can_be_switched_off(monkeypatch, capsys, progress):
-    monkeypatch.setattr(_work, "tqdm", lambda **options: tqdm(**{**options, "delay": 0}))
+    monkeypatch.setattr(work, "tqdm", lambda **options: tqdm(**{**options, "delay": 0}))
     rows = [{"prompt": "p", "completion": "4", "answer": "4"}]
     for judge in ("math", lambda completions, **columns: [1.0]):
         judge_responses(rows, judge, progress=progress)

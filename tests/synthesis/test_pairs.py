@@ -5,9 +5,9 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_optim.reporting._estimates import mean_relative_change
+from hf_optim.reporting.results import mean_relative_change
 from hf_optim.synthesis import build_bilevel_pairs, build_ranked_pairs
-from hf_optim.synthesis._bilevel import Graded, preferred_style
+from hf_optim.synthesis.pairs import Graded, preferred_style
 
 LONG = {900: True, 1200: True, 1500: True, 2000: False}
 

@@ -6,9 +6,8 @@ from tokenizers import decoders
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hf_optim import SourceModel
-from hf_optim.synthesis import _decoding, sample_responses
-from hf_optim.synthesis._decoding import Draft, generate
-from hf_optim.synthesis._tokens import Sampling, next_tokens
+from hf_optim.synthesis import decoding, sample_responses
+from hf_optim.synthesis.decoding import Draft, Sampling, generate, next_tokens
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()
@@ -70,7 +69,7 @@ def test_a_sample_depends_on_its_seed_and_prompt_alone(tmp_path, monkeypatch):
     assert list(draw(model, batch_size=1, cache_dir=tmp_path / "a")["completion"]) == texts
     assert list(draw(model, PROMPTS[2:4], cache_dir=tmp_path / "b")["completion"]) == texts[6:12]
     assert list(draw(model, seed=1)["completion"]) != texts
-    monkeypatch.setattr(_decoding, "packing_obstacle", lambda model: "an obstacle")
+    monkeypatch.setattr(decoding, "packing_obstacle", lambda model: "an obstacle")
     assert list(draw(model, cache_dir=tmp_path / "c")["completion"]) == texts
 
 

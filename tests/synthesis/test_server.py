@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from hf_optim import SourceModel
-from hf_optim.synthesis import Server, _server, sample_responses
+from hf_optim.synthesis import Server, sample_responses
+from hf_optim.synthesis import server as server_module
 from tests import tiny
 from tests.processes import free_port
 from tests.synthesis.servers import CONTEXT, TEXT, serving
@@ -13,7 +14,7 @@ from tests.synthesis.servers import CONTEXT, TEXT, serving
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(_server, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(server_module, "_FIRST_PAUSE", 0.001)
     with serving() as running:
         yield running
 

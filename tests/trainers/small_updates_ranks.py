@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from hf_optim import PROConfig, PROTrainer
-from hf_optim._shards import reshard, whole
+from hf_optim.utils.shards import reshard, whole
 from tests import tiny
 from tests.trainers.conftest import builder
 

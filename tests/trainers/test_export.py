@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from hf_optim import PROConfig, PROTrainer
-from hf_optim.scoring._sources import Source
-from hf_optim.scoring.dtypes import Sample, rounding_sums, share_kept
+from hf_optim.scoring.checkpoints import Sample, rounding_sums, share_kept
+from hf_optim.scoring.sources import Source
 from tests import tiny
 from tests.trainers.conftest import builder
 

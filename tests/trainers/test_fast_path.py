@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from trl import DPOConfig, DPOTrainer
 
 import hf_optim
-from hf_optim.trainers._preference.regrouping import deal, fewest_groups, token_budget
+from hf_optim.trainers.preference.regrouping import deal, fewest_groups, token_budget
 from tests import tiny
 from tests.trainers.conftest import builder
 

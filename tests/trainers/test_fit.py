@@ -12,15 +12,14 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, DynamicCache
 
 from hf_optim import SourceModel
-from hf_optim.optim._names import optimizer_class
-from hf_optim.scoring._checkpoints import Checkpoint
-from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.optim.names import optimizer_class
+from hf_optim.scoring.checkpoints import Checkpoint
 from hf_optim.trainers.fit import verdict
-from hf_optim.trainers.fit.disk import downloads
-from hf_optim.trainers.fit.machine import Machine
+from hf_optim.trainers.fit.disk import Machine, downloads
 from hf_optim.trainers.fit.memory import Bounds, Inference, Optimizer, Training
 from hf_optim.trainers.fit.plan import Plan, check_supervised_run
 from hf_optim.trainers.fit.shapes import Shape, loaded_shape, shape_of
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from tests import published, tiny
 from tests.trainers.conftest import builder
 from tests.trainers.test_memory import peak

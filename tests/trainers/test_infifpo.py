@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 from hf_optim import InfiFPOTrainer, SourceModel
-from hf_optim.scoring._checkpoints import Checkpoint
+from hf_optim.scoring.checkpoints import Checkpoint
 from tests import tiny
 from tests.trainers.conftest import builder
 

@@ -7,7 +7,7 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from hf_optim import ConstrainedConfig, ConstrainedTrainer
-from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()

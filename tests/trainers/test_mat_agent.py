@@ -23,8 +23,8 @@ from transformers import (
 )
 
 from hf_optim import MATAgentConfig, MATAgentTrainer
-from hf_optim.reporting._plot import _draw_choices
-from hf_optim.trainers._mat_agent.schedules import rate_factor
+from hf_optim.reporting.plot import _draw_choices
+from hf_optim.trainers.mat_agent.choices import rate_factor
 from tests import tiny
 from tests.processes import launch_two_ranks
 

@@ -11,13 +11,9 @@ import torch
 from sklearn.metrics import average_precision_score, f1_score, log_loss
 from torch.testing import assert_close
 
-from hf_optim.trainers._mat_agent.agents import Agents, Rates
-from hf_optim.trainers._mat_agent.augmentations import OFFERED, build_augmentations
-from hf_optim.trainers._mat_agent.metrics import cross_entropy, measure, rare_labels
-from hf_optim.trainers._mat_agent.optimizers import SwitchingOptimizer
-from hf_optim.trainers._mat_agent.reward import Measurement, Weights, reward
-from hf_optim.trainers._mat_agent.schedules import SCHEDULES, rate_factor
-from hf_optim.trainers._mat_agent.state import RunState
+from hf_optim.trainers.mat_agent.agents import Agents, Measurement, Rates, RunState, Weights, reward
+from hf_optim.trainers.mat_agent.choices import OFFERED, SCHEDULES, SwitchingOptimizer, build_augmentations, rate_factor
+from hf_optim.trainers.mat_agent.multilabel import cross_entropy, measure, rare_labels
 
 OPTIONS = {"first": "abc", "second": "xyz"}
 

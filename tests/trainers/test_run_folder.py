@@ -200,7 +200,7 @@ def test_a_notebook_may_run_its_cell_again_and_train_further(saved, tmp_path, ou
 @pytest.mark.parametrize("most_bytes", [2**26, 1])
 def test_a_stream_that_was_edited_far_down_is_another_run(recipe, out, monkeypatch, most_bytes):
     """With a limit of 1 byte, it stands for one that is too long to compare."""
-    monkeypatch.setattr("hf_optim.trainers._identity._MOST_BYTES", most_bytes, raising=False)
+    monkeypatch.setattr("hf_optim.trainers.identity._MOST_BYTES", most_bytes, raising=False)
     rows = tiny.pairs(320, sides=("completion",))
     edited = rows.map(lambda row, index: {"completion": " the cat"} if index > 256 else {}, with_indices=True)
     options = {"dataset_streaming": True, "per_device_train_batch_size": 80}

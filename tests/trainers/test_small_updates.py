@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from hf_optim.trainers import base
-from hf_optim.trainers._sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
 from tests import tiny
 from tests.processes import launch_two_ranks
 from tests.trainers import small_updates_ranks

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 from hf_optim import HybridCoTConfig, HybridCoTTrainer, InfiFPOConfig, InfiFPOTrainer, PROConfig, PROTrainer
 from hf_optim.scoring import Scorer
-from hf_optim.scoring._passes import ScoringPass
+from hf_optim.scoring.cache import ScoringPass
 from tests import tiny
 from tests.trainers.conftest import builder
 

@@ -3,12 +3,22 @@ import pytest
 from scipy.optimize import approx_fprime
 from scipy.stats import multivariate_normal
 
-from hf_optim.tuning._curves import Curves, GaussianProcessSampler
-from hf_optim.tuning._curves.base import resample
-from hf_optim.tuning._curves.gaussian_process import _prepare, complete
-from hf_optim.tuning._curves.kernel import JITTER, Cells, Evidence, Kernel, Prior, fit_kernel, time_kernels
-from hf_optim.tuning._curves.posterior import Posterior, Squash
-from hf_optim.tuning._freeze_thaw import FreezeThaw
+from hf_optim.tuning.curves import Curves, resample
+from hf_optim.tuning.freeze_thaw import FreezeThaw
+from hf_optim.tuning.gaussian_process import (
+    JITTER,
+    Cells,
+    Evidence,
+    GaussianProcessSampler,
+    Kernel,
+    Posterior,
+    Prior,
+    Squash,
+    _prepare,
+    complete,
+    fit_kernel,
+    time_kernels,
+)
 
 NO_SQUASH = Squash(0.0, 1.0)
 

@@ -5,10 +5,19 @@ import numpy as np
 import pytest
 import torch
 
-from hf_optim.tuning._curves import Curves, TransformerSampler, training
-from hf_optim.tuning._curves.network import CurveNetwork
-from hf_optim.tuning._curves.tasks import _shapes, mix_configs, mix_tasks, mixup, on_one_pool, synthetic
-from hf_optim.tuning._freeze_thaw import FreezeThaw
+from hf_optim.tuning import transformer as training
+from hf_optim.tuning.curves import Curves
+from hf_optim.tuning.freeze_thaw import FreezeThaw
+from hf_optim.tuning.transformer import (
+    CurveNetwork,
+    TransformerSampler,
+    _shapes,
+    mix_configs,
+    mix_tasks,
+    mixup,
+    on_one_pool,
+    synthetic,
+)
 from tests.formats import FIXTURES
 
 FIXTURE = FIXTURES / "curve_sampler_v1"

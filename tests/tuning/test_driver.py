@@ -18,12 +18,12 @@ from hf_optim.tuning import (
     GaussianProcessSampler,
     Study,
     Utility,
-    _driver,
-    _recorder,
-    _study,
+    driver,
+    recorder,
     tune_freeze_thaw,
     tune_max_ucb,
 )
+from hf_optim.tuning import study as study_module
 from hf_optim.utils.folders import LOCK_NAME
 from tests import tiny
 
@@ -124,7 +124,12 @@ def test_a_kill_at_any_point_changes_nothing(build, tmp_path, monkeypatch):
 
         return call
 
-    for owner, name in ((_study, "write_record"), (_recorder, "write_text"), (shutil, "rmtree"), (_driver, "_save")):
+    for owner, name in (
+        (study_module, "write_record"),
+        (recorder, "write_text"),
+        (shutil, "rmtree"),
+        (driver, "_save"),
+    ):
         monkeypatch.setattr(owner, name, fragile(getattr(owner, name)))
     for fatal in count(1):  # noqa: B007
         calls = count()
@@ -149,7 +154,7 @@ def test_a_search_improves_stops_early_and_teaches_the_next(build, tmp_path):
 
 
 def test_costs_in_seconds(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(_recorder, "time", type("Clock", (), {"perf_counter": count(0, 7).__next__}))
+    monkeypatch.setattr(recorder, "time", type("Clock", (), {"perf_counter": count(0, 7).__next__}))
     study = tune_freeze_thaw(build, SPACE, tmp_path / "s", budget=30, segments=3, cost="seconds")
     assert [seen.cost for seen in study.observations] == [7] * 4
 

@@ -5,10 +5,10 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from hf_optim.tuning._acquisition import acquisition, estimated_regret, segment_charges, stopping_threshold
-from hf_optim.tuning._curves import Curves, GaussianProcessSampler
-from hf_optim.tuning._freeze_thaw import FreezeThaw
-from hf_optim.tuning._utility import Utility
+from hf_optim.tuning.curves import Curves
+from hf_optim.tuning.freeze_thaw import FreezeThaw, acquisition, estimated_regret, segment_charges, stopping_threshold
+from hf_optim.tuning.gaussian_process import GaussianProcessSampler
+from hf_optim.tuning.utility import Utility
 
 
 class Known:

@@ -3,7 +3,7 @@ import optuna
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from hf_optim.tuning._space import Space
+from hf_optim.tuning.space import Space
 
 
 def test_yaml_and_optuna_describe_the_same_space():

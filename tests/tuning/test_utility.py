@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hf_optim.tuning import Choice, ScoreScale, Utility, ask_choices, fit_utility, read_choices
-from hf_optim.tuning._choices import questions
+from hf_optim.tuning.utility import questions
 
 
 def uniform_pairs(count, rng):

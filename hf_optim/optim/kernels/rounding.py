@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_optim.optim._precision import DITHER_STRIDE
+from hf_optim.optim.precision import DITHER_STRIDE
 
 _BLOCK = 1024
 _STRIDE = tl.constexpr(DITHER_STRIDE)

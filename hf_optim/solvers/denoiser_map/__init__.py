@@ -6,12 +6,8 @@ A denoiser is any callable `denoiser(z, sigma)` that estimates x from the tensor
 without gradients. If it has the attribute `min_sigma`, it is never asked for a lower level.
 """
 
-from hf_optim.solvers.denoiser_map._averaging import MAPResult, prox
-from hf_optim.solvers.denoiser_map._blur import Blur
-from hf_optim.solvers.denoiser_map._descent import minimize
-from hf_optim.solvers.denoiser_map._diffusion import DiffusionDenoiser
-from hf_optim.solvers.denoiser_map._exact import GaussianDenoiser, MixtureDenoiser
-from hf_optim.solvers.denoiser_map._linear import restore
+from hf_optim.solvers.denoiser_map.descent import MAPResult, minimize, prox, restore
+from hf_optim.solvers.denoiser_map.priors import Blur, DiffusionDenoiser, GaussianDenoiser, MixtureDenoiser
 
 __all__ = [
     "Blur",

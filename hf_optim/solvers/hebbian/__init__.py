@@ -4,11 +4,8 @@ From "Spike-timing-dependent Hebbian learning as noisy gradient descent" (Dexhei
 NeurIPS 2025). With rates λ and weights w, input i triggers the next output spike with probability p_i ∝ λ_i · w_i.
 """
 
-from hf_optim.solvers.hebbian._learning import HebbianResult, learn, learn_from_spikes
-from hf_optim.solvers.hebbian._plots import plot_simplex
-from hf_optim.solvers.hebbian._ranking import RankingResult, rank
-from hf_optim.solvers.hebbian._simplex import flow, loss, simplex_step
-from hf_optim.solvers.hebbian._theory import flow_bound, learning_bound
+from hf_optim.solvers.hebbian.learning import HebbianResult, RankingResult, learn, learn_from_spikes, plot_simplex, rank
+from hf_optim.solvers.hebbian.rule import flow, flow_bound, learning_bound, loss, simplex_step
 
 __all__ = [
     "HebbianResult",

@@ -3,14 +3,11 @@
 This is a simulation and a query counter: it gives no speed-up. The solvers also work with any other gradient source.
 """
 
-from hf_optim.solvers.quantum._device import Device
-from hf_optim.solvers.quantum._domains import Ball, Box, Simplex
-from hf_optim.solvers.quantum._estimators import FiniteDifferences, QuantumGradient
-from hf_optim.solvers.quantum._games import GameResult, solve_game
-from hf_optim.solvers.quantum._minimize import ConvexResult, minimize
-from hf_optim.solvers.quantum._programs import ProgramResult, solve_lp, solve_sdp
-from hf_optim.solvers.quantum._ranking import EquilibriumResult, rank_models
-from hf_optim.solvers.quantum._resources import Resources, estimate_resources
+from hf_optim.solvers.quantum.convex import Ball, Box, ConvexResult, Simplex, minimize
+from hf_optim.solvers.quantum.device import Device, Resources, estimate_resources
+from hf_optim.solvers.quantum.estimators import FiniteDifferences, QuantumGradient
+from hf_optim.solvers.quantum.games import EquilibriumResult, GameResult, rank_models, solve_game
+from hf_optim.solvers.quantum.programs import ProgramResult, solve_lp, solve_sdp
 
 __all__ = [
     "Ball",

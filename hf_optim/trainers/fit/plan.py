@@ -12,19 +12,18 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from trl import SFTConfig
 
-from hf_optim._cache import cache_root
-from hf_optim._shards import is_sharded, local
-from hf_optim.scoring._architecture import base_model, name_of
-from hf_optim.scoring._checkpoints import Checkpoint, has_fast_bfloat16
-from hf_optim.scoring._passes import ACCELERATOR_BATCH_TOKENS, CPU_BATCH_TOKENS
-from hf_optim.scoring._sources import Source
-from hf_optim.trainers._arguments import loading_options
-from hf_optim.trainers._sharding import asks_for
-from hf_optim.trainers.fit.disk import Files, checkpoints, downloads
-from hf_optim.trainers.fit.machine import Machine
+from hf_optim.scoring.architecture import base_model, name_of
+from hf_optim.scoring.cache import ACCELERATOR_BATCH_TOKENS, CPU_BATCH_TOKENS
+from hf_optim.scoring.checkpoints import Checkpoint, has_fast_bfloat16
+from hf_optim.scoring.sources import Source
+from hf_optim.trainers.arguments import loading_options
+from hf_optim.trainers.fit.disk import Files, Machine, checkpoints, downloads
 from hf_optim.trainers.fit.memory import Bounds, Inference, Optimizer, Training
 from hf_optim.trainers.fit.shapes import Shape, loaded_shape, shape_of, stored_itemsize
 from hf_optim.trainers.fit.verdict import check_needs, fits
+from hf_optim.trainers.sharding import asks_for
+from hf_optim.utils.cache import cache_root
+from hf_optim.utils.shards import is_sharded, local
 
 
 class Plan:

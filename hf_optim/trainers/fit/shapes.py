@@ -13,10 +13,10 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from hf_optim._logging import get_logger
-from hf_optim.scoring._architecture import base_model
-from hf_optim.scoring._checkpoints import Checkpoint
-from hf_optim.scoring._sharding import loading_whole
+from hf_optim.scoring.architecture import base_model
+from hf_optim.scoring.checkpoints import Checkpoint
+from hf_optim.scoring.sharding import loading_whole
+from hf_optim.utils.logging import get_logger
 
 logger = get_logger(__name__)
 

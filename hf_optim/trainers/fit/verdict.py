@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hf_optim._logging import get_logger
-from hf_optim.scoring._ranks import gather_over_ranks
-from hf_optim.trainers.fit.disk import Files
-from hf_optim.trainers.fit.machine import Machine, disk_of
+from hf_optim.trainers.fit.disk import Files, Machine, disk_of
 from hf_optim.trainers.fit.memory import EXACT_PARTS, Inference, Parts, Training
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.ranks import gather_over_ranks
 
 logger = get_logger(__name__)
 

@@ -1,1 +1,0 @@
-"""The `hf-optim` command. NAME.py or NAME/ serves the command NAME, and `common/` and `staged/` serve several."""

@@ -1,1 +1,0 @@
-"""What several commands share: their flags, their data, and the steps around a trainer."""

@@ -1,1 +1,0 @@
-"""What the recipe `exact_head` needs beside its trainer."""

@@ -1,1 +1,0 @@
-"""What the recipe `mat_agent` needs beside its trainer."""

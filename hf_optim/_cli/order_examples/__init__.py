@@ -1,1 +1,0 @@
-"""The parts of the `order_examples` recipe: its options, rows, loss and report."""

@@ -1,1 +1,0 @@
-"""Policies trained by Stable-Baselines3's PPO."""

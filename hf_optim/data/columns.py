@@ -1,0 +1,225 @@
+"""Column names and cell values, as people type them."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+from hf_optim.data.errors import ROW_TOO_DEEP, MissingColumnError, Row, RowError, brief, check_nesting
+
+# Column names: those with a meaning, their spellings, and the user's own mapping.
+
+Columns = Mapping[str, str | None]
+
+PAIR = ("chosen", "rejected", "chosen_pivot")
+STANDARD = ("prompt", *PAIR, "completion", "label", "completions", "scores", "weight")
+TEMPLATE = ("tools", "chat_template_kwargs")
+CONVERSATION = ("messages", "conversations", "conversation")
+LABEL = ("label", "kto_tag", "tag")
+# Each is read only where the standard column is absent.
+SYNONYMS = {
+    "prompt": ("question", "instruction", "query"),
+    "chosen": ("preferred_output", "chosen_response"),
+    "rejected": ("non_preferred_output", "rejected_response"),
+    "completion": ("output", "response", "answer"),
+    "completions": ("outputs", "responses"),
+    "label": LABEL[1:],
+}
+SET_ASIDE = "original_"
+CONTEXT = ("system", "system_prompt", "history")
+# Columns that exist only to be turned into standard ones.
+CONVERTED = frozenset(
+    {"input", "score", "rank", "ranks", *CONTEXT, *CONVERSATION}.union(*SYNONYMS.values()),
+)
+KNOWN = CONVERTED.union(STANDARD, TEMPLATE)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+
+
+class ColumnNames:
+    """Gives columns our names: by the user's mapping first, then ignoring case and spaces."""
+
+    def __init__(self, columns: Columns | None) -> None:
+        self.columns = dict(columns or {})
+        self._displaced = {_plain(ours) for ours in self.columns}
+        self._renamings: dict[tuple[str, ...], list[str]] = {}
+
+    def check(self, found: Collection[str], source: str) -> None:
+        """Refuse a mapping that names a column the data lacks, or a meaning that we do not have."""
+        spellings = {_plain(name) for name in found}
+        wanted = [theirs for theirs in self.columns.values() if theirs is not None]
+        missing = [theirs for theirs in wanted if _plain(theirs) not in spellings]
+        if missing and all(_plain(ours) in spellings and theirs in KNOWN for ours, theirs in self.columns.items()):
+            turned = {theirs: ours for ours, theirs in self.columns.items()}
+            raise ValueError(f"`columns` is the other way round: it maps our name to yours. Pass columns={turned}.")
+        if missing:
+            raise MissingColumnError(source, missing, found)
+        meant = [ours for ours, theirs in self.columns.items() if theirs is not None or _plain(ours) not in spellings]
+        if unknown := [ours for ours in meant if ours not in KNOWN and not is_score_column(ours)]:
+            raise ValueError(f"The keys {unknown} of `columns` mean nothing here. Choose from {sorted(KNOWN)}.")
+        if len(set(wanted)) < len(wanted):
+            raise ValueError(f"`columns` gives one column two meanings: {self.columns}. Name each column once.")
+
+    @property
+    def prompt_is_instruction(self) -> bool:
+        return _plain(self.columns.get("prompt") or "") == "instruction"
+
+    def count_known(self, found: Iterable[str]) -> int:
+        """How many of these cells could be the name of a column that we read."""
+        mapped = {_plain(name) for pair in self.columns.items() for name in pair if name}
+        return len({_plain(name) for name in found} & (KNOWN | mapped))
+
+    def resolve(self, found: Iterable[str]) -> list[str]:
+        key = tuple(found)
+        if key not in self._renamings:
+            names = [self._resolve_one(name, key) for name in key]
+            if clashing := [theirs for theirs, ours in zip(key, names, strict=True) if names.count(ours) > 1]:
+                raise RowError(f"the columns {clashing} have the same name. Rename or remove all but one.")
+            self._renamings[key] = names
+        return self._renamings[key]
+
+    def rename(self, row: Row) -> Row:
+        return dict(zip(self.resolve(row), row.values(), strict=True))
+
+    def _resolve_one(self, name: str, found: tuple[str, ...]) -> str:
+        plain = _plain(name)
+        for ours, theirs in self.columns.items():
+            if theirs is not None and (name == theirs or (theirs not in found and plain == _plain(theirs))):
+                return ours
+        if plain in self._displaced:
+            return SET_ASIDE + name
+        return plain if plain in KNOWN else name
+
+
+def spelled_in(name: str, found: Collection[str]) -> str | None:
+    """`name` if it is there, or else the one column that differs from it in case or spaces alone."""
+    alike = [name] if name in found else [other for other in found if _plain(other) == _plain(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def unfinished_among(row: Row, sides: Sequence[str]) -> frozenset[int]:
+    """Which of these columns hold a response that was cut off, by the row's list `unfinished`."""
+    return frozenset(index for index, side in enumerate(sides) if side in (row.get("unfinished") or ()))
+
+
+def is_score_column(name: str) -> bool:
+    """Numbers that trainers read beside a pair."""
+    return name.endswith("_logps") or name in ("score_chosen", "score_rejected")
+
+
+# Labels, numbers and lists, as people type them.
+
+_GOOD = ("true", "t", "yes", "y", "good", "up", "positive", "desirable", "👍", "wahr", "vrai", "verdadero")
+_BAD = ("false", "f", "no", "n", "bad", "down", "negative", "undesirable", "👎", "falsch", "faux", "falso")
+LABEL_WORDS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
+
+# The minus sign, full-width marks and no-break spaces. `float` itself reads the digits of every script.
+_PLAIN_FORMS = str.maketrans("\u2212\uff0d\uff0e\uff0c\u00a0\u202f", "--.,  ")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+_CLEARLY_THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|( \d{3})+([.,]\d+)?)")
+_COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_TOKEN = re.compile(r"""(\s*+)('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|,\s*+dtype=[^)]*|[\w.+-]+|\S)""")
+
+
+def to_number(value: Any, column: str, *, decimal_comma: bool = False) -> float:
+    """A finite float. Unless `decimal_comma` says that commas are decimal marks, "1,234" is refused."""
+    number = math.nan
+    if isinstance(value, str):
+        text = value.translate(_PLAIN_FORMS).strip()
+        if not decimal_comma and _COMMA_OR_THOUSANDS.fullmatch(text):
+            raise RowError(
+                f"`{column}` is {value!r}, which may mean {text.replace(',', '.')} or {text.replace(',', '')}. "
+                "Write it in one of those two ways."
+            )
+        if _CLEARLY_THOUSANDS.fullmatch(text):
+            text = text.replace(next(mark for mark in text if mark in ",. "), "")
+        if _NUMBER.fullmatch(text):
+            number = float(text.replace(",", "."))
+    elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        number = float(value)
+    if not math.isfinite(number):
+        raise RowError(f"`{column}` is {brief(value)}. Write a finite number, such as 0.5, without a unit.")
+    return number
+
+
+class LabelReader:
+    """Reads the labels of one data set. Either 0 or -1 may mean bad, but beside -1, a 0 may mean neutral."""
+
+    def __init__(self) -> None:
+        self._bad_number: float | None = None
+
+    def __call__(self, value: Any) -> bool:
+        if isinstance(value, bool):
+            return value
+        if isinstance(value, str) and (word := value.strip().casefold()) in LABEL_WORDS:
+            return LABEL_WORDS[word]
+        try:
+            number = to_number(value, "label")
+        except RowError:
+            number = math.nan
+        if number == 1:
+            return True
+        if number not in (0, -1):
+            raise RowError(
+                f"`label` is {brief(value)}. Write true or false, yes or no, 1 or 0, or 1 or -1. If the column holds "
+                "ratings, pass columns={'score': 'label'}."
+            )
+        if self._bad_number not in (None, number):
+            raise RowError(
+                "the labels hold both 0 and -1, so 0 may mean neutral or bad. Use one of them for bad, or read the "
+                "labels as ratings with columns={'score': 'label'}."
+            )
+        self._bad_number = number
+        return False
+
+
+def parse_literal(text: str) -> Any:
+    """A list or object written into a cell as JSON, or as Python or NumPy prints it. None for other text."""
+    text = text.strip()
+    if not text.startswith(("[", "{")):
+        return None
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise RowError(ROW_TOO_DEEP) from None
+    except ValueError:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                value = json.loads(json.dumps(ast.literal_eval(_as_python(text))))
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return None
+    check_nesting(value)
+    return value
+
+
+def _as_python(text: str) -> str:
+    """NumPy prints no commas between items, and a nested list as array([...], dtype=object)."""
+    tokens: list[str] = []
+    for space, token in _TOKEN.findall(text):
+        if token.startswith(",") and token != ",":
+            continue
+        if tokens and tokens[-1] not in ("", *"[{(,:") and token not in "]}),:":
+            if not space:
+                raise SyntaxError("two values touch")
+            tokens.append(",")
+        tokens.append("" if token == "array" else token)
+    return "".join(tokens)
+
+
+def to_list(value: Any, column: str) -> list[Any]:
+    items = parse_literal(value) if isinstance(value, str) else value
+    if not isinstance(items, list):
+        raise RowError(f"`{column}` is {brief(value)}. Write a list; in a table, write it as JSON.")
+    return items
+
+
+def scores_from_ranks(ranks: list[float]) -> list[float]:
+    """Evenly spaced over the distinct ranks, from 1.0 for the lowest rank to 0.0 for the highest."""
+    levels = {rank: level for level, rank in enumerate(sorted(set(ranks), reverse=True))}
+    return [levels[rank] / (len(levels) - 1) if len(levels) > 1 else 1.0 for rank in ranks]

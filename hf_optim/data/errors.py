@@ -1,0 +1,89 @@
+"""This package's errors and warnings, and the limits on a row."""
+
+import reprlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from hf_optim.utils.logging import get_logger
+
+logger = get_logger(__name__)
+
+# The errors and warnings of this package, and the way they point at a row.
+
+Row = dict[str, Any]
+Place = tuple[str, int]  # ("pairs.csv, line", 7)
+Records = Callable[[], Iterable[tuple[Place, Row]]]  # starts a new pass over the rows
+Warn = Callable[[str], None]
+
+
+class MissingSplitError(ValueError):
+    """The data has no split of the requested name."""
+
+    def __init__(self, source: str, split: str, available: Iterable[str]) -> None:
+        self.source, self.split, self.available = source, split, sorted(available)
+        super().__init__(source, split, self.available)
+
+    def __str__(self) -> str:
+        return f"{self.source} has no split {self.split!r}. Its splits are {self.available}: pass one as `split`."
+
+
+class MissingColumnError(ValueError):
+    """A mapping of column names asks for one that the data lacks."""
+
+    def __init__(self, source: str, missing: Iterable[str], found: Iterable[str]) -> None:
+        super().__init__(source, list(missing), list(found))
+
+    def __str__(self) -> str:
+        return "{}: `columns` names {}, but the columns found are {}. Use one of those.".format(*self.args)
+
+
+class RowError(ValueError):
+    """A fault found by code that does not know where the row came from; the caller adds the place."""
+
+
+class Doubts:
+    """Warns of each doubt about a data set once, at the first row that raises it."""
+
+    def __init__(self) -> None:
+        self._raised: set[str] = set()
+
+    def warn(self, place: Place, doubt: str) -> None:
+        if doubt not in self._raised:
+            self._raised.add(doubt)
+            logger.warning("%s %s: %s", *place, doubt)
+
+
+def error_at(place: Place, cause: object) -> ValueError:
+    return ValueError(f"{place[0]} {place[1]}: {cause}")
+
+
+def brief(value: object) -> str:
+    """A repr short enough for an error message."""
+    return reprlib.repr(value)
+
+
+# Bounds on one row of a file. They are far above real data, and stop a damaged file from filling the memory.
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 32
+
+ROW_TOO_LONG = (
+    f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Look for a quote that is never closed, "
+    "or shorten the row."
+)
+ROW_TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_NESTING} levels. Flatten the row."
+
+
+def check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return
+    raise RowError(ROW_TOO_DEEP)

@@ -1,0 +1,307 @@
+"""PaZO (Zhao, Ding, Fang and Lin, NeurIPS 2025): preconditioned steps from forward passes alone."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hf_optim.optim.pazo.noise import Direction, shift_range
+from hf_optim.optim.pazo.preconditioners import (
+    PRECONDITIONERS,
+    Directions,
+    Given,
+    Hessian,
+    Measurement,
+    Preconditioner,
+    hessian_operator,
+)
+from hf_optim.optim.pazo.probes import probing, probing_shards
+from hf_optim.optim.precision import HALF, flattened, without_autocast
+from hf_optim.optim.state import BaseOptimizer, Group, Parameters, Slot, as_list, is_named, usual_groups
+from hf_optim.utils.options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SHARE, SWITCH, WHOLE, one_of, optional
+from hf_optim.utils.patching import without_cudnn_attention
+from hf_optim.utils.shards import is_distributed, local, own_rows
+
+Closure = Callable[[], Tensor | float]
+
+# The mean squared slope forgets slowly, or steps would grow as the loss flattens.
+_SLOPE_MEMORY = 500
+_SLOPES_TO_TRUST = 20
+_FLAT_STEPS = 10
+# In root mean squares. An outlying slope marks a sharp direction, where a step in proportion to it would overshoot.
+_SLOPE_LIMIT = 1.5
+
+
+@dataclass
+class _Step:
+    """A step under way: its directions by their number, and the losses summed so far."""
+
+    preconditioner: Preconditioner
+    directions: dict[int, Directions]
+    losses: Tensor | None = None  # plus and minus for each direction, then the centre if it is needed
+
+
+class PaZO(BaseOptimizer):
+    """Optimises from loss values alone, in the memory of inference.
+
+    A step draws noise z, shapes it into u = z / √S with a diagonal estimate S of the Hessian, and takes
+
+        p = (L(θ + probe_size · u) − L(θ − probe_size · u)) / (2 · probe_size)
+        θ ← θ − lr · (p · u + weight_decay · θ)
+
+    Probes never write to the weights. Under `torch.distributed`, the ranks' losses are averaged.
+
+    Args:
+        params: A model, named parameters, parameters or groups. With the first two, vectors are not decayed.
+        lr: The learning rate. MeZO's kind, such as 1e-6, unless `relative_lr`.
+        probe_size: How far a probe goes.
+        preconditioner: How S is estimated. `"block"`, the default, probes one kind of tensor at a time, with two
+            passes a step. `"tensor"` and `"element"` probe all weights, and measure the curvature with a third pass.
+            `"hizoo"` and `"mezo"` are those methods. `"element"` and `"hizoo"` keep a float32 for each weight.
+        relative_lr: Divide p by its running mean square, after clipping it to 1.5 times that mean's root. `lr` is then
+            about the amount by which a step lowers its own batch's loss, whatever is trained; 5e-3 suits fine-tuning.
+        directions: Directions to average in a step, at two passes each.
+        adaptation_rate: How fast S moves. By default 0.05 for blocks, 0.01 for tensors and elements, 1e-8 for HiZOO.
+        hessian: A known Hessian H, in place of a `preconditioner`: a matrix over the trained parameters, flattened
+            in the order given, or its diagonal, as one vector or as a tensor for each, in a list or by name.
+        order: With `hessian`, u = H^(−order) z. At 0.5 a step is Newton's on average; at 0 it is MeZO's.
+        weight_decay: As above.
+        seed: For the noise. It must be the same on all ranks.
+    """
+
+    _name = "pazo"
+    _rules = {  # noqa: RUF012
+        "lr": NOT_NEGATIVE,
+        "probe_size": POSITIVE,
+        "preconditioner": one_of(*PRECONDITIONERS, None),
+        "relative_lr": SWITCH,
+        "directions": COUNT,
+        "adaptation_rate": optional(SHARE),
+        "weight_decay": NOT_NEGATIVE,
+        "seed": WHOLE,
+    }
+    _shared_options = tuple(_rules.keys() - {"lr", "weight_decay"})
+    _current: _Step | None = None
+    _operator: Tensor | dict[Tensor, Tensor] | None = None
+    _has_warned = False
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float,
+        probe_size: float = 1e-3,
+        *,
+        preconditioner: Literal["block", "tensor", "element", "hizoo", "mezo"] | None = None,
+        relative_lr: bool = False,
+        directions: int = 1,
+        adaptation_rate: float | None = None,
+        hessian: Hessian | None = None,
+        order: float = 0.5,
+        weight_decay: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        NUMBER.check("order", order)
+        if isinstance(params, torch.jit.ScriptModule) or hasattr(params, "_orig_mod"):
+            raise ValueError("A compiled or scripted model would not see PaZO's probes. Pass and run the plain one.")
+        if hessian is None and order != 0.5:
+            raise ValueError("An estimate has the order 0.5. Pass a `hessian` for another `order`, or remove it.")
+        if hessian is not None and preconditioner is not None:
+            raise ValueError("`hessian` takes the place of a `preconditioner`. Pass only one of them.")
+        if adaptation_rate is not None and (hessian is not None or preconditioner == "mezo"):
+            raise ValueError("`adaptation_rate` has no effect where nothing is estimated. Remove it.")
+        defaults = {
+            "lr": lr,
+            "probe_size": probe_size,
+            "preconditioner": "block" if preconditioner is None and hessian is None else preconditioner,
+            "relative_lr": relative_lr,
+            "directions": directions,
+            "adaptation_rate": adaptation_rate,
+            "weight_decay": weight_decay,
+            "seed": seed,
+        }
+        entries = as_list(params)
+        super().__init__(usual_groups(entries), defaults, params)
+        if hessian is not None:
+            named = entries if is_named(entries) else [(slot.name, slot.weight) for slot in self._slots()]
+            self._hessian_order = [weight for _, weight in named if weight.requires_grad]
+            self._operator = hessian_operator(hessian, order, {n: w for n, w in named if w.requires_grad})
+
+    @torch.no_grad()
+    def probe(self, closure: Closure) -> Tensor:
+        """Add a micro-batch to the coming step. All micro-batches share the step's directions.
+
+        Args:
+            closure: Returns the loss and calls no `backward`. It runs twice for each direction, and once more for
+                some preconditioners, with the same torch random numbers each time. The step follows the sum of the
+                micro-batches' losses, so scale them as you would for a backward pass.
+
+        Returns:
+            The micro-batch's loss: at the weights if a pass ran there, and otherwise the mean of the probes.
+        """
+        step, self._current = self._current or self._begin(), None  # an exception discards the step
+        size, losses = self._shared["probe_size"], []
+        shifts = [
+            {weight: direction.times(sign * size) for weight, direction in directions.items()}
+            for directions in step.directions.values()
+            for sign in (1, -1)
+        ]
+        shifts += [{}] * step.preconditioner.needs_centre
+        device, model = next(iter(shifts[0])).device, self._model() if self._model and self._shard() else None
+        for number, shift in enumerate(shifts, 1):
+            devices = [] if device.type == "cpu" else [device]
+            same_dropout = torch.random.fork_rng(devices, number < len(shifts), device_type=device.type)
+            shifted = probing(shift) if model is None else probing_shards(model, shift)
+            with same_dropout, shifted, without_cudnn_attention():
+                losses.append(self._as_loss(closure()))
+        stacked = torch.stack(losses)
+        step.losses = stacked if step.losses is None else step.losses + stacked
+        self._current = step
+        return self._central(stacked, step)
+
+    @torch.no_grad()
+    def step(self, closure: Closure | None = None) -> Tensor:  # type: ignore[override]
+        """Update the weights. A step whose loss is not finite is skipped, with a warning.
+
+        Args:
+            closure: As for `probe`. Leave it out if the step's micro-batches have all been probed.
+
+        Returns:
+            The sum of the micro-batches' losses, averaged over the ranks.
+        """
+        if closure is not None:
+            self.probe(closure)
+        step, self._current = self._current, None
+        if step is None or step.losses is None:
+            raise ValueError(
+                "PaZO needs a closure that returns the loss: `optimizer.step(lambda: model(**batch).loss)`. In place "
+                "of a stock trainer, use `PaZOTrainer` or `PaZOMixin`."
+            )
+        losses = step.losses
+        if is_distributed():
+            losses = losses.to(next(self._slots()).weight.device) / dist.get_world_size()
+            dist.all_reduce(losses)
+        values = losses.tolist()
+        is_finite = all(map(math.isfinite, values))
+        if is_finite:
+            self._update(step, values)
+        self._count_step(None if is_finite else "the loss")
+        return self._central(losses, step)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the micro-batches probed since the last step.
+
+        Args:
+            set_to_none: As in torch, for any gradients that the parameters hold.
+        """
+        super().zero_grad(set_to_none)
+        self._current = None
+
+    def _sharding_obstacle(self, slot: Slot) -> str | None:
+        if self._model is None:
+            return "it must watch the model gather them. Pass the model itself"
+        if self._shared["preconditioner"] in ("element", "hizoo", None):
+            return "a probe would need a curvature for every weight on every rank. Use the `block` preconditioner"
+        return None
+
+    def _begin(self) -> _Step:
+        slots, options = self._trained(), self._shared
+        if not slots:
+            raise ValueError("None of PaZO's parameters has `requires_grad`. Build it after `get_peft_model`.")
+        self._check_shards()
+        if odd := [slot.name for slot in slots if type(slot.part) not in (nn.Parameter, Tensor)]:
+            raise ValueError(f"PaZO cannot shift {odd[0]}, which is a special kind of tensor. Freeze it, and use LoRA.")
+        if (options["preconditioner"] is None) != (self._operator is not None):
+            raise ValueError("The loaded state and this optimizer differ in having a `hessian`. Build it as before.")
+        if self._operator is not None:
+            by_weight = {slot.weight: slot for slot in slots}
+            slots = [by_weight[weight] for weight in self._hessian_order]
+        kind = PRECONDITIONERS.get(options["preconditioner"], Given)
+        preconditioner = kind(slots, self.state, self._progress, options["seed"], options["adaptation_rate"])
+        if isinstance(preconditioner, Given) and self._operator is not None:
+            preconditioner.operator = self._operator
+        first = self._progress["step"] * options["directions"]
+        draws = range(first, first + options["directions"])
+        with without_autocast(slots[0].weight):
+            return _Step(preconditioner, {draw: preconditioner.directions(draw) for draw in draws})
+
+    def _as_loss(self, value: Any) -> Tensor:
+        if not isinstance(value, Tensor | float | int) or (isinstance(value, Tensor) and value.numel() != 1):
+            raise TypeError(f"The closure must return the loss as one number, not {value!r:.80}.")
+        if isinstance(value, Tensor) and value.dtype in HALF and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The loss is in {value.dtype}, which rounds away most of the difference between two probes. Compute "
+                "it from `logits.float()`, or under autocast, which in a trainer is `bf16=True`.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        is_on_mps = isinstance(value, Tensor) and value.is_mps  # which has no float64
+        return torch.as_tensor(value, dtype=torch.float32 if is_on_mps else torch.float64).reshape(())
+
+    @staticmethod
+    def _central(losses: Tensor, step: _Step) -> Tensor:
+        return losses[-1] if step.preconditioner.needs_centre else losses.mean()
+
+    def _update(self, step: _Step, losses: list[float]) -> None:
+        size, preconditioner = self._shared["probe_size"], step.preconditioner
+        measurements = [
+            Measurement(draw, (plus - minus) / (2 * size), (plus + minus - 2 * losses[-1]) / size**2)
+            for draw, plus, minus in zip(step.directions, losses[::2], losses[1::2], strict=False)
+        ]
+        for measurement in measurements if preconditioner.learns_before_update else ():
+            preconditioner.learn(measurement)
+        strides = self._strides([measurement.slope for measurement in measurements])
+        for slot in self._trained():
+            moves = [
+                directions[slot.weight].times(-float(slot.group["lr"]) * stride / len(strides))
+                for stride, directions in zip(strides, step.directions.values(), strict=True)
+                if slot.weight in directions
+            ]
+            _move(slot.weight, moves or [Direction(self._seed(slot), 0.0)], slot.group)
+        for measurement in () if preconditioner.learns_before_update else measurements:
+            preconditioner.learn(measurement)
+        torch.clear_autocast_cache()  # it would go on serving the old weights
+
+    def _strides(self, slopes: list[float]) -> list[float]:
+        """Track the mean squared slope, and give what stands for each of this step's slopes in the update."""
+        count, mean = self._progress.get("slopes", 0), self._progress.get("mean_square_slope", 0.0)
+        if any(slopes):  # zeros, which a loss with jumps often gives, would make the next step huge
+            count += 1
+            mean += (sum(slope**2 for slope in slopes) / len(slopes) - mean) / min(count, _SLOPE_MEMORY)
+        self._progress.update(slopes=count, mean_square_slope=mean)
+        if count == 0 and self._progress["step"] + 1 == _FLAT_STEPS:
+            warnings.warn(
+                f"No probe has changed the loss in {_FLAT_STEPS} steps, so nothing is being learnt. Raise `probe_size` "
+                "if the loss moves in jumps. A loss whose value is constant by design, as GRPO's is, cannot be used.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if not self._shared["relative_lr"]:
+            return slopes
+        gain = min(count / _SLOPES_TO_TRUST, 1.0) / mean if mean > 0 else 0.0
+        limit = _SLOPE_LIMIT * math.sqrt(mean)
+        return [gain * max(-limit, min(slope, limit)) for slope in slopes]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._current = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if name in ("_operator", "_hessian_order")}
+        return {**super().__getstate__(), **given}
+
+
+def _move(weight: Tensor, moves: list[Direction], group: Group) -> None:
+    shrink = 1 - float(group["lr"]) * group["weight_decay"]
+    offset = own_rows(weight).start * math.prod(weight.shape[1:])
+    for move in moves:
+        if move.scale != 0 or shrink != 1:
+            with flattened([local(weight).detach()]) as (flat,):
+                shift_range(flat, move._replace(offset=offset), 0, flat, shrink)
+            torch.autograd.graph.increment_version(weight)  # the kernel writes behind torch's back
+        shrink = 1.0

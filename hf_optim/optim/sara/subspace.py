@@ -1,0 +1,277 @@
+"""SARA's subspaces: choosing one, sharing that work among ranks, and the optimizers that run inside."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from hf_optim.optim.precision import AdamTensors, adam_moments, adamw_update, working_dtype
+from hf_optim.optim.state import Group, Slot
+from hf_optim.utils.shards import whole
+
+# Choosing the subspace in which a matrix's moments live. Every tensor here is a matrix or a stack of them.
+
+
+def is_flipped(matrix: Tensor) -> bool:
+    """The shorter side is projected, and the right one of a square matrix, as in GaLore."""
+    return matrix.shape[-2] >= matrix.shape[-1]
+
+
+def upright(matrix: Tensor) -> Tensor:
+    """A view whose first axis is the one to project."""
+    return matrix.mT if is_flipped(matrix) else matrix
+
+
+def svd_spectrum(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The singular vectors of the projected side, as columns with LAPACK's signs, and their values, largest first."""
+    left, values, right = torch.linalg.svd(grad, full_matrices=False)
+    return right.mT if is_flipped(grad) else left, values
+
+
+def gram_spectrum(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The same from the eigenvectors of G Gᵀ, which is far cheaper. The values come in units of the largest entry."""
+    limits = torch.finfo(grad.dtype)
+    # Scaled, or the squares of a small gradient would underflow.
+    scaled = upright(grad) / grad.abs().amax((-2, -1), keepdim=True).clamp(min=limits.tiny)
+    gram = scaled @ scaled.mT
+    try:
+        squares, vectors = torch.linalg.eigh(gram)
+    except torch.linalg.LinAlgError:  # many equal eigenvalues can defeat single precision
+        squares, vectors = (part.to(grad.dtype) for part in torch.linalg.eigh(gram.double()))
+    # Rounding gives null directions eigenvalues of this size, whose roots are large enough to be drawn.
+    is_noise = squares <= max(4, gram.shape[-1] ** 0.5 / 4) * limits.eps * squares[..., -1:]
+    return vectors.flip(-1), squares.masked_fill(is_noise, 0).sqrt().flip(-1)
+
+
+def sample_indices(values: Tensor, rank: int, generator: torch.Generator) -> Tensor:
+    """`rank` distinct indices in ascending order, each drawn in proportion to its value among those left.
+
+    The largest of value / Exp(1) are distributed so. Zeros are drawn last, and uniformly.
+    """
+    clocks = torch.empty(values.shape).exponential_(generator=generator).clamp_(min=1e-30).to(values.device)
+    keys = torch.where(values > 0, values / values.amax(-1, keepdim=True) / clocks, -clocks)
+    return keys.topk(rank).indices.sort().values
+
+
+def with_fixed_signs(basis: Tensor) -> Tensor:
+    """Each column with its largest entry positive, so that a direction that stays does not turn against its moment."""
+    return basis * basis.gather(-2, basis.abs().argmax(-2, keepdim=True)).sign()
+
+
+def basis_shape(matrix: Tensor, rank: int) -> tuple[int, ...]:
+    side = min(matrix.shape[-2:])
+    return (*matrix.shape[:-2], side, min(rank, side))
+
+
+def random_basis(grad: Tensor, rank: int, generator: torch.Generator) -> Tensor:
+    return torch.linalg.qr(torch.randn(basis_shape(grad, rank), generator=generator).to(grad)).Q
+
+
+def choose_basis(grad: Tensor, rank: int, subspace: str, decomposition: str, generator: torch.Generator) -> Tensor:
+    """At most `rank` orthonormal columns."""
+    rank = min(rank, *grad.shape[-2:])
+    if subspace == "random":
+        return random_basis(grad, rank, generator).contiguous()
+    vectors, values = svd_spectrum(grad) if decomposition == "svd" else gram_spectrum(grad)
+    if subspace == "top":
+        basis = vectors[..., :rank]
+    else:
+        basis = vectors.take_along_dim(sample_indices(values, rank, generator).unsqueeze(-2), -1)
+    # A copy, since a view would keep all the vectors alive.
+    return (basis if decomposition == "svd" else with_fixed_signs(basis)).clone(memory_format=torch.contiguous_format)
+
+
+def overlap(basis: Tensor, other: Tensor) -> Tensor:
+    """‖PᵀQ‖² / r: 1 for the same subspace, r / m on average for two random ones."""
+    return (basis.mT @ other).square().sum((-2, -1)).mean() / basis.shape[-1]
+
+
+# Refreshes on several ranks: one rank decomposes each matrix, and sends the basis to the others.
+
+
+def shared_bases(
+    slots: list[Slot], ranks: dist.ProcessGroup, choose: Callable[[Slot, Tensor], Tensor]
+) -> Iterator[tuple[Slot, Tensor]]:
+    """Each slot with its new basis. All `ranks` must pass the same slots, in the same order.
+
+    The work goes in rounds of one matrix for each rank, so a rank never holds more than two gathered gradients.
+    """
+    # Matrices of like size go together, as a round takes as long as its largest.
+    slots = sorted(slots, key=lambda slot: (min(slot.weight.shape[-2:]), slot.weight.numel()))
+    for first in range(0, len(slots), ranks.size()):
+        turn = slots[first : first + ranks.size()]
+        own = _own_basis(turn, ranks.rank(), choose)
+        for owner, slot in enumerate(turn):
+            shape, weight = basis_shape(slot.weight, slot.group["rank"]), slot.weight
+            basis = own if owner == ranks.rank() else None
+            if basis is None:
+                basis = torch.empty(shape, dtype=working_dtype(weight), device=weight.device)
+            dist.broadcast(basis, group=ranks, group_src=owner)
+            yield slot, basis
+
+
+def _own_basis(turn: list[Slot], rank: int, choose: Callable[[Slot, Tensor], Tensor]) -> Tensor | None:
+    own = None
+    for owner, slot in enumerate(turn):  # every rank takes part in every gather, before any starts to decompose
+        assert slot.weight.grad is not None
+        if owner == rank:
+            own = whole(slot.weight.grad)
+        else:
+            whole(slot.weight.grad)
+    return None if own is None else choose(turn[rank], own)
+
+
+class Agreement:
+    """Finds the refreshes that all DDP replicas are about to do.
+
+    Unlike FSDP2's shards, replicas may differ in what is due: an optimizer may hold a part of the model or weights of
+    its own, and a rank may lack a gradient or skip a step. So the ranks compare notes, at steps that they have agreed
+    on beforehand. Other steps need no exchange.
+    """
+
+    def __init__(self) -> None:
+        self._steps_to_wait = 0
+
+    def common(self, wrapper: DistributedDataParallel, due: list[Slot], wait: int) -> list[Slot]:
+        """Those of `due` that are due on every rank, in one order. Call it at every step, even a skipped one.
+
+        `wait` is the number of coming steps in which this rank will have nothing to refresh.
+        """
+        if self._steps_to_wait > 0:
+            self._steps_to_wait -= 1
+            return []
+        by_weight = {slot.weight: slot for slot in due}
+        named = wrapper.module.named_parameters()
+        slots = [by_weight.get(weight) for name, weight in named if name not in wrapper.parameters_to_ignore]
+        widths = [0 if slot is None else slot.group["rank"] for slot in slots]
+        # One exchange gives both the lowest width and the highest.
+        notes = torch.tensor([wait, *widths, *(-width for width in widths)], device=wrapper.device)
+        dist.all_reduce(notes, dist.ReduceOp.MIN, group=wrapper.process_group)
+        self._steps_to_wait, *bounds = notes.tolist()
+        lowest, highest = bounds[: len(slots)], [-bound for bound in bounds[len(slots) :]]
+        return [slot for slot, low, high in zip(slots, lowest, highest, strict=True) if slot and low == high]
+
+
+# The optimizers that SARA runs inside a subspace. Each maps the projected gradient R to a direction N.
+
+State = dict[str, Any]
+
+_BLOCK = 256  # bitsandbytes' block size for optimizer state
+_ADAFACTOR_EPS = 1e-30
+_ADAFACTOR_DECAY = 0.8
+_FIRA_GROWTH = 1.01
+
+
+def bias_correction(betas: tuple[float, float], step: int) -> float:
+    return math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
+
+
+def corrected_eps(group: Group, step: int) -> float:
+    """GaLore adds eps before the bias correction. This is the eps that gives the same step when added after it."""
+    return group["eps"] / math.sqrt(1 - group["betas"][1] ** step)
+
+
+def _adam(projected: Tensor, state: State, group: Group) -> tuple[Tensor, float]:
+    direction, step = torch.zeros_like(projected), state["step"]
+    correction = bias_correction(group["betas"], step)
+    # A step of this size from zero ends at M / (√V + eps).
+    tensors = AdamTensors(direction, projected, adam_moments(state, projected), step)
+    adamw_update([tensors], lr=-1 / correction, betas=group["betas"], eps=corrected_eps(group, step))
+    return direction, correction
+
+
+def _average(state: State, name: str, value: Tensor, decay: float) -> Tensor:
+    if name not in state:
+        state[name] = torch.zeros_like(value)
+    return state[name].lerp_(value, 1 - decay)
+
+
+def _adam_mini(projected: Tensor, state: State, group: Group) -> tuple[Tensor, float]:
+    first = _average(state, "exp_avg", projected, group["betas"][0])
+    second = _average(state, "exp_avg_sq", projected.square().mean(-1, keepdim=True), group["betas"][1])
+    return first / (second.sqrt() + group["eps"]), bias_correction(group["betas"], state["step"])
+
+
+def _adafactor(projected: Tensor, state: State, group: Group) -> tuple[Tensor, float]:
+    squares, decay = projected.square().add_(_ADAFACTOR_EPS), 1 - state["step"] ** -_ADAFACTOR_DECAY
+    rows = _average(state, "exp_avg_sq_row", squares.mean(-1, keepdim=True), decay)
+    columns = _average(state, "exp_avg_sq_column", squares.mean(-2, keepdim=True), decay)
+    # Factor by factor, since the product of the two can underflow.
+    direction = projected * (rows / rows.mean(-2, keepdim=True)).rsqrt() * columns.rsqrt()
+    direction /= direction.square().mean((-2, -1), keepdim=True).sqrt().clamp(min=1)
+    if group["betas"][0] == 0:
+        return direction, 1.0
+    lr = float(group["lr"])  # its momentum averages whole steps
+    return _average(state, "exp_avg", direction * lr, group["betas"][0]) * (1 / lr if lr else 0.0), 1.0
+
+
+def bitsandbytes() -> ModuleType:
+    try:
+        from bitsandbytes import functional
+    except ImportError as error:
+        raise ImportError("`inner='adam_8bit'` needs bitsandbytes: `pip install bitsandbytes`.") from error
+    return functional
+
+
+@cache
+def _code(signed: bool, device: torch.device) -> Tensor:
+    return bitsandbytes().create_dynamic_map(signed=signed).to(device)
+
+
+def _adam_8bit(projected: Tensor, state: State, group: Group) -> tuple[Tensor, float]:
+    grad, step = projected.float(), state["step"]
+    for name in ("exp_avg", "exp_avg_sq"):
+        if f"{name}_codes" not in state:
+            state[f"{name}_codes"] = torch.zeros_like(grad, dtype=torch.uint8)
+            state[f"{name}_scales"] = grad.new_zeros(math.ceil(grad.numel() / _BLOCK))
+    direction, correction = torch.zeros_like(grad), bias_correction(group["betas"], step)
+    bitsandbytes().optimizer_update_8bit_blockwise(
+        *("adam", grad, direction, state["exp_avg_codes"], state["exp_avg_sq_codes"], *group["betas"]),
+        beta3=0.0,
+        alpha=0.0,
+        eps=corrected_eps(group, step),
+        step=step,
+        lr=-1 / correction,
+        qmap1=_code(True, grad.device),
+        qmap2=_code(False, grad.device),
+        absmax1=state["exp_avg_scales"],
+        absmax2=state["exp_avg_sq_scales"],
+    )
+    return direction.to(projected.dtype), correction
+
+
+# Each returns N, and the factor on the learning rate.
+INNER: dict[str, Callable[[Tensor, State, Group], tuple[Tensor, float]]] = {
+    "adam": _adam,
+    "adafactor": _adafactor,
+    "adam_mini": _adam_mini,
+    "adam_8bit": _adam_8bit,
+}
+
+
+def transport_momentum(state: State, rotation: Tensor) -> None:
+    """M ← rotation · M, in whichever form M is stored."""
+    if "exp_avg" in state:
+        state["exp_avg"] = rotation @ state["exp_avg"]
+    elif "exp_avg_codes" in state:
+        library, options = bitsandbytes(), {"code": _code(True, rotation.device), "blocksize": _BLOCK}
+        momentum = library.dequantize_blockwise(state["exp_avg_codes"], absmax=state["exp_avg_scales"], **options)
+        state["exp_avg_codes"], quantized = library.quantize_blockwise(rotation.float() @ momentum, **options)
+        state["exp_avg_scales"] = quantized.absmax
+
+
+def fira_residual(residual: Tensor, projected: Tensor, direction: Tensor, state: State) -> Tensor:
+    """The gradient's `residual`, in place: scaled per column as its projection was, and limited in its growth."""
+    residual *= direction.norm(dim=-2, keepdim=True) / (projected.norm(dim=-2, keepdim=True) + 1e-8)
+    size = torch.linalg.matrix_norm(residual, keepdim=True)
+    bound = _FIRA_GROWTH * state.get("residual_norm", torch.zeros_like(size))
+    # A bound of zero would silence the residual for good.
+    shrink = torch.where((bound > 0) & (size > bound), bound / size, 1.0)
+    state["residual_norm"] = size * shrink
+    return residual.mul_(shrink)

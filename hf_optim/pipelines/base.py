@@ -1,0 +1,440 @@
+"""What the recipes that start from bare prompts share: their options, and the stages that sample, judge and push."""
+
+import heapq
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from accelerate.state import AcceleratorState
+from datasets import Dataset
+from huggingface_hub import create_branch
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers.trainer_utils import HubStrategy
+from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
+
+from hf_optim.data.columns import unfinished_among
+from hf_optim.pipelines.problems import (
+    LAST_NUMBER,
+    PromptArguments,
+    as_problems,
+    check_plain_numbers,
+    judge_code,
+    load_judge,
+    with_readable_answers,
+)
+from hf_optim.pipelines.stages import STAGES_FOLDER, TRAIN, FileWatch, Inputs, Stage, Stages, read_rows, save_rows
+from hf_optim.reporting.card import label, publish_evaluation
+from hf_optim.reporting.results import Evaluation, Result, results_text
+from hf_optim.reporting.suites import Answers, Workplace
+from hf_optim.scoring.architecture import context_length
+from hf_optim.scoring.fingerprint import digest, digest_files, digest_rows
+from hf_optim.scoring.rendering import Encoder, Example, template_kwargs_of
+from hf_optim.scoring.sources import Source, SourceModel
+from hf_optim.scripts.arguments import RecipeArguments, check_keys, keys_of
+from hf_optim.scripts.splits import load_splits
+from hf_optim.scripts.training import check_export, train_and_save
+from hf_optim.synthesis.decoding import Sampling
+from hf_optim.synthesis.judging import MATH, RewardModel, run_judge
+from hf_optim.synthesis.sampling import BATCH_SIZE, Sampler
+from hf_optim.synthesis.server import Server, served_weights
+from hf_optim.synthesis.work import check_text, shaped_like, stored
+from hf_optim.trainers.arguments import as_mapping
+from hf_optim.trainers.base import RunMixin
+from hf_optim.trainers.checkpoints import save_on_every_disk
+from hf_optim.trainers.checks import check_adapter
+from hf_optim.trainers.fit.memory import Bounds
+from hf_optim.trainers.fit.plan import Plan
+from hf_optim.trainers.identity import changed_settings
+from hf_optim.trainers.preference.config import PreferenceConfig
+from hf_optim.trainers.pushing import check_hub_access, upload
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.utils.cache import cache_root
+from hf_optim.utils.options import COUNT, NOT_NEGATIVE, option
+from hf_optim.utils.ranks import gather_over_ranks
+
+Trainer = TypeVar("Trainer", bound=RunMixin)
+
+WEIGHT_FILES = ("*.safetensors", "config.json", "adapter_config.json")
+_TEXT_FILES = ("*config.json", "tokenizer.*", "*tokens*.json", "vocab.*", "merges.txt", "*.jinja", "*/*.jinja")
+# A server's samples wait here until the stage `sample` is done, so that only this run can resume from them.
+_SERVED = "_served"
+# What the supervised stage takes from the main one: all that concerns the machine, and not the method.
+_SHARED_WITH_SFT = (
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "seed", "data_seed", "use_cpu"),
+    *("bf16", "fp16", "tf32", "activation_checkpointing", "gradient_checkpointing", "model_init_kwargs", "fsdp"),
+    *("fsdp_config", "deepspeed", "ddp_backend", "ddp_timeout", "trust_remote_code", "report_to", "logging_steps"),
+    *("disable_tqdm", "save_steps", "save_total_limit", "save_on_each_node", "optim", "optimizer", "optimizer_kwargs"),
+    *("logging_strategy", "check_fit"),
+)
+
+
+@dataclass
+class PipelineArguments(PromptArguments, RecipeArguments):
+    stages: list[str] | None = field(default=None, metadata={"help": "Run only these stages. By default all."})
+    judge: str = option(MATH, "math, last_number, a reward model (in YAML also a mapping), or FILE.py:FUNCTION.")
+    temperature: float = option(0.8, "For sampling; 0 is greedy.")
+    top_p: float = option(1.0, "Sample from the likeliest tokens that have this much probability.")
+    top_k: int = option(0, "Sample from so many tokens; 0 for all.")
+    max_new_tokens: int = option(2048, "A response is cut off there.")
+    sampling_batch_size: int = option(BATCH_SIZE, "The most responses under way at once; fewer if they would not fit.")
+    judging_batch_size: int = option(8, "Responses in a call to the judge.")
+    eval_num_responses: int = option(1, "Responses to each held-out problem.")
+    servers: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "`Server` arguments by a model's name, to sample there. JSON in a flag."}
+    )
+    sft_kwargs: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "`SFTConfig` options of the supervised stage. JSON in a flag."}
+    )
+
+
+@dataclass
+class _GradedOnce(Answers):
+    """Judged as the training samples are. A second table reuses a model's grades, as a judge may be costly."""
+
+    judged: Callable[[Dataset], Dataset] = field(kw_only=True)
+    _graded: dict[str, Dataset] = field(default_factory=dict, init=False)
+
+    def graded(self, model: Source, place: Workplace) -> Dataset:
+        if model.name not in self._graded:
+            samples = self._prepared(model).draw(self.num_responses, place.batch_size, place.cache_dir, place.device)
+            self._graded[model.name] = self.judged(samples)
+        return self._graded[model.name]
+
+
+class Pipeline:
+    """Its constructor checks all that can be checked without loading a model."""
+
+    def __init__(self, recipe: PipelineArguments, args: PreferenceConfig, model: ModelConfig) -> None:
+        self.recipe, self.args, self.model = recipe, args, model
+        self.output_dir = Path(args.output_dir)
+        for name, value in vars(recipe).items():
+            if name.endswith(("batch_size", "num_responses")):
+                COUNT.check(name, value)
+        recipe.refuse_streaming("Sampling reads all the prompts")
+        if args.hub_strategy not in (HubStrategy.EVERY_SAVE, HubStrategy.END):
+            raise ValueError("This recipe pushes once, in its last stage. Remove `hub_strategy`.")
+        # An adapter's base would be a stage's model, which nobody else has.
+        recipe.merge_adapter = recipe.merge_adapter or model.use_peft
+        check_adapter(model.model_name_or_path, get_peft_config(model), get_quantization_config(model))
+        check_export(recipe, args, model)
+        save_on_every_disk(args)
+        self.sampling = Sampling(recipe.temperature, recipe.top_p, recipe.top_k, recipe.max_new_tokens, args.seed)
+        cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
+        self.place = Workplace(cache_dir, args.device, recipe.sampling_batch_size)
+        self.start = self.source(model.model_name_or_path, revision=model.model_revision)
+        watch = FileWatch()
+        self.judge = load_judge(recipe.judge, args.trust_remote_code, watch)
+        self._watch = None if recipe.judge in (MATH, LAST_NUMBER) else watch
+        self._servers = {
+            name: _server(name, options) for name, options in as_mapping("servers", recipe.servers).items()
+        }
+        identities = [(server.base_url, server.model, str(server.extra_body)) for server in self._servers.values()]
+        if len(set(identities)) < len(identities):
+            raise ValueError("Two `servers` have the same `base_url` and `model`. Serve each under its own name.")
+        self._pushes = args.push_to_hub
+
+    def stages(self) -> list[Stage]:
+        raise NotImplementedError
+
+    def other_inputs(self) -> list[str | None]:
+        """The recipe's own models and data, which `output_dir` must not hold."""
+        raise NotImplementedError
+
+    def run(self) -> None:
+        args, stages = self.args, self.stages()
+        if self._pushes and "push" in (self.recipe.stages or ["push"]):
+            args.hub_model_id = gather_over_ranks(check_hub_access(args))[0]
+        args.push_to_hub = False  # the last stage pushes, once the card has the results
+        destination = [args.hub_model_id, args.hub_revision]
+        push = Stage("push", self._push, destination, [TRAIN, stages[-1].name], inputs=self._pushed_files)
+        unset_hf_deepspeed_config()  # or ZeRO-3 would split the models that sample, judge and are evaluated
+        stages += [push] * self._pushes
+        runner = Stages(stages, self.output_dir, args.should_save, args.overwrite_output_dir, self.say)
+        judge = self.judge.source.origin if isinstance(self.judge, RewardModel) else None
+        reads = [self.start.origin, judge, self.recipe.dataset_name, self.recipe.eval_dataset_name]
+        runner.run(self.recipe.stages, reads + self.other_inputs(), Plan(args) if args.check_fit else None)
+        if TRAIN in (self.recipe.stages or [TRAIN]):
+            self.say(f"The model and its card are in {self.output_dir}")
+        else:
+            self.say(f"The stages' files are in {self.output_dir / STAGES_FOLDER}")
+        args.distributed_state.destroy_process_group()
+
+    def say(self, text: str) -> None:
+        if self.args.process_index == 0:
+            print(text, flush=True)
+
+    def folder(self, stage: str) -> Path:
+        return self.output_dir / STAGES_FOLDER / stage
+
+    def source(self, model: str | Path, name: str | None = None, **options: Any) -> Source:
+        options["trust_remote_code"] = self.args.trust_remote_code
+        return Source.of(SourceModel(str(model), name=name, model_init_kwargs=options))
+
+    def load_problems(self, drop_choices: bool = False) -> dict[str, Dataset]:
+        splits = dict(zip(("train", "test"), load_splits(self.recipe, self.args.seed, feedback=False), strict=True))
+        return {
+            name: self.problems(rows, f"the {name} data", drop_choices)
+            for name, rows in splits.items()
+            if rows is not None
+        }
+
+    def problems(self, rows: Any, name: str, drop_choices: bool = False) -> Dataset:
+        rows = as_problems(rows, name, self.recipe, self.start.tokenizer)
+        if self.judge == MATH:
+            rows = with_readable_answers(rows, name, drop_choices)
+        elif self.recipe.judge == LAST_NUMBER:
+            check_plain_numbers(rows, name)
+        Sampler(self.start, rows, self.sampling)
+        return rows
+
+    def check_servers(self, names: list[str]) -> None:
+        if unknown := [name for name in self._servers if name not in names]:
+            raise ValueError(f"`servers` names {unknown[0]!r}, but the models that are sampled are {names}.")
+
+    def sampling_settings(self, problems: Iterable[Dataset]) -> list[Any]:
+        served = {name: [server.model, server.extra_body] for name, server in self._servers.items()}
+        return [vars(self.sampling), served, [digest_rows(rows) for rows in problems]]
+
+    def model_inputs(self, *models: Source | Path) -> Inputs:
+        """What these models bring beside their weights. A path is that of a model which a stage makes."""
+        inputs = {}
+        for model in models:
+            if isinstance(model, Source):
+                name, value = model.name, model.text_key
+            else:
+                name = "the trained model" if model == self.output_dir else f"the stage {model.name}"
+                files = {file for pattern in _TEXT_FILES for file in model.glob(pattern)}
+                value = digest_files(file for file in files if not file.parent.match("checkpoint-*"))
+            inputs[f"the tokenizer, chat template, generation config or code of {name}"] = value
+        return inputs
+
+    @cached_property
+    def server_inputs(self) -> Inputs:
+        inputs: dict[str, str | None] = {}
+        for name, server in self._servers.items():
+            inputs[f"the address of the server of {name}"] = digest(server.base_url.rstrip("/"))
+            inputs[f"the weights on the server of {name}"] = served_weights(server)
+        return inputs
+
+    def judging_stage(self, *args: Any, inputs: Callable[[], Inputs] = dict, **options: Any) -> Stage:
+        """A stage that calls the judge, and so depends on all that the judge does."""
+        own = dict(self.model_inputs(self.judge.source)) if isinstance(self.judge, RewardModel) else {}
+        own["the judge"] = digest([self.judge_settings(), self.judge == MATH and version("math-verify")])
+        return Stage(*args, inputs=lambda: {**inputs(), **own}, watch=self._watch, **options)
+
+    def training_inputs(self, args: Any, *models: Source | Path) -> Inputs:
+        """Also the files that a setting names, such as `chat_template_path` or `deepspeed`."""
+        named = {name: value for name, value in changed_settings(args).items() if isinstance(value, str)}
+        files = {name: Path(value) for name, value in named.items() if os.path.isfile(value)}  # noqa: PTH113
+        return {**self.model_inputs(*models), **{f"the file `{n}`": digest_files([file]) for n, file in files.items()}}
+
+    def has_cached_samples(self, models: Iterable[Source], problems: Dataset) -> bool:
+        keys = (Sampler(model, problems.select([0]), self.sampling).fingerprint for model in models)
+        return not self._servers and all(any(self.place.cache_dir.glob(f"samples/v*/{key}/**/*.log")) for key in keys)
+
+    def sample(self, models: Mapping[str, tuple[Source, int]], column: str, problems: Mapping[str, Dataset]) -> None:
+        """Each model's responses to each split, with its name in `column`."""
+        for split, rows in problems.items():
+            drawn = {}
+            for name, (model, count) in models.items():
+                sampler = Sampler(self._servers.get(name, model), rows, self.sampling)
+                cache_dir = self.folder(_SERVED) if name in self._servers else self.place.cache_dir
+                batch_size = self.batch_size(name, model, count, rows)
+                drawn[name] = sampler.draw(count, batch_size, cache_dir, self.place.device, keep_served=True)
+            named = ({**row, column: name} for name, samples in drawn.items() for row in samples)
+            self.save(self.folder("sample") / f"{split}.jsonl", named)
+        gather_over_ranks(None)
+        if self.args.should_save:
+            shutil.rmtree(self.folder(_SERVED), ignore_errors=True)
+
+    def provenance(self, writers: Mapping[str, str | None]) -> dict[str, Any]:
+        """For the card: who wrote the training text, by name and origin, and who judged it. No address is kept."""
+        served = {name: label(server.model) for name, server in self._servers.items()}
+        if isinstance(self.judge, RewardModel):
+            judge = {"kind": "model", "model": self.judge.source.origin}
+        else:
+            judge = {"kind": "rule" if self._watch is None else "function", "model": Path(self.recipe.judge).name}
+        return {
+            "base_model": self.start.origin,
+            "writers": [{"name": name, "model": model, "served": served.get(name)} for name, model in writers.items()],
+            "judge": judge,
+        }
+
+    def judged(self, samples: Dataset) -> Dataset:
+        return run_judge(self.judge, samples, self.recipe.judging_batch_size, self.place.cache_dir, self.place.device)
+
+    def judge_settings(self) -> Any:
+        if isinstance(self.judge, RewardModel):
+            return self.judge.source.fingerprint
+        setting = self.recipe.judge
+        return setting if setting in (MATH, LAST_NUMBER) else [setting, judge_code(setting)]
+
+    def save(self, file: Path, rows: Iterable[dict[str, Any]]) -> None:
+        if self.args.should_save:
+            save_rows(file, rows)
+
+    def read(self, stage: str, split: str) -> Dataset | None:
+        file = self.folder(stage) / f"{split}.jsonl"
+        return read_rows(file) if file.exists() else None
+
+    def sft_config(self, stage: str, **defaults: Any) -> NamedOptimizerSFTConfig:
+        given, known = as_mapping("sft_kwargs", self.recipe.sft_kwargs), keys_of((NamedOptimizerSFTConfig,))
+        check_keys(given, known, "`sft_kwargs`", lister="hf-optim sft")
+        if reserved := sorted({"output_dir", "push_to_hub"} & set(given)):
+            raise ValueError(f"`sft_kwargs` cannot set `{reserved[0]}`. Remove it.")
+        NOT_NEGATIVE.check("sft_kwargs.learning_rate", given.get("learning_rate", 0))
+        shared = {name: getattr(self.args, name) for name in _SHARED_WITH_SFT if name in known}
+        shared["save_strategy"] = "no" if self.args.save_strategy == "best" else self.args.save_strategy
+        return NamedOptimizerSFTConfig(**{**shared, **defaults, **given, "output_dir": str(self.folder(stage))})
+
+    def sft_rows(self, rows: Dataset, column: str, encoder: Encoder) -> Dataset:
+        """Tokenised as the main stage does it, with the loss on the answers alone."""
+        encoded = []
+        for index, row in enumerate(rows):
+            check_text(row[column], column, index, may_be_empty=True)
+            texts = [shaped_like(row["prompt"], row[column])]
+            example = Example(row["prompt"], texts, template_kwargs_of(row), unfinished_among(row, [column]))
+            prompt, (answer,) = encoder.encode(example)
+            encoded.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+        return stored(encoded)
+
+    def fine_tune(self, args: NamedOptimizerSFTConfig, rows: Dataset, merge_adapter: bool) -> None:
+        build = partial(RecordedSFTTrainer, self.model.model_name_or_path, train_dataset=rows)
+        merges = merge_adapter and self.model.use_peft
+        with self.trainer(build, args) as trainer:
+            train_and_save(trainer, RecipeArguments(dataset_name=self.recipe.dataset_name, merge_adapter=merges))
+        if args.should_save:
+            for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
+                shutil.rmtree(checkpoint, ignore_errors=True)
+
+    @contextmanager
+    def trainer(self, build: Callable[..., Trainer], args: Any) -> Iterator[Trainer]:
+        """A stage's trainer, which starts as if it were the process's first, and leaves nothing on the device."""
+        # Accelerate would keep the last trainer's FSDP plugin, and refuse a second one for DeepSpeed.
+        AcceleratorState._reset_state()
+        if args.deepspeed_plugin is not None:
+            args.deepspeed_plugin.set_deepspeed_weakref()  # so that ZeRO-3 splits the model as it loads
+        trainer = build(args=args, **self.adapter_options())
+        yield trainer
+        trainer.accelerator.free_memory()  # DeepSpeed's hooks would keep its engine alive
+        unset_hf_deepspeed_config()
+
+    def response_length(self, model: Source, problems: Dataset) -> Bounds:
+        """The tokens of the longest prompt with its response, which may be empty or run to `max_new_tokens`."""
+        prompts = heapq.nlargest(8, problems["prompt"], key=lambda prompt: len(str(prompt)))
+        longest = max(len(model.encoder.prompt_ids(Example(prompt, []))) for prompt in prompts)
+        return Bounds(longest, min(longest + self.sampling.max_new_tokens, context_length(model.config) or 2**62))
+
+    def plan_sampling(self, plan: Plan, name: str, model: Source, problems: Dataset, is_source: bool = False) -> None:
+        """`model` is the one that is sampled under `name`, or has its shape if that is yet to be trained."""
+        if name not in self._servers:
+            key = Sampler(model, problems.select([0]), self.sampling).fingerprint
+            length = self.response_length(model, problems)
+            plan.sample(model, length, self.place.batch_size, key, can_quantise=is_source)
+
+    def batch_size(self, name: str, model: Source, count: int, problems: Dataset) -> int:
+        """`sampling_batch_size`, or what fits: one long response makes every row of the cache as long."""
+        most = self.place.batch_size
+        if name in self._servers or not self.args.check_fit:
+            return most
+        size = Plan(self.args).sample(model, self.response_length(model, problems), most)
+        if size < min(most, count * len(problems)):
+            self.say(f"{name} samples {size} responses at a time, as more might not fit")
+        return size
+
+    def place_for(self, models: Iterable[Source], problems: Dataset) -> Workplace:
+        """For evaluating these. They are compared in one dtype, so the widest sets the batch size."""
+        sizes = [self.batch_size(f"The {m.name} model", m, self.recipe.eval_num_responses, problems) for m in models]
+        return replace(self.place, batch_size=min(sizes))
+
+    def plan_judging(self, plan: Plan, problems: Dataset) -> None:
+        if isinstance(self.judge, RewardModel):
+            plan.judge(self.judge.source, self.response_length(self.start, problems), self.recipe.judging_batch_size)
+
+    def plan_training(self, plan: Plan, args: Any, length: Bounds, rows: Bounds, whole: bool = True) -> None:
+        """Of a model with the first one's shape, on rows of `length` tokens. The export is `whole`, or an adapter."""
+        name = self.model.model_name_or_path
+        if shape := plan.policy(name, **self.adapter_options()):
+            plan.export(shape, args.output_dir, whole)
+            tokens = Bounds(length.least, length.likely * min(args.per_device_train_batch_size, rows.likely))
+            plan.train(name, shape, tokens, rows, args=args, is_temporary=args is not self.args)
+
+    def row_length(self, problems: Dataset, completions: int) -> Bounds:
+        """Of the rows that samples will become. Any prompt may fail to give one, so no length is sure."""
+        longest = self.response_length(self.start, problems)
+        return Bounds(0, completions * min(longest.likely, self.args.max_length or longest.likely))
+
+    def plan_evaluation(self, plan: Plan, problems: Dataset) -> None:
+        if not any(job.title.endswith(f"from {self.start.name}") for job in plan.jobs):
+            plan.sample(self.start, self.response_length(self.start, problems), self.place.batch_size)
+
+    def adapter_options(self) -> dict[str, Any]:
+        return {"peft_config": get_peft_config(self.model), "quantization_config": get_quantization_config(self.model)}
+
+    def training_settings(self, args: Any) -> list[Any]:
+        changed = changed_settings(args)
+        if isinstance(args, SFTConfig):  # stored keys leave out TRL's default length, and ours differs from it
+            changed["max_length"] = args.max_length
+            changed = {k: v for k, v in sorted(changed.items()) if (k, v) != ("max_length", SFTConfig.max_length)}
+        settings = [changed, changed_settings(self.model), self.start.fingerprint]
+        return [*settings, args.export_dtype] if args.export_dtype else settings
+
+    def answers(self, problems: Dataset) -> Answers:
+        recipe = self.recipe
+        name = f"{label(recipe.eval_dataset_name or recipe.dataset_name)} (held out)"
+        prompting = {entry.name: getattr(recipe, entry.name) for entry in fields(PromptArguments)}
+        return _GradedOnce(
+            name, problems, self.sampling, recipe.eval_num_responses, self.judge, prompting, judged=self.judged
+        )
+
+    def publish(self, results: list[Result], by_difficulty: list[dict[str, Any]] | None = None) -> None:
+        self.say(f"\n{results_text(results)}")
+        if self.args.should_save:
+            evaluation = Evaluation.of(self.output_dir)
+            measured = {result.dataset for result in results}  # an earlier judge may have given other metrics
+            evaluation.results = [result for result in evaluation.results if result.dataset not in measured]
+            evaluation.add(results)
+            evaluation.by_difficulty = by_difficulty or []
+            publish_evaluation(self.output_dir, evaluation)
+
+    def _pushed_files(self) -> Inputs:
+        files = (file for file in self.output_dir.glob("[!_.]*") if file.is_file() and file.suffix != ".safetensors")
+        return {"the card, or another file beside the weights": digest_files(files)}
+
+    def _push(self, folder: Path) -> None:
+        args = self.args
+        if args.process_index == 0:
+            if args.hub_revision:
+                create_branch(args.hub_model_id, branch=args.hub_revision, token=args.hub_token, exist_ok=True)
+            upload(args, args.hub_model_id)
+            self.say(f"Pushed {self.output_dir} to {args.hub_model_id}")
+
+
+@contextmanager
+def counted_by_stage(build_pairs: Callable[..., Dataset]) -> Iterator[None]:
+    """Some prompts give no pair in every run. The stage prints their count with its result, in place of a warning."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "no pair" not in str(record.msg)
+
+    library = logging.getLogger(build_pairs.__module__)
+    library.addFilter(is_news)
+    try:
+        yield
+    finally:
+        library.removeFilter(is_news)
+
+
+def _server(name: str, options: Any) -> Server:
+    try:
+        return Server(**options)
+    except TypeError as error:
+        keys = [entry.name for entry in fields(Server)]
+        raise ValueError(f"The server of {name!r} must be a mapping with the first two of {keys}: {error}") from error

@@ -1,0 +1,325 @@
+"""Stages of a long recipe. Each is skipped while its settings, its inputs and its output are unchanged."""
+
+import gc
+import json
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import KW_ONLY, dataclass
+from functools import cache, lru_cache, partial
+from importlib.util import source_from_cache
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils.memory import clear_device_cache
+from datasets import Dataset
+
+from hf_optim.data.errors import Row
+from hf_optim.data.store import store_rows
+from hf_optim.scoring.fingerprint import digest, digest_files, is_library_file
+from hf_optim.trainers.fit.plan import Plan
+from hf_optim.utils.files import LaterFormatError, atomic_path, read_record, write_record
+from hf_optim.utils.folders import MODEL_FILES, check_inputs, existing, locked, occupied, remove, together
+from hf_optim.utils.ranks import gather_over_ranks
+
+# Which files a user's function depends on: the modules that it imports, and the data that it reads.
+
+_IGNORED = ("/proc", "/sys", "/dev")
+_active: list["FileWatch"] = []
+
+
+class FileWatch:
+    """Notes each file that Python opens within `watching`, with a digest of what it held then."""
+
+    def __init__(self) -> None:
+        self._opened: dict[str, str] = {}
+        self._at_start: set[str] = set()
+        self._imported: dict[str, str] = {}
+        self._new: set[str] = set()
+        self._written: set[str] = set()
+
+    @property
+    def files(self) -> dict[str, str]:
+        """A file that the function writes, such as its log, is not among its inputs."""
+        return {name: value for name, value in (self._imported | self._opened).items() if name not in self._written}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        _listen()
+        _active.append(self)
+        try:
+            yield
+        finally:
+            _active.remove(self)
+        new, self._new = self._new - self._opened.keys(), set()
+        self._opened |= {name: digest_files([Path(name)]) for name in new if _counts(Path(name))}
+
+    def is_within(self, files: Mapping[str, str]) -> bool:
+        """Whether an earlier watch saw the code that was loaded now. The same import may find another folder's."""
+        return self._at_start <= set(files.values())
+
+    def finish_loading(self) -> None:
+        self._at_start = {value for name, value in self.files.items() if not is_library_file(Path(name))}
+        # A module that the script imported earlier is not opened again, but the function may use it too.
+        modules = [module for name, module in list(sys.modules.items()) if name not in ("__main__", "__mp_main__")]
+        names = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
+        files = [Path(name).absolute() for name in names if isinstance(name, str)]
+        own = [file for file in files if not is_library_file(file) and file.is_file()]
+        self._imported = {str(file): digest_files([file]) for file in own}
+
+    def note(self, name: Any, is_written: bool = False) -> None:
+        if isinstance(name, str | bytes | os.PathLike):  # and not a descriptor
+            name = os.fsdecode(name)
+            if not is_written:
+                with suppress(ValueError):
+                    name = source_from_cache(name)
+            (self._written if is_written else self._new).add(str(Path(name).absolute()))
+
+
+def edited(files: Mapping[str, str]) -> list[str]:
+    """Those of a watch's `files` that now hold something else."""
+    return [name for name, value in files.items() if not Path(name).is_file() or digest_files([Path(name)]) != value]
+
+
+def _counts(file: Path) -> bool:
+    is_pythons = file.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file.parts
+    with suppress(OSError):  # an argument of a command may be no name at all
+        return not is_pythons and not any(map(file.is_relative_to, _IGNORED)) and file.is_file()
+    return False
+
+
+@cache
+def _listen() -> None:
+    """Python cannot remove an audit hook, so there is one, which is idle outside `watching`."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        for watch in _active:
+            if event == "open":
+                watch.note(arguments[0], is_written=bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
+            elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
+                for argument in arguments[1][1:]:  # such as a script that checks the answer
+                    watch.note(argument)
+
+    sys.addaudithook(hook)
+
+
+# Stages of a long recipe. Each is skipped while its settings, its inputs and its files are as they were.
+
+FORMAT_VERSION = 1
+# The underscore keeps it out of Hub uploads.
+STAGES_FOLDER = "_stages"
+# The stage that writes the model into `output_dir`.
+TRAIN = "train"
+_CHECKPOINTS = "checkpoint-*"
+_CONTENT = (".safetensors", ".jsonl", ".parquet")
+_SETTINGS = "its settings, models or data"
+
+Inputs = Mapping[str, str | None]
+
+
+@dataclass
+class Stage:
+    """`work` fills the stage's folder. Its files are the folder's, or else the `outputs` of `output_dir`.
+
+    Attributes:
+        inputs: Gives a digest of each further thing that the result depends on, under the words that a message uses
+            for it. None stands for one that cannot be looked at now, such as a server that is off.
+        watch: Finds the files that the user's code reads in this stage.
+        is_cached: Whether the cache holds its work. If so, a record that lacks `inputs` is checked by running again.
+        plan: Adds the stage's models and files to the estimate that comes before the first stage.
+    """
+
+    name: str
+    work: Callable[[Path], None]
+    settings: Any = None
+    needs: Sequence[str] = ()
+    _: KW_ONLY
+    inputs: Callable[[], Inputs] = dict
+    watch: FileWatch | None = None
+    is_cached: Callable[[], bool] = bool
+    outputs: Sequence[str] = ()
+    plan: Callable[[Plan], None] | None = None
+
+
+class Stages:
+    """All ranks run every stage. Those that are `writer`s keep its record, `NAME.json`, beside its folder.
+
+    A stage that is out of date runs again, but the model and the checkpoints in `output_dir` give way only with
+    `overwrite`. Without it, the run is refused as soon as it is known that they would have to.
+    """
+
+    def __init__(
+        self, stages: Iterable[Stage], output_dir: Path, is_writer: bool, overwrite: bool, say: Callable[[str], None]
+    ) -> None:
+        self._stages = {stage.name: stage for stage in stages}
+        self._output_dir, self._root = output_dir, output_dir / STAGES_FOLDER
+        self._is_writer, self._overwrite, self._say = is_writer, overwrite, say
+        self._outputs: dict[str, str | None] = {}
+
+    def run(self, selected: Sequence[str] | None, reads: Sequence[str | None], plan: Plan | None = None) -> None:
+        """`reads` names the run's models and data. With an empty `plan`, first check that the stages will fit."""
+        names = list(self._stages)
+        if unknown := [name for name in selected or () if name not in names]:
+            raise ValueError(f"`stages` names {unknown[0]!r}, but with these settings the stages are {names}.")
+        stages = [stage for name, stage in self._stages.items() if not selected or name in selected]
+        examine = partial(self._examine, stages, reads)
+        with locked(self._output_dir, examine, is_writer=self._is_writer, gather=gather_over_ranks):
+            for stage in stages:
+                self._check_needs(stage, {stage.name for stage in stages})
+            if plan is not None:
+                for stage in stages:
+                    if stage.plan is not None and self._will_run(stage):
+                        stage.plan(plan)
+                plan.check()
+            for stage in stages:
+                self._check_needs(stage, set())
+                if all(gather_over_ranks(self._output_of(stage) is not None)):
+                    self._say(f"Stage {stage.name}: done before")
+                    self._complete_record(stage)
+                else:
+                    self._run(stage)
+
+    def _examine(self, stages: list[Stage], reads: Sequence[str | None]) -> None:
+        check_inputs(self._output_dir, reads, (*MODEL_FILES, _CHECKPOINTS, STAGES_FOLDER))
+        if "key" not in self._record(self._stages[TRAIN]):
+            self._protect_model("results that these stages did not make")
+        names = list(self._stages)
+        for stage in stages:
+            # An earlier stage whose files were edited may yet give what it gave, so only its settings count here.
+            changes = self._changes(stage) if names.index(stage.name) <= names.index(TRAIN) else []
+            if _SETTINGS in changes or (changes and stage.name == TRAIN):
+                self._protect_model(f"a run whose stage `{stage.name}` differs in {changes[0]}")
+
+    def _protect_model(self, what: str) -> None:
+        if not self._overwrite and (found := existing(self._output_dir, (*MODEL_FILES, _CHECKPOINTS))):
+            raise occupied(self._output_dir, what, found)
+
+    def _will_run(self, stage: Stage) -> bool:
+        """One that has finished before may yet be skipped, if the stages that it waits for give what they gave then."""
+        waits = any(self._output_of(need) is None for need in self._needs(stage))
+        return self._output_of(stage) is None and not (waits and "output" in self._record(stage))
+
+    def _needs(self, stage: Stage) -> list[Stage]:
+        return [self._stages[name] for name in stage.needs if name in self._stages]
+
+    def _check_needs(self, stage: Stage, coming: set[str]) -> None:
+        needs = [need for need in self._needs(stage) if need.name not in coming]
+        if lacking := [need.name for need in needs if self._output_of(need) is None]:
+            raise ValueError(
+                f"The stage {stage.name!r} needs {lacking}, which did not run in {self._output_dir} with these "
+                "settings and inputs. Add that to `stages`."
+            )
+
+    def _run(self, stage: Stage) -> None:
+        folder, earlier, changes = self._root / stage.name, self._record(stage), self._changes(stage)
+        record = {"key": self._key(stage), "inputs": stage.inputs()}
+        is_resumed = earlier.get("key") == record["key"] and not changes and "output" not in earlier
+        with together(gather_over_ranks):
+            if stage.name == TRAIN and self._is_writer and not is_resumed:
+                self._protect_model("a model that is out of date, as the stages before `train` or its files changed")
+        self._say(f"Stage {stage.name}")
+        if changes:
+            self._say(f"It runs again, as it differs in {', '.join(changes[:3])}")
+        if self._is_writer:
+            if not is_resumed:
+                shutil.rmtree(folder, ignore_errors=True)
+                for checkpoint in self._output_dir.glob(_CHECKPOINTS) if stage.name == TRAIN else ():
+                    remove(checkpoint)
+            self._write(stage, record)
+        gather_over_ranks(None)
+        stage.work(folder)
+        gc.collect()
+        clear_device_cache()
+        watched = gather_over_ranks(stage.watch.files if stage.watch else {})
+        if self._is_writer:
+            base, patterns = (self._output_dir, stage.outputs) if stage.outputs else (folder, ["[!_]*"])
+            files = sorted({file for pattern in patterns for file in base.glob(pattern) if file.is_file()})
+            sizes = {str(file.relative_to(self._output_dir)): file.stat().st_size for file in files}
+            read = {name: value for part in watched for name, value in part.items() if Path(name).is_file()}
+            content = _content(files)
+            self._write(stage, {**record, "output": content, "content": content, "files": sizes, "read": read})
+        gather_over_ranks(None)
+        self._outputs.clear()
+
+    def _complete_record(self, stage: Stage) -> None:
+        """Add the digests that it lacks, so that a later edit is noticed."""
+        record = self._record(stage)
+        known = {name: value for name, value in stage.inputs().items() if value is not None}
+        completed = {"content": _content(self._files(record)), **record, "inputs": record.get("inputs", {}) | known}
+        if self._is_writer and completed != record:
+            self._write(stage, completed)
+
+    def _key(self, stage: Stage) -> str:
+        return digest([stage.settings, [self._record(need).get("output") for need in self._needs(stage)]])
+
+    def _changes(self, stage: Stage) -> list[str]:
+        """What is known to differ from the time when the stage last began."""
+        record = self._record(stage)
+        if "key" not in record or not all("output" in self._record(need) for need in self._needs(stage)):
+            return []
+        if record["key"] != self._key(stage):
+            return [_SETTINGS]
+        then, now = record.get("inputs", {}), stage.inputs()
+        changes = [name for name, value in now.items() if None not in (value, then.get(name)) and value != then[name]]
+        return changes + edited(record.get("read", {}))
+
+    def _output_of(self, stage: Stage) -> str | None:
+        """A digest of what the stage made, if that is still whole and up to date."""
+        if stage.name not in self._outputs:
+            record = self._record(stage)
+            self._outputs[stage.name] = record["output"] if self._is_done(stage, record) else None
+        return self._outputs[stage.name]
+
+    def _is_done(self, stage: Stage, record: dict[str, Any]) -> bool:
+        if "output" not in record or any(self._output_of(need) is None for need in self._needs(stage)):
+            return False
+        if "inputs" not in record and stage.is_cached():
+            return False
+        if stage.watch is not None and not ("read" in record and stage.watch.is_within(record["read"])):
+            return False
+        for file, size in self._files(record).items():
+            if not file.is_file() or (file.suffix in _CONTENT and file.stat().st_size != size):
+                return False
+        return not self._changes(stage) and record.get("content") in (None, _content(self._files(record)))
+
+    def _files(self, record: dict[str, Any]) -> dict[Path, int]:
+        return {self._output_dir / name: size for name, size in record.get("files", {}).items()}
+
+    def _record(self, stage: Stage) -> dict[str, Any]:
+        """Empty if it is absent or damaged, so that the stage runs again."""
+        try:
+            with read_record(self._root / f"{stage.name}.json", FORMAT_VERSION) as record:
+                return record
+        except LaterFormatError:
+            raise
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def _write(self, stage: Stage, record: dict[str, Any]) -> None:
+        write_record(self._root / f"{stage.name}.json", FORMAT_VERSION, record)
+
+
+def _content(files: Iterable[Path]) -> str:
+    """A digest of the weights and rows among them. Cards and logs differ from run to run, and from host to host."""
+    return _digest_once(tuple((file, file.stat().st_ctime_ns) for file in sorted(files) if file.suffix in _CONTENT))
+
+
+@lru_cache
+def _digest_once(stamped: tuple[tuple[Path, int], ...]) -> str:
+    return digest_files(file for file, _ in stamped)
+
+
+def save_rows(file: Path, rows: Iterable[Row]) -> None:
+    with atomic_path(file) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as stream:
+        stream.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+
+
+def read_rows(file: Path) -> Dataset:
+    def rows() -> Iterator[Row]:
+        with file.open("rb") as stream:
+            yield from map(json.loads, stream)
+
+    return store_rows(rows)

@@ -1,0 +1,1 @@
+"""What the scripts in `recipes/` are built from."""

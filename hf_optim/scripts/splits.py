@@ -1,0 +1,218 @@
+"""The training and held-out rows that a recipe's arguments name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+from datasets import Dataset
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from trl import DatasetMixtureConfig, ModelConfig, SFTConfig, get_dataset
+
+from hf_optim.data import load_feedback
+from hf_optim.data.demo import GENERATED
+from hf_optim.data.errors import MissingSplitError, brief
+from hf_optim.data.holdout import hold_out, prompt_keys
+from hf_optim.data.layouts import standardize
+from hf_optim.data.load import column_names, load_rows, renamed
+from hf_optim.data.templates import Template
+from hf_optim.scoring.fingerprint import digest
+from hf_optim.scripts.arguments import DataArguments, RecipeArguments, column_mapping
+from hf_optim.trainers.checks import STREAM_ROWS_CHECKED
+from hf_optim.trainers.long_rows import keeps_all_rows, record_to_resume
+from hf_optim.trainers.pazo.mixin import PaZOConfig
+from hf_optim.trainers.pazo.trainer import checkpoint_of
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.options import option
+
+logger = get_logger(__name__)
+
+
+def load_splits(
+    arguments: DataArguments, seed: int, feedback: bool = True, keys: Callable[[Dataset], list[str]] = prompt_keys
+) -> tuple[Any, Any]:
+    """The training rows, and the held-out rows or None. Unless they are `feedback`, they keep their layout.
+
+    `test_split_size` keeps rows with equal `keys` on one side.
+    """
+    columns = column_mapping(arguments.dataset_columns)
+    streaming = arguments.dataset_streaming or arguments.streaming
+    loader = load_feedback if feedback else load_rows
+    load = partial(loader, columns=columns, streaming=streaming, encoding=arguments.dataset_encoding)
+    if _is_scored_folder(arguments.dataset_name):
+        # One YAML file serves scoring and training, and its data settings must not be applied a second time.
+        if columns or arguments.test_split_size or arguments.eval_dataset_name:
+            logger.warning(
+                "%s holds rows as `hf-optim score` mapped and split them, so they are used as they are.",
+                arguments.dataset_name,
+            )
+        return scored_splits(Path(arguments.dataset_name), streaming)
+    held_out = None
+    if arguments.datasets and arguments.dataset_name:
+        raise ValueError("Both `datasets` and `dataset_name` are set. Remove one of them.")
+    if arguments.datasets:
+        mixture = get_dataset(DatasetMixtureConfig(arguments.datasets, streaming))["train"]
+        train = standardize(mixture, columns) if feedback else renamed(mixture, columns, "the mixture")
+    elif arguments.dataset_name in GENERATED:
+        train, held_out = map(GENERATED[arguments.dataset_name], ("train", "test"))
+    elif arguments.dataset_name:
+        read = partial(load, arguments.dataset_name, name=arguments.dataset_config)
+        train = read(split=arguments.dataset_train_split)
+        if not arguments.test_split_size and not arguments.eval_dataset_name:
+            try:
+                held_out = read(split=arguments.dataset_test_split)
+            except MissingSplitError:
+                if arguments.dataset_test_split != "test":  # only the default split may be absent
+                    raise
+    else:
+        raise ValueError("No data is named. Set `dataset_name` to a file, a folder or a data set on the Hub.")
+    if arguments.test_split_size:
+        if arguments.eval_dataset_name or not isinstance(train, Dataset):
+            raise ValueError("`test_split_size` works neither on a stream nor beside `eval_dataset_name`. Remove it.")
+        return hold_out(train, keys(train), arguments.test_split_size, seed)
+    if arguments.eval_dataset_name:
+        try:
+            held_out = load(arguments.eval_dataset_name, split=arguments.dataset_test_split)
+        except MissingSplitError as error:
+            if len(error.available) > 1:
+                raise
+            held_out = load(arguments.eval_dataset_name)
+    return train, held_out
+
+
+def _is_scored_folder(name: str | None) -> bool:
+    """Whether `hf-optim score` wrote it."""
+    try:
+        return name is not None and "fuse_stamp" in pq.read_schema(Path(name, "train.parquet")).names
+    except (OSError, ValueError):
+        return False
+
+
+def scored_splits(folder: Path, streaming: bool = False) -> tuple[Any, Any]:
+    train, test = (folder / f"{split}.parquet" for split in ("train", "test"))
+    load = partial(load_feedback, streaming=streaming)
+    return load(train), load(test) if test.exists() else None
+
+
+def text_splits(arguments: DataArguments, args: SFTConfig, layouts: list[tuple[str, ...]]) -> tuple[Any, Any]:
+    """`load_splits` for `sft` and `pretrain`, whose rows must have one of these sets of columns."""
+    keys: Callable[[Dataset], list[str]] = partial(prompt_keys, text_column=args.dataset_text_field)
+    if (earlier := record_to_resume(args)) and not keeps_all_rows(earlier):
+        keys = _keys_of_earlier_releases
+    train, held_out = load_splits(arguments, args.seed, feedback=False, keys=keys)
+    return _with_layout(train, "train", layouts), None if held_out is None else _with_layout(held_out, "eval", layouts)
+
+
+def _keys_of_earlier_releases(rows: Dataset) -> list[str]:
+    """A run must end on the training rows that it began with."""
+    keys = [digest(prompt) for prompt in (rows["prompt"] if "prompt" in rows.column_names else rows)]
+    if len(set(keys)) > len(set(prompt_keys(rows))):
+        logger.warning(
+            "This folder's run began under an earlier release, whose split let training and held-out rows share "
+            "prompts. It keeps that split, so its held-out loss reads too low. A new `output_dir` gets a clean one."
+        )
+    return keys
+
+
+def _with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:
+    """Refuse rows that have none of these sets of columns, or no text in the set that they have."""
+    columns = column_names(rows)
+    layout = next((layout for layout in layouts if set(layout) <= set(columns)), None)
+    if layout is None:
+        raise ValueError(
+            f"The {name} data has the columns {columns}, but needs {' or '.join(map(' + '.join, layouts))}. Map yours "
+            f"with `--dataset_columns {layouts[0][0]}=NAME`."
+        )
+    checked, is_empty = rows.select_columns(list(layout)), True
+    for index, row in enumerate(islice(checked, None if isinstance(rows, Dataset) else STREAM_ROWS_CHECKED)):
+        kinds = {type(value) for value in row.values()}
+        if kinds not in ({str}, {list}) or (kinds == {list} and len(layouts) == 1):
+            raise ValueError(f"Row {index} of the {name} data is {brief(row)}. Fill it with text, or remove it.")
+        if not all(isinstance(turn, dict) and "role" in turn for turn in row.get("messages", ())):
+            raise ValueError(
+                f"Row {index} of the {name} data has messages without a `role`. If they have `from` and `value`, pass "
+                "`--dataset_columns conversations=messages`."
+            )
+        is_empty = is_empty and not any(row.values())
+    if is_empty:
+        raise ValueError(f"The {name} data has only empty rows. Check `--dataset_columns`.")
+    # TRL would take a lone prompt for another layout.
+    return rows.remove_columns(["prompt"] if "prompt" in columns and "prompt" not in layout else [])
+
+
+# The templates of the pazo and order_examples recipes.
+
+
+@dataclass
+class ClassificationArguments(RecipeArguments):
+    template: str | None = option(None, "sst2 or rte, for rows with those tasks' columns.")
+    prompt_template: str | None = option(
+        None, "Your own, with columns in braces: '{review} It was'. It replaces `template`."
+    )
+    choices: list[str] | None = field(
+        default=None, metadata={"help": "The words for the labels 0, 1, ..., with their leading spaces."}
+    )
+    class_names: list[str] | None = field(
+        default=None, metadata={"help": "What the data calls those labels, if not 0, 1, ... or the choices."}
+    )
+
+
+def template_for(recipe: ClassificationArguments, args: PaZOConfig, model: ModelConfig) -> Template | None:
+    saved_as = checkpoint_of(model.model_name_or_path, args).config.architectures or ()
+    is_masked = any(name in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() for name in saved_as)
+    if is_masked and model.lora_task_type == "CAUSAL_LM":  # TRL's default; PEFT has no task type for these
+        model.lora_task_type = None
+    return template_of(recipe, is_masked)
+
+
+def template_of(recipe: ClassificationArguments, is_masked: bool = False) -> Template | None:
+    named = None if recipe.template is None else Template.named(recipe.template, is_masked)
+    prompt = recipe.prompt_template or (named.prompt if named else None)
+    choices = recipe.choices or (named.choices if named else None)
+    if not (prompt or choices or recipe.class_names):
+        return None
+    if not prompt or not isinstance(choices, list | tuple):
+        raise ValueError("A template needs both `prompt_template` and a list of `choices`. Set the other too.")
+    return Template(prompt, tuple(choices), tuple(recipe.class_names or ()))
+
+
+def prompted_splits(recipe: ClassificationArguments, template: Template | None, seed: int) -> tuple[Any, Any]:
+    """The training and held-out rows, through the template if there is one."""
+
+    def keys(rows: Dataset) -> list[str]:
+        return prompt_keys(rows if template is None else template.apply(rows, "train"))
+
+    train, held_out = load_splits(recipe, seed, feedback=False, keys=keys)
+    if template is not None:
+        return template.apply(train, "train"), None if held_out is None else template.apply(held_out, "eval")
+    if "prompt" not in (columns := column_names(train)):
+        raise ValueError(f"The data has the columns {columns}, and no `prompt`. Set `template` or `prompt_template`.")
+    return train, held_out
+
+
+# A table's columns: chosen by patterns, and read with errors that name the cell.
+
+
+def matching(patterns: list[str], columns: list[str], flag: str) -> list[str]:
+    """The columns that the patterns name, such as `Class*`."""
+    found: list[str] = []
+    for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
+        named = [pattern] if pattern in columns else [name for name in columns if fnmatchcase(name, pattern)]
+        if not named:
+            raise ValueError(f"`{flag}` has {pattern!r}, but the columns are {columns!r:.500}. Name some of those.")
+        found += named
+    return list(dict.fromkeys(found))
+
+
+def cells_of(rows: Dataset, column: str, split: str) -> list[Any]:
+    if column not in rows.column_names:
+        raise ValueError(f"The {split} rows lack the column {column!r}. Give every split the same columns.")
+    return rows.select_columns(column).with_format(None)[:][column]
+
+
+def bad_cell(split: str, row: int, cell: Any, column: str, remedy: str) -> ValueError:
+    return ValueError(f"Row {row} of the {split} rows has {cell!r:.80} in {column!r}. {remedy}")

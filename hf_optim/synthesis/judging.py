@@ -1,0 +1,384 @@
+"""A reward for each sample, from its reference answer, a reward model or a function."""
+
+import inspect
+import math
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
+from functools import lru_cache
+from importlib.metadata import version
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import nn
+
+from hf_optim.scoring.architecture import base_model, context_length
+from hf_optim.scoring.fingerprint import digest
+from hf_optim.scoring.reasoning import split_reasoning
+from hf_optim.scoring.rendering import Text
+from hf_optim.scoring.sources import REWARD_MODEL, Source, SourceLike
+from hf_optim.synthesis.work import (
+    Progress,
+    as_dataset,
+    check_text,
+    complete,
+    process_device,
+    progress_bar,
+    stored,
+    text_of,
+)
+from hf_optim.utils.cache import Journal, cache_root
+from hf_optim.utils.imports import require
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.options import COUNT
+from hf_optim.utils.patching import without_cudnn_attention
+from hf_optim.utils.ranks import gather_over_ranks, rank_and_world_size
+
+logger = get_logger(__name__)
+
+# Whether a response gives the reference answer, by `math-verify`.
+
+RIGHT, WRONG, NO_ANSWER, NO_REFERENCE = "right", "wrong", "no answer", "no reference"
+_WORDS = re.compile(r"[A-Za-z][A-Za-z ]{2,}\.?|#?[Nn]/[Aa]")
+# Such as "about 12", which would be read as a product of letters.
+_PROSE = re.compile(r"(?!(sin|cos|tan|cot|sec|csc|log|exp|sqrt|arc))[A-Za-z]{3,} [A-Za-z\d].*", re.DOTALL)
+_POINTED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}((\.\d{3}){2,}|(\.\d{3})+(?=,\d+$))(,\d+)?")
+_HALF_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+_UNIT = re.compile(r"^([-$\d.,]+) [A-Za-z]{3}[A-Za-z ]*\.?$")
+_HASHES = re.compile(r"^\s*####\s*(\S.*)", re.MULTILINE)
+_BOX = "\\boxed"
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:[ \u00a0\u2009\u202f]|\\,)\d{3})+(?!\d)")
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))")
+_CENTS, _ONE_POINT = re.compile(r"-?[\d.]+,\d\d?"), re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+
+
+def math_verify() -> Any:
+    return require("math_verify", extra="math", purpose="Checking answers")
+
+
+def verdict(completion: str, reference: Any, is_truncated: bool = False) -> str:
+    """Only what follows the reasoning counts; in a response that was cut off, only an answer marked as one."""
+    expected = parse_reference(reference)
+    if not expected:
+        return NO_REFERENCE
+    text = _joined_thousands(split_reasoning(completion)[1])
+    if is_truncated and not is_marked(text.rpartition("\n")[0] if _BOX not in text else text):
+        return NO_ANSWER
+    given = _parse(text if _BOX in text else _after_hashes(text) or _conclusion(text))
+    if not given:
+        return NO_ANSWER
+    return RIGHT if math_verify().verify(expected, given, timeout_seconds=_patience()) else WRONG
+
+
+def is_marked(text: str) -> bool:
+    return "}" in text.rpartition(_BOX)[2] if _BOX in text else _after_hashes(text) is not None
+
+
+def without_ambiguous(references: Iterable[Any]) -> list[Any]:
+    """None in place of one like "1.500" where another has a decimal comma, since it may be 1.5 or 1500."""
+    references = list(references)
+    texts = [reference.strip() if isinstance(reference, str) else "" for reference in references]
+    if not any(map(_CENTS.fullmatch, texts)):
+        return references
+    return [None if _ONE_POINT.fullmatch(text) else given for text, given in zip(texts, references, strict=True)]
+
+
+def parse_reference(reference: Any) -> list[Any]:
+    """From a number, bare LaTeX, or a whole solution that marks its answer. Empty if there is none."""
+    text = _joined_thousands(reference_text(reference).translate(_HALF_WIDTH))
+    if _POINTED_THOUSANDS.fullmatch(text):
+        text = text.replace(".", "").replace(",", ".")
+    if not text or _WORDS.fullmatch(text):
+        return []
+    text = text if _BOX in text else _after_hashes(text) or _UNIT.sub(r"\1", text)
+    is_delimited = _BOX in text or (text.startswith("$") and text.endswith("$"))
+    if not is_delimited and _PROSE.fullmatch(text):
+        return []
+    parsed = _parse(text if is_delimited else f"{_BOX}{{{text}}}")
+    if _DECIMAL_COMMA.fullmatch(text):  # a list of two, or a decimal: either reading is accepted
+        parsed = [*parsed, *parse_reference(text.replace(",", "."))]
+    return parsed if any(not isinstance(item, str) for item in parsed) else []
+
+
+def reference_text(reference: Any) -> str:
+    """A float is written without an exponent, whose `e` would be read as a symbol."""
+    reference = reference.item() if hasattr(reference, "item") else reference
+    if isinstance(reference, float):
+        return f"{Decimal(repr(reference)):f}"
+    return "" if reference is None else str(reference).strip()
+
+
+def _joined_thousands(text: str) -> str:
+    """`math-verify` would read "1 000" as a sum, or as its last part."""
+    return _SPACED_THOUSANDS.sub(lambda number: re.sub(r"\D", "", number[0]), text)
+
+
+def _after_hashes(text: str) -> str | None:
+    """GSM8K's way to mark an answer, which must not be taken for Markdown headings."""
+    found = [line.strip() for line in _HASHES.findall(text)]
+    return found[0] if len(found) == 1 and re.fullmatch(r"[-+$\d.,/ ]*\d", found[0]) else None
+
+
+def _conclusion(text: str) -> str:
+    """Of an unmarked answer: the bold number of its last line, or else all of it, in which the last number counts."""
+    text = text.replace("\\$", "")
+    bold = [span for span in text.strip().rpartition("\n")[2].split("**")[1::2] if re.search(r"\d", span)]
+    return bold[-1] if bold else text
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> list[Any]:
+    return math_verify().parse(text, parsing_timeout=_patience())
+
+
+def _patience() -> int | None:
+    """Its time limit uses signals, which only the main thread may."""
+    return 5 if threading.current_thread() is threading.main_thread() else None
+
+
+# Rewards from a sequence-classification model.
+
+# Enough to keep a GPU busy. A larger batch would only take more memory.
+_MOST_TOKENS = 16384
+
+
+class RewardModel:
+    """Its one output is the reward; with two, the second less the first."""
+
+    def __init__(self, model: SourceLike, trust_remote_code: bool = False) -> None:
+        self.source = source = Source.of(model, REWARD_MODEL, trust_remote_code)
+        classes = source.config.architectures if source.model is None else [type(base_model(source.model)).__name__]
+        if classes and not any("Classification" in name or "Reward" in name for name in classes):
+            raise ValueError(
+                f"The judge {source.name!r} is a {classes[0]}. Give a model that `AutoModelForSequenceClassification` "
+                'loads, "math", or a function.'
+            )
+        if source.config.num_labels > 2:
+            raise ValueError(
+                f"The judge {source.name!r} has {source.config.num_labels} outputs, not one reward. Pass a function "
+                "that combines them."
+            )
+        self.max_length = min(context_length(source.config) or 2**30, source.tokenizer.model_max_length)
+        # A decoder finds its last token by the config's padding id, and without one takes no batches.
+        self.pad_id = getattr(source.config.get_text_config(), "pad_token_id", None)
+
+    def encode(self, prompt: Text, completion: Text) -> dict[str, list[int]]:
+        tokenizer = self.source.tokenizer
+        options: dict[str, Any] = {"verbose": False}
+        if tokenizer.chat_template is not None:
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            turns = [*turns, {"role": "assistant", "content": text_of(completion)}]
+            turns = [{key: value for key, value in turn.items() if value is not None} for turn in turns]
+            texts = [tokenizer.apply_chat_template(turns, tokenize=False, **self.source.template_kwargs)]
+            options["add_special_tokens"] = False
+        else:
+            question = prompt if isinstance(prompt, str) else "".join(f"{text_of([turn])}\n\n" for turn in prompt)
+            texts = [question, text_of(completion)] if tokenizer.sep_token else [question + text_of(completion)]
+        return dict(tokenizer(*texts, **options))
+
+    def rewards(
+        self, inputs: dict[int, dict[str, list[int]]], batch_size: int, device: torch.device
+    ) -> Progress[float]:
+        lengths = {index: len(row["input_ids"]) for index, row in inputs.items()}
+        budget = 0 if self.pad_id is None else min(batch_size * max(lengths.values()), _MOST_TOKENS)
+        with self.source.loaded(device) as model:
+            for batch in _batches(lengths, budget):
+                yield dict(zip(batch, self._run(model, [inputs[index] for index in batch]), strict=True))
+
+    @torch.no_grad()
+    @without_cudnn_attention()
+    def _run(self, model: nn.Module, rows: list[dict[str, list[int]]]) -> list[float]:
+        width, device = len(rows[0]["input_ids"]), base_model(model).device
+        fill = {name: self.pad_id if name == "input_ids" else 0 for name in rows[0]}
+        batch = {n: torch.tensor([row[n] + [fill[n]] * (width - len(row[n])) for row in rows]).to(device) for n in fill}
+        logits = model(**batch, **_cache_off(model)).logits.float()
+        rewards = (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
+        if not all(map(math.isfinite, rewards)):
+            raise FloatingPointError(f"{self.source.name} gave a reward that is not finite. Load it in bfloat16.")
+        return rewards
+
+
+def _batches(lengths: dict[int, int], budget: int) -> Iterator[list[int]]:
+    """Longest first, each of one row or of at most `budget` tokens with its padding."""
+    order, start = sorted(lengths, key=lambda index: -lengths[index]), 0
+    while start < len(order):
+        size = max(1, budget // max(1, lengths[order[start]]))
+        yield order[start : start + size]
+        start += size
+
+
+def _cache_off(model: nn.Module) -> dict[str, bool]:
+    """A decoder would keep every layer's keys and values. An encoder may not know the argument."""
+    base = base_model(model)
+    parameters = inspect.signature(base.forward).parameters
+    passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    has_cache = getattr(base.config.get_text_config(), "use_cache", False)
+    return {"use_cache": False} if "use_cache" in parameters or (passes_on and has_cache) else {}
+
+
+FORMAT_VERSION = 1
+MATH = "math"
+RewardFunction = Callable[..., Sequence[float | bool | None]]
+Judge = str | RewardModel | RewardFunction
+
+
+def judge_responses(
+    samples: Dataset,
+    judge: SourceLike | RewardFunction = MATH,
+    *,
+    batch_size: int = 8,
+    cache_dir: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Dataset:
+    """Add `reward` to rows with a `prompt` and a `completion`. Under a launcher every rank must call this.
+
+    Args:
+        samples: A data set or a list of such rows, as `sample_responses` gives them.
+        judge: `"math"` compares each final answer with the column `answer`. A sequence-classification model is given
+            as a Hub id, a folder, a model or a `SourceModel`. A function is called as TRL calls a reward function:
+            with `prompts`, `completions` and the other columns as keywords, each a list. It returns a number, a bool
+            or None for each. Only the first two kinds are cached.
+        batch_size: Rows for each call to a function. A model gets the tokens of so many of the longest row, and at
+            most 16,384, so shorter rows go in larger batches.
+        cache_dir: The cache. By default `$HF_OPTIM_CACHE`, or `hf_optim` in the Hugging Face home.
+        progress: Draw a bar.
+
+    Returns:
+        The rows with `reward`, which is None where the judge cannot tell, or a model cannot read the whole sample. If
+        all rewards are 0 or 1, also `correct`.
+    """
+    return run_judge(as_judge(judge), samples, batch_size, cache_root(cache_dir), process_device(), progress)
+
+
+def as_judge(judge: SourceLike | RewardFunction, trust_remote_code: bool = False) -> Judge:
+    if judge == MATH:
+        math_verify()
+        return MATH
+    if isinstance(judge, nn.Module) or not callable(judge):
+        return RewardModel(judge, trust_remote_code)
+    return judge
+
+
+def run_judge(
+    judge: Judge, samples: Dataset, batch_size: int, cache_dir: Path, device: torch.device, progress: bool = True
+) -> Dataset:
+    COUNT.check("batch_size", batch_size)
+    samples = as_dataset(samples, "samples", ["prompt", "completion", *["answer"] * (judge == MATH)])
+    for index, row in enumerate(samples.select_columns(["prompt", "completion"])):
+        check_text(row["prompt"], "prompt", index)
+        check_text(row["completion"], "completion", index, may_be_empty=True)
+    folder, title = cache_dir / "rewards" / f"v{FORMAT_VERSION}", "Judging" if progress else None
+    rewards: Sequence[float | None]
+    if isinstance(judge, RewardModel):
+        rewards = _by_model(judge, samples, batch_size, folder, device, title)
+    elif callable(judge):
+        rewards = _by_function(judge, samples, batch_size, title)
+    else:
+        rewards = _by_answer(samples, folder, title)
+    is_binary = all(reward in (0, 1, None) for reward in rewards)
+    rows = [{"reward": r, **({"correct": None if r is None else r == 1} if is_binary else {})} for r in rewards]
+    return stored(rows, samples.remove_columns([name for name in ("correct",) if name in samples.column_names]))
+
+
+def _by_answer(samples: Dataset, folder: Path, title: str | None) -> list[float | None]:
+    columns = [name for name in ("completion", "is_truncated") if name in samples.column_names]
+    cases = [
+        (text_of(row["completion"]), answer, bool(row.get("is_truncated")))
+        for row, answer in zip(samples.select_columns(columns), without_ambiguous(samples["answer"]), strict=True)
+    ]
+
+    def work(indices: list[int]) -> Progress[str]:
+        for start in range(0, len(indices), 64):
+            yield {index: verdict(*cases[index]) for index in indices[start : start + 64]}
+
+    journal = Journal[str](folder / f"math-verify-{version('math-verify')}")
+    verdicts = complete(journal, [digest(case) for case in cases], work, title)
+    counts = Counter(verdicts)
+    if counts[NO_REFERENCE] == len(cases):
+        raise ValueError(f"No `answer` can be read as mathematics; row 0 has {cases[0][1]!r:.80}. Use another judge.")
+    if counts[NO_REFERENCE]:
+        logger.warning(
+            "%d of %d samples have an unreadable or ambiguous `answer` (first: row %d), and get no reward.",
+            *(counts[NO_REFERENCE], len(cases), verdicts.index(NO_REFERENCE)),
+        )
+    if counts[NO_ANSWER]:
+        logger.warning(
+            "%d of %d responses give no answer that can be read, or were cut off before it, and count as wrong.",
+            *(counts[NO_ANSWER], len(cases)),
+        )
+    if guessed := sum(name == WRONG and not is_marked(case[0]) for name, case in zip(verdicts, cases, strict=True)):
+        logger.warning(
+            "%d of %d responses mark no answer and count as wrong by their last number, which may misjudge them. Ask "
+            "for the answer in \\boxed{}, in a recipe with `instruction`.",
+            *(guessed, len(cases)),
+        )
+    return [None if name == NO_REFERENCE else float(name == RIGHT) for name in verdicts]
+
+
+def _by_model(
+    judge: RewardModel, samples: Dataset, batch_size: int, folder: Path, device: torch.device, title: str | None
+) -> list[float | None]:
+    """A sample that the model cannot read to its end gets no reward: the part left out might decide it."""
+    source, keys = judge.source, dict[int, str]()
+    journal = Journal[float](folder / source.fingerprint, digest([judge.pad_id, source.code]))
+    unjudged, too_long = {}, []
+    for index, row in enumerate(samples.select_columns(["prompt", "completion"])):
+        inputs = judge.encode(**row)
+        if len(inputs["input_ids"]) > judge.max_length:
+            too_long.append(index)
+            continue
+        keys[index] = digest(inputs)
+        if keys[index] not in journal.entries:
+            unjudged[len(keys) - 1] = inputs
+    if too_long:
+        message = (
+            f"{len(too_long)} of {len(samples)} samples are longer than the {judge.max_length} tokens that "
+            f"{source.name} reads (first: row {too_long[0]}), and get no reward. Use a judge with a longer context, "
+            "or lower `max_new_tokens`."
+        )
+        if not keys:
+            raise ValueError(message)
+        logger.warning(message)
+
+    def work(indices: list[int]) -> Progress[float]:
+        return judge.rewards({index: unjudged[index] for index in indices}, batch_size, device)
+
+    rewards = dict(zip(keys, complete(journal, list(keys.values()), work, title), strict=True))
+    return [rewards.get(index) for index in range(len(samples))]
+
+
+def _by_function(judge: RewardFunction, samples: Dataset, batch_size: int, title: str | None) -> list[float | None]:
+    rank, world_size = rank_and_world_size()
+    columns = [name for name in samples.column_names if name not in ("prompt", "completion")]
+    try:
+        inspect.signature(judge).bind(prompts=[], completions=[], **dict.fromkeys(columns))
+    except TypeError as error:
+        raise ValueError(f"The judge must be like `def judge(prompts, completions, **columns)`: {error}.") from error
+    rewards: dict[int, float | None] = {}
+    for start in progress_bar(title, iterable=range(0, len(samples), batch_size)[rank::world_size]):
+        batch = samples[start : start + batch_size]
+        prompts, completions = batch.pop("prompt"), batch.pop("completion")
+        values = judge(prompts=prompts, completions=completions, **batch)
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, Sequence) or len(values) != len(prompts):
+            raise ValueError(
+                f"The judge got {len(prompts)} samples and returned {values!r:.80}. Return one reward each."
+            )
+        rewards |= {index: _as_reward(value, index) for index, value in enumerate(values, start)}
+    rewards = {index: reward for part in gather_over_ranks(rewards) for index, reward in part.items()}
+    if unjudged := sum(reward is None for reward in rewards.values()):
+        logger.warning("The judge gave no reward to %d of %d samples.", unjudged, len(samples))
+    return [rewards[index] for index in range(len(samples))]
+
+
+def _as_reward(value: Any, index: int) -> float | None:
+    value = value.item() if hasattr(value, "item") else value
+    if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
+        raise ValueError(f"The judge gave row {index} the reward {value!r:.80}. Return a finite number, or None.")
+    return None if value is None else float(value)

@@ -1,0 +1,325 @@
+"""Finding the order of few-shot examples with the lowest loss."""
+
+import json
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from datasets import Dataset
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from hf_optim.data.load import load_rows, renamed
+from hf_optim.data.messages import as_messages
+from hf_optim.data.templates import Template
+from hf_optim.reporting.results import Observed, change
+from hf_optim.scoring.architecture import context_length
+from hf_optim.scoring.cache import score_cache, sequence_keys
+from hf_optim.scoring.engine import Engine
+from hf_optim.scoring.fingerprint import digest
+from hf_optim.scoring.rendering import Encoded, Encoder, Example, Text, template_kwargs_of
+from hf_optim.scoring.sources import Source, SourceModel
+from hf_optim.scripts.arguments import column_mapping
+from hf_optim.scripts.splits import ClassificationArguments, prompted_splits, template_of
+from hf_optim.solvers.birkhoff import BirkhoffResult
+from hf_optim.synthesis.work import process_device
+from hf_optim.trainers.pazo.text_tasks import NO_LABEL, _label_index
+from hf_optim.utils.cache import cache_root
+from hf_optim.utils.files import read_record, write_record, write_text
+from hf_optim.utils.folders import Claim, claim
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.options import COUNT, WHOLE, option, optional
+from hf_optim.utils.ranks import rank_and_world_size
+
+logger = get_logger(__name__)
+
+# The flags of `order_examples`.
+
+DEFAULT_FEWSHOT = 8
+
+
+@dataclass
+class OrderArguments(ClassificationArguments):
+    # Nothing is trained, so these two are no flags here.
+    merge_adapter: bool = field(default=False, init=False)
+    ignore_bias_buffers: bool = field(default=False, init=False)
+    model_name_or_path: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "A causal language model.")
+    dtype: str | None = option(None, "The dtype to load it in.")
+    trust_remote_code: bool = option(False, "Run the code that comes with the model.")
+    output_dir: str = option("runs/order_examples", "The folder that gets the ordered examples and the results.")
+    overwrite_output_dir: bool = option(False, "Replace another run's results there.")
+    examples: str | None = option(None, "A file of your own examples, in their present order.")
+    num_fewshot: int | None = option(
+        None, f"Without `examples`: how many to draw from the data; {DEFAULT_FEWSHOT} if unset."
+    )
+    separator: str = option("\n\n", "What follows each example in a plain-text prompt.")
+    search_rows: int = option(64, "The rows whose loss the search lowers.")
+    held_out_rows: int = option(256, "The rows that judge the result, from the held-out data if there is any.")
+    max_evaluations: int = option(200, "The most orders to try.")
+    random_orders: int = option(5, "How many random orders to measure beside the result.")
+    batch_size: int = option(32, "Rows in a call to the model. They share one pass over the examples.")
+    cache_dir: str | None = option(None, "Where scores are kept, so that a killed run goes on.")
+    seed: int = option(0, "For the choice of rows and for the search.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("search_rows", "held_out_rows", "max_evaluations", "batch_size"):
+            COUNT.check(name, getattr(self, name))
+        for name in ("random_orders", "seed"):
+            WHOLE.check(name, getattr(self, name))
+        optional(COUNT).check("num_fewshot", self.num_fewshot)
+        if self.examples and self.num_fewshot:
+            raise ValueError("All rows of `examples` are used, so remove `num_fewshot`.")
+        self.refuse_streaming("Rows are drawn from all of the data")
+
+
+# The examples, the rows that they are judged on, and the prompts made of both.
+
+Row = dict[str, Any]
+
+
+class Rows(NamedTuple):
+    """No prompt occurs twice in them. Each has `choices` and the index `label`, or a `completion`."""
+
+    examples: list[Row]
+    search: list[Row]
+    held_out: list[Row]
+
+
+def draw_rows(recipe: OrderArguments) -> Rows:
+    template, rng, seen = template_of(recipe), random.Random(recipe.seed), set[str]()
+    train, test = prompted_splits(recipe, template, recipe.seed)
+
+    def unseen(rows: Dataset, name: str) -> Iterator[Row]:
+        for index in rng.sample(range(len(rows)), len(rows)):
+            row = _checked(rows[index], f"Row {index} of the {name} data")
+            if (key := digest(row["prompt"])) not in seen:
+                seen.add(key)
+                yield row
+
+    pool = unseen(train, "train")
+    examples = _own_examples(recipe, template) or list(islice(pool, recipe.num_fewshot or DEFAULT_FEWSHOT))
+    seen.update(digest(row["prompt"]) for row in examples)
+    search = list(islice(pool, recipe.search_rows))
+    held_out = list(islice(pool if test is None else unseen(test, "held-out"), recipe.held_out_rows))
+    rows = Rows(examples, search, held_out)
+    counts = f"{len(examples)} examples, {len(search)} rows to search on and {len(held_out)} held-out rows"
+    if len(examples) < 2 or not search or not held_out:
+        raise ValueError(
+            f"The distinct prompts give {counts}, but at least 2, 1 and 1 are needed. Add rows, or change "
+            "`num_fewshot` or `search_rows`."
+        )
+    if len({(isinstance(row["prompt"], str), "choices" in row) for part in rows for row in part}) > 1:
+        raise ValueError("The rows mix text with messages, or `choices` with `completion`. Give all rows one form.")
+    if len(search) < recipe.search_rows or len(held_out) < recipe.held_out_rows:
+        logger.warning("The data has few distinct prompts, so there are only %s.", counts)
+    return rows
+
+
+def _own_examples(recipe: OrderArguments, template: Template | None) -> list[Row]:
+    """In the data's columns, or as this recipe saves them."""
+    if not recipe.examples:
+        return []
+    rows = load_rows(recipe.examples, encoding=recipe.dataset_encoding)
+    if set(rows.column_names) not in ({"prompt", "completion"}, {"prompt", "choices", "label"}):
+        rows = renamed(rows, column_mapping(recipe.dataset_columns), recipe.examples)
+        rows = rows if template is None else template.apply(rows, "examples")
+    return [_checked(row, f"Row {index} of {recipe.examples}") for index, row in enumerate(rows)]
+
+
+def _checked(row: Row, place: str) -> Row:
+    prompt, completion = row.get("prompt"), row.get("completion")
+    try:
+        if not prompt or not isinstance(prompt, str | list):
+            raise ValueError("`prompt` must be text or a list of messages.")
+        if template_kwargs_of(row):
+            raise ValueError("rows that share a prompt cannot have their own `tools` or `chat_template_kwargs`.")
+        if row.get("choices") is not None:
+            if (label := _label_index(row["choices"], row.get("label"))) == NO_LABEL:
+                raise ValueError("`label` is missing or −1. Use a split with labels, as set by `dataset_test_split`.")
+            return {"prompt": prompt, "choices": row["choices"], "label": label}
+        if not completion or not isinstance(completion, type(prompt)):
+            raise ValueError("it needs a `completion` in the form of its `prompt`, or `choices` and a `label`.")
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+    return {"prompt": prompt, "completion": completion}
+
+
+def answers_of(row: Row) -> list[Any]:
+    if "completion" in row:
+        return [row["completion"]]
+    return [text if isinstance(row["prompt"], str) else as_messages(text, "assistant") for text in row["choices"]]
+
+
+def few_shot_prompt(examples: Sequence[Row], prompt: Text, separator: str) -> Text:
+    """The solved examples, then `prompt`. A system message that they share with it stands once, at the start."""
+    solved = [row["prompt"] + answers_of(row)[row.get("label", 0)] for row in examples]
+    if isinstance(prompt, str):
+        return separator.join([*solved, prompt])
+    system = [message for message in prompt[:1] if message["role"] == "system"]
+    return system + [message for turns in (*solved, prompt) for message in turns if message not in system]
+
+
+# The search's objective: a language model's loss under an order of the examples.
+
+Order = Iterable[int]
+
+
+class Measures(NamedTuple):
+    """For each row. Completions have no `is_right`."""
+
+    losses: NDArray[np.float64]
+    is_right: NDArray[np.bool_] | None
+
+
+class FewShotLoss(ExitStack):
+    """From an order of the examples to the mean loss of the search rows. The model is loaded at the first cache miss.
+
+    A completion's loss is its negative log-probability per token. For choices it is the cross-entropy of those scores.
+    """
+
+    def __init__(self, recipe: OrderArguments, rows: Rows) -> None:
+        super().__init__()
+        self._recipe, self._rows = recipe, rows
+        device = process_device()
+        if rank_and_world_size()[1] > 1:
+            raise ValueError("This recipe runs in one process. Start it with `python`.")
+        spec = SourceModel(recipe.model_name_or_path, model_init_kwargs={"dtype": recipe.dtype} if recipe.dtype else {})
+        source = Source.of(spec, trust_remote_code=recipe.trust_remote_code)
+        self._encoder = Encoder(source.tokenizer)
+        self._pass = source.scoring_pass(cache_root(recipe.cache_dir), device, recipe.batch_size)
+        # A pass would open the model, and read the cache, anew for each order.
+        self._cache = score_cache(self._pass.cache_dir, self._pass.model_key)
+        self._engine: Engine | None = None
+        encoded = self._encode(range(len(rows.examples)), rows.search + rows.held_out)
+        longest = max(len(prompt) + max(map(len, answers)) for prompt, answers in encoded)
+        if longest > (context := context_length(source.config) or longest):
+            raise ValueError(
+                f"The examples and a row take {longest:,} tokens, but the model reads {context:,}. Use fewer or "
+                "shorter examples."
+            )
+        self.identity = {"model_name_or_path": self._pass.model_key, "tokenised rows": digest(encoded)}
+
+    def __call__(self, order: Order) -> float:
+        return float(self.measure(order, self._rows.search).losses.mean())
+
+    def measure(self, order: Order, rows: list[Row]) -> Measures:
+        encoded, size = self._encode(order, rows), self._recipe.batch_size
+        scores = [each for start in range(0, len(rows), size) for each in self._scores(encoded[start : start + size])]
+        if "completion" in rows[0]:
+            return Measures(-np.concatenate(scores), None)
+        pairs = [(each, row["label"]) for each, row in zip(scores, rows, strict=True)]
+        losses = np.array([np.logaddexp.reduce(each) - each[label] for each, label in pairs])
+        return Measures(losses, np.array([each.argmax() == label for each, label in pairs]))
+
+    def _encode(self, order: Order, rows: list[Row]) -> list[Encoded]:
+        examples, encoded = [self._rows.examples[index] for index in order], []
+        for row in rows:
+            prompt, answers = few_shot_prompt(examples, row["prompt"], self._recipe.separator), answers_of(row)
+            # No plain-text example ends in EOS, so the answer does not either.
+            is_open = isinstance(prompt, str) or "choices" in row
+            unfinished = frozenset(range(len(answers)) if is_open else ())
+            encoded.append(self._encoder.encode(Example(prompt, answers, unfinished=unfinished)))
+        return encoded
+
+    def _scores(self, batch: list[Encoded]) -> list[NDArray[np.float64]]:
+        """Each answer's log-probability per token."""
+        keys, known = [sequence_keys(row) for row in batch], self._cache.entries
+        flat = [key for group in keys for key in group]
+        if not all(key in known for key in flat):
+            self._engine = self._engine or self.enter_context(self._pass.open_engine())
+            self._cache.add(dict(zip(flat, self._pass._score(self._engine, batch), strict=True)))
+        return [
+            np.array([known[key] / len(ids) for key, ids in zip(group, row.completion_ids, strict=True)])
+            for group, row in zip(keys, batch, strict=True)
+        ]
+
+
+# What is measured, saved and printed after the search.
+
+_FORMAT_VERSION = 1
+_RESULTS = ("examples.jsonl", "prompt.txt", "results.json")
+
+
+def claim_folder(loss: FewShotLoss, rows: Rows, recipe: OrderArguments) -> AbstractContextManager[Claim]:
+    def is_same_run(folder: Path) -> bool:
+        """Of a release that noted no owner."""
+        with suppress(OSError, ValueError), read_record(folder / "results.json", _FORMAT_VERSION) as stored:
+            sizes = {name: len(part) for name, part in rows._asdict().items()}
+            if (stored["model"], stored["rows"]) == (recipe.model_name_or_path, sizes):
+                return abs(stored["orders"]["given"]["search_loss"] - loss(range(len(rows.examples)))) < 1e-4
+        return False
+
+    settings = {name: getattr(recipe, name) for name in ("separator", "max_evaluations", "random_orders", "seed")}
+    return claim(
+        recipe.output_dir,
+        "order_examples",
+        {"dataset_name": rows, **loss.identity, **settings},
+        results=_RESULTS,
+        inputs=[recipe.model_name_or_path, recipe.dataset_name, recipe.eval_dataset_name, recipe.examples],
+        overwrite=recipe.overwrite_output_dir,
+        recognise=is_same_run,
+    )
+
+
+def compare(loss: FewShotLoss, found: BirkhoffResult, rows: Rows, recipe: OrderArguments) -> dict[str, Any]:
+    """The given order, random ones and the found one, on the rows that the search never saw."""
+    rng, count = np.random.default_rng(recipe.seed), len(rows.examples)
+    orders = [np.arange(count), *(rng.permutation(count) for _ in range(recipe.random_orders)), found.permutation]
+    given, *others, best = (loss.measure(order, rows.held_out) for order in tqdm(orders, "Held-out rows"))
+    figures = {
+        "given": _means([given], [loss(orders[0])]),
+        **({"random": _means(others, [loss(order) for order in orders[1:-1]])} if others else {}),
+        "found": _means([best], [found.value]),
+    }
+    return {
+        "model": recipe.model_name_or_path,
+        "order": found.permutation.tolist(),
+        "evaluations": found.steps,
+        "rows": {name: len(part) for name, part in rows._asdict().items()},
+        "orders": figures,
+        "held_out_loss_change": change(Observed("mean", given.losses), Observed("mean", best.losses))._asdict(),
+    }
+
+
+def _means(held_out: list[Measures], search_losses: list[float]) -> dict[str, float]:
+    means = {"search_loss": np.mean(search_losses), "held_out_loss": np.mean([each.losses for each in held_out])}
+    if are_right := [each.is_right for each in held_out if each.is_right is not None]:
+        means["held_out_accuracy"] = np.mean(are_right)
+    return {name: float(mean) for name, mean in means.items()}
+
+
+def save(results: dict[str, Any], rows: Rows, recipe: OrderArguments, claimed: Claim) -> None:
+    folder, examples = claimed.path, [rows.examples[index] for index in results["order"]]
+    if claimed.is_same_run and not claimed.leftovers and _has_order(folder, results["order"]):
+        return  # the user may have edited the prompt since
+    write_text(folder / "examples.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in examples))
+    if isinstance(examples[0]["prompt"], str):
+        write_text(folder / "prompt.txt", str(few_shot_prompt(examples, "", recipe.separator)))
+    write_record(folder / "results.json", _FORMAT_VERSION, results)
+
+
+def _has_order(folder: Path, order: list[int]) -> bool:
+    with suppress(OSError, ValueError), read_record(folder / "results.json", _FORMAT_VERSION) as stored:
+        return stored["order"] == order and (folder / "examples.jsonl").exists()
+    return False
+
+
+def summary(results: dict[str, Any], recipe: OrderArguments) -> str:
+    names = [name.replace("held_out", "held-out").replace("_", " ") for name in results["orders"]["found"]]
+    lines = [f"{'order':<8}" + "".join(f"{name:>20}" for name in names)]
+    lines += [f"{name:<8}" + "".join(f"{x:>20.4f}" for x in row.values()) for name, row in results["orders"].items()]
+    difference = results["held_out_loss_change"]
+    interval = "" if difference["low"] is None else " (95% interval {low:+.4f} to {high:+.4f})".format(**difference)
+    return "\n".join(
+        [
+            *lines,
+            f"On {results['rows']['held_out']} held-out rows the loss changes by {difference['value']:+.4f}{interval}.",
+            f"The best of {results['evaluations']} orders is {results['order']}. It is saved in {recipe.output_dir}.",
+        ]
+    )

@@ -1,1 +1,0 @@
-"""InfiFPO: fusing source models into a pivot."""

@@ -1,1 +1,0 @@
-"""MAT-Agent: four bandits that switch the parts of a multi-label training run."""

@@ -1,1 +1,0 @@
-"""PaZO: fine-tuning with forward passes only."""

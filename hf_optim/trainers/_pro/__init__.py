@@ -1,1 +1,0 @@
-"""PRO: alignment on pairs, thumbs and scores."""

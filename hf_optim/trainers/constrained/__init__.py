@@ -1,0 +1,1 @@
+"""Training under a limit on the loss of retained data."""

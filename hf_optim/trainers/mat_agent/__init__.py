@@ -1,0 +1,1 @@
+"""MAT-Agent: multi-label training that switches its own recipe."""

@@ -1,0 +1,1 @@
+"""Fine-tuning with forward passes only."""

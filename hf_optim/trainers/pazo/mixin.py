@@ -1,0 +1,269 @@
+"""PaZO's config, and forward-only training for any trainer whose loss comes from `compute_loss`."""
+
+import copy
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback, TrainingArguments
+from trl import SFTConfig
+
+from hf_optim.optim import PaZO
+from hf_optim.trainers.arguments import CheckedArguments, as_mapping, is_set, refuse_options
+from hf_optim.trainers.base import RunMixin
+from hf_optim.trainers.checks import refuse
+from hf_optim.trainers.divergence import StopsAtDivergence
+from hf_optim.trainers.optimizers import check_optimizer, layers_of
+from hf_optim.trainers.sharding import asks_for
+from hf_optim.trainers.upstream import RebuildsDamagedCaches, prepared_inputs, uncounted_tokens
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.options import COUNT, one_of, option, optional
+
+logger = get_logger(__name__)
+
+# PaZO's config, and the optimizer options that any trainer's config amounts to.
+
+RELATIVE_LR = 5e-3
+MEZO_LR = 1e-6
+OWN_OPTIONS = ("probe_size", "preconditioner", "relative_lr", "directions", "adaptation_rate")
+_OWN_OPTIMIZER = "the optimizer is PaZO"
+_UNSUPPORTED = {
+    **dict.fromkeys(("optim", "optim_args", "optim_target_modules", "optimizer", "optimizer_kwargs"), _OWN_OPTIMIZER),
+    **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), _OWN_OPTIMIZER),
+    "torch_compile": "a compiled model would not see the probes",
+    "use_liger_kernel": "its kernels would not see the probes",
+    "neftune_noise_alpha": "probes run without training noise",
+    "fp16": "its scaler needs a backward pass. Load the model in float16 or bfloat16, or set `bf16=True`",
+}
+# What an `SFTConfig` can ask for that would change the rows or their loss.
+_SFT_OPTIONS = (
+    *("assistant_only_loss", "chat_template_path", "dataset_kwargs", "dataset_text_field", "eos_token", "eval_packing"),
+    *("loss_type", "packing", "router_aux_loss_coef", "shuffle_dataset", "truncation_mode"),
+)
+_NEEDS_SFT = "only `SFTTrainer` has it; `class MyTrainer(PaZOMixin, SFTTrainer)` trains that with PaZO"
+
+
+@dataclass
+class PaZOConfig(CheckedArguments, TrainingArguments):
+    """`transformers.TrainingArguments` with PaZO's options, and defaults that suit them."""
+
+    learning_rate: float | None = option(
+        None, f"About how much a step lowers its own batch's loss; by default {RELATIVE_LR}."
+    )
+    lr_scheduler_type: str = option("constant_with_warmup", "As in Transformers.")
+    per_device_train_batch_size: int = option(16, "As in Transformers.")
+    logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
+    relative_lr: bool | None = option(
+        None, f"True by default. False reads `learning_rate` as MeZO does, and makes its default {MEZO_LR}."
+    )
+    probe_size: float | None = option(
+        None, "How far a probe goes. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."
+    )
+    preconditioner: str = option("block", "block, tensor, element, hizoo or mezo.")
+    adaptation_rate: float | None = option(None, "How fast the preconditioner moves.")
+    directions: int = option(1, "Directions to average in a step, at two passes each.")
+    objective: str = option("loss", "For rows with choices: the cross-entropy `loss`, or `accuracy` itself.")
+    max_length: int | None = option(None, "Text rows are cut to this many tokens. By default the model's context.")
+    model_init_kwargs: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "For `from_pretrained`, if the model is given by name."}
+    )
+    trust_remote_code: bool = option(False, "Run code from the model's repository.")
+
+    def _check(self) -> None:
+        super()._check()
+        if self.model_init_kwargs is not None:
+            self.model_init_kwargs = as_mapping("model_init_kwargs", self.model_init_kwargs)
+        one_of("loss", "accuracy").check("objective", self.objective)
+        optional(COUNT).check("max_length", self.max_length)
+        check_forward_only(self)
+        PaZO([torch.zeros(1)], **pazo_options(self, None, {}))
+
+
+def check_forward_only(args: TrainingArguments) -> None:
+    refuse_options(
+        args, _UNSUPPORTED | ({"max_grad_norm": "there is no gradient to clip"} if args.max_grad_norm else {})
+    )
+    problems = {
+        "DeepSpeed needs a backward pass. Use FSDP2 to shard the weights.": asks_for(args, "deepspeed"),
+        "PaZO needs a process for each GPU. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
+    }
+    refuse(problems)
+
+
+def pazo_options(args: TrainingArguments, adapter: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """PaZO's arguments. A config's own default learning rate is for backpropagation, and is passed over."""
+    options = {name: getattr(args, name, None) for name in OWN_OPTIONS}
+    options["lr"] = args.learning_rate if is_set(args, "learning_rate") else None
+    for name, field_name in (("lr", "learning_rate"), *zip(OWN_OPTIONS, OWN_OPTIONS, strict=True)):
+        if is_set(args, field_name) and given.get(name, options[name]) != options[name]:
+            raise ValueError(f"PaZO's `{name}={given[name]!r}` would replace the config's `{field_name}`. Remove one.")
+    options = {name: value for name, value in (options | given).items() if value is not None}
+    is_relative = options.get("relative_lr", True)
+    # MeZO's sizes. Accuracy changes in jumps, which a small probe would seldom reach.
+    size = 1e-3 if adapter is None else 0.1 if adapter.is_prompt_learning else 1e-2
+    size *= 3 if getattr(args, "objective", None) == "accuracy" else 1
+    general = {"weight_decay": args.weight_decay, "seed": args.seed, "probe_size": size, "relative_lr": is_relative}
+    return general | {"lr": RELATIVE_LR if is_relative else MEZO_LR} | options
+
+
+def as_pazo_config(args: TrainingArguments) -> PaZOConfig:
+    if isinstance(args, PaZOConfig):
+        return args
+    if not isinstance(args, TrainingArguments):
+        raise TypeError(f"`args` must be a `PaZOConfig` or `TrainingArguments`, not {type(args).__name__}.")
+    if isinstance(args, SFTConfig):
+        refuse_options(args, {name: _NEEDS_SFT for name in _SFT_OPTIONS if getattr(args, name, None) is not None})
+        if args.completion_only_loss is False:
+            refuse_options(args, {"completion_only_loss": _NEEDS_SFT})
+    if is_set(args, "learning_rate"):
+        return PaZOConfig._adopt(args)
+    warn_of_default_rate(args, "a `PaZOConfig`")
+    return PaZOConfig._adopt(args, learning_rate=None)
+
+
+def warn_of_default_rate(args: TrainingArguments, remedy: str) -> None:
+    """A rate that equals the default cannot be told from one that was never set."""
+    logger.warning(
+        "`learning_rate` is %g, the default for backpropagation, so PaZO takes a relative rate of %g. To insist on it, "
+        "set it in %s.",
+        *(args.learning_rate, RELATIVE_LR, remedy),
+    )
+
+
+# Forward-only training for any trainer whose loss comes from `compute_loss`.
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Parent
+else:
+    _Parent = object
+
+
+class PaZOMixin(RebuildsDamagedCaches, _Parent):
+    """Makes a trainer learn through `PaZO`, with no backward pass. It goes first among the bases:
+
+        class ForwardOnlySFTTrainer(PaZOMixin, trl.SFTTrainer): ...
+
+    The trainer's loss must come from `compute_loss`. Dropout is off during probes.
+
+    Args:
+        *args: The trainer's own.
+        pazo_kwargs: `PaZO`'s options. The learning rate, the config's or theirs, is relative unless they have
+            `relative_lr=False`.
+        **kwargs: The trainer's own.
+    """
+
+    def __init__(self, *args: Any, pazo_kwargs: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        self._pazo_kwargs = dict(pazo_kwargs or {})
+        # Before the parent's constructor, which may score for hours.
+        for config in (value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments)):
+            check_forward_only(config)
+            if "hessian" not in self._pazo_kwargs:
+                PaZO([torch.zeros(1)], **pazo_options(config, None, self._pazo_kwargs))
+        super().__init__(*args, **kwargs)
+        if self.is_fsdp_enabled and not isinstance(self, RunMixin):
+            raise ValueError("A stock trainer cannot save PaZO's state under `fsdp`. Use `PaZOTrainer`, or remove it.")
+        if self.accelerator.scaler is not None:
+            raise ValueError(
+                "PaZO does not support fp16 mixed precision. Launch with `--mixed_precision bf16` or `no`."
+            )
+        if self.optimizer is not None:
+            if idle := [*self._pazo_kwargs, *(name for name in OWN_OPTIONS if is_set(self.args, name))]:
+                raise ValueError(f"`{idle[0]}` has no effect beside `optimizers`. Pass it to that `PaZO`.")
+            self._pazo()
+            check_optimizer(self.optimizer, self.model)
+        self.add_callback(_StartAlike)
+        self.add_callback(_WarnOfTinyRate)
+        if not isinstance(self, RunMixin):
+            self.add_callback(StopsAtDivergence(lambda: self._tr_loss))
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """As in `Trainer`, but the model gets no DDP wrapper."""
+        super().create_accelerator_and_postprocess()
+        # That would hold a bucket for every gradient, and the ranks only exchange losses.
+        self.accelerator.prepare_model = partial(self.accelerator.prepare_model, evaluation_mode=True)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        """As in `Trainer`, but it builds a `PaZO`."""
+        self.optimizer: Any
+        if self.optimizer is None:
+            model = self.model if model is None else model
+            given: Any = self.optimizer_cls_and_kwargs[1] if self.optimizer_cls_and_kwargs else {}
+            if self.optimizer_cls_and_kwargs and self.optimizer_cls_and_kwargs[0] not in (PaZO, PaZO.factory):
+                raise ValueError("`optimizer_cls_and_kwargs` must name `PaZO`, as there are no gradients. Remove it.")
+            adapter = getattr(model, "active_peft_config", None)
+            given = {**given, **self._pazo_kwargs}
+            has_default_rate = self.args.learning_rate is not None and not is_set(self.args, "learning_rate")
+            if has_default_rate and given.keys().isdisjoint(("lr", "relative_lr")):
+                warn_of_default_rate(self.args, "`pazo_kwargs`, as `lr`")
+            self.optimizer = PaZO(model, **pazo_options(self.args, adapter, given))
+        return self.optimizer
+
+    def _coming_optimizer(self) -> str:
+        """For our trainers, which compare it with a checkpoint's before it is built."""
+        return "PaZO"
+
+    def _pazo(self) -> PaZO:
+        optimizer = next(layers_of(self.optimizer))
+        if not isinstance(optimizer, PaZO):
+            raise ValueError(f"{type(optimizer).__name__} needs gradients. Pass a `PaZO` in `optimizers`, or nothing.")
+        return optimizer
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """As in `Trainer`, with probes in place of the backward pass."""
+        inputs, passes = prepared_inputs(self, inputs), 0
+        if hasattr(self, "_with_constants"):  # once, and outside the probes
+            inputs = self._with_constants(inputs)
+        share = 1 if self._scales_own_loss(num_items_in_batch) else self.current_gradient_accumulation_steps
+
+        def loss() -> Tensor:
+            nonlocal passes
+            passes += 1
+            with uncounted_tokens(self) if passes > 1 else nullcontext(), self.compute_loss_context_manager():
+                # A copy, since `compute_loss` may take the labels out.
+                return self.compute_loss(model, copy.copy(inputs), num_items_in_batch=num_items_in_batch)
+
+        # No dropout in any layer, but the flag by which trainers tell their training metrics from the others.
+        model.eval().training = True
+        try:
+            return self._pazo().probe(loss if share == 1 else lambda: loss() / share).float().to(self.args.device)
+        finally:
+            model.train()
+
+    def _scales_own_loss(self, num_items_in_batch: Any) -> bool:
+        """Whether a micro-batch's loss is already its share of the step's, by Trainer's own rule."""
+        if (declared := getattr(self, "loss_is_scaled_for_ga", None)) is not None:
+            return declared
+        return (self.model_accepts_loss_kwargs and num_items_in_batch is not None) or self.compute_loss_func is not None
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """As in `Trainer`, with `slope_rms` in place of `grad_norm`."""
+        if logs.pop("grad_norm", None) is not None:  # which would read 0
+            logs["slope_rms"] = self._pazo()._progress.get("mean_square_slope", 0.0) ** 0.5
+        super().log(logs, start_time)
+
+
+class _WarnOfTinyRate(TrainerCallback):
+    """Only now, as a checkpoint's optimizer state says which kind of rate its run has."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        options = next(layers_of(optimizer)).defaults
+        if options["relative_lr"] and 0 < options["lr"] < RELATIVE_LR / 20:
+            logger.warning(
+                "`learning_rate=%g` is relative, and so far below the usual %g that little will be learnt. If it is "
+                "MeZO's kind of rate, set `relative_lr=False`.",
+                *(options["lr"], RELATIVE_LR),
+            )
+
+
+class _StartAlike(TrainerCallback):
+    """What DDP would have done: a fresh adapter or head may differ between the ranks."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        for weight in model.parameters() if args.world_size > 1 else ():
+            if weight.requires_grad and not isinstance(weight, DTensor):
+                dist.broadcast(weight.detach(), 0)

@@ -1,0 +1,1 @@
+"""The base of the preference trainers."""

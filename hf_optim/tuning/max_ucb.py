@@ -1,0 +1,140 @@
+"""MaxUCB: a bandit for the best single reward, not the best sum."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from numbers import Integral
+from typing import Any
+
+from hf_optim.utils.files import VERSION_KEY, check_version
+from hf_optim.utils.options import COUNT, NOT_NEGATIVE, WHOLE, optional
+
+_FORMAT_VERSION = 1
+_FLOOR, _SPAN = 0.01, 0.98
+
+
+def rescaled(reward: float | None, lowest: float, highest: float) -> float:
+    """Into [0.01, 0.99]. No reward, and rewards that are all equal, lie at the bottom."""
+    if reward is None or highest <= lowest:
+        return _FLOOR
+    return _FLOOR + _SPAN * (reward - lowest) / (highest - lowest)
+
+
+def bonus(alpha: float, time: int, pulls: int) -> float:
+    return (alpha * math.log(time) / pulls) ** 2
+
+
+@dataclass
+class _Arm:
+    burnt: int = 0
+    pulls: int = 0  # after the burn-in, like `lowest` and `highest`
+    lowest: float | None = None
+    highest: float | None = None
+    is_retired: bool = False
+
+
+class MaxUCB:
+    """Chooses which of several tuners gets the next trial (Balef et al., 2025, arXiv:2505.05226).
+
+    After one pull of each arm, round t pulls the arm with the highest M + (alpha · ln t / n)², where n counts its
+    pulls and M is its best reward, rescaled by the range of all rewards. The lowest index wins a tie.
+
+    Args:
+        n_arms: The number of arms.
+        alpha: The weight of exploration. 0 is greedy; short searches like less, and long ones more.
+        burn_in: Pulls of each arm that come first and that the index ignores, for arms that improve slowly.
+        horizon: The number of pulls planned. If given, exploration shrinks towards it: t is the rounds left.
+
+    Examples:
+        >>> bandit = MaxUCB(2)
+        >>> for _ in range(20):
+        ...     arm = bandit.ask()
+        ...     bandit.tell(arm, [0.3, 0.7][arm])
+        >>> bandit.pulls, bandit.best
+        ([2, 18], (1, 0.7))
+    """
+
+    def __init__(self, n_arms: int, alpha: float = 0.5, *, burn_in: int = 0, horizon: int | None = None) -> None:
+        COUNT.check("n_arms", n_arms)
+        NOT_NEGATIVE.check("alpha", alpha)
+        WHOLE.check("burn_in", burn_in)
+        optional(COUNT).check("horizon", horizon)
+        if horizon is not None:
+            check_enough_pulls("horizon", horizon, n_arms, burn_in)
+        self._options = {"n_arms": n_arms, "alpha": alpha, "burn_in": burn_in, "horizon": horizon}
+        self._alpha, self._burn_in, self._horizon = alpha, burn_in, horizon
+        self._arms = [_Arm() for _ in range(n_arms)]
+        self._best: tuple[int, float] | None = None
+
+    @property
+    def pulls(self) -> list[int]:
+        """The pulls of each arm, with its burn-in and its failures."""
+        return [arm.burnt + arm.pulls for arm in self._arms]
+
+    @property
+    def best(self) -> tuple[int, float] | None:
+        """The arm that gave the highest reward, and that reward; None while there is none."""
+        return self._best
+
+    def ask(self) -> int:
+        """The arm to pull next. Asking changes nothing."""
+        active = {number: arm for number, arm in enumerate(self._arms) if not arm.is_retired}
+        if not active:
+            raise ValueError("Every arm is retired, so there is nothing left to pull.")
+        if burning := [number for number, arm in active.items() if arm.burnt < self._burn_in]:
+            return min(burning, key=lambda number: active[number].burnt)
+        if untried := [number for number, arm in active.items() if not arm.pulls]:
+            return untried[0]
+        seen = [reward for arm in self._arms for reward in (arm.lowest, arm.highest) if reward is not None] or [0.0]
+        time = sum(arm.pulls for arm in self._arms) + 1
+        if self._horizon is not None:
+            time = max(self._horizon - sum(self.pulls), 1)
+        index = {
+            number: rescaled(arm.highest, min(seen), max(seen)) + bonus(self._alpha, time, arm.pulls)
+            for number, arm in active.items()
+        }
+        return max(index, key=index.__getitem__)
+
+    def tell(self, arm: int, reward: float | None) -> None:
+        """Record a pull of `arm`. A higher `reward` is better; None, or one that is not finite, counts as a failure."""
+        state = self._arm(arm)
+        reward = None if reward is None or not math.isfinite(reward) else float(reward)
+        if reward is not None and (self._best is None or reward > self._best[1]):
+            self._best = int(arm), reward
+        if state.burnt < self._burn_in:
+            state.burnt += 1
+            return
+        state.pulls += 1
+        if reward is not None:
+            seen = [value for value in (state.lowest, state.highest, reward) if value is not None]
+            state.lowest, state.highest = min(seen), max(seen)
+
+    def retire(self, arm: int) -> None:
+        """Never ask for `arm` again, as when all its configurations have been tried."""
+        self._arm(arm).is_retired = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The options and all that was learnt, as plain values that are fit for JSON."""
+        arms = [asdict(arm) for arm in self._arms]
+        return {VERSION_KEY: _FORMAT_VERSION, "options": dict(self._options), "arms": arms, "best": self._best}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, which `state_dict` of a bandit with the same options gave."""
+        check_version(state[VERSION_KEY], _FORMAT_VERSION, "This state of MaxUCB")
+        if state["options"] != self._options:
+            raise ValueError(f"This state is of a MaxUCB with {state['options']}. Build one with those options.")
+        self._arms = [_Arm(**arm) for arm in state["arms"]]
+        self._best = state["best"] and (state["best"][0], state["best"][1])
+
+    def _arm(self, number: int) -> _Arm:
+        if not isinstance(number, Integral) or not 0 <= number < len(self._arms):
+            raise ValueError(f"`arm` must be a whole number from 0 to {len(self._arms) - 1}, got {number!r}.")
+        return self._arms[number]
+
+
+def check_enough_pulls(name: str, pulls: int, n_arms: int, burn_in: int) -> None:
+    if pulls < (least := n_arms * (burn_in + 1)):
+        raise ValueError(
+            f"`{name}={pulls}` is too few: {n_arms} arms with `burn_in={burn_in}` need {least} before any choice is "
+            f"made. Raise `{name}`, or use fewer arms."
+        )
