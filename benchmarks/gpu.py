@@ -81,7 +81,7 @@ class Bench:
             trainer.remove_callback(PrinterCallback)
             return time_steps(trainer)["seconds_per_step"]
 
-    def thumbs(self) -> Times:
+    def binary_feedback(self) -> Times:
         rows = self.rows("completion").add_column("label", [True, False] * 3 * self.batch)
         return {
             "TRL's KTO, precomputed": self.step_of(KTOTrainer, KTOConfig, rows),
@@ -178,7 +178,7 @@ def main() -> None:
         sys.exit("error: there is no CUDA device. `--tiny` rehearses the script without one.")
     bench, rows = Bench(options.tiny), []
     results = Results(options.output / f"gpu{'_tiny' * options.tiny}.json", bench.shape)
-    for comparison in ("thumbs", "sampling", "forward_only", "optimizers", "low_rank"):
+    for comparison in ("binary_feedback", "sampling", "forward_only", "optimizers", "low_rank"):
         times = results.get(comparison, getattr(bench, comparison))
         rows += [[comparison, name, f"{t:.4f}", f"{next(iter(times.values())) / t:.2f}"] for name, t in times.items()]
         gc.collect()

@@ -38,8 +38,8 @@ from hf_optim.trainers.pro import Census, grade_feedback
 # Task: the data set, and the baseline.
 TASKS = {
     "pairs": ("pairwise_hh_helpful", "DPO"),
-    "thumbs": ("binary_tulu_human", "KTO"),
-    "thumbs, 10% desired": ("binary_tulu_human", "KTO"),
+    "binary": ("binary_tulu_human", "KTO"),
+    "binary, 10% desired": ("binary_tulu_human", "KTO"),
     "scores": ("scalar_pandalm", "DPO"),
 }
 COMMON = {**QUIET, "bf16": False, "activation_checkpointing": False, "num_train_epochs": 1, "beta": 0.1}
@@ -65,7 +65,7 @@ def task_rows(task: str, options: argparse.Namespace) -> tuple[Dataset, Dataset]
     distinct = sorted(set(openings))
     reserved = set(random.Random(0).sample(distinct, len(distinct) * 2 // 5))
     train, held_out = (pool.select([i for i, o in enumerate(openings) if (o in reserved) == r]) for r in (False, True))
-    if task == "thumbs, 10% desired":
+    if task == "binary, 10% desired":
         undesired, desired = (train.filter(lambda row, label=label: row["label"] == label) for label in (False, True))
         train = concatenate_datasets([undesired, desired.take(max(len(undesired) // 9, 1))]).shuffle(seed=0)
     return tuple(rows.take(min(options.rows, len(rows))).flatten_indices() for rows in (train, held_out))

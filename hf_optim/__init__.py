@@ -54,20 +54,18 @@ __all__ = [
 
 # Importing torch and TRL takes seconds, so each name is loaded on first use.
 _HOME = {
+    **dict.fromkeys((name for name in __all__ if name.endswith(("Config", "Trainer", "Mixin"))), "trainers"),
     **dict.fromkeys(("ALTO", "MSAM", "SADL", "SARA", "ExplorationAdaptor", "PaZO"), "optim"),
-    **dict.fromkeys(("InfiFPOConfig", "InfiFPOTrainer", "PROConfig", "PROTrainer"), "trainers"),
-    **dict.fromkeys(("HybridCoTConfig", "HybridCoTTrainer", "PaZOConfig", "PaZOMixin", "PaZOTrainer"), "trainers"),
-    **dict.fromkeys(("MATAgentConfig", "MATAgentTrainer"), "trainers"),
-    **dict.fromkeys(("ConstrainedConfig", "ConstrainedTrainer", "DPOConfig", "DPOTrainer"), "trainers"),
     "SourceModel": "scoring",
     "load_feedback": "data",
 }
+_PACKAGES = (*_HOME.values(), "cooling", "pipelines", "reporting", "scripts", "solvers", "synthesis", "tasks", "tuning")
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOME:
         return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
-    if name in (*_HOME.values(), "cooling", "reporting", "solvers", "synthesis", "tuning"):
+    if name in _PACKAGES:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -9,8 +9,7 @@ from datasets import Dataset
 from hf_optim.scoring.sources import Source, SourceModel
 from hf_optim.trainers import InfiFPOConfig
 from hf_optim.trainers.fit.plan import Plan
-from hf_optim.trainers.preference.policy import Policy
-from hf_optim.trainers.preference.rows import encoded_rows, with_column
+from hf_optim.trainers.preference.rows import Policy, encoded_rows, with_column
 from hf_optim.trainers.preference.scores import grade_pair, standard_pairs
 from hf_optim.trainers.sharding import asks_for
 from hf_optim.trainers.source_scores import MEAN, SUM, SourceScorer, reference_stamp

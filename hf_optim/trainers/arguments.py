@@ -121,7 +121,7 @@ def defaults_of(config_class: Any) -> dict[str, Any]:
 
 
 def recorded_settings(args: TrainingArguments) -> dict[str, Any]:
-    """As a run's record holds them. Compare them with `_secrets.changed`."""
+    """As a run's record holds them. Compare them with `utils.secrets.changed`."""
     return recordable(TrainingArguments.to_dict(args))
 
 

@@ -11,22 +11,20 @@ _NOISE_ATTRIBUTES = ("dropout", "jitter_noise", "layerdrop", "pdrop")
 
 
 def check_adapter(model: Any, peft_config: Any, quantization_config: Any) -> None:
-    is_loaded = isinstance(model, nn.Module)
-    problems = {
-        "`peft_config` must be a `peft.PeftConfig`, such as `LoraConfig(...)`.": (
-            peft_config is not None and not isinstance(peft_config, PeftConfig)
-        ),
-        "`model` already has an adapter. Leave `peft_config` out to train it, or merge it first.": (
-            peft_config is not None and isinstance(model, PeftModel)
-        ),
-        "`quantization_config` applies only to a model given by name. Pass its name, or quantise it yourself.": (
-            is_loaded and quantization_config
-        ),
-        "Quantised weights cannot be trained. Pass a `peft_config` as well (`--use_peft` in a recipe).": (
-            quantization_config is not None and peft_config is None
-        ),
-    }
-    refuse(problems)
+    if peft_config is not None and not isinstance(peft_config, PeftConfig):
+        raise ValueError("`peft_config` must be a `peft.PeftConfig`, such as `LoraConfig(...)`.")
+    if peft_config is not None and isinstance(model, PeftModel):
+        raise ValueError("`model` already has an adapter. Leave `peft_config` out to train it, or merge it first.")
+    if quantization_config is None:
+        return
+    if isinstance(model, nn.Module):
+        raise ValueError(
+            "`quantization_config` applies only to a model given by name. Pass its name, or quantise it yourself."
+        )
+    if peft_config is None and not getattr(quantization_config, "dequantize", False):
+        raise ValueError(
+            "Quantised weights cannot be trained. Pass a `peft_config` as well (`--use_peft` in a recipe)."
+        )
 
 
 def refuse(problems: Mapping[str, Any]) -> None:

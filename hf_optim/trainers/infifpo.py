@@ -31,8 +31,6 @@ from hf_optim.utils.options import SHARE, one_of, option
 
 logger = get_logger(__name__)
 
-# InfiFPO's config, and what TRL's DPO config means as one.
-
 
 @dataclass
 class InfiFPOConfig(PreferenceConfig):

@@ -36,8 +36,6 @@ from hf_optim.utils.options import NOT_NEGATIVE, option, optional
 
 logger = get_logger(__name__)
 
-# PRO's config, and what TRL's DPO and KTO configs mean as one.
-
 
 @dataclass
 class PROConfig(PreferenceConfig):
@@ -115,8 +113,6 @@ class PROConfig(PreferenceConfig):
         logger.warning("PRO takes this `KTOConfig` with changes: %s. A `PROConfig` sets these.", "; ".join(notes))
         return cls._adopt(args, **changes)
 
-
-# Rows of pairwise, binary and scalar feedback: their grades, their weights, and what a data set of them holds.
 
 KINDS = ("pairwise", "binary", "scalar")
 FEEDBACK_COLUMNS = ["kind_index", "row_weight", "is_distinct"]
@@ -216,8 +212,6 @@ class Census:
             return 1.0, 1.0
         return max(undesired / desired, 1.0), max(desired / undesired, 1.0)
 
-
-# PRO: one trainer for pairs, thumbs and scores.
 
 _PEEKED_ROWS = 1000
 

@@ -1,4 +1,4 @@
-# The default run: a small generated mixture of pairs, thumbs and ratings from 1 to 10.
+# The default run: a small generated mixture of pairs, binary labels and ratings from 1 to 10.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: "generated:mixed"
 output_dir: runs/pro

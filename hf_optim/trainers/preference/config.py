@@ -9,11 +9,9 @@ from trl import DPOConfig
 
 from hf_optim.losses.dpo import F_DIVERGENCES, LOSSES
 from hf_optim.trainers.arguments import OptimizerArguments
-from hf_optim.trainers.checks import check_adapter, refuse
+from hf_optim.trainers.checks import check_adapter
 from hf_optim.trainers.sharding import asks_for
 from hf_optim.utils.options import COUNT, POSITIVE, one_of, option, optional
-
-# What the configs of all preference trainers share.
 
 # Options that only losses on pairs read.
 PAIR_OPTIONS = (
@@ -82,9 +80,6 @@ class PreferenceConfig(OptimizerArguments, DPOConfig):
             raise ValueError(f"`max_length` must be at least 2, or None for no limit; got {self.max_length}.")
 
 
-# The constructor arguments that the preference trainers refuse, or cannot pack.
-
-
 def check_arguments(
     args: PreferenceConfig,
     *,
@@ -95,21 +90,19 @@ def check_arguments(
     quantization_config: Any,
     has_optimizer: bool,
 ) -> None:
-    """Also holds the cheapest of the parent's own checks, which would otherwise come after hours of scoring."""
-    is_loaded = isinstance(model, nn.Module)
-    problems = {
-        "`model` and `ref_model` are the same object. Leave `ref_model` out.": is_loaded and ref_model is model,
-        "`eval_strategy` is set but there is no `eval_dataset`. Pass one, or set `eval_strategy='no'`.": (
-            args.eval_strategy != "no" and eval_dataset is None
-        ),
-        "`sync_ref_model` would mix an adapter's two factors apart, which is no mix of the models. Remove it.": (
-            args.sync_ref_model and (peft_config is not None or isinstance(model, PeftModel))
-        ),
-        "DeepSpeed would discard `optimizers`, and flattens the weights that ours need. Use `optim`, or FSDP2.": (
-            asks_for(args, "deepspeed") and has_optimizer
-        ),
-    }
-    refuse(problems)
+    """Includes TRL's cheapest checks, which would otherwise come only after hours of scoring."""
+    if isinstance(model, nn.Module) and ref_model is model:
+        raise ValueError("`model` and `ref_model` are the same object. Leave `ref_model` out.")
+    if args.eval_strategy != "no" and eval_dataset is None:
+        raise ValueError(
+            "`eval_strategy` is set but there is no `eval_dataset`. Pass one, or set `eval_strategy='no'`."
+        )
+    if args.sync_ref_model and (peft_config is not None or isinstance(model, PeftModel)):
+        raise ValueError("As in TRL, `sync_ref_model` does not work with an adapter. Remove one of them.")
+    if asks_for(args, "deepspeed") and has_optimizer:
+        raise ValueError(
+            "DeepSpeed would discard `optimizers`, and flattens the weights that ours need. Use `optim`, or FSDP2."
+        )
     check_adapter(model, peft_config, quantization_config)
 
 

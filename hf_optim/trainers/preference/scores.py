@@ -17,8 +17,6 @@ from hf_optim.scoring.packing import spread
 from hf_optim.scoring.rendering import Text
 from hf_optim.trainers.preference.rows import REFERENCE_COLUMN, Row, Rows, standard_rows
 
-# The metrics that every preference trainer logs.
-
 # A name, values, and the weight of each value in their mean.
 Metric = tuple[str, Tensor, Tensor]
 
@@ -123,7 +121,7 @@ class RunningMeans:
         return {name: total / weight for name, (total, weight) in zip(sums, totals, strict=True) if weight}
 
 
-# Rows that hold a chosen and a rejected completion, and their loss.
+# Pairs.
 
 PAIR = ("chosen", "rejected")
 _GRADES = {"chosen": 1.0, "rejected": -1.0, "chosen_pivot": math.nan}

@@ -31,11 +31,10 @@ from hf_optim.trainers.fit.plan import check_preference_run
 from hf_optim.trainers.identity import Run
 from hf_optim.trainers.optimizers import check_optimizer, choose_optimizer, optimizer_options
 from hf_optim.trainers.preference.config import PreferenceConfig, check_arguments, packing_obstacle
-from hf_optim.trainers.preference.policy import Policy
 from hf_optim.trainers.preference.reference import GivenReference, InitialPolicy, ReferenceScorer
 from hf_optim.trainers.preference.reference_sync import ReferenceSync
 from hf_optim.trainers.preference.regrouping import Regrouper, is_empty, token_budget
-from hf_optim.trainers.preference.rows import ENCODED_COLUMNS, REFERENCE_COLUMN, Collator, Grader, Rows, Tally
+from hf_optim.trainers.preference.rows import ENCODED_COLUMNS, REFERENCE_COLUMN, Collator, Grader, Policy, Rows, Tally
 from hf_optim.trainers.preference.scores import (
     RunningMeans,
     ScoredRows,
