@@ -6,7 +6,7 @@ accelerate launch recipes/exact_head.py --dataset_name tickets.csv --label_colum
 
 from trl import ModelConfig
 
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.scripts.training import check_export, training_command
 from hf_optim.tasks.exact_head import LabelledTextArguments, summary, trainer_arguments
 from hf_optim.trainers.exact_head import ExactHeadConfig, ExactHeadTrainer

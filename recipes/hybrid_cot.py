@@ -11,8 +11,8 @@ recipes/configs/hybrid_cot_7b.yaml has the paper's settings, and the command for
 from trl import ModelConfig
 
 from hf_optim import HybridCoTConfig
-from hf_optim.cli.main import launch
 from hf_optim.pipelines.hybrid_cot import HybridArguments, HybridPipeline
+from hf_optim.scripts import launch
 from hf_optim.scripts.arguments import parse_recipe
 
 ARGUMENTS = HybridArguments, HybridCoTConfig, ModelConfig

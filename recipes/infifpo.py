@@ -9,7 +9,7 @@ recipes/configs/infifpo_phi4.yaml has the command for Phi-4 on 8 GPUs, and infif
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from hf_optim import InfiFPOConfig, InfiFPOTrainer
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.scripts.arguments import FusionArguments
 from hf_optim.scripts.splits import load_splits
 from hf_optim.scripts.training import training_command

@@ -11,8 +11,8 @@ recipes/configs/infifpo_pipeline_phi4.yaml has the paper's settings, and the com
 from trl import ModelConfig
 
 from hf_optim import InfiFPOConfig
-from hf_optim.cli.main import launch
 from hf_optim.pipelines.fusion import FusionPipeline, FusionPipelineArguments
+from hf_optim.scripts import launch
 from hf_optim.scripts.arguments import parse_recipe
 
 ARGUMENTS = FusionPipelineArguments, InfiFPOConfig, ModelConfig

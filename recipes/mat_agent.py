@@ -8,7 +8,7 @@ accelerate launch recipes/mat_agent.py --dataset_name photos --model_name_or_pat
 from trl import ModelConfig
 
 from hf_optim import MATAgentConfig, MATAgentTrainer
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.scripts.training import training_command
 from hf_optim.tasks.multilabel import MultiLabelArguments, NetworkArguments, summary, trainer_arguments
 

@@ -5,7 +5,7 @@ python recipes/order_examples.py --dataset_name stanfordnlp/sst2 --dataset_test_
 python recipes/order_examples.py --dataset_name answers.jsonl --examples mine.jsonl --model_name_or_path org/model
 """
 
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.scripts.arguments import parse_recipe
 from hf_optim.solvers import birkhoff
 from hf_optim.tasks.example_order import FewShotLoss, OrderArguments, claim_folder, compare, draw_rows, save, summary

@@ -7,7 +7,7 @@ accelerate launch recipes/pazo.py --config recipes/configs/pazo_sst2.yaml
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from hf_optim import PaZOConfig, PaZOTrainer
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.scripts.splits import ClassificationArguments, prompted_splits, template_for
 from hf_optim.scripts.training import training_command
 

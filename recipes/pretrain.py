@@ -6,7 +6,7 @@ accelerate launch recipes/pretrain.py --dataset_name corpus.txt --max_length 256
 recipes/configs/pretrain_60m.yaml has GaLore's settings for 60M parameters, and the command for 8 GPUs.
 """
 
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.scripts.arguments import DataArguments
 from hf_optim.scripts.splits import text_splits
 from hf_optim.scripts.training import training_command

@@ -5,7 +5,7 @@ python recipes/rank_models.py --dataset_name matches.csv
 python recipes/rank_models.py --dataset_name matrix.xlsx --cells percents
 """
 
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.tasks.model_ranking import main
 
 if __name__ == "__main__":

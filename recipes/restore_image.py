@@ -6,7 +6,7 @@ python recipes/restore_image.py --image photo.jpg --blur 1.5
 python recipes/restore_image.py --image photo.jpg --mask scratches.png
 """
 
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.tasks.image_restoration import main
 
 if __name__ == "__main__":

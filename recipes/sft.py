@@ -6,7 +6,7 @@ accelerate launch recipes/sft.py --model_name_or_path org/model --dataset_name c
 
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from hf_optim.cli.main import launch
+from hf_optim.scripts import launch
 from hf_optim.scripts.arguments import RecipeArguments
 from hf_optim.scripts.splits import text_splits
 from hf_optim.scripts.training import training_command

@@ -1,19 +1,16 @@
-"""How a command starts: as `hf-optim COMMAND`, or as a recipe's script."""
+"""`hf-optim COMMAND`: finds the command, and runs it."""
 
 import argparse
 import os
 import runpy
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from difflib import get_close_matches
 from importlib import import_module
 
-import psutil
-
 from hf_optim import __version__
-from hf_optim.cli.console import plain_errors
 from hf_optim.scripts.commands import COMMANDS, RECIPES, TOOLS, Command, recipe_file
+from hf_optim.scripts.console import launch
 
 
 def main() -> None:
@@ -36,28 +33,6 @@ def main() -> None:
     parser.parse_args([name])
     sys.argv[:2] = [f"hf-optim {name}"]
     launch(lambda argv: _main_of(name)(argv))  # a missing extra may fail the import
-
-
-def launch(command: Callable[[list[str]], None]) -> None:
-    """Run a command's `main` on this process's arguments."""
-    _use_all_cores()
-    with plain_errors():
-        command(sys.argv[1:])
-
-
-def _use_all_cores() -> None:
-    """Undo the single thread that `accelerate launch` gives a lone CPU process when nobody asked for it."""
-    if os.environ.get("OMP_NUM_THREADS") != "1" or int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        return
-    with suppress(psutil.Error):
-        launcher = psutil.Process(os.getppid())
-        command = " ".join(launcher.cmdline())
-        was_asked = "OMP_NUM_THREADS" in launcher.environ() or "threads" in command
-        if "accelerate" in command and "launch" in command and not was_asked:
-            import torch
-
-            cores = psutil.cpu_count(logical=False) or 1
-            torch.set_num_threads(min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores)
 
 
 def _main_of(name: str) -> Callable[[list[str]], None]:

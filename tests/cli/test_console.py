@@ -8,8 +8,8 @@ import warnings
 import pytest
 from tqdm import std
 
-from hf_optim.cli.console import plain_errors
 from hf_optim.scripts.commands import COMMANDS, RECIPES, recipe_file, tunable_recipes
+from hf_optim.scripts.console import plain_errors
 from tests import tiny
 from tests.processes import ROOT, demo, run
 

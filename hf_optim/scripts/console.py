@@ -4,8 +4,10 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
 
 from hf_optim.utils.files import DISK_ERRORS
 
@@ -22,6 +24,28 @@ _UNWRITABLE = f"Free some space, or choose another `output_dir` or $HF_OPTIM_CAC
 _LOST_PEER = re.compile(
     r"^Dist(Network|Store)Error|gloo.*(by peer|Broken pipe|Timed out)|remote process exited", re.DOTALL
 )
+
+
+def launch(command: Callable[[list[str]], None]) -> None:
+    """Run a command's `main` on this process's arguments."""
+    _use_all_cores()
+    with plain_errors():
+        command(sys.argv[1:])
+
+
+def _use_all_cores() -> None:
+    """Undo the single thread that `accelerate launch` gives a lone CPU process when nobody asked for it."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return
+    with suppress(psutil.Error):
+        launcher = psutil.Process(os.getppid())
+        command = " ".join(launcher.cmdline())
+        was_asked = "OMP_NUM_THREADS" in launcher.environ() or "threads" in command
+        if "accelerate" in command and "launch" in command and not was_asked:
+            import torch
+
+            cores = psutil.cpu_count(logical=False) or 1
+            torch.set_num_threads(min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores)
 
 
 @contextmanager
