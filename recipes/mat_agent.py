@@ -8,20 +8,64 @@ accelerate launch recipes/mat_agent.py --dataset_name photos --model_name_or_pat
 from trl import ModelConfig
 
 from hf_optim import MATAgentConfig, MATAgentTrainer
-from hf_optim.scripts import launch
-from hf_optim.scripts.training import training_command
-from hf_optim.tasks.multilabel import MultiLabelArguments, NetworkArguments, summary, trainer_arguments
+from hf_optim.scripts import (
+    checkpoint_to_resume,
+    is_done,
+    launch,
+    parse_recipe,
+    prepare_trainer,
+    print_summary,
+    push_saved_model,
+    reserve_output_dir,
+)
+from hf_optim.tasks import (
+    MultiLabelArguments,
+    NetworkArguments,
+    describe_multilabel,
+    load_multilabel_data,
+    make_multilabel_model,
+)
 
+# Each field of these dataclasses is a flag. `hf-optim tune` passes an instance of each to `make_trainer`.
 ARGUMENTS = MultiLabelArguments, MATAgentConfig, ModelConfig, NetworkArguments
 
 
 def make_trainer(
-    recipe: MultiLabelArguments, args: MATAgentConfig, model: ModelConfig, network: NetworkArguments
+    script_args: MultiLabelArguments,
+    training_args: MATAgentConfig,
+    model_args: ModelConfig,
+    network_args: NetworkArguments,
 ) -> MATAgentTrainer:
-    return MATAgentTrainer(args=args, **trainer_arguments(recipe, args, model, network))
+    # For data in another schema, add `transform=lambda rows: rows.map(...)`. It runs before the columns are checked.
+    data = load_multilabel_data(script_args, training_args, images=model_args.model_name_or_path is not None)
+    return MATAgentTrainer(
+        **make_multilabel_model(data, training_args, model_args, network_args),
+        args=training_args,
+        train_dataset=data.train,
+        eval_dataset=data.validation,
+        test_dataset=data.test,
+    )
 
 
-main = training_command("mat_agent", ARGUMENTS, make_trainer, summary)
+def main(argv: list[str]) -> None:
+    script_args, training_args, model_args, network_args = parse_recipe(argv, "mat_agent", ARGUMENTS)
+    with reserve_output_dir("mat_agent", script_args, training_args, model_args):
+        trainer = make_trainer(script_args, training_args, model_args, network_args)
+        prepare_trainer(trainer, script_args)
+
+        if not is_done(trainer, script_args):
+            trainer.train(resume_from_checkpoint=checkpoint_to_resume(trainer))
+            trainer.round_for_export()  # so that the weights are evaluated as they will be saved
+            if trainer.eval_dataset is not None:
+                trainer.evaluate()
+            if script_args.merge_adapter:
+                trainer.merge_adapter()
+            trainer.save_model()  # which also pushes, if `push_to_hub` is set
+        elif training_args.push_to_hub:
+            push_saved_model(trainer)
+        print_summary(trainer, describe_multilabel)
+    trainer.accelerator.end_training()
+
 
 if __name__ == "__main__":
     launch(main)

@@ -1,4 +1,4 @@
-"""Align a model with PRO on pairs, thumbs, scores, or a mixture of them.
+"""Align a model with PRO on pairs, binary feedback, scores, or a mixture of them.
 
 accelerate launch recipes/pro.py                      # a small demo, into runs/pro
 accelerate launch recipes/pro.py --model_name_or_path org/model --dataset_name feedback.csv --output_dir out
@@ -7,27 +7,55 @@ accelerate launch recipes/pro.py --model_name_or_path org/model --dataset_name f
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from hf_optim import PROConfig, PROTrainer
-from hf_optim.scripts import launch
-from hf_optim.scripts.arguments import RecipeArguments
-from hf_optim.scripts.splits import load_splits
-from hf_optim.scripts.training import training_command
+from hf_optim.scripts import (
+    RecipeArguments,
+    checkpoint_to_resume,
+    is_done,
+    launch,
+    load_splits,
+    parse_recipe,
+    prepare_trainer,
+    print_summary,
+    push_saved_model,
+    reserve_output_dir,
+)
 
+# Each field of these dataclasses is a flag. `hf-optim tune` passes an instance of each to `make_trainer`.
 ARGUMENTS = RecipeArguments, PROConfig, ModelConfig
 
 
-def make_trainer(recipe: RecipeArguments, args: PROConfig, model: ModelConfig) -> PROTrainer:
-    train_dataset, eval_dataset = load_splits(recipe, args.seed)
+def make_trainer(script_args: RecipeArguments, training_args: PROConfig, model_args: ModelConfig) -> PROTrainer:
+    # For data in another schema, add `transform=lambda rows: rows.map(...)`. It runs before the columns are checked.
+    train_dataset, eval_dataset = load_splits(script_args, training_args.seed)
     return PROTrainer(
-        model.model_name_or_path,
-        args=args,
+        model_args.model_name_or_path,
+        args=training_args,
         train_dataset=train_dataset,
         eval_dataset=eval_dataset,
-        quantization_config=get_quantization_config(model),
-        peft_config=get_peft_config(model),
+        quantization_config=get_quantization_config(model_args),
+        peft_config=get_peft_config(model_args),
     )
 
 
-main = training_command("pro", ARGUMENTS, make_trainer)
+def main(argv: list[str]) -> None:
+    script_args, training_args, model_args = parse_recipe(argv, "pro", ARGUMENTS)
+    with reserve_output_dir("pro", script_args, training_args, model_args):
+        trainer = make_trainer(script_args, training_args, model_args)
+        prepare_trainer(trainer, script_args)
+
+        if not is_done(trainer, script_args):
+            trainer.train(resume_from_checkpoint=checkpoint_to_resume(trainer))
+            trainer.round_for_export()  # so that the weights are evaluated as they will be saved
+            if trainer.eval_dataset is not None:
+                trainer.evaluate()
+            if script_args.merge_adapter:
+                trainer.merge_adapter()
+            trainer.save_model()  # which also pushes, if `push_to_hub` is set
+        elif training_args.push_to_hub:
+            push_saved_model(trainer)
+        print_summary(trainer)
+    trainer.accelerator.end_training()
+
 
 if __name__ == "__main__":
     launch(main)

@@ -6,29 +6,60 @@ accelerate launch recipes/sft.py --model_name_or_path org/model --dataset_name c
 
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from hf_optim.scripts import launch
-from hf_optim.scripts.arguments import RecipeArguments
-from hf_optim.scripts.splits import text_splits
-from hf_optim.scripts.training import training_command
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.scripts import (
+    RecipeArguments,
+    checkpoint_to_resume,
+    is_done,
+    launch,
+    parse_recipe,
+    prepare_trainer,
+    print_summary,
+    push_saved_model,
+    reserve_output_dir,
+    text_splits,
+)
+from hf_optim.trainers import NamedOptimizerSFTConfig, RecordedSFTTrainer
 
+# Each field of these dataclasses is a flag. `hf-optim tune` passes an instance of each to `make_trainer`.
 ARGUMENTS = RecipeArguments, NamedOptimizerSFTConfig, ModelConfig
 
 
-def make_trainer(recipe: RecipeArguments, args: NamedOptimizerSFTConfig, model: ModelConfig) -> RecordedSFTTrainer:
-    layouts = [("prompt", "completion"), ("messages",), ("conversations",), (args.dataset_text_field,), ("input_ids",)]
-    train_dataset, eval_dataset = text_splits(recipe, args, layouts)
+def make_trainer(
+    script_args: RecipeArguments, training_args: NamedOptimizerSFTConfig, model_args: ModelConfig
+) -> RecordedSFTTrainer:
+    text_column = training_args.dataset_text_field
+    layouts = [("prompt", "completion"), ("messages",), ("conversations",), (text_column,), ("input_ids",)]
+    # For data in another schema, add `transform=lambda rows: rows.map(...)`. It runs before the columns are checked.
+    train_dataset, eval_dataset = text_splits(script_args, training_args, layouts)
     return RecordedSFTTrainer(
-        model.model_name_or_path,
-        args=args,
+        model_args.model_name_or_path,
+        args=training_args,
         train_dataset=train_dataset,
         eval_dataset=eval_dataset,
-        quantization_config=get_quantization_config(model),
-        peft_config=get_peft_config(model),
+        quantization_config=get_quantization_config(model_args),
+        peft_config=get_peft_config(model_args),
     )
 
 
-main = training_command("sft", ARGUMENTS, make_trainer)
+def main(argv: list[str]) -> None:
+    script_args, training_args, model_args = parse_recipe(argv, "sft", ARGUMENTS)
+    with reserve_output_dir("sft", script_args, training_args, model_args):
+        trainer = make_trainer(script_args, training_args, model_args)
+        prepare_trainer(trainer, script_args)
+
+        if not is_done(trainer, script_args):
+            trainer.train(resume_from_checkpoint=checkpoint_to_resume(trainer))
+            trainer.round_for_export()  # so that the weights are evaluated as they will be saved
+            if trainer.eval_dataset is not None:
+                trainer.evaluate()
+            if script_args.merge_adapter:
+                trainer.merge_adapter()
+            trainer.save_model()  # which also pushes, if `push_to_hub` is set
+        elif training_args.push_to_hub:
+            push_saved_model(trainer)
+        print_summary(trainer)
+    trainer.accelerator.end_training()
+
 
 if __name__ == "__main__":
     launch(main)

@@ -16,6 +16,7 @@ from hf_optim import tuning
 from hf_optim.scripts import arguments
 from hf_optim.scripts.arguments import announced_demo, check_keys, overridden, own_inputs, read_yaml
 from hf_optim.scripts.commands import tunable_recipes
+from hf_optim.trainers.base import RunMixin
 from hf_optim.tuning.space import Params, Space, as_number, recordable_params, reportable
 from hf_optim.tuning.study import (
     RESULTS,
@@ -78,7 +79,8 @@ class TunableRecipe:
 
     def __call__(self, params: Params) -> Trainer:
         trainer = self._make_trainer(*self._parsed(params))
-        trainer._dataset_name = self.settings_with(params).get("dataset_name")
+        if isinstance(trainer, RunMixin):  # a copy of a recipe may build a stock trainer
+            trainer.set_provenance(dataset_name=self.settings_with(params).get("dataset_name"))
         return trainer
 
     def is_like(self, other: "TunableRecipe") -> bool:
@@ -438,7 +440,4 @@ def main(argv: list[str]) -> None:
         raise ValueError(f"Say what to tune in {name} with `--space FILE.yaml`.")
     for package in ("optuna", "scipy", "matplotlib"):
         require(package, extra="tuning", purpose="Tuning")
-    # Only now, as it takes seconds.
-    from hf_optim.cli.tune import carry_out
-
     carry_out(given.space, name, given.config, given.output_dir, flags, given.overwrite_output_dir)

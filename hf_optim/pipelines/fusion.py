@@ -208,7 +208,7 @@ class FusionPipeline(Pipeline):
         train, test = scored_splits(self.folder("score"))
         with self.trainer(partial(InfiFPOTrainer, pivot, train_dataset=train, eval_dataset=test), self.args) as trainer:
             writers = {name: model.origin for name, (model, _) in self._models.items()}
-            trainer._origin = self.provenance(writers) | {"warm_up_share": self.recipe.warm_up_share}
+            trainer.set_provenance(details=self.provenance(writers) | {"warm_up_share": self.recipe.warm_up_share})
             train_and_save(trainer, self.recipe)
 
     def _evaluate(self, folder: Path) -> None:

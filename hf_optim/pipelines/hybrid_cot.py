@@ -208,11 +208,12 @@ class HybridPipeline(Pipeline):
                 "are truncated.".format(**trainer._counts)
             )
             short = self.recipe.short_model_name_or_path
-            trainer._origin = self.provenance({"long": self.start.origin, "short": short}) | {
+            origin = self.provenance({"long": self.start.origin, "short": short}) | {
                 "short_model": short,
                 "short_dataset": self.recipe.short_dataset_name and label(self.recipe.short_dataset_name),
                 "merge_weight": self.recipe.merge_weight,
             }
+            trainer.set_provenance(details=origin)
             train_and_save(trainer, self.recipe)
 
     def _evaluate(self, folder: Path) -> None:

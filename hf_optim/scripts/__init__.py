@@ -6,30 +6,43 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_optim.scripts.arguments import DataArguments, FusionArguments, RecipeArguments, parse_recipe
     from hf_optim.scripts.console import launch
-    from hf_optim.scripts.splits import ClassificationArguments, load_splits
+    from hf_optim.scripts.splits import ClassificationArguments, load_splits, prompted_splits, template_for, text_splits
+    from hf_optim.scripts.training import (
+        checkpoint_to_resume,
+        is_done,
+        prepare_trainer,
+        print_summary,
+        push_saved_model,
+        reserve_output_dir,
+    )
 
 __all__ = [
     "ClassificationArguments",
     "DataArguments",
     "FusionArguments",
     "RecipeArguments",
+    "checkpoint_to_resume",
+    "is_done",
     "launch",
     "load_splits",
     "parse_recipe",
+    "prepare_trainer",
+    "print_summary",
+    "prompted_splits",
+    "push_saved_model",
+    "reserve_output_dir",
+    "template_for",
+    "text_splits",
 ]
-
-# `hf-optim --help` imports this package, and importing TRL takes seconds, so each name is loaded on first use.
-_NAMES = {
-    "arguments": ("DataArguments", "FusionArguments", "RecipeArguments", "parse_recipe"),
-    "console": ("launch",),
-    "splits": ("ClassificationArguments", "load_splits"),
-}
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _NAMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+    """`hf-optim --help` imports this package, and importing TRL takes seconds, so each name is loaded on first use."""
+    if name in __all__:
+        for module in ("console", "arguments", "splits", "training"):  # the lightest first
+            names = vars(import_module(f"{__name__}.{module}"))
+            if name in names:
+                return names[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

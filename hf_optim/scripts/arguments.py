@@ -1,4 +1,4 @@
-"""The recipes' flags and YAML keys: TRL's, and a few more."""
+"""The commands' flags and YAML keys: TRL's, and a few more."""
 
 import argparse
 import inspect
@@ -9,58 +9,25 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
+from transformers import TrainingArguments
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, TrlParser
 
 from hf_optim.scoring.sources import as_source_model
-from hf_optim.scripts.commands import COMMANDS, RECIPES
+from hf_optim.scripts.commands import COMMANDS, RECIPES, REFUSED_FLAGS
 from hf_optim.utils.files import shipped
 from hf_optim.utils.options import option
 from hf_optim.utils.secrets import refuse_withheld
 
-# A recipe's `--help`, which would otherwise bury our options among some 200 inherited ones.
-
 _LIBRARIES = ("trl.", "transformers.")
+# Of the inherited flags, `--help` explains these.
 _USUAL = (
     *("model_name_or_path", "dataset_name", "test_split_size", "output_dir", "learning_rate", "max_length"),
     *("use_peft", "push_to_hub"),
 )
 _CONFIG = "Each flag is also a key of the YAML file, and overrides it."
-
-
-class RecipeParser(TrlParser):
-    def format_help(self) -> str:
-        bases = [base for cls in self.dataclass_types for base in cls.__mro__]
-        own = {key for base in bases if not _is_inherited(base) for key in inspect.get_annotations(base)}
-        flags = [action for action in self._actions if action.dest != "help"]
-        sections = {
-            "options": [action for action in flags if action.dest in own],
-            "common options of TRL and Transformers": [a for a in flags if a.dest in set(_USUAL) - own],
-        }
-        formatter = self._get_formatter()
-        formatter.add_usage(self.usage, [], [])
-        command = COMMANDS.get(self.prog.removeprefix("hf-optim "))
-        formatter.add_text(f"{command.sentence} {_CONFIG}" if command else _CONFIG)
-        for title, actions in sections.items():
-            formatter.start_section(title)
-            formatter.add_arguments(actions)
-            formatter.end_section()
-        others = sorted({action.dest for action in flags} - own - set(_USUAL))
-        if not others:
-            return formatter.format_help()
-        parents = [next((b for b in cls.__mro__ if _is_inherited(b)), None) for cls in self.dataclass_types]
-        names = ", ".join(parent.__name__ for parent in parents if parent)
-        listing = textwrap.fill(" ".join(f"--{name}" for name in others), 100, break_on_hyphens=False)
-        title = f"further options, as documented for {names}"
-        return f"{formatter.format_help()}\n{title}:\n{textwrap.indent(listing, '  ')}\n"
-
-
-def _is_inherited(cls: type) -> bool:
-    return cls.__module__.startswith(_LIBRARIES)
-
-
 # The keys with which users bring their own data and models. A run that has any of them is not the demo.
 _DATA = ("dataset_name", "datasets")
 _OWN = (
@@ -94,6 +61,10 @@ _RIVALS = {
 
 @dataclass
 class DataArguments(ScriptArguments, DatasetMixtureConfig):
+    """The data options of TRL's `ScriptArguments` and `DatasetMixtureConfig`, and those of our file readers."""
+
+    _needs_model: ClassVar[bool] = True  # False if the recipe builds a network when no model is named
+
     eval_dataset_name: str | None = option(None, "Held-out data, where it is not a split of `dataset_name`.")
     dataset_columns: list[str] | None = field(
         default=None, metadata={"help": "Other column names, as `prompt=question chosen=good`; in YAML, a mapping."}
@@ -101,17 +72,22 @@ class DataArguments(ScriptArguments, DatasetMixtureConfig):
     dataset_encoding: str | None = option(None, "The encoding of the data files, where it cannot be detected.")
 
     def refuse_streaming(self, reason: str) -> None:
+        """Raise a `ValueError` that starts with `reason` if a stream is asked for."""
         if self.dataset_streaming or self.streaming:
             raise ValueError(f"{reason}, so switch `dataset_streaming` off.")
 
 
 @dataclass
 class RecipeArguments(DataArguments):
+    """`DataArguments` for a recipe that may train an adapter."""
+
     merge_adapter: bool = option(False, "Save and push the model with its LoRA adapter merged in.")
 
 
 @dataclass
 class FusionArguments(RecipeArguments):
+    """`RecipeArguments` with InfiFPO's source models."""
+
     source_models: list[str] = field(
         default_factory=list,
         metadata={"help": "Hub ids or folders; in YAML also mappings of `SourceModel`'s arguments."},
@@ -121,6 +97,7 @@ class FusionArguments(RecipeArguments):
     )
 
     def sources(self) -> list[Any]:
+        """The `source_models` argument of `InfiFPOTrainer`."""
         if not isinstance(self.source_models, list):
             raise ValueError("`source_models` must be a list, such as `source_models: [org/name]`.")
         if self.source_bits not in (None, 4, 8):
@@ -131,7 +108,17 @@ class FusionArguments(RecipeArguments):
 
 
 def parse_recipe(argv: list[str], recipe: str, classes: tuple[type, ...], prog: str | None = None) -> Any:
-    """An instance of each class. Flags override the YAML file."""
+    """Read the flags, and the YAML file of `--config`, into one instance of each dataclass. Flags override the file.
+
+    An unknown or abbreviated name is refused. A `ModelConfig`'s dtype, revision and attention implementation go into
+    the training config's `model_init_kwargs`, as in TRL's scripts.
+
+    Args:
+        argv: The command's arguments, without its name.
+        recipe: A recipe's name, whose demo runs if no data and no model are given. Any other name has no demo.
+        classes: Any number of dataclasses. Each field becomes a flag and a YAML key.
+        prog: The command as `--help` names it; by default `hf-optim RECIPE`.
+    """
     prog = prog or f"hf-optim {recipe}"
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--config")
@@ -168,12 +155,12 @@ def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: 
     if not set(own) & set(_DATA):
         raise ValueError(
             f"`{own[0]}` is set, but the training data is not. Set `dataset_name`, or add "
-            f"`--config {demo_file(recipe)}` to use the demo's data and settings."
+            f"`--config {_demo_file(recipe)}` to use the demo's data and settings."
         )
-    if ModelConfig not in classes or "model_name_or_path" in own:
+    if not any(issubclass(cls, ModelConfig) for cls in classes) or "model_name_or_path" in own:
         return {}
     # The user's data gets the recipe's default model and folder, and nothing else of the demo.
-    demo = read_yaml(demo_file(recipe))
+    demo = read_yaml(_demo_file(recipe))
     if "model_name_or_path" not in demo:  # a new network, which the config's rate for fine-tuning would hardly move
         return {"output_dir": demo["output_dir"], "learning_rate": 1e-3}
     print(f"No `model_name_or_path` given: using {demo['model_name_or_path']}.", file=sys.stderr)
@@ -209,16 +196,56 @@ def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], prog: st
     parser.set_defaults_with_config(**settings)
     parsed = parser.parse_args_into_dataclasses([], look_for_args_file=False)
     refuse_withheld(parsed)
-    if isinstance(model := parsed[-1], ModelConfig):  # a recipe with further classes makes its model itself
-        if model.model_name_or_path is None:
-            raise ValueError("No model is named. Set `model_name_or_path`.")
+    script_args, training_args, model_args = (
+        next((part for part in parsed if isinstance(part, cls)), None)
+        for cls in (DataArguments, TrainingArguments, ModelConfig)
+    )
+    if training_args is None or model_args is None:
+        return parsed
+    if model_args.model_name_or_path is not None:
         options = {
-            "revision": model.model_revision,
-            "attn_implementation": model.attn_implementation,
-            "dtype": model.dtype,
+            "revision": model_args.model_revision,
+            "attn_implementation": model_args.attn_implementation,
+            "dtype": model_args.dtype,
         }
-        parsed[1].model_init_kwargs = {**options, **(parsed[1].model_init_kwargs or {})}
+        training_args.model_init_kwargs = {**options, **(training_args.model_init_kwargs or {})}
+    elif script_args is None or script_args._needs_model:
+        raise ValueError("No model is named. Set `model_name_or_path`.")
     return parsed
+
+
+class RecipeParser(TrlParser):
+    """Its `--help` puts our options first, which would otherwise be lost among some 200 inherited ones."""
+
+    def format_help(self) -> str:
+        name = self.prog.removeprefix("hf-optim ")
+        bases = [base for cls in self.dataclass_types for base in cls.__mro__]
+        own = {key for base in bases if not _is_inherited(base) for key in inspect.get_annotations(base)}
+        hidden = {"help", *REFUSED_FLAGS.get(name, ())}
+        hidden.update(key for cls in self.dataclass_types for key in getattr(cls, "_unsupported", ()))
+        flags = [action for action in self._actions if action.dest not in hidden]
+        sections = {
+            "options": [action for action in flags if action.dest in own],
+            "common options of TRL and Transformers": [a for a in flags if a.dest in set(_USUAL) - own],
+        }
+        formatter = self._get_formatter()
+        formatter.add_usage(self.usage, [], [])
+        formatter.add_text(f"{COMMANDS[name].sentence} {_CONFIG}" if name in COMMANDS else _CONFIG)
+        for title, actions in sections.items():
+            formatter.start_section(title)
+            formatter.add_arguments(actions)
+            formatter.end_section()
+        others = sorted({action.dest for action in flags} - own - set(_USUAL))
+        if not others:
+            return formatter.format_help()
+        parents = [next(filter(_is_inherited, cls.__mro__), None) for cls in self.dataclass_types]
+        title = f"further options, as documented for {', '.join(parent.__name__ for parent in parents if parent)}"
+        listing = textwrap.fill(" ".join(f"--{key}" for key in others), 100, break_on_hyphens=False)
+        return f"{formatter.format_help()}\n{title}:\n{textwrap.indent(listing, '  ')}\n"
+
+
+def _is_inherited(cls: type) -> bool:
+    return cls.__module__.startswith(_LIBRARIES)
 
 
 def make_parser(classes: tuple[type, ...], prog: str) -> RecipeParser:
@@ -233,17 +260,17 @@ def keys_of(classes: tuple[type, ...]) -> list[str]:
     return [entry.name for cls in classes for entry in fields(cls) if entry.init]
 
 
-def demo_file(recipe: str) -> Path:
+def _demo_file(recipe: str) -> Path:
     return shipped("recipes") / "configs" / f"{recipe}_demo.yaml"
 
 
 def announced_demo(recipe: str) -> Path:
-    print(f"No dataset given: running the demo, with the settings in {demo_file(recipe)}", file=sys.stderr)
-    return demo_file(recipe)
+    print(f"No dataset given: running the demo, with the settings in {_demo_file(recipe)}", file=sys.stderr)
+    return _demo_file(recipe)
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML's own keeps only the last of two equal keys."""
+    """Refuses duplicate keys, of which PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value]

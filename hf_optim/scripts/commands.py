@@ -7,11 +7,9 @@ from hf_optim.utils.files import shipped
 
 
 class Command(NamedTuple):
-    """`extra` is the one that its default run needs. A tunable recipe defines `ARGUMENTS` and `make_trainer`."""
-
     purpose: str
-    extra: str | None = None
-    is_tunable: bool = False
+    extra: str | None = None  # the one that its default run needs
+    is_tunable: bool = False  # its recipe defines `ARGUMENTS` and `make_trainer`
 
     @property
     def sentence(self) -> str:
@@ -23,7 +21,7 @@ RECIPES = {
     "infifpo": Command("fuse source models into a pivot with InfiFPO", is_tunable=True),
     "infifpo_pipeline": Command("run InfiFPO from prompts alone, sampling and judging first"),
     "hybrid_cot": Command("teach a model to think at length only where that helps"),
-    "pro": Command("align a model with PRO on pairs, thumbs or scores", is_tunable=True),
+    "pro": Command("align a model with PRO on pairs, binary feedback or scores", is_tunable=True),
     "dpo": Command("align a model with plain DPO, as a baseline", is_tunable=True),
     "pazo": Command("fine-tune with forward passes only", is_tunable=True),
     "pretrain": Command("pretrain a Llama from scratch, with any of our optimizers", is_tunable=True),
@@ -44,6 +42,30 @@ TOOLS = {
     "cooling": Command("train and compare controllers of a liquid-cooled data centre", "cooling"),
 }
 COMMANDS = RECIPES | TOOLS
+
+# Inherited flags that a command refuses, beside those in its config's `_unsupported`. `--help` leaves them out.
+_STREAMING = ("dataset_streaming", "streaming")
+_SHARDING = ("fsdp", "fsdp_config", "deepspeed")
+REFUSED_FLAGS = {
+    **dict.fromkeys(("infifpo_pipeline", "hybrid_cot", "order_examples", "score"), _STREAMING),
+    "exact_head": (
+        *_STREAMING,
+        *_SHARDING,
+        "load_in_4bit",
+        "load_in_8bit",
+        "bnb_4bit_quant_type",
+        "bnb_4bit_quant_storage",
+        "use_bnb_nested_quant",
+    ),
+    "mat_agent": (*_STREAMING, *_SHARDING, "label_names"),
+    "pazo": (
+        "deepspeed",
+        "max_grad_norm",
+        "label_smoothing_factor",
+        "batch_eval_metrics",
+        "include_num_input_tokens_seen",
+    ),
+}
 
 
 def recipe_file(name: str) -> Path:

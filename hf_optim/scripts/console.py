@@ -1,11 +1,14 @@
-"""What a command's process shows: marked warnings, and errors without a traceback."""
+"""How a command starts, and what it shows: marked warnings, and our refusals without a traceback."""
 
 import logging
 import os
 import re
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -27,7 +30,11 @@ _LOST_PEER = re.compile(
 
 
 def launch(command: Callable[[list[str]], None]) -> None:
-    """Run a command's `main` on this process's arguments."""
+    """Call `command` with this process's arguments, as a list of strings.
+
+    Bad input, a missing extra or a full disk ends the process with one message. An error from your own code keeps its
+    traceback, as does every error under `HF_OPTIM_DEBUG=1`.
+    """
     _use_all_cores()
     with plain_errors():
         command(sys.argv[1:])
@@ -50,23 +57,43 @@ def _use_all_cores() -> None:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Every command runs in this. It ends on bad input with the message alone; HF_OPTIM_DEBUG=1 keeps the traceback."""
     try:
         with _marked_warnings():
             yield
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
-        if os.environ.get("HF_OPTIM_DEBUG"):
+    except Exception as error:
+        message = None if os.environ.get("HF_OPTIM_DEBUG") else _plain_message(error)
+        if message is None:
             raise
-        hints = [hint for argument, hint in _AS_FLAGS.items() if re.search(argument, str(error))]
-        hints = list(getattr(error, "__notes__", hints))
-        hints += [_UNWRITABLE] * (getattr(error, "errno", None) in DISK_ERRORS)
-        sys.exit("\n".join([f"error: {error}", *hints]))
-    except RuntimeError as error:
-        if os.environ.get("HF_OPTIM_DEBUG") or not _LOST_PEER.search(f"{type(error).__name__}: {error}"):
-            raise
-        sys.exit(
-            f"error: another process has stopped or cannot be reached; see its output. {_RERUN} Cause: {error!s:.200}"
-        )
+        sys.exit(f"error: {message}")
+
+
+def _plain_message(error: Exception) -> str | None:
+    """None for an error that needs its traceback."""
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(f"{type(error).__name__}: {error}"):
+        return f"another process has stopped or cannot be reached; see its output. {_RERUN} Cause: {error!s:.200}"
+    if getattr(error, "errno", None) in DISK_ERRORS:
+        return "\n".join([str(error), *getattr(error, "__notes__", ()), _UNWRITABLE])
+    if not isinstance(error, ValueError | OSError | ImportError | FloatingPointError) or _is_from_users_code(error):
+        return None
+    hints = [hint for argument, hint in _AS_FLAGS.items() if re.search(argument, str(error))]
+    return "\n".join([str(error), *getattr(error, "__notes__", hints)])
+
+
+def _is_from_users_code(error: Exception) -> bool:
+    """Whether the user's code, and not ours, raised the error or called the library that did."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] == "hf_optim":
+            return False
+        file = frame.f_globals.get("__file__")
+        if file and not _is_installed(Path(file)):
+            return True
+    return False
+
+
+def _is_installed(file: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(file.parts)) or file.is_relative_to(
+        sysconfig.get_path("stdlib")
+    )
 
 
 class _AboveBars(logging.Handler):

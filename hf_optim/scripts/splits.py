@@ -31,63 +31,86 @@ from hf_optim.utils.options import option
 
 logger = get_logger(__name__)
 
+Transform = Callable[[Any], Any]
+
 
 def load_splits(
-    arguments: DataArguments, seed: int, feedback: bool = True, keys: Callable[[Dataset], list[str]] = prompt_keys
+    script_args: DataArguments,
+    seed: int,
+    *,
+    transform: Transform | None = None,
+    feedback: bool = True,
+    keys: Callable[[Dataset], list[str]] = prompt_keys,
 ) -> tuple[Any, Any]:
-    """The training rows, and the held-out rows or None. Unless they are `feedback`, they keep their layout.
+    """The training rows that the arguments name, and the held-out rows or None.
 
-    `test_split_size` keeps rows with equal `keys` on one side.
+    Args:
+        seed: For `test_split_size`.
+        transform: Takes each split as it is stored and returns a dataset, as in `lambda rows: rows.map(to_pair)`. It
+            runs first: before `dataset_columns`, before the layout is detected, and before rows are held out.
+        feedback: Convert the rows as `load_feedback` does. With False they keep their layout.
+        keys: Gives each row a key. `test_split_size` keeps rows with equal keys on one side; by default those with
+            the same prompt.
     """
-    columns = column_mapping(arguments.dataset_columns)
-    streaming = arguments.dataset_streaming or arguments.streaming
-    loader = load_feedback if feedback else load_rows
-    load = partial(loader, columns=columns, streaming=streaming, encoding=arguments.dataset_encoding)
-    if _is_scored_folder(arguments.dataset_name):
+    columns = column_mapping(script_args.dataset_columns)
+    name, streaming = script_args.dataset_name, script_args.dataset_streaming or script_args.streaming
+
+    def convert(rows: Any, source: str) -> Any:
+        rows = rows if transform is None else transform(rows)
+        return standardize(rows, columns, source=source) if feedback else renamed(rows, columns, source)
+
+    def load(source: str, **options: Any) -> Any:
+        options |= {"streaming": streaming, "encoding": script_args.dataset_encoding}
+        if transform is None:  # read and converted in one pass, so that an error can name the file's line
+            return (load_feedback if feedback else load_rows)(source, columns=columns, **options)
+        return convert(load_rows(source, **options), source)
+
+    if name and _is_scored_folder(name):
         # One YAML file serves scoring and training, and its data settings must not be applied a second time.
-        if columns or arguments.test_split_size or arguments.eval_dataset_name:
+        if columns or transform or script_args.test_split_size or script_args.eval_dataset_name:
             logger.warning(
-                "%s holds rows as `hf-optim score` mapped and split them, so they are used as they are.",
-                arguments.dataset_name,
+                "%s holds rows as `hf-optim score` mapped and split them, so they are used as they are.", name
             )
-        return scored_splits(Path(arguments.dataset_name), streaming)
-    held_out = None
-    if arguments.datasets and arguments.dataset_name:
+        return scored_splits(Path(name), streaming)
+    if script_args.datasets and name:
         raise ValueError("Both `datasets` and `dataset_name` are set. Remove one of them.")
-    if arguments.datasets:
-        mixture = get_dataset(DatasetMixtureConfig(arguments.datasets, streaming))["train"]
-        train = standardize(mixture, columns) if feedback else renamed(mixture, columns, "the mixture")
-    elif arguments.dataset_name in GENERATED:
-        train, held_out = map(GENERATED[arguments.dataset_name], ("train", "test"))
-    elif arguments.dataset_name:
-        read = partial(load, arguments.dataset_name, name=arguments.dataset_config)
-        train = read(split=arguments.dataset_train_split)
-        if not arguments.test_split_size and not arguments.eval_dataset_name:
+    if script_args.test_split_size and (script_args.eval_dataset_name or streaming):
+        raise ValueError("`test_split_size` works neither on a stream nor beside `eval_dataset_name`. Remove it.")
+
+    held_out = None
+    if script_args.datasets:
+        train = convert(get_dataset(DatasetMixtureConfig(script_args.datasets, streaming))["train"], "the mixture")
+    elif name in GENERATED:
+        train, held_out = map(GENERATED[name], ("train", "test"))
+        if transform is not None:
+            train, held_out = convert(train, name), convert(held_out, name)
+    elif name:
+        train = load(name, name=script_args.dataset_config, split=script_args.dataset_train_split)
+        if not script_args.test_split_size and not script_args.eval_dataset_name:
             try:
-                held_out = read(split=arguments.dataset_test_split)
+                held_out = load(name, name=script_args.dataset_config, split=script_args.dataset_test_split)
             except MissingSplitError:
-                if arguments.dataset_test_split != "test":  # only the default split may be absent
+                if script_args.dataset_test_split != "test":  # only the default split may be absent
                     raise
     else:
         raise ValueError("No data is named. Set `dataset_name` to a file, a folder or a data set on the Hub.")
-    if arguments.test_split_size:
-        if arguments.eval_dataset_name or not isinstance(train, Dataset):
-            raise ValueError("`test_split_size` works neither on a stream nor beside `eval_dataset_name`. Remove it.")
-        return hold_out(train, keys(train), arguments.test_split_size, seed)
-    if arguments.eval_dataset_name:
+
+    if script_args.test_split_size:
+        return hold_out(train, keys(train), script_args.test_split_size, seed)
+    if script_args.eval_dataset_name:
         try:
-            held_out = load(arguments.eval_dataset_name, split=arguments.dataset_test_split)
+            held_out = load(script_args.eval_dataset_name, split=script_args.dataset_test_split)
         except MissingSplitError as error:
             if len(error.available) > 1:
                 raise
-            held_out = load(arguments.eval_dataset_name)
+            held_out = load(script_args.eval_dataset_name)
     return train, held_out
 
 
-def _is_scored_folder(name: str | None) -> bool:
+def _is_scored_folder(name: str) -> bool:
     """Whether `hf-optim score` wrote it."""
     try:
-        return name is not None and "fuse_stamp" in pq.read_schema(Path(name, "train.parquet")).names
+        return "fuse_stamp" in pq.read_schema(Path(name, "train.parquet")).names
     except (OSError, ValueError):
         return False
 
@@ -98,12 +121,21 @@ def scored_splits(folder: Path, streaming: bool = False) -> tuple[Any, Any]:
     return load(train), load(test) if test.exists() else None
 
 
-def text_splits(arguments: DataArguments, args: SFTConfig, layouts: list[tuple[str, ...]]) -> tuple[Any, Any]:
-    """`load_splits` for `sft` and `pretrain`, whose rows must have one of these sets of columns."""
+# Text, for the sft and pretrain recipes.
+
+
+def text_splits(
+    script_args: DataArguments, args: SFTConfig, layouts: list[tuple[str, ...]], *, transform: Transform | None = None
+) -> tuple[Any, Any]:
+    """`load_splits` for supervised training. It refuses rows that are empty or hold no text.
+
+    Args:
+        layouts: The sets of columns that are accepted, such as `[("prompt", "completion"), ("text",)]`.
+    """
     keys: Callable[[Dataset], list[str]] = partial(prompt_keys, text_column=args.dataset_text_field)
     if (earlier := record_to_resume(args)) and not keeps_all_rows(earlier):
         keys = _keys_of_earlier_releases
-    train, held_out = load_splits(arguments, args.seed, feedback=False, keys=keys)
+    train, held_out = load_splits(script_args, args.seed, transform=transform, feedback=False, keys=keys)
     return _with_layout(train, "train", layouts), None if held_out is None else _with_layout(held_out, "eval", layouts)
 
 
@@ -149,6 +181,8 @@ def _with_layout(rows: Any, name: str, layouts: list[tuple[str, ...]]) -> Any:
 
 @dataclass
 class ClassificationArguments(RecipeArguments):
+    """`RecipeArguments` with a template that turns labelled rows into a prompt and choices."""
+
     template: str | None = option(None, "sst2 or rte, for rows with those tasks' columns.")
     prompt_template: str | None = option(
         None, "Your own, with columns in braces: '{review} It was'. It replaces `template`."
@@ -161,32 +195,38 @@ class ClassificationArguments(RecipeArguments):
     )
 
 
-def template_for(recipe: ClassificationArguments, args: PaZOConfig, model: ModelConfig) -> Template | None:
-    saved_as = checkpoint_of(model.model_name_or_path, args).config.architectures or ()
+def template_for(script_args: ClassificationArguments, args: PaZOConfig, model_args: ModelConfig) -> Template | None:
+    """The template that the flags name, if any, in the form for a causal or for a masked language model.
+
+    For a masked one it also clears `lora_task_type`, since PEFT has no task type for those.
+    """
+    saved_as = checkpoint_of(model_args.model_name_or_path, args).config.architectures or ()
     is_masked = any(name in MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() for name in saved_as)
-    if is_masked and model.lora_task_type == "CAUSAL_LM":  # TRL's default; PEFT has no task type for these
-        model.lora_task_type = None
-    return template_of(recipe, is_masked)
+    if is_masked and model_args.lora_task_type == "CAUSAL_LM":  # TRL's default
+        model_args.lora_task_type = None
+    return template_of(script_args, is_masked)
 
 
-def template_of(recipe: ClassificationArguments, is_masked: bool = False) -> Template | None:
-    named = None if recipe.template is None else Template.named(recipe.template, is_masked)
-    prompt = recipe.prompt_template or (named.prompt if named else None)
-    choices = recipe.choices or (named.choices if named else None)
-    if not (prompt or choices or recipe.class_names):
+def template_of(script_args: ClassificationArguments, is_masked: bool = False) -> Template | None:
+    named = None if script_args.template is None else Template.named(script_args.template, is_masked)
+    prompt = script_args.prompt_template or (named.prompt if named else None)
+    choices = script_args.choices or (named.choices if named else None)
+    if not (prompt or choices or script_args.class_names):
         return None
     if not prompt or not isinstance(choices, list | tuple):
         raise ValueError("A template needs both `prompt_template` and a list of `choices`. Set the other too.")
-    return Template(prompt, tuple(choices), tuple(recipe.class_names or ()))
+    return Template(prompt, tuple(choices), tuple(script_args.class_names or ()))
 
 
-def prompted_splits(recipe: ClassificationArguments, template: Template | None, seed: int) -> tuple[Any, Any]:
-    """The training and held-out rows, through the template if there is one."""
+def prompted_splits(
+    script_args: ClassificationArguments, template: Template | None, seed: int, *, transform: Transform | None = None
+) -> tuple[Any, Any]:
+    """`load_splits` for rows with a `prompt`, which the template makes if there is one."""
 
     def keys(rows: Dataset) -> list[str]:
         return prompt_keys(rows if template is None else template.apply(rows, "train"))
 
-    train, held_out = load_splits(recipe, seed, feedback=False, keys=keys)
+    train, held_out = load_splits(script_args, seed, transform=transform, feedback=False, keys=keys)
     if template is not None:
         return template.apply(train, "train"), None if held_out is None else template.apply(held_out, "eval")
     if "prompt" not in (columns := column_names(train)):

@@ -1,53 +1,206 @@
-"""What every recipe does around its trainer: check, train, evaluate, save and push."""
+"""What a training recipe does around its trainer: guard the folder, resume, and report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import IterableDataset
 from huggingface_hub import dataset_info
-from peft import PeftModel
-from torch.distributed.fsdp import FSDPModule
 from tqdm.auto import tqdm
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig
 
 from hf_optim.reporting.plot import History
-from hf_optim.scoring.architecture import base_model, name_of
-from hf_optim.scoring.checkpoints import is_half
+from hf_optim.scoring.architecture import name_of
 from hf_optim.scoring.fingerprint import digest
-from hf_optim.scoring.sharding import loading_whole
-from hf_optim.scripts.arguments import DataArguments, FusionArguments, RecipeArguments, parse_recipe
+from hf_optim.scripts.arguments import DataArguments, FusionArguments, RecipeArguments
 from hf_optim.trainers.base import RunMixin
-from hf_optim.trainers.identity import Run
 from hf_optim.trainers.pushing import upload
 from hf_optim.trainers.run_folder import reserved
 from hf_optim.utils.folders import existing, occupied
-from hf_optim.utils.shards import is_sharded
 
-# A recipe's training log: a bar, and a short line in place of each dictionary of metrics.
-
-# All the others are in trainer_state.json, and go to the trackers.
+# The metrics in a step's line. All the others are in trainer_state.json, and go to the trackers.
 _SHOWN = (
     *("loss", "rewards/accuracies", "mean_token_accuracy", "grad_norm", "learning_rate"),
     *("eval_loss", "eval_accuracy", "eval_preference_accuracy"),
 )
 
 
-def show_briefly(trainer: Trainer) -> None:
-    """With `log_level` info or debug, Transformers' own display stays."""
-    if trainer.args.log_level in ("info", "debug"):
-        return
-    for callback in (ProgressCallback, PrinterCallback):
-        trainer.remove_callback(callback)
-    if not trainer.args.disable_tqdm:
-        trainer.add_callback(_Bars)
-    trainer.add_callback(_Lines)
+@contextmanager
+def reserve_output_dir(
+    method: str, script_args: DataArguments, training_args: TrainingArguments, model_args: ModelConfig | None = None
+) -> Iterator[None]:
+    """Keep other processes out of `output_dir`, and refuse it before anything is loaded if it holds another run.
+
+    The trainer checks again, and more closely, when it trains and saves. This also refuses a `merge_adapter` that
+    cannot work.
+
+    Args:
+        method: The trainer's name in a run's record, which is that of its recipe, such as `"dpo"`.
+    """
+    inputs = [*_data_names(script_args), script_args.eval_dataset_name]
+    if isinstance(script_args, FusionArguments):
+        inputs += [source["model"] for source in script_args.sources()]
+    if model_args is not None:
+        inputs.append(model_args.model_name_or_path)
+        check_export(script_args, training_args, model_args)
+    with reserved(training_args, method, _dataset_name(script_args), inputs):
+        yield
+
+
+def check_export(script_args: DataArguments, args: TrainingArguments, model_args: ModelConfig) -> None:
+    """Refuse, before any work, an export that would not load as the trained model."""
+    if _merges(script_args):
+        if not model_args.use_peft:
+            raise ValueError("`merge_adapter` needs an adapter to merge. Add `use_peft`.")
+        args.hub_strategy = HubStrategy.END  # an adapter pushed on the way would be applied on top of the merge
+        args._merges_adapter = True
+    elif model_args.use_peft and not args.overwrite_output_dir:
+        folder = Path(args.output_dir)
+        if full_model := existing(folder, ["model*.safetensors"]):  # even the same run's
+            raise occupied(folder, "a full model, which an adapter would replace", full_model)
+
+
+def prepare_trainer(trainer: RunMixin, script_args: DataArguments) -> None:
+    """Give the trainer what only the script's arguments know, such as the data's name, and shorten its log.
+
+    With a `log_level` of info or debug, Transformers' own log stays.
+    """
+    args, is_stream = trainer.args, isinstance(trainer.train_dataset, IterableDataset)
+    trainer.set_provenance(
+        dataset_name=_dataset_name(script_args),
+        data_version=_data_version(script_args) if is_stream else None,
+        checkpoint=name_of(trainer.model),
+    )
+    if script_args.ignore_bias_buffers:  # as in TRL's scripts
+        masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
+        torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
+    if trainer.eval_dataset is None:  # a demo's file may set it, and the summary says what is missing
+        args.eval_on_start = False
+    if args.log_level not in ("info", "debug"):
+        trainer.remove_callback(ProgressCallback)
+        trainer.remove_callback(PrinterCallback)
+        if not args.disable_tqdm:
+            trainer.add_callback(_Bars)
+        trainer.add_callback(_Lines)
+
+
+def is_done(trainer: RunMixin, script_args: DataArguments) -> bool:
+    """Whether `output_dir` holds this run's final model, and `resume_from_checkpoint` does not ask to train again."""
+    return resume_option(trainer.args) in (None, True) and trainer.is_finished(merged=_merges(script_args))
+
+
+def checkpoint_to_resume(trainer: RunMixin) -> Path | None:
+    """The checkpoint that the config's `resume_from_checkpoint` asks for; by default this run's last, if it has one."""
+    checkpoint = trainer.find_checkpoint(resume_option(trainer.args))
+    if checkpoint is not None:
+        trainer.accelerator.print(f"Going on from {checkpoint}. `--resume_from_checkpoint false` starts afresh.")
+    return checkpoint
+
+
+def resume_option(args: TrainingArguments) -> str | bool | None:
+    """A flag gives true and false as text."""
+    resume = args.resume_from_checkpoint
+    return {"true": True, "false": False}.get(str(resume).lower(), resume)
+
+
+def push_saved_model(trainer: RunMixin) -> None:
+    """Upload `output_dir` as it is. `trainer.push_to_hub` would first save the model in memory."""
+    if trainer.is_world_process_zero():
+        upload(trainer.args, trainer.hub_model_id)
+
+
+def print_summary(trainer: RunMixin, describe: Callable[[History], str] | None = None) -> None:
+    """Print the held-out result, and where the model is. A trainer that took no step is reported as done.
+
+    Args:
+        describe: Puts the result into words, given `trainer.state.log_history`.
+    """
+    args, say = trainer.args, trainer.accelerator.print
+    if trainer.state.global_step == 0:
+        say(f"This run is done: its model is in {args.output_dir}. `--resume_from_checkpoint false` trains it again.")
+    else:
+        if trainer.eval_dataset is None:
+            say("Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`.")
+        else:
+            say((describe or _describe)(trainer.state.log_history))
+        say(f"Saved the model and its card to {args.output_dir}")
+    if args.push_to_hub:
+        say(f"Pushed it to {trainer.hub_model_id}")
+
+
+def train_and_save(trainer: RunMixin, script_args: DataArguments) -> None:
+    """A recipe's steps in one call, for a stage of a pipeline."""
+    prepare_trainer(trainer, script_args)
+    trainer.train(resume_from_checkpoint=checkpoint_to_resume(trainer))
+    if not _merges(script_args):
+        trainer.round_for_export()
+    if trainer.eval_dataset is not None:
+        trainer.evaluate()
+    if _merges(script_args):
+        trainer.merge_adapter()
+    trainer.save_model()
+
+
+def _merges(script_args: DataArguments) -> bool:
+    return isinstance(script_args, RecipeArguments) and script_args.merge_adapter
+
+
+def _data_names(script_args: DataArguments) -> list[str]:
+    if script_args.datasets:
+        return [part.path for part in script_args.datasets]
+    return [script_args.dataset_name] if script_args.dataset_name else []
+
+
+def _dataset_name(script_args: DataArguments) -> str | None:
+    return " + ".join(_data_names(script_args)) or None
+
+
+def _data_version(script_args: DataArguments) -> str | None:
+    """A digest of the files' sizes and times, or of the commit on the Hub. None if these cannot be known."""
+    parts = [vars(part) for part in script_args.datasets]
+    if any(part.get("data_files") or part.get("data_dir") for part in parts):  # these may lie anywhere
+        return None
+    stamps: list[Any] = []
+    for name in _data_names(script_args):
+        path = Path(name).expanduser()
+        if path.exists():
+            files = sorted(file for file in (path, *path.rglob("*")) if file.is_file())
+            stamps.append([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+            continue
+        try:
+            stamps.append(dataset_info(name).sha)
+        except Exception:  # then the stream is unknown, and only a run that is told to resumes
+            return None
+    reading = script_args.dataset_config, script_args.dataset_train_split, script_args.dataset_columns
+    return digest([stamps, parts, *reading])
+
+
+def _describe(history: History) -> str:
+    results = [entry for entry in history if "eval_loss" in entry]
+    if not results:  # a copy of a recipe may evaluate otherwise
+        return "All results are in trainer_state.json."
+    before, after = results[0] if results[0]["step"] == 0 else {}, results[-1]
+    if "eval_accuracy" in after:
+        return f"Held-out accuracy: {_change(before.get('eval_accuracy'), after['eval_accuracy'], '.1%')}"
+    if "eval_preference_accuracy" in after:
+        change = _change(after["eval_reference_preference_accuracy"], after["eval_preference_accuracy"], ".1%")
+        return f"Held-out preference accuracy: {change}"
+    accuracy = after.get("eval_rewards/accuracies")
+    agreement = "" if accuracy is None else f"; {accuracy:.1%} of the rewards have their label's sign"
+    return f"Held-out loss: {_change(before.get('eval_loss'), after['eval_loss'], '.4f')}{agreement}"
+
+
+def _change(before: float | None, after: float, form: str) -> str:
+    return f"{after:{form}}" if before is None else f"{before:{form}} before, {after:{form}} after"
 
 
 class _Lines(TrainerCallback):
+    """Prints a short line in place of each dictionary of metrics."""
+
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         best = args.metric_for_best_model and f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
         values = [f"{name} {logs[name]:.4g}" for name in dict.fromkeys((*_SHOWN, best)) if logs.get(name) is not None]
@@ -56,6 +209,8 @@ class _Lines(TrainerCallback):
 
 
 class _Bars(ProgressCallback):
+    """Transformers' bars, with titles. That of training shows at once, whatever TQDM_DELAY says."""
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.current_step = state.global_step
         if state.is_world_process_zero:
@@ -70,193 +225,3 @@ class _Bars(ProgressCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """A line printed above a bar that is still held back would draw it, and nothing would clear it."""
         self.on_evaluate(args, state, control)
-
-
-Summary = Callable[[History], str]
-
-
-def training_command(
-    name: str, classes: tuple[type, ...], make_trainer: Callable[..., RunMixin], summary: Summary | None = None
-) -> Callable[[list[str]], None]:
-    """The `main(argv)` of a recipe whose `make_trainer` takes an instance of each of the `classes`.
-
-    A recipe's own `summary` words the held-out result.
-    """
-
-    def main(argv: list[str]) -> None:
-        recipe, args, model, *others = parse_recipe(argv, name, classes)
-        inputs = [*_data_names(recipe), recipe.eval_dataset_name, getattr(model, "model_name_or_path", None)]
-        if isinstance(recipe, FusionArguments):
-            inputs += [source["model"] for source in recipe.sources()]
-        if isinstance(model, ModelConfig):
-            check_export(recipe, args, model)
-        with reserved(args, name, _dataset_name(recipe), inputs):
-            trainer = make_trainer(recipe, args, model, *others)
-            _train_and_export(trainer, recipe, summary)
-        trainer.accelerator.end_training()
-
-    return main
-
-
-def check_export(recipe: RecipeArguments, args: TrainingArguments, model: ModelConfig) -> None:
-    """Refuse, before any work, an export that would not load as the trained model."""
-    if recipe.merge_adapter and not model.use_peft:
-        raise ValueError("`merge_adapter` needs an adapter to merge. Add `use_peft`.")
-    if recipe.merge_adapter:
-        args.hub_strategy = HubStrategy.END  # an adapter pushed on the way would be applied on top of the merge
-        args._merges_adapter = True  # for the estimate of the disk
-    folder = Path(args.output_dir)
-    full_model = existing(folder, ["model*.safetensors"])
-    if model.use_peft and not recipe.merge_adapter and full_model and not args.overwrite_output_dir:
-        raise occupied(folder, "a full model, which an adapter would replace", full_model)  # even the same run's
-
-
-def _train_and_export(trainer: RunMixin, recipe: DataArguments, summary: Summary | None) -> None:
-    args, say, run = trainer.args, trainer.accelerator.print, _prepare(trainer, recipe)
-    as_adapter = isinstance(trainer.model, PeftModel) and not _merges(recipe)
-    if resume_option(args) in (None, True) and trainer._run_folder.is_finished(run, as_adapter):
-        say(f"This run is done: its model is in {args.output_dir}. `--resume_from_checkpoint false` trains it again.")
-        if args.push_to_hub and trainer.is_world_process_zero():
-            upload(args, trainer.hub_model_id)
-    else:
-        if metrics := train_and_save(trainer, recipe, run):
-            history = trainer.state.log_history
-            say(summary(history) if summary else _summary(metrics, history))
-        else:
-            say("Not evaluated: there is no held-out data. Give `eval_dataset_name` or `test_split_size`.")
-        say(f"Saved the model and its card to {args.output_dir}")
-    if args.push_to_hub:
-        say(f"Pushed it to {trainer.hub_model_id}")
-
-
-def _prepare(trainer: RunMixin, recipe: DataArguments) -> Run:
-    if recipe.ignore_bias_buffers:
-        masks = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
-        torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(trainer.model, masks)
-    trainer._dataset_name = _dataset_name(recipe)
-    if isinstance(trainer.train_dataset, IterableDataset):
-        trainer._data_stamp = _data_stamp(recipe)
-    # The export aims at the dtype of the user's checkpoint, also where the recipe or an earlier stage made the model.
-    trainer._export.start(trainer.model, trainer.args, trainer._origin.get("base_model") or name_of(trainer.model))
-    # A demo's file may set it. The summary says what is lacking.
-    trainer.args.eval_on_start &= trainer.eval_dataset is not None
-    return trainer._identify()
-
-
-def train_and_save(trainer: RunMixin, recipe: DataArguments, run: Run | None = None) -> dict[str, Any]:
-    """Returns the held-out metrics. Unless the config says otherwise, a run goes on from its own last checkpoint."""
-    run, resume, folder = run or _prepare(trainer, recipe), resume_option(trainer.args), trainer._run_folder
-    checkpoint = folder.last_checkpoint(run) if resume is None else resume and folder.checkpoint_to_resume(resume, run)
-    if checkpoint:
-        trainer.accelerator.print(f"Going on from {checkpoint}. `--resume_from_checkpoint false` starts afresh.")
-    show_briefly(trainer)
-    trainer.train(resume_from_checkpoint=checkpoint)
-    if not _merges(recipe):  # "after" is measured on the values that are saved, in the arithmetic of "before"
-        trainer._export.round(trainer.model, trainer._export.plan(trainer.model))
-    metrics = _evaluate(trainer)
-    if "eval_loss" in metrics and trainer._divergence is not None:
-        trainer._divergence.check_held_out(metrics["eval_loss"], _at_start(trainer.state.log_history).get("eval_loss"))
-    if _merges(recipe):
-        return _save_merged(trainer) or metrics
-    trainer.save_model()  # which pushes, if asked to
-    return metrics
-
-
-def resume_option(args: TrainingArguments) -> str | bool | None:
-    """A flag gives true and false as text."""
-    resume = args.resume_from_checkpoint
-    return {"true": True, "false": False}.get(str(resume).lower(), resume)
-
-
-def _merges(recipe: DataArguments) -> bool:
-    return isinstance(recipe, RecipeArguments) and recipe.merge_adapter
-
-
-def _data_names(recipe: DataArguments) -> list[str]:
-    return [part.path for part in recipe.datasets] or [recipe.dataset_name] * bool(recipe.dataset_name)
-
-
-def _dataset_name(recipe: DataArguments) -> str | None:
-    return " + ".join(_data_names(recipe)) or None
-
-
-def _data_stamp(recipe: DataArguments) -> str | None:
-    """For a stream that is too long to compare: its files' sizes and times, or its commit on the Hub."""
-    stamps: list[Any] = []
-    for name in _data_names(recipe):
-        path = Path(name).expanduser()
-        if path.exists():
-            files = sorted(file for file in (path, *path.rglob("*")) if file.is_file())
-            stamps.append([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-            continue
-        try:
-            stamps.append(dataset_info(name).sha)
-        except Exception:  # then the stream is unknown, and only a run that is told to resumes
-            return None
-    parts = [vars(part) for part in recipe.datasets]
-    if any(part.get("data_files") or part.get("data_dir") for part in parts):  # these may lie anywhere
-        return None
-    return digest([stamps, parts, recipe.dataset_config, recipe.dataset_train_split, recipe.dataset_columns])
-
-
-def _at_start(history: History) -> Mapping[str, Any]:
-    return next((entry for entry in history if entry["step"] == 0 and "eval_loss" in entry), {})
-
-
-def _evaluate(trainer: RunMixin) -> dict[str, Any]:
-    return {} if trainer.eval_dataset is None else trainer.evaluate()
-
-
-def _save_merged(trainer: RunMixin) -> dict[str, Any]:
-    """Keep the adapter in `adapter/`, and save the merged model. Returns its metrics, if rounding has changed them."""
-    folder, model = Path(trainer.args.output_dir, "adapter"), trainer.model
-    metrics: dict[str, Any] = {}
-    trainer.save_model(str(folder), _internal_call=True)
-    # Merging into 4 or 8 bits would round most of the adapter away.
-    reloads = getattr(base_model(model), "is_quantized", False) or is_sharded(model) or trainer.is_deepspeed_enabled
-    if reloads and not trainer.args.should_save:
-        return metrics
-    if reloads:
-        model = PeftModel.from_pretrained(_reloaded_base(trainer), folder, torch_device="cpu")
-    plan = trainer._export.plan_merge(model, is_measured=not reloads)
-    merges_early = is_half(plan.dtype) and not reloads  # to evaluate what rounding leaves of the adapter
-    if merges_early:
-        model.merge_adapter()
-        trainer._export.round(model, plan)
-        metrics = _evaluate(trainer)
-    if not trainer.args.should_save:
-        return metrics
-    if not is_half(plan.dtype) and is_half(base_model(model).dtype):  # the device may not hold twice the weights
-        model.to("cpu", plan.dtype).load_adapter(folder, model.active_adapter, torch_device="cpu")
-    trainer.model = model.unload() if merges_early else model.merge_and_unload()
-    trainer.is_deepspeed_enabled = False
-    trainer.save_model()
-    return metrics
-
-
-def _reloaded_base(trainer: RunMixin) -> Any:
-    """Whole and unquantised, on the CPU, and in half precision if it was trained or stored so."""
-    base = base_model(trainer.model)
-    options = {**trainer.args.model_init_kwargs, "trust_remote_code": trainer.args.trust_remote_code}
-    options.pop("quantization_config", None)
-    if options.get("dtype") in (None, "float32"):
-        options["dtype"] = "auto"
-    model_class = next(kind for kind in type(base).__mro__ if not issubclass(kind, FSDPModule))
-    with loading_whole():
-        return model_class.from_pretrained(base.name_or_path, **options)  # type: ignore[attr-defined]
-
-
-def _summary(metrics: dict[str, Any], history: History) -> str:
-    at_start = _at_start(history)
-
-    def change(name: str, form: str, before: float | None) -> str:
-        return f"{metrics[name]:{form}}" if before is None else f"{before:{form}} before, {metrics[name]:{form}} after"
-
-    if "eval_accuracy" in metrics:
-        return f"Held-out accuracy: {change('eval_accuracy', '.1%', at_start.get('eval_accuracy'))}"
-    if "eval_preference_accuracy" in metrics:
-        before = metrics["eval_reference_preference_accuracy"]
-        return f"Held-out preference accuracy: {change('eval_preference_accuracy', '.1%', before)}"
-    accuracy = metrics.get("eval_rewards/accuracies")
-    agreement = "" if accuracy is None else f"; {accuracy:.1%} of the rewards have their label's sign"
-    return f"Held-out loss: {change('eval_loss', '.4f', at_start.get('eval_loss'))}{agreement}"

@@ -17,29 +17,123 @@ from hf_optim.data.holdout import input_keys
 from hf_optim.reporting.plot import History
 from hf_optim.scoring.checkpoints import Checkpoint
 from hf_optim.scripts.arguments import RecipeArguments
-from hf_optim.scripts.splits import bad_cell, cells_of, load_splits, matching
-from hf_optim.trainers.arguments import as_mapping
+from hf_optim.scripts.splits import Transform, bad_cell, cells_of, load_splits, matching
+from hf_optim.trainers.arguments import loading_options
 from hf_optim.trainers.exact_head import ExactHeadConfig
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import one_of
 
 logger = get_logger(__name__)
 
-# Texts, and classes or numbers to predict, from the columns of a user's table.
-
+_TASKS = ("classification", "regression")
+# The options of `from_pretrained` that a tokenizer needs too.
+_ACCESS = ("revision", "token", "cache_dir", "subfolder", "trust_remote_code")
 # More whole numbers than this are as likely to be a quantity as classes.
 _MAX_GUESSED_CLASSES = 20
 
 
-class Targets(NamedTuple):
-    """`names` are of the classes, or of the columns in a regression. `values` holds each split's labels."""
+@dataclass
+class LabelledTextArguments(RecipeArguments):
+    """`RecipeArguments` with the columns that hold the texts and their labels."""
 
-    is_regression: bool
+    text_columns: list[str] | None = field(
+        default=None, metadata={"help": "One column, or two for pairs. By default `text`, or the only other column."}
+    )
+    label_columns: list[str] = field(
+        default_factory=lambda: ["label"], metadata={"help": "A column of classes, or any columns of numbers."}
+    )
+    task: str | None = field(default=None, metadata={"help": "By default the labels decide.", "choices": _TASKS})
+
+
+class LabelledTexts(NamedTuple):
+    """Texts and what to predict from them. `texts` and `labels` have the key "train", and "eval" if rows are held out.
+
+    Attributes:
+        texts: A list of texts for each of the one or two text columns.
+        labels: For each row, the index of its class, or its list of numbers.
+        names: Of the classes, or of the columns in a regression.
+        is_regression: Whether the labels are numbers.
+    """
+
+    texts: dict[str, list[list[str]]]
+    labels: dict[str, list[Any]]
     names: list[str]
-    values: dict[str, list[Any]]
+    is_regression: bool
 
 
-def read_texts(rows: Dataset, column: str, split: str) -> list[str]:
+def load_labelled_texts(
+    script_args: LabelledTextArguments, training_args: ExactHeadConfig, *, transform: Transform | None = None
+) -> LabelledTexts:
+    """Read and check the rows, and print what will be predicted. `transform` is as in `load_splits`."""
+    one_of(*_TASKS, None).check("task", script_args.task)
+    script_args.refuse_streaming("The head is solved on all rows")
+
+    def keys(rows: Dataset) -> list[str]:
+        return input_keys(rows.select_columns(_columns(script_args, rows)[0]))
+
+    train, held_out = load_splits(script_args, training_args.seed, transform=transform, feedback=False, keys=keys)
+    splits = {"train": train} if held_out is None else {"train": train, "eval": held_out}
+    text_columns, label_columns = _columns(script_args, train)
+    texts = {split: [_read_texts(rows, name, split) for name in text_columns] for split, rows in splits.items()}
+    is_regression, names, labels = read_targets(splits, label_columns, script_args.task)
+    if training_args.should_log:
+        what = "numbers" if is_regression else "classes"
+        print(f"Predicting the {what} {names!r:.200} from {text_columns}, on {len(train)} rows")
+    return LabelledTexts(texts, labels, names, is_regression)
+
+
+def load_text_classifier(
+    data: LabelledTexts, training_args: ExactHeadConfig, model_args: ModelConfig
+) -> tuple[Any, Any]:
+    """The encoder with a new head for these labels, and with an adapter if one is asked for; and its tokenizer."""
+    if model_args.load_in_4bit or model_args.load_in_8bit:
+        raise ValueError("The head would be exact only for the quantised encoder. Remove `load_in_4bit` or `_8bit`.")
+    name, options = model_args.model_name_or_path, loading_options(training_args)
+    checkpoint = Checkpoint(name, options, causal=False)
+    if checkpoint.base is not None:
+        raise ValueError(f"{name} is an adapter. Merge it into its base model, and name the result.")
+    checkpoint.check_loadable()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **{k: options[k] for k in _ACCESS if k in options})
+    if tokenizer.pad_token is None:
+        raise ValueError(f"The tokenizer of {name} cannot pad. Name an encoder, such as a BERT or a RoBERTa.")
+    classifier, new_modules = _load_classifier(name, options, data, training_args.seed)
+    # The saved tokenizer then cuts texts as they were cut in training.
+    is_pair = len(data.texts["train"]) == 2
+    tokenizer.model_max_length = _max_length(training_args.max_length, classifier, tokenizer, is_pair)
+    if (adapter := get_peft_config(model_args)) is not None:
+        adapter.task_type = "SEQ_CLS"
+        adapter.modules_to_save = sorted({*(adapter.modules_to_save or ()), *new_modules})
+        is_known = classifier.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        if not (is_known or adapter.target_modules or adapter.target_parameters):
+            adapter.target_modules = _encoder_layers(classifier, new_modules)
+        classifier = get_peft_model(classifier, adapter)
+    return classifier, tokenizer
+
+
+def tokenize_labelled_texts(data: LabelledTexts, tokenizer: Any) -> dict[str, Dataset]:
+    """Each split as `ExactHeadTrainer` takes it. A warning counts the rows that are cut."""
+    limit, splits = tokenizer.model_max_length, {}
+    for split, texts in data.texts.items():
+        labels, longer = data.labels[split], tokenizer(*texts, truncation=True, max_length=limit + 1)
+        if cut := sum(len(ids) > limit for ids in longer["input_ids"]):
+            logger.warning("%d of the %d %s rows are cut to `max_length`, %d tokens.", cut, len(labels), split, limit)
+        splits[split] = Dataset.from_dict({**tokenizer(*texts, truncation=True), "labels": labels})
+    return splits
+
+
+def describe_exact_head(history: History) -> str:
+    """For `print_summary`: the last held-out result, beside that of the untouched encoder under its exact head."""
+    results = [entry for entry in history if "eval_loss" in entry]
+    is_regression = "eval_mse" in results[0]
+    title, key, form = ("mean squared error", "mse", ".4g") if is_regression else ("accuracy", "accuracy", ".1%")
+    before = f"{results[0][f'eval_{key}']:{form}} with the head alone, " if results[0]["step"] == 0 else ""
+    return f"Held-out {title}: {before}{results[-1][f'eval_{key}']:{form}} after fine-tuning"
+
+
+# Reading the table.
+
+
+def _read_texts(rows: Dataset, column: str, split: str) -> list[str]:
     texts = cells_of(rows, column, split)
     for row, text in enumerate(texts):
         if not isinstance(text, str):
@@ -47,11 +141,16 @@ def read_texts(rows: Dataset, column: str, split: str) -> list[str]:
     return texts
 
 
-def read_targets(splits: Mapping[str, Dataset], columns: list[str], task: str | None) -> Targets:
-    """Without a `task`, several columns or any fraction mean a regression, and words or a few whole numbers classes."""
+def read_targets(
+    splits: Mapping[str, Dataset], columns: list[str], task: str | None
+) -> tuple[bool, list[str], dict[str, list[Any]]]:
+    """`is_regression`, `names` and `labels`, as in `LabelledTexts`.
+
+    Without a `task`, several columns or any fraction mean a regression, and words or a few whole numbers mean classes.
+    """
     cells = {split: [_labels(rows, column, split) for column in columns] for split, rows in splits.items()}
     if (task or _guess_task(cells["train"], splits["train"].features[columns[0]])) == "regression":
-        return Targets(True, columns, {split: _numbers(table, columns, split) for split, table in cells.items()})
+        return True, columns, {split: _numbers(table, columns, split) for split, table in cells.items()}
     if len(columns) > 1:
         raise ValueError(f"Classes come from one column, but `label_columns` names {columns}. Keep one.")
     named = {split: _names(table[0], splits[split].features[columns[0]]) for split, table in cells.items()}
@@ -68,7 +167,7 @@ def read_targets(splits: Mapping[str, Dataset], columns: list[str], task: str | 
         for row, label in enumerate(labels):
             if label not in places:
                 raise bad_cell(split, row, label, columns[0], "No training row has that label: add one, or remove it.")
-    return Targets(False, names, {split: [places[label] for label in labels] for split, labels in named.items()})
+    return False, names, {split: [places[label] for label in labels] for split, labels in named.items()}
 
 
 def _guess_task(table: list[list[Any]], feature: Any) -> str:
@@ -124,84 +223,27 @@ def _number(cell: Any) -> float | None:
         return None
 
 
-# The exact_head recipe's flags, and the rows and model that they name.
-
-_TASKS = ("classification", "regression")
-_ACCESS = ("revision", "token", "cache_dir", "subfolder", "trust_remote_code")
-
-
-@dataclass
-class LabelledTextArguments(RecipeArguments):
-    text_columns: list[str] | None = field(
-        default=None, metadata={"help": "One column, or two for pairs. By default `text`, or the only other column."}
-    )
-    label_columns: list[str] = field(
-        default_factory=lambda: ["label"], metadata={"help": "A column of classes, or any columns of numbers."}
-    )
-    task: str | None = field(default=None, metadata={"help": "By default the labels decide.", "choices": _TASKS})
-
-
-def trainer_arguments(recipe: LabelledTextArguments, args: ExactHeadConfig, model: ModelConfig) -> dict[str, Any]:
-    one_of(*_TASKS, None).check("task", recipe.task)
-    recipe.refuse_streaming("The head is solved on all rows")
-    if model.load_in_4bit or model.load_in_8bit:
-        raise ValueError("The head would be exact only for the quantised encoder. Remove `load_in_4bit` or `_8bit`.")
-
-    def keys(rows: Dataset) -> list[str]:
-        return input_keys(rows.select_columns(_columns(recipe, rows)[0]))
-
-    loaded = zip(("train", "eval"), load_splits(recipe, args.seed, feedback=False, keys=keys), strict=True)
-    splits = {split: rows for split, rows in loaded if rows is not None}
-    text_columns, label_columns = _columns(recipe, splits["train"])
-    texts = {split: [read_texts(rows, name, split) for name in text_columns] for split, rows in splits.items()}
-    targets = read_targets(splits, label_columns, recipe.task)
-    if args.should_log:
-        what = "numbers" if targets.is_regression else "classes"
-        print(f"Predicting the {what} {targets.names!r:.200} from {text_columns}, on {len(splits['train'])} rows")
-    if "eval" not in splits:
-        args.eval_on_start = False
-
-    name = model.model_name_or_path
-    options = {"trust_remote_code": args.trust_remote_code, **as_mapping("model_init_kwargs", args.model_init_kwargs)}
-    checkpoint = Checkpoint(name, options, causal=False)
-    if checkpoint.base is not None:
-        raise ValueError(f"{name} is an adapter. Merge it into its base model, and name the result.")
-    checkpoint.check_loadable()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **{k: options[k] for k in _ACCESS if k in options})
-    if tokenizer.pad_token is None:
-        raise ValueError(f"The tokenizer of {name} cannot pad. Name an encoder, such as a BERT or a RoBERTa.")
-    classifier, new_modules = _load_classifier(name, options, targets, args.seed)
-    # The saved tokenizer then cuts texts as they were cut in training.
-    tokenizer.model_max_length = _max_length(args.max_length, classifier, tokenizer, len(text_columns) == 2)
-    rows = {f"{split}_dataset": _encoded(tokenizer, texts[split], targets.values[split], split) for split in splits}
-    if (adapter := get_peft_config(model)) is not None:
-        adapter.task_type = "SEQ_CLS"
-        adapter.modules_to_save = sorted({*(adapter.modules_to_save or ()), *new_modules})
-        is_known = classifier.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-        if not (is_known or adapter.target_modules or adapter.target_parameters):
-            adapter.target_modules = _encoder_layers(classifier, new_modules)
-        classifier = get_peft_model(classifier, adapter)
-    return {"model": classifier, "processing_class": tokenizer, **rows}
-
-
-def _columns(recipe: LabelledTextArguments, rows: Dataset) -> tuple[list[str], list[str]]:
+def _columns(script_args: LabelledTextArguments, rows: Dataset) -> tuple[list[str], list[str]]:
     """Those of the texts, and those of the labels."""
-    labels = matching(recipe.label_columns, rows.column_names, "label_columns")
+    labels = matching(script_args.label_columns, rows.column_names, "label_columns")
     others = [name for name in rows.column_names if name not in labels]
-    if recipe.text_columns is None and "text" not in others and len(others) != 1:
+    if script_args.text_columns is None and "text" not in others and len(others) != 1:
         raise ValueError(f"Which of the columns {others!r:.500} holds the text? Name one, or two, in `text_columns`.")
-    columns = matching(recipe.text_columns or (["text"] if "text" in others else others), others, "text_columns")
+    columns = matching(script_args.text_columns or (["text"] if "text" in others else others), others, "text_columns")
     if len(columns) > 2:
         raise ValueError(f"`text_columns` names {columns}, but a model reads one text or a pair. Keep one or two.")
     return columns, labels
 
 
-def _load_classifier(name: str, options: dict[str, Any], targets: Targets, seed: int) -> tuple[Any, set[str]]:
+# Loading the model.
+
+
+def _load_classifier(name: str, options: dict[str, Any], data: LabelledTexts, seed: int) -> tuple[Any, set[str]]:
     """With the modules that the checkpoint lacks, such as a pooler, which an adapter must train and save whole."""
     head = {
-        "id2label": dict(enumerate(targets.names)),
-        "label2id": {label: place for place, label in enumerate(targets.names)},
-        "problem_type": "regression" if targets.is_regression else "single_label_classification",
+        "id2label": dict(enumerate(data.names)),
+        "label2id": {label: place for place, label in enumerate(data.names)},
+        "problem_type": "regression" if data.is_regression else "single_label_classification",
     }
     transformers.set_seed(seed)
     with _without_load_report():
@@ -247,19 +289,3 @@ def _max_length(asked: int | None, model: Any, tokenizer: Any, is_pair: bool) ->
     if asked is not None and not least <= asked <= most:
         raise ValueError(f"`max_length` must be from {least} to {most} for this model, got {asked}.")
     return asked or most
-
-
-def _encoded(tokenizer: Any, texts: list[list[str]], labels: list[Any], split: str) -> Dataset:
-    limit = tokenizer.model_max_length
-    if cut := sum(len(ids) > limit for ids in tokenizer(*texts, truncation=True, max_length=limit + 1)["input_ids"]):
-        logger.warning("%d of the %d %s rows are cut to `max_length`, %d tokens.", cut, len(labels), split, limit)
-    return Dataset.from_dict({**tokenizer(*texts, truncation=True), "labels": labels})
-
-
-def summary(history: History) -> str:
-    """The last held-out result, beside that of the untouched encoder under its exact head."""
-    results = [entry for entry in history if "eval_loss" in entry]
-    is_regression = "eval_mse" in results[0]
-    title, key, form = ("mean squared error", "mse", ".4g") if is_regression else ("accuracy", "accuracy", ".1%")
-    before = f"{results[0][f'eval_{key}']:{form}} with the head alone, " * (results[0]["step"] == 0)
-    return f"Held-out {title}: {before}{results[-1][f'eval_{key}']:{form}} after fine-tuning"

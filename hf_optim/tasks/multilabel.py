@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -21,18 +21,24 @@ from hf_optim.data.errors import MissingSplitError
 from hf_optim.data.holdout import input_keys, split_indices
 from hf_optim.reporting.plot import History
 from hf_optim.scripts.arguments import RecipeArguments
-from hf_optim.scripts.splits import bad_cell, cells_of, load_splits, matching
+from hf_optim.scripts.splits import Transform, bad_cell, cells_of, load_splits, matching
+from hf_optim.trainers.arguments import as_mapping
 from hf_optim.trainers.mat_agent.choices import build_augmentations
 from hf_optim.trainers.mat_agent.multilabel import FeatureNetwork, FeatureNetworkConfig, scikit_metrics
 from hf_optim.trainers.mat_agent.trainer import MATAgentConfig
 from hf_optim.utils.imports import require
 from hf_optim.utils.options import COUNT, DECAY_RATE, option
 
-# The recipe's own flags.
+_GENERATED = "generated:tags"
+_WORDS = {"true": 1, "false": 0}
 
 
 @dataclass
 class MultiLabelArguments(RecipeArguments):
+    """`RecipeArguments` with the columns that hold the labels, and the features or the images."""
+
+    _needs_model = False
+
     label_columns: list[str] = field(
         default_factory=lambda: ["labels"],
         metadata={"help": "A column of 0s and 1s for each label, such as 'Class*'; or one column of lists."},
@@ -49,32 +55,103 @@ class MultiLabelArguments(RecipeArguments):
 
 @dataclass
 class NetworkArguments:
+    """The network that is built for a table."""
+
     hidden_size: int = option(256, "The width of the network for a table.")
     hidden_dropout: float = option(0.5, "Its dropout.")
 
 
-def refuse_idle(
-    recipe: MultiLabelArguments, args: MATAgentConfig, model: ModelConfig, network: NetworkArguments
-) -> None:
-    recipe.refuse_streaming("The labels are counted first")
-    has_model = model.model_name_or_path is not None
-    unused = network if has_model else model
-    idle = [name for name, value in vars(type(unused)()).items() if getattr(unused, name) != value]
-    if has_model:
-        idle += ["feature_columns"] * bool(recipe.feature_columns)
-    else:
-        idle += ["image_column"] * bool(recipe.image_column) + ["model_init_kwargs"] * bool(args.model_init_kwargs)
-    if idle:
-        use = "a table, which takes no" if has_model else "images, which need a"
-        raise ValueError(f"`{idle[0]}` is for {use} `model_name_or_path`. Correct one of the two.")
+class MultiLabelData(NamedTuple):
+    """Splits whose rows hold `labels` as 0s and 1s, and an `image` or `features`.
+
+    Attributes:
+        train: The training rows.
+        validation: The rows by which the agents are rewarded.
+        test: The rows that only judge the result, or None.
+        label_names: In the order of `labels`.
+        feature_columns: The table's columns that `features` joins. Empty for images.
+    """
+
+    train: Dataset
+    validation: Dataset
+    test: Dataset | None
+    label_names: list[str]
+    feature_columns: list[str]
 
 
-# Features and labels from the columns of a user's table.
+def load_multilabel_data(
+    script_args: MultiLabelArguments, training_args: MATAgentConfig, *, images: bool, transform: Transform | None = None
+) -> MultiLabelData:
+    """Read, check and split the rows of a table or, with `images`, of pictures. `transform` is as in `load_splits`."""
+    script_args.refuse_streaming("The labels are counted first")
+    if script_args.feature_columns if images else script_args.image_column:
+        raise _wrong_input("feature_columns" if images else "image_column", images)
+    # A missing extra is found before anything is downloaded.
+    scikit_metrics()
+    if images:
+        require("PIL", extra="vision", purpose="Reading images")
+    build_augmentations(training_args.augmentations, "images" if images else "features")
 
-_WORDS = {"true": 1, "false": 0}
+    splits = _stored_splits(script_args, transform)
+    label_columns = matching(script_args.label_columns, splits["train"].column_names, "label_columns")
+    names, labels = read_labels(splits, label_columns)
+    columns = [] if images else _feature_columns(script_args, training_args, splits["train"], label_columns)
+    for split, rows in splits.items():
+        if images:
+            inputs = _images(script_args, rows, split)
+        else:
+            inputs = Dataset.from_dict({"features": _side_by_side(rows, columns, split)})
+        splits[split] = datasets.concatenate_datasets([inputs, Dataset.from_dict({"labels": labels[split]})], axis=1)
+
+    # Only now, so that the errors above count rows as the user's files do.
+    train, validation, test, seed = splits["train"], splits.get("eval"), splits.get("test"), training_args.seed
+    if script_args.test_split_size:
+        train, test = _split_off(train, "test_split_size", script_args.test_split_size, seed)
+    if validation is None:
+        train, validation = _split_off(train, "validation_split_size", script_args.validation_split_size, seed)
+    return MultiLabelData(train, validation, test, names, columns)
 
 
-def numbers(rows: Dataset, columns: list[str], split: str) -> np.ndarray:
+def make_multilabel_model(
+    data: MultiLabelData, training_args: MATAgentConfig, model_args: ModelConfig, network_args: NetworkArguments
+) -> dict[str, Any]:
+    """`MATAgentTrainer`'s `model`, `data_collator` and what goes with them, by their names.
+
+    For images that is the vision model of `model_args`, and for a table a new network.
+    """
+    images = not data.feature_columns
+    unused = network_args if images else model_args
+    for name, default in vars(type(unused)()).items():
+        if getattr(unused, name) != default:
+            raise _wrong_input(name, images)
+    names = data.label_names
+    head = {"id2label": dict(enumerate(names)), "label2id": {name: place for place, name in enumerate(names)}}
+    if images:
+        return _vision_model(training_args, model_args, head)
+    if training_args.model_init_kwargs:
+        raise _wrong_input("model_init_kwargs", images)
+    return {"model": _table_network(data, network_args, head, training_args.seed), "data_collator": _stack}
+
+
+def describe_multilabel(history: History) -> str:
+    """For `print_summary`: the last evaluation on the validation rows, and on the test rows if any."""
+    latest = {name: value for entry in history for name, value in entry.items()}
+    return "\n".join(
+        f"{rows}: mAP {latest[f'{prefix}_map']:.1%}, F1 of the rare labels {latest[f'{prefix}_rare_f1']:.1%}"
+        for prefix, rows in (("eval", "Validation rows, which the agents saw"), ("test", "Test rows"))
+        if f"{prefix}_map" in latest
+    )
+
+
+def _wrong_input(option: str, images: bool) -> ValueError:
+    use = "a table, which takes no" if images else "images, which need a"
+    return ValueError(f"`{option}` is for {use} `model_name_or_path`. Correct one of the two.")
+
+
+# Features and labels from the columns of a table.
+
+
+def _side_by_side(rows: Dataset, columns: list[str], split: str) -> np.ndarray:
     """The columns side by side. A column of lists gives several."""
     return np.hstack([_numbers(cells_of(rows, name, split), name, split) for name in columns])
 
@@ -83,11 +160,12 @@ def read_labels(splits: Mapping[str, Dataset], columns: list[str]) -> tuple[list
     """The labels' names and each split's 0s and 1s: from a column for each label, or from one column of lists."""
     if len(columns) == 1:
         return _from_lists(splits, columns[0])
-    flags = {split: numbers(rows, columns, split) for split, rows in splits.items()}
+    flags = {split: _side_by_side(rows, columns, split) for split, rows in splits.items()}
     for split, table in flags.items():
         if table.shape[1] != len(columns):
             raise ValueError(f"One of the label columns {columns} holds lists. Name it alone in `label_columns`.")
-        for row, column in np.argwhere((table != 0) & (table != 1)):
+        if len(bad := np.argwhere((table != 0) & (table != 1))):
+            row, column = bad[0]
             raise ValueError(
                 f"Row {row} of the {split} rows has {table[row, column]:g} in {columns[column]!r}. Use 0 or 1."
             )
@@ -146,26 +224,15 @@ def _finite(cells: Any) -> np.ndarray | None:
 # Images, and what a vision model needs to read them.
 
 
-def for_images(
-    recipe: MultiLabelArguments,
-    args: MATAgentConfig,
-    model: ModelConfig,
-    splits: dict[str, Dataset],
-    head: dict[str, Any],
-) -> tuple[dict[str, Dataset], dict[str, Any]]:
-    rows = {}
-    for split, stored in splits.items():
-        column = matching([recipe.image_column or "image"], stored.column_names, "image_column")[0]
-        rows[split] = _as_images(stored.select_columns(column), column, split, Path(recipe.dataset_name or "."))
-    options = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
-    given = args.model_init_kwargs = {**options, **head, **dict(args.model_init_kwargs or {})}  # type: ignore[arg-type]
+def _vision_model(args: MATAgentConfig, model: ModelConfig, head: dict[str, Any]) -> dict[str, Any]:
+    given = args.model_init_kwargs = head | as_mapping("model_init_kwargs", args.model_init_kwargs)
     access = {key: given[key] for key in ("revision", "token", "cache_dir", "subfolder") if key in given}
     processor = AutoImageProcessor.from_pretrained(
         model.model_name_or_path, trust_remote_code=args.trust_remote_code, **access
     )
     if (adapter := get_peft_config(model)) is not None and adapter.task_type == "CAUSAL_LM":  # TRL's default
         adapter.task_type = None
-    return rows, {
+    return {
         "model": model.model_name_or_path,
         "data_collator": partial(_process, processor),
         "processing_class": processor,
@@ -174,8 +241,10 @@ def for_images(
     }
 
 
-def _as_images(rows: Dataset, column: str, split: str, source: Path) -> Dataset:
-    """A path is taken from the folder of the table."""
+def _images(script_args: MultiLabelArguments, rows: Dataset, split: str) -> Dataset:
+    """The column `image` alone. A path is taken from the folder of the table."""
+    column = matching([script_args.image_column or "image"], rows.column_names, "image_column")[0]
+    rows, source = rows.select_columns(column), Path(script_args.dataset_name or ".")
     if isinstance(rows.features[column], datasets.Image):
         return rows if column == "image" else rows.rename_column(column, "image")
     paths = [(source if source.is_dir() else source.parent) / str(cell) for cell in rows[column]]
@@ -193,30 +262,36 @@ def _process(processor: Any, rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 # The splits as they are stored, and the demo's.
 
-GENERATED = "generated:tags"
 
-
-def stored_splits(recipe: Any) -> tuple[Dataset, Dataset | None, Dataset | None]:
-    name, test_split = recipe.dataset_name, recipe.dataset_test_split
-    if recipe.test_split_size and recipe.eval_dataset_name:
+def _stored_splits(script_args: MultiLabelArguments, transform: Transform | None) -> dict[str, Dataset]:
+    """The split "train", and "eval" and "test" where the data has them."""
+    name, train_split, test_split = (
+        script_args.dataset_name,
+        script_args.dataset_train_split,
+        script_args.dataset_test_split,
+    )
+    if script_args.test_split_size and script_args.eval_dataset_name:
         raise ValueError("Both `test_split_size` and `eval_dataset_name` are set. Remove one of them.")
-    if name == GENERATED:
-        return demo_tags(1200, seed=1), None, demo_tags(600, seed=2)
-    if name and _is_image_folder(Path(name)):
-        for flag in (flag for flag in ("eval_dataset_name", "dataset_columns", "datasets") if getattr(recipe, flag)):
-            raise ValueError(f"`{flag}` does not work with a folder of images. Remove it.")
+    validation = None
+    if name == _GENERATED:
+        train, test = demo_tags(1200, seed=1), demo_tags(600, seed=2)
+    elif name and _is_image_folder(Path(name)):
+        for flag in ("eval_dataset_name", "dataset_columns", "datasets"):
+            if getattr(script_args, flag):
+                raise ValueError(f"`{flag}` does not work with a folder of images. Remove it.")
         found = datasets.load_dataset("imagefolder", data_dir=name)
-        for split in {recipe.dataset_train_split, test_split} - {"test", *found}:
-            raise ValueError(f"{name} has no split {split!r}. Choose from {list(found)}.")
-        train, validation, test = found[recipe.dataset_train_split], found.get("validation"), found.get(test_split)
+        if missing := {train_split, test_split} - {"test", *found}:
+            raise ValueError(f"{name} has no split {min(missing)!r}. Choose from {list(found)}.")
+        train, validation, test = found[train_split], found.get("validation"), found.get(test_split)
     else:
-        whole, validation = replace(recipe, test_split_size=None), None
-        train, test = load_splits(whole, 0, feedback=False)
+        whole = replace(script_args, test_split_size=None)
+        train, test = load_splits(whole, 0, transform=transform, feedback=False)
         with suppress(MissingSplitError):
             asked = replace(whole, dataset_test_split="validation", eval_dataset_name=None)
-            _, validation = load_splits(asked, 0, feedback=False)
-    is_taken = "validation" in (recipe.dataset_train_split, test_split)
-    return train, None if is_taken else validation, test
+            _, validation = load_splits(asked, 0, transform=transform, feedback=False)
+        transform = None  # it has been applied
+    splits = {"train": train, "eval": None if "validation" in (train_split, test_split) else validation, "test": test}
+    return {split: transform(rows) if transform else rows for split, rows in splits.items() if rows is not None}
 
 
 def _is_image_folder(path: Path) -> bool:
@@ -224,7 +299,7 @@ def _is_image_folder(path: Path) -> bool:
     return path.is_dir() and any(file.name in names for file in (*path.glob("metadata.*"), *path.glob("*/metadata.*")))
 
 
-def split_off(rows: Dataset, flag: str, size: float, seed: int) -> tuple[Dataset, Dataset]:
+def _split_off(rows: Dataset, flag: str, size: float, seed: int) -> tuple[Dataset, Dataset]:
     """Rows with the same features, or the same picture, stay on one side."""
     inputs = rows.remove_columns("labels")
     if "image" in inputs.column_names:
@@ -258,27 +333,25 @@ def demo_tags(size: int, seed: int) -> Dataset:
 # A table's features, and a new network for them.
 
 
-def for_table(
-    recipe: MultiLabelArguments,
-    network: NetworkArguments,
-    args: MATAgentConfig,
-    splits: dict[str, Dataset],
-    label_columns: list[str],
-    head: dict[str, Any],
-) -> tuple[dict[str, Dataset], dict[str, Any]]:
+def _table_network(data: MultiLabelData, network: NetworkArguments, head: dict[str, Any], seed: int) -> FeatureNetwork:
     COUNT.check("hidden_size", network.hidden_size)
     DECAY_RATE.check("hidden_dropout", network.hidden_dropout)
-    others = [name for name in splits["train"].column_names if name not in label_columns]
-    named = matching(recipe.feature_columns or ["*"], others, "feature_columns")
-    if any(isinstance(splits["train"].features[name], datasets.Image) for name in named):
+    features = _side_by_side(data.train, ["features"], "train")
+    set_seed(seed)
+    sizes = {"num_features": features.shape[1], "hidden_size": network.hidden_size}
+    model = FeatureNetwork(FeatureNetworkConfig(data.feature_columns, **sizes, dropout=network.hidden_dropout, **head))
+    model.standardise_like(torch.from_numpy(features))
+    return model
+
+
+def _feature_columns(
+    script_args: MultiLabelArguments, args: MATAgentConfig, rows: Dataset, label_columns: list[str]
+) -> list[str]:
+    others = [name for name in rows.column_names if name not in label_columns]
+    named = matching(script_args.feature_columns or ["*"], others, "feature_columns")
+    if any(isinstance(rows.features[name], datasets.Image) for name in named):
         raise ValueError("The rows hold images. Name a vision model in `model_name_or_path`.")
-    columns = named if recipe.feature_columns else _default_features(others, args)
-    features = {split: numbers(rows, columns, split) for split, rows in splits.items()}
-    set_seed(args.seed)
-    sizes = {"num_features": features["train"].shape[1], "hidden_size": network.hidden_size}
-    model = FeatureNetwork(FeatureNetworkConfig(columns, **sizes, dropout=network.hidden_dropout, **head))
-    rows = {split: Dataset.from_dict({"features": values}) for split, values in features.items()}
-    return rows, {"model": model, "data_collator": _stack}
+    return named if script_args.feature_columns else _default_features(others, args)
 
 
 def _default_features(others: list[str], args: MATAgentConfig) -> list[str]:
@@ -307,51 +380,3 @@ def _trained_features(args: MATAgentConfig) -> list[str]:
 
 def _stack(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: torch.from_numpy(np.array([row[name] for row in rows], np.float32)) for name in rows[0]}
-
-
-# From the flags to the trainer's arguments, and from its log to a summary.
-
-_SPLITS = ("train", "eval", "test")
-
-
-def trainer_arguments(
-    recipe: MultiLabelArguments, args: MATAgentConfig, model: ModelConfig, network: NetworkArguments
-) -> dict[str, Any]:
-    """A vision model and images if a model is named, and otherwise a new network and a table."""
-    has_model = model.model_name_or_path is not None
-    refuse_idle(recipe, args, model, network)
-    # A missing extra is found before anything is downloaded.
-    scikit_metrics()
-    if has_model:
-        require("PIL", extra="vision", purpose="Reading images")
-    build_augmentations(args.augmentations, "images" if has_model else "features")
-    splits = {name: rows for name, rows in zip(_SPLITS, stored_splits(recipe), strict=True) if rows is not None}
-    label_columns = matching(recipe.label_columns, splits["train"].column_names, "label_columns")
-    names, labels = read_labels(splits, label_columns)
-    head = {"id2label": dict(enumerate(names)), "label2id": {name: place for place, name in enumerate(names)}}
-    if has_model:
-        rows, arguments = for_images(recipe, args, model, splits, head)
-    else:
-        rows, arguments = for_table(recipe, network, args, splits, label_columns, head)
-    for split, inputs in rows.items():
-        flags = Dataset.from_dict({"labels": labels[split]})
-        rows[split] = datasets.concatenate_datasets([inputs, flags], axis=1)
-    # Only now, so that the errors above count rows as the user's files do.
-    if recipe.test_split_size:
-        rows["train"], rows["test"] = split_off(rows["train"], "test_split_size", recipe.test_split_size, args.seed)
-    if "eval" not in rows:
-        size = recipe.validation_split_size
-        rows["train"], rows["eval"] = split_off(rows["train"], "validation_split_size", size, args.seed)
-    if not has_model:
-        arguments["model"].standardise_like(torch.from_numpy(numbers(rows["train"], ["features"], "train")))
-    return arguments | {f"{split}_dataset": part for split, part in rows.items()}
-
-
-def summary(history: History) -> str:
-    """Of the last evaluation on the validation rows, and on the test rows if any."""
-    latest = {name: value for entry in history for name, value in entry.items()}
-    return "\n".join(
-        f"{rows}: mAP {latest[f'{prefix}_map']:.1%}, F1 of the rare labels {latest[f'{prefix}_rare_f1']:.1%}"
-        for prefix, rows in (("eval", "Validation rows, which the agents saw"), ("test", "Test rows"))
-        if f"{prefix}_map" in latest
-    )

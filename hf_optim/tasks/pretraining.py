@@ -1,5 +1,6 @@
 """What the recipe `pretrain` needs before its trainer: a tokenizer and a fresh model."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTraine
 
 from hf_optim.scripts.training import resume_option
 from hf_optim.trainers.checkpoints import checkpoints_in, damage_of
+from hf_optim.trainers.sft import PretrainingConfig
 from hf_optim.utils.options import COUNT, option
 
 _END = "<|endoftext|>"
@@ -49,12 +51,16 @@ class ArchitectureArguments:
             raise ValueError(f"`dtype` must be float32 or bfloat16, got {self.dtype!r}.")
 
 
-def make_tokenizer(architecture: ArchitectureArguments, rows: Any, args: Any) -> Any:
-    # One learnt anew could number its tokens differently from the checkpoint's embeddings.
-    resume = resume_option(args)
-    named = checkpoints_in(Path(args.output_dir)) if resume is True else [Path(resume)] if resume else []
-    whole = (str(checkpoint) for checkpoint in named if damage_of(checkpoint) is None)
-    if name := next(whole, architecture.tokenizer_name):
+def make_tokenizer(architecture: ArchitectureArguments, rows: Any, args: PretrainingConfig) -> Any:
+    """That of `tokenizer_name`, or a byte-level BPE that is learnt from the first 200,000 rows.
+
+    A run that is told to resume takes its checkpoint's, since a new one could number the tokens differently.
+    """
+    resume, checkpoints = resume_option(args), []
+    if resume:
+        checkpoints = checkpoints_in(Path(args.output_dir)) if resume is True else [Path(resume)]
+    complete = (str(checkpoint) for checkpoint in checkpoints if damage_of(checkpoint) is None)
+    if name := next(complete, architecture.tokenizer_name):
         return AutoTokenizer.from_pretrained(name, trust_remote_code=args.trust_remote_code)
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -69,10 +75,11 @@ def make_tokenizer(architecture: ArchitectureArguments, rows: Any, args: Any) ->
 
 
 def make_llama(architecture: ArchitectureArguments, tokenizer: Any, context: int, seed: int) -> LlamaForCausalLM:
+    """A Llama with random weights, for rows of up to `context` tokens."""
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=architecture.hidden_size,
-        intermediate_size=architecture.intermediate_size or -(-architecture.hidden_size // 6) * 16,
+        intermediate_size=architecture.intermediate_size or 16 * math.ceil(architecture.hidden_size / 6),
         num_hidden_layers=architecture.num_hidden_layers,
         num_attention_heads=architecture.num_attention_heads,
         num_key_value_heads=architecture.num_key_value_heads,

@@ -3,27 +3,35 @@
 from hf_optim.trainers.constrained.barrier import ConstrainedConfig
 from hf_optim.trainers.constrained.trainer import ConstrainedTrainer
 from hf_optim.trainers.dpo import DPOConfig, DPOTrainer
+from hf_optim.trainers.exact_head import ExactHeadConfig, ExactHeadTrainer
 from hf_optim.trainers.hybrid_cot import HybridCoTConfig, HybridCoTTrainer
 from hf_optim.trainers.infifpo import InfiFPOConfig, InfiFPOTrainer
 from hf_optim.trainers.mat_agent.trainer import MATAgentConfig, MATAgentTrainer
 from hf_optim.trainers.pazo.mixin import PaZOConfig, PaZOMixin
 from hf_optim.trainers.pazo.trainer import PaZOTrainer
 from hf_optim.trainers.pro import PROConfig, PROTrainer
+from hf_optim.trainers.sft import NamedOptimizerSFTConfig, PretrainingConfig, PretrainingTrainer, RecordedSFTTrainer
 
 __all__ = [
     "ConstrainedConfig",
     "ConstrainedTrainer",
     "DPOConfig",
     "DPOTrainer",
+    "ExactHeadConfig",
+    "ExactHeadTrainer",
     "HybridCoTConfig",
     "HybridCoTTrainer",
     "InfiFPOConfig",
     "InfiFPOTrainer",
     "MATAgentConfig",
     "MATAgentTrainer",
+    "NamedOptimizerSFTConfig",
     "PROConfig",
     "PROTrainer",
     "PaZOConfig",
     "PaZOMixin",
     "PaZOTrainer",
+    "PretrainingConfig",
+    "PretrainingTrainer",
+    "RecordedSFTTrainer",
 ]

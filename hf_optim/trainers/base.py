@@ -6,27 +6,24 @@ It overrides private methods of Transformers' Trainer. `tests/trainers/test_upst
 import math
 import os
 import uuid
-from collections.abc import Iterable, Sized
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
-from transformers import SchedulerType, Trainer, TrainingArguments
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers import TrainingArguments
 from transformers.utils import CONFIG_NAME
 
 from hf_optim.optim import SADL
-from hf_optim.reporting.card import write_card
-from hf_optim.reporting.plot import PICTURE_NAME, draw_runs, has_curves
 from hf_optim.reporting.record import RunRecord
-from hf_optim.scoring.architecture import base_model, is_transformers_model, name_of
-from hf_optim.scoring.checkpoints import dtype_name, set_config_dtype
-from hf_optim.trainers.arguments import recorded_settings, shareable_arguments
+from hf_optim.scoring.architecture import is_transformers_model
+from hf_optim.scoring.checkpoints import set_config_dtype
+from hf_optim.trainers.arguments import shareable_arguments
 from hf_optim.trainers.checkpoints import (
     explained,
     involves_shards,
@@ -54,10 +51,16 @@ from hf_optim.trainers.optimizers import (
     keeping_small_updates,
     layers_of,
     optimizer_metrics,
-    optimizer_name,
-    optimizer_options,
 )
 from hf_optim.trainers.pushing import at_hub, push_checkpoint, push_model
+from hf_optim.trainers.recorder import (
+    Recorder,
+    asks_for_stock_card,
+    save_history,
+    trl_card_options,
+    write_model_card,
+    write_stock_card,
+)
 from hf_optim.trainers.run_folder import CARD_NAME, RunFolder, sign_card
 from hf_optim.trainers.sharding import (
     asks_for,
@@ -79,7 +82,7 @@ else:
 
 
 class RunMixin(_Parent):
-    """Goes before a trainer. It adds the folder's guard, safe saves, sharding, the record, the card and the stops."""
+    """Goes before a trainer. It guards the folder, saves safely, shards, records the run and stops at divergence."""
 
     # The name of the method's card template, and its Hub tag.
     _method: ClassVar[str]
@@ -90,14 +93,8 @@ class RunMixin(_Parent):
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
         config = next(value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments))
         self._latest_result: dict[str, float] | None = None
-        self._results: list[tuple[str, dict[str, float]]] = []
         self._best_step: int | None = None
-        self._has_configured_schedule = False
         self._micro_batch = (-1, 0)  # the step, and the place within it
-        # A recipe sets these: the data's name, what changes if its files do, and what was done before this trainer.
-        self._dataset_name: str | None = None
-        self._data_stamp: str | None = None
-        self._origin: dict[str, Any] = {}
         self._model_name = model if isinstance(model, str) else ""
         self._start: Start | None = None
         self._run: Run | None = None
@@ -118,10 +115,9 @@ class RunMixin(_Parent):
         self._export.start(self.model, self.args)
         self._divergence: StopsAtDivergence | None = None
         self.add_callback(FlushAtLastStep)
-        # Noted now, as a recipe may replace the model with its merged form.
-        self._adapter = getattr(self.model, "active_peft_config", None)
-        model_config = base_model(self.model).config if is_transformers_model(self.model) else None
-        self._quantization = getattr(model_config, "quantization_config", None)
+        self._recorder = Recorder(self.model)
+
+    # What a method overrides.
 
     def _method_details(self) -> dict[str, Any]:
         """What the record and the card say beyond the config."""
@@ -148,6 +144,76 @@ class RunMixin(_Parent):
 
     def _check_resumable(self, checkpoint: Path) -> None:
         """A method's own checks of the checkpoint that is about to be resumed."""
+
+    # What a script may call beside Trainer's methods.
+
+    def set_provenance(
+        self,
+        *,
+        dataset_name: str | None = None,
+        data_version: str | None = None,
+        checkpoint: str | None = None,
+        details: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Say where the data and the model come from. Call it before `train`. What is left out stays as it is.
+
+        Args:
+            dataset_name: For the run's record and the model card.
+            data_version: Any text that changes whenever the data does. With it, a stream that is too long to compare
+                counts as the same data when the run is resumed.
+            checkpoint: The Hub id or folder of a model that you loaded yourself. The export takes its dtype.
+            details: Further facts for the record, in JSON's types.
+        """
+        recorder = self._recorder
+        recorder.dataset_name = dataset_name or recorder.dataset_name
+        recorder.data_version = data_version or recorder.data_version
+        recorder.details.update(details or {})
+        if checkpoint:  # a pipeline's `base_model` is the user's checkpoint, from which an earlier stage made this one
+            self._export.start(self.model, self.args, recorder.details.get("base_model") or checkpoint)
+
+    def is_finished(self, *, merged: bool = False) -> bool:
+        """Whether `output_dir` already holds this run's final model. With several processes, each must call it.
+
+        Args:
+            merged: Whether an adapter is wanted merged into its base model.
+        """
+        return self._run_folder.is_finished(self._identify, isinstance(self.model, PeftModel) and not merged)
+
+    def find_checkpoint(self, resume: bool | str | os.PathLike[str] | None = None) -> Path | None:
+        """The checkpoint to pass to `train`, or None to start afresh. With several processes, each must call it.
+
+        Args:
+            resume: None finds the last complete checkpoint of this very run, if there is one. Other values mean what
+                they do as `resume_from_checkpoint`.
+        """
+        if resume is None:
+            return self._run_folder.last_checkpoint(self._identify)
+        return self._run_folder.checkpoint_to_resume(resume, self._identify()) if resume else None
+
+    def round_for_export(self) -> None:
+        """Round the weights to the dtype in which `save_model` will write them, so that `evaluate` measures those.
+
+        The model still computes in its own dtype. With several processes, each must call it.
+        """
+        if not getattr(self.args, "_merges_adapter", False):  # else the merged weights are what gets rounded
+            self._export.round(self.model, self._export.plan(self.model))
+
+    def merge_adapter(self) -> None:
+        """Save the adapter in `adapter/`, and merge it into the model. Only `save_model` should follow.
+
+        If the merged weights are rounded to half precision, they are evaluated again. A quantised or sharded model is
+        loaded again for the merge, whole and on the CPU. With several processes, each must call it.
+        """
+        if not isinstance(self.model, PeftModel):
+            raise ValueError("The model has no adapter to merge. Pass a `peft_config`.")
+        self._refuse_diverged(self._run_folder.path)
+        folder = self._run_folder.path / "adapter"
+        self.save_model(str(folder), _internal_call=True)
+        evaluate = None if self.eval_dataset is None else self.evaluate
+        self.model = self._export.merge(self.model, folder, self.is_deepspeed_enabled, evaluate)
+        self.is_deepspeed_enabled = self.is_deepspeed_enabled and not self.args.should_save
+
+    # Training.
 
     def _identify(self) -> Run:
         """The run that `train` would start now. If the model is sharded, every rank must ask."""
@@ -227,8 +293,10 @@ class RunMixin(_Parent):
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. The record notes whether the schedule is the config's."""
-        self._has_configured_schedule |= self.lr_scheduler is None
+        self._recorder.has_configured_schedule |= self.lr_scheduler is None
         return super().create_scheduler(*args, **kwargs)
+
+    # Evaluating.
 
     @property
     def _weights_step(self) -> int:
@@ -247,7 +315,7 @@ class RunMixin(_Parent):
         is_held_out = eval_dataset is None or eval_dataset is self.eval_dataset or metric_key_prefix != "eval"
         stands_in = self.eval_dataset is None and eval_dataset is not self.train_dataset
         if self._latest_result is not None and (is_held_out or stands_in):
-            self._results.append((metric_key_prefix, {"step": self._weights_step, **self._latest_result}))
+            self._recorder.results.append((metric_key_prefix, {"step": self._weights_step, **self._latest_result}))
         self._latest_result = None
         return metrics
 
@@ -256,8 +324,12 @@ class RunMixin(_Parent):
             logs.update(optimizer_metrics(self.optimizer))
         super().log(logs, start_time)
 
+    # Saving.
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """As in `Trainer`, in the dtype that `export_dtype` describes. The model itself stays as it is."""
+        if self._export.is_merged and not self.args.should_save:  # only the ranks that write hold the merged model
+            return
         folder, is_export = Path(output_dir or self.args.output_dir), output_dir is None or not _internal_call
         with ExitStack() as stack:
             if is_export:  # not a checkpoint
@@ -269,9 +341,20 @@ class RunMixin(_Parent):
             with replaced(self, _save=save, is_fsdp_enabled=False):  # its sharded state dict would save no model
                 super().save_model(output_dir and os.fspath(output_dir), _internal_call)
 
-    def _claim_for_export(self, folder: Path, stack: ExitStack) -> None:
+    def _refuse_diverged(self, folder: Path) -> None:
         if self._failure is not None:
             raise self._failure
+        # Only an evaluation has seen the last update. A search saves its trials elsewhere, and ranks them itself.
+        is_final = not self.is_in_train and folder.resolve() == self._run_folder.path.resolve()
+        loss = self._recorder.held_out_loss(self._weights_step)
+        if is_final and loss is not None and self._divergence is not None:
+            at_start = (
+                entry["eval_loss"] for entry in self.state.log_history if entry["step"] == 0 and "eval_loss" in entry
+            )
+            self._divergence.check_held_out(loss, next(at_start, None))
+
+    def _claim_for_export(self, folder: Path, stack: ExitStack) -> None:
+        self._refuse_diverged(folder)
         step, self._run = self.state.global_step, self._run or self._identify()
         has_ended = step > 0 and not self.is_in_train
         # Scripts may save a whole model on the first rank alone.
@@ -305,7 +388,7 @@ class RunMixin(_Parent):
                 run = None if plan is None else self._run
                 needs_card = run is None or self._run_folder.make_room(folder, scratch, run, record)
             if needs_card:
-                self._write_card(folder, record)
+                write_model_card(self, folder, record)
             if needs_card and plan is not None:
                 sign_card(folder, record)
 
@@ -315,9 +398,9 @@ class RunMixin(_Parent):
             return
         if is_transformers_model(self.model) and (scratch / CONFIG_NAME).exists():
             set_config_dtype(scratch / CONFIG_NAME, self._export_plan.dtype)  # Transformers wrote the live model's
-        self.state.save_to_json(str(scratch / TRAINER_STATE_NAME))
-        if find_spec("matplotlib") and has_curves(self.state.log_history):
-            draw_runs({folder.resolve().name: self.state.log_history}, scratch / PICTURE_NAME)
+        save_history(self.state, scratch, title=folder.resolve().name)
+
+    # Checkpoints.
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._run_folder.clear_checkpoints()
@@ -372,6 +455,8 @@ class RunMixin(_Parent):
     def _rank_file(self, checkpoint: str | Path) -> Path:
         return rank_file(checkpoint, self.args.process_index, self.args.world_size)
 
+    # The Hub, the card and the record.
+
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         at_hub(partial(super().init_hf_repo, *args, **kwargs), "create the repository")
 
@@ -395,58 +480,24 @@ class RunMixin(_Parent):
         It takes TRL's `model_name`, `dataset_name`, which is remembered for later cards, and `tags`. A trainer that is
         not TRL's writes Transformers' card if it is given options that only that one has.
         """
-        names = ("model_name", "dataset_name", "tags")
-        if not self._libraries and (args or kwargs.keys() - set(names)):
-            write = partial(Trainer.create_model_card, self, *args, **kwargs)
+        folder = self._run_folder.path
+        if asks_for_stock_card(self, args, kwargs):
+            write = partial(write_stock_card, self, *args, **kwargs)
         else:
-            name, dataset_name, tags = _card_options(*args, **kwargs)
-            self._dataset_name = dataset_name or self._dataset_name
-            write = partial(self._write_card, self._run_folder.path, self._record(), name, tags)
+            name, dataset_name, tags = trl_card_options(*args, **kwargs)
+            self.set_provenance(dataset_name=dataset_name)
+            write = partial(write_model_card, self, folder, self._record(), name, tags)
         if self.is_world_process_zero():
-            record, quoted = self._record(), self.args.to_dict()["optim_args"]  # Transformers' card quotes them
-            with explained(self._run_folder.path), replaced(self.args, optim_args=quoted):
-                self._run_folder.write_card(self._run, record, write)
-
-    @property
-    def _libraries(self) -> set[str]:
-        return {parent.__module__.partition(".")[0] for parent in type(self).__mro__} & {"trl"}
-
-    def _write_card(self, folder: Path, record: RunRecord, name: str | None = None, tags: Iterable[str] = ()) -> None:
-        repo_id = self.hub_model_id or self.args.hub_model_id
-        write_card(folder, record, name=name, repo_id=repo_id, tags=[*self._libraries, *tags])
-
-    def _scheduler_name(self) -> str | None:
-        if self._has_configured_schedule:
-            return SchedulerType(self.args.lr_scheduler_type).value
-        scheduler = getattr(self.lr_scheduler, "scheduler", self.lr_scheduler)  # without Accelerate's wrapper
-        return None if scheduler is None else type(scheduler).__name__
+            with explained(folder):
+                self._run_folder.write_card(self._run, self._record(), write)
 
     def _record(self) -> RunRecord:
-        args, plan = self.args, self._export_plan or Plan(dtype_of(self.model), {})
-        adapter, quantization = self._adapter, self._quantization
-        return RunRecord(
+        return self._recorder.record(
+            self,
+            self._export_plan or Plan(dtype_of(self.model), {}),
             method=self._method,
-            model=name_of(self.model),
             reference=self._reference_digest(),
-            dataset=self._dataset_name,
-            train_rows=len(self.train_dataset) if isinstance(self.train_dataset, Sized) else None,
-            steps=self._weights_step,
-            seed=args.seed,
-            global_batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-            optimizer=optimizer_name(self.optimizer),
-            optimizer_options=optimizer_options(self.optimizer),
-            scheduler=self._scheduler_name(),
-            dtype=dtype_name(plan.dtype),
-            args=recorded_settings(args),
-            adapter=adapter and adapter.to_dict(),
-            quantization=quantization and quantization.to_dict(),
-            details=self._method_details() | self._origin | plan.details,
+            step=self._weights_step,
+            details=self._method_details(),
             run_key=None if self._run is None else self._run.key,
-            results={prefix: result for prefix, result in self._results if result["step"] <= self._weights_step},
         )
-
-
-def _card_options(
-    model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
-) -> tuple[str | None, str | None, list[str]]:
-    return model_name, dataset_name, [tags] if isinstance(tags, str) else tags or []

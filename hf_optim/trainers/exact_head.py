@@ -23,6 +23,8 @@ _OTHER_LOSS = "the head must minimise the very loss that the encoder sees"
 
 @dataclass
 class ExactHeadConfig(CheckedArguments, TrainingArguments):
+    """`transformers.TrainingArguments` with the head's penalty, and how often the head is solved."""
+
     _VALID_DICT_FIELDS = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]  # noqa: RUF012 (read as JSON)
     _unsupported = CheckedArguments._unsupported | {
         **dict.fromkeys(("label_smoothing_factor", "neftune_noise_alpha"), _OTHER_LOSS),
@@ -50,13 +52,13 @@ class ExactHeadConfig(CheckedArguments, TrainingArguments):
 
 
 class ExactHeadTrainer(RunMixin, Trainer):
-    """The optimizer moves the encoder alone. The head is the minimiser over all training rows at the start, after every
-    `solve_steps`, and whenever the model is evaluated or saved.
+    """Trains a sequence classifier's encoder, and solves for its last linear layer.
 
-    The loss has no slope in a head that minimises it, so just after a solve a batch's gradient is an unbiased estimate
-    of the reduced objective's. Dropout would break that, and is switched off.
+    The head is the minimiser over all training rows at the start, after every `solve_steps`, and whenever the model is
+    evaluated or saved. The loss's gradient with respect to such a head is zero, so just after a solve a batch's
+    gradient is an unbiased estimate of the reduced objective's. Dropout would break that, and is switched off.
 
-    Rows hold a tokenizer's output and `labels`: a class, or a list of floats.
+    Rows hold a tokenizer's output and `labels`: a class, or a list of floats. The other arguments are `Trainer`'s.
     """
 
     _method = "exact_head"
@@ -67,11 +69,11 @@ class ExactHeadTrainer(RunMixin, Trainer):
         disable_dropout_in_model(model)
         disable_functional_dropout(model)
         self._solved_at: int | None = None
-        super().__init__(model, args=args, compute_metrics=measure, **kwargs)
+        super().__init__(model, args=args, compute_metrics=_measure, **kwargs)
         self.label_names, self.model_accepts_loss_kwargs = ["labels"], False
         self._targets = torch.tensor(self.train_dataset[:]["labels"])
         self._by_length = np.argsort([-len(ids) for ids in self.train_dataset[:]["input_ids"]], kind="stable").tolist()
-        self._head = find_head(self.model, self._batch(self._by_length[-1:]))
+        self._head = _find_head(self.model, self._batch(self._by_length[-1:]))
         self.add_callback(_SolveOnSchedule(self))
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +148,7 @@ class _SolveOnSchedule(TrainerCallback):
 
 
 @torch.no_grad()
-def find_head(model: nn.Module, batch: dict[str, Tensor]) -> nn.Linear:
+def _find_head(model: nn.Module, batch: dict[str, Tensor]) -> nn.Linear:
     """The layer whose output is the logits. Architectures give it many names, and an adapter swaps it for a copy."""
     calls: list[tuple[nn.Linear, Tensor]] = []
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
@@ -164,7 +166,7 @@ def find_head(model: nn.Module, batch: dict[str, Tensor]) -> nn.Linear:
     return calls[-1][0]
 
 
-def measure(prediction: EvalPrediction) -> dict[str, float]:
+def _measure(prediction: EvalPrediction) -> dict[str, float]:
     """Accuracy, or the mean squared error."""
     outputs = prediction.predictions[0] if isinstance(prediction.predictions, tuple) else prediction.predictions
     if np.issubdtype(prediction.label_ids.dtype, np.integer):

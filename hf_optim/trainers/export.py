@@ -1,16 +1,21 @@
-"""The dtype in which a trained model is saved for use. Checkpoints keep the dtype that is being trained."""
+"""The form in which a trained model is saved for use: its dtype, and its adapter merged if that is asked for.
+
+Checkpoints keep the dtype that is being trained.
+"""
 
 import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import TrainingArguments
 
 from hf_optim.scoring.architecture import base_model
@@ -25,6 +30,7 @@ from hf_optim.scoring.checkpoints import (
     rounding_sums,
     share_kept,
 )
+from hf_optim.scoring.sharding import loading_whole
 from hf_optim.trainers.arguments import as_mapping
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.ranks import gather_over_ranks
@@ -55,15 +61,16 @@ class Export:
         self._initial: dict[str, Sample] = {}
         self._merged: Plan | None = None
         self._has_warned = False
+        self.is_merged = False
 
     def start(self, model: nn.Module, args: TrainingArguments, name: str | None = None) -> None:
         """Note the initial weights. `name` is their checkpoint, for a caller that has loaded it in the user's place."""
         self._args = args
         if name := name or self._given:
-            options = as_mapping("model_init_kwargs", getattr(args, "model_init_kwargs", None))
-            options = {"trust_remote_code": getattr(args, "trust_remote_code", False), **options}
             with suppress(ValueError):  # then the loaded model's own dtype stands
-                checkpoint = Checkpoint(os.fspath(name), {**options, "local_files_only": True}, causal=False)
+                checkpoint = Checkpoint(
+                    os.fspath(name), {**self._loading_options, "local_files_only": True}, causal=False
+                )
                 self._incoming = Dtypes.of_checkpoint(checkpoint)
         if not isinstance(model, PeftModel) and self._wanted(model) != dtype_of(model):
             self._initial = _samples(model)
@@ -74,7 +81,7 @@ class Export:
             return self._merged
         live = dtype_of(model)
         if isinstance(model, PeftModel):
-            return Plan(self._named or live, {})
+            return Plan(self._export_dtype or live, {})
         wanted = self._wanted(model)
         now = _samples(model) if is_half(wanted) and wanted != live else {}
         pairs = [(self._initial[name], sample) for name, sample in now.items() if self._is_comparable(name, sample)]
@@ -82,18 +89,45 @@ class Export:
         own = rounding_sums(pairs, wanted), len(pairs), rounds
         sums, counts, roundings = zip(*(gather_over_ranks(own) if is_sharded(model) else [own]), strict=True)
         if not any(counts):  # nothing to round, or no way to tell what it would do: ZeRO-3 shows no weights
-            return Plan(self._named or live, {})
+            return Plan(self._export_dtype or live, {})
         kept = share_kept(torch.stack(sums).sum(0))
         return self._decide(wanted, kept, {"measured_before": "rounding"} if any(roundings) else {})
 
-    def plan_merge(self, model: PeftModel, is_measured: bool) -> Plan:
-        """For saving the model once its adapter is merged. `is_measured` says that the result will be evaluated."""
+    def merge(self, model: Any, adapter: Path, has_deepspeed: bool, evaluate: Callable[[], Any] | None) -> nn.Module:
+        """The merged model on the ranks that write, and `model` on the others. `adapter` is where that was saved."""
+        self.is_merged = True
+        # Merging into 4 or 8 bits would round most of the adapter away, and shards cannot be merged into.
+        reloads = getattr(base_model(model), "is_quantized", False) or is_sharded(model) or has_deepspeed
+        if reloads:
+            if not self._args.should_save:
+                return model
+            model = PeftModel.from_pretrained(self._reload(base_model(model)), adapter, torch_device="cpu")
         wanted = self._wanted(model.get_base_model())
         kept = share_kept(rounding_sums(_merge_samples(model), wanted)) if is_half(wanted) else 1.0
-        self._merged = self._decide(wanted, kept, {})
-        if not is_measured:
-            self._merged.details["measured_before"] = "merging"
-        return self._merged
+        plan = self._merged = self._decide(wanted, kept, {})
+        if reloads:
+            plan.details["measured_before"] = "merging"
+        elif is_half(plan.dtype):  # all ranks measure what rounding leaves of the adapter
+            model.merge_adapter()
+            self.round(model, plan)
+            if evaluate is not None:
+                evaluate()
+            return model.unload() if self._args.should_save else model
+        if not self._args.should_save:
+            return model
+        if not is_half(plan.dtype) and is_half(base_model(model).dtype):  # the device may not hold twice the weights
+            model.to("cpu", plan.dtype).load_adapter(adapter, model.active_adapter, torch_device="cpu")
+        return model.merge_and_unload()
+
+    def _reload(self, base: Any) -> nn.Module:
+        """Whole and unquantised, on the CPU, and in half precision if it was trained or stored so."""
+        options = self._loading_options
+        options.pop("quantization_config", None)
+        if options.get("dtype") in (None, "float32"):
+            options["dtype"] = "auto"
+        model_class = next(kind for kind in type(base).__mro__ if not issubclass(kind, FSDPModule))
+        with loading_whole():
+            return model_class.from_pretrained(base.name_or_path, **options)  # type: ignore[attr-defined]
 
     @torch.no_grad()
     def round(self, model: nn.Module, plan: Plan) -> None:
@@ -117,13 +151,19 @@ class Export:
         return state
 
     @property
-    def _named(self) -> torch.dtype | None:
+    def _loading_options(self) -> dict[str, Any]:
+        """Not every config has these two fields."""
+        options = as_mapping("model_init_kwargs", getattr(self._args, "model_init_kwargs", None))
+        return {"trust_remote_code": getattr(self._args, "trust_remote_code", False), **options}
+
+    @property
+    def _export_dtype(self) -> torch.dtype | None:
         return DTYPES.get(getattr(self._args, "export_dtype", None) or "")
 
     def _wanted(self, model: nn.Module) -> torch.dtype:
         live = Dtypes.of_tensors(_tensors(model)).main
         came_narrower = self._incoming is not None and self._incoming.main.itemsize < live.itemsize
-        return self._named or (self._incoming.main if self._incoming and came_narrower else live)
+        return self._export_dtype or (self._incoming.main if self._incoming and came_narrower else live)
 
     def _is_comparable(self, name: str, sample: Sample) -> bool:
         return name in self._initial and self._initial[name].size == sample.size > 0
@@ -131,7 +171,7 @@ class Export:
     def _decide(self, wanted: torch.dtype, kept: float, details: dict[str, Any]) -> Plan:
         if kept >= ENOUGH_KEPT:
             return Plan(wanted, details)
-        name, is_named = dtype_name(wanted), self._named is not None
+        name, is_named = dtype_name(wanted), self._export_dtype is not None
         if self._args.should_save and not self._has_warned:
             outcome = (
                 "Remove `export_dtype` to keep all of it"

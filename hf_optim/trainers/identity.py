@@ -162,7 +162,8 @@ class Run:
 
     def __init__(self, trainer: Any, start: Start) -> None:
         args, rows = trainer.args, trainer.train_dataset
-        self._args, self._rows, self._start, self._dataset_name = args, rows, start, trainer._dataset_name
+        self._args, self._rows, self._start = args, rows, start
+        self._dataset_name = trainer._recorder.dataset_name
         self._method, self._reference = trainer._method, trainer._reference_digest()
         self._optimizer = trainer._coming_optimizer()
         inputs = start.inputs | trainer._other_inputs()
@@ -179,7 +180,7 @@ class Run:
                 isinstance(rows, Sized) and row_digests(rows, 1)[:1] != digests[:1]
             ):  # they draw from their own generator
                 digests = []
-            self.key |= {"rows": digests, "source": trainer._data_stamp}
+            self.key |= {"rows": digests, "source": trainer._recorder.data_version}
             if len(digests) <= len(_ROW_COUNTS):  # then equal keys would not mean equal runs
                 self.key["id"] = uuid.uuid4().hex
 

@@ -62,9 +62,13 @@ class RunFolder:
     def path(self) -> Path:
         return Path(self._args.output_dir)
 
-    def last_checkpoint(self, run: Run) -> Path | None:
-        """The latest whole checkpoint of this very run."""
-        for checkpoint in checkpoints_in(self.path):
+    def last_checkpoint(self, identify: Callable[[], Run]) -> Path | None:
+        """The latest complete checkpoint of this very run. `identify` reads the data, so it is called only at need."""
+        checkpoints = checkpoints_in(self.path)
+        if not checkpoints:
+            return None
+        run = identify()
+        for checkpoint in checkpoints:
             if self._obstacle(checkpoint, run, resuming=False) is None and _is_whole(checkpoint):
                 return checkpoint
         return None
@@ -95,10 +99,13 @@ class RunFolder:
         lacking = f"There is no complete checkpoint in {self.path if resume is True else resume}"
         raise ValueError(refusal or f"{lacking}. Leave out `resume_from_checkpoint`.")
 
-    def is_finished(self, run: Run, as_adapter: bool) -> bool:
+    def is_finished(self, identify: Callable[[], Run], as_adapter: bool) -> bool:
         """Whether the folder holds this run's final model, whole and in the form that is asked for."""
         args, record, is_done = self._args, _record_in(self.path), False
-        if record is not None and not args.overwrite_output_dir and run.difference(record) is None:
+        if args.overwrite_output_dir or not any(gather_over_ranks(record is not None)):
+            return False
+        run = identify()
+        if record is not None and run.difference(record) is None:
             with suppress(OSError, ValueError, KeyError):
                 state = json.loads((self.path / TRAINER_STATE_NAME).read_text(encoding="utf-8"))
                 is_done = (

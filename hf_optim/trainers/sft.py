@@ -24,7 +24,7 @@ class NamedOptimizerSFTConfig(OptimizerArguments, SFTConfig):
 
 @dataclass
 class PretrainingConfig(NamedOptimizerSFTConfig):
-    """The same, with the text cut into full rows."""
+    """`NamedOptimizerSFTConfig` for pretraining: the texts are joined, and cut into full rows."""
 
     max_length: int = option(1024, "The tokens in a row, and the model's context.")
     packing: bool = option(True, "Join the texts, and cut them into rows of `max_length`.")
@@ -38,6 +38,11 @@ class PretrainingConfig(NamedOptimizerSFTConfig):
 
 
 class RecordedSFTTrainer(RunMixin, LongRowsSFTTrainer):
+    """`trl.SFTTrainer` with our optimizers, the guard of the output folder, and a run record and a card.
+
+    It drops no row that is too long. The other arguments are `trl.SFTTrainer`'s.
+    """
+
     _method = "sft"
     _stops_at_non_finite_loss = True
 
@@ -54,6 +59,8 @@ class RecordedSFTTrainer(RunMixin, LongRowsSFTTrainer):
 
 
 class PretrainingTrainer(RecordedSFTTrainer):
+    """`RecordedSFTTrainer` for a new Llama, whose card gives the architecture."""
+
     _method = "pretrain"
 
     def _method_details(self) -> dict[str, Any]:

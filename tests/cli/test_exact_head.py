@@ -42,7 +42,7 @@ def encoders(tmp_path_factory):
 def recipe(hf_optim, encoders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gc.collect", lambda: 0)  # which would take most of the time
-    monkeypatch.setattr("hf_optim.trainers.base.has_curves", lambda history: False)
+    monkeypatch.setattr("hf_optim.trainers.recorder.has_curves", lambda history: False)
     Dataset.from_dict({"text": TEXTS, "label": LABELS, "length": LENGTHS, "other": TEXTS[::-1]}).to_csv("rows.csv")
     fixed = "--dataset_name rows.csv --output_dir out --learning_rate 0.01 --per_device_train_batch_size 8"
     fixed += " --per_device_eval_batch_size 5 --eval_dataset_name rows.csv --save_strategy no"
@@ -163,8 +163,8 @@ def targets(cells, task=None, held_out=None):
     ],
 )
 def test_the_labels_decide_the_task(cells, task, names, values):
-    found = targets(cells, task)
-    assert (found.names, found.values["train"]) == (names, values)
+    _, found, labels = targets(cells, task)
+    assert (found, labels["train"]) == (names, values)
 
 
 def test_coded_labels_keep_their_names_and_order():

@@ -22,7 +22,7 @@ def recipe(hf_optim, tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_picture(monkeypatch):
-    monkeypatch.setattr("hf_optim.trainers.base.has_curves", lambda history: False)
+    monkeypatch.setattr("hf_optim.trainers.recorder.has_curves", lambda history: False)
 
 
 def stored(name):

@@ -291,7 +291,7 @@ def test_an_interrupted_training_stage_goes_on_without_the_flag(recipe, saved, t
     options = {"source_models": [saved["qwen"]], "warm_up_share": 0, "sft_kwargs": None, "save_strategy": "epoch"}
     options |= {"dataset_name": str(tmp_path / "problems" / "train.jsonl"), **SMALL}
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("hf_optim.scripts.training._evaluate", lambda trainer: sys.exit(1))
+        patch.setattr("hf_optim.trainers.base.RunMixin.round_for_export", lambda trainer: sys.exit(1))
         recipe("infifpo_pipeline", **options)
     stages, printed = recipe("infifpo_pipeline", **options)
     assert stages == ["train"] and "checkpoint-" in printed

@@ -52,7 +52,7 @@ def run_script(swap, model, sources, folder, *flags):
 @pytest.mark.parametrize("swap", SWAPS)
 def test_it_trains_evaluates_and_saves(swap, has_adapter, saved, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
-    monkeypatch.setattr("hf_optim.trainers.base.has_curves", lambda history: False)  # drawing is slow
+    monkeypatch.setattr("hf_optim.trainers.recorder.has_curves", lambda history: False)  # drawing is slow
     flags = ["--learning_rate", 1e-3, *["--use_peft"] * has_adapter]
     out = run_script(swap, saved["pivot"], [saved["qwen"]], tmp_path, *flags)
 

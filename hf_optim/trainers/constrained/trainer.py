@@ -117,7 +117,7 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
         for name, weight in self.model.named_parameters():
             if not weight.requires_grad or weight.element_size() >= 4:
                 continue
-            if self._adapter is None:
+            if self._recorder.adapter is None:
                 raise ValueError(
                     f"{name} is in {weight.dtype}, where the barrier's small moves round to nothing. Load the model in "
                     "float32 and set `bf16=True`, or train an adapter."

@@ -52,6 +52,8 @@ _NEEDS_SFT = "only `SFTTrainer` has it; `class MyTrainer(PaZOMixin, SFTTrainer)`
 class PaZOConfig(CheckedArguments, TrainingArguments):
     """`transformers.TrainingArguments` with PaZO's options, and defaults that suit them."""
 
+    _unsupported = CheckedArguments._unsupported | _UNSUPPORTED
+
     learning_rate: float | None = option(
         None, f"About how much a step lowers its own batch's loss; by default {RELATIVE_LR}."
     )

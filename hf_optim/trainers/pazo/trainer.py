@@ -79,7 +79,6 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
         elif peft_config is not None:
             raise ValueError("`peft_config` needs `model`. Call `get_peft_model` in `model_init` instead.")
         self._task: TextTask | None = None
-        self._template: dict[str, Any] = {}  # a recipe's, for the card
         super().__init__(
             *(model, config, data_collator, train_dataset, eval_dataset, processing_class, model_init),
             *(compute_loss_func, compute_metrics, callbacks, optimizers, optimizer_cls_and_kwargs),
@@ -194,7 +193,7 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
     def _method_details(self) -> dict[str, Any]:
         is_causal = is_transformers_model(self.model) and continues_text(self.model)
         pipeline = "fill-mask" if isinstance(self._task, MaskedChoices) else "text-generation" if is_causal else None
-        return {"pipeline": pipeline, **self._template}
+        return {"pipeline": pipeline}
 
 
 class _WithAccuracy:
