@@ -155,7 +155,7 @@ def learn(data: Path, preconditioner: str, rate: float) -> list[dict[str, float]
     settings["per_device_train_batch_size"] = COMPARED_BATCH
     with trainer_for(MODEL, rows.select(range(HELD_OUT, len(rows))), **settings) as trainer:
         trainer.add_callback(curve := Curve(trainer, rows.select(range(HELD_OUT)), points=3))
-        with patch("hf_optim.optim.pazo.optimizer._SLOPE_LIMIT", math.inf):  # the published methods clip nothing
+        with patch("hf_optim.optim.pazo.optimizer._CLIP_RATIO", math.inf):  # the published methods clip nothing
             trainer.train()
     return curve.points
 

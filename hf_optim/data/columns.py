@@ -11,8 +11,6 @@ from typing import Any
 
 from hf_optim.data.errors import ROW_TOO_DEEP, MissingColumnError, Row, RowError, brief, check_nesting
 
-# Column names: those with a meaning, their spellings, and the user's own mapping.
-
 Columns = Mapping[str, str | None]
 
 PAIR = ("chosen", "rejected", "chosen_pivot")
@@ -30,12 +28,26 @@ SYNONYMS = {
     "label": LABEL[1:],
 }
 SET_ASIDE = "original_"
-CONTEXT = ("system", "system_prompt", "history")
+_CONTEXT = ("system", "system_prompt", "history")
 # Columns that exist only to be turned into standard ones.
 CONVERTED = frozenset(
-    {"input", "score", "rank", "ranks", *CONTEXT, *CONVERSATION}.union(*SYNONYMS.values()),
+    {"input", "score", "rank", "ranks", *_CONTEXT, *CONVERSATION}.union(*SYNONYMS.values()),
 )
 KNOWN = CONVERTED.union(STANDARD, TEMPLATE)
+
+_GOOD = ("true", "t", "yes", "y", "good", "up", "positive", "desirable", "👍", "wahr", "vrai", "verdadero")
+_BAD = ("false", "f", "no", "n", "bad", "down", "negative", "undesirable", "👎", "falsch", "faux", "falso")
+LABEL_WORDS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
+
+# The minus sign, full-width marks and no-break spaces. `float` itself reads the digits of every script.
+_PLAIN_FORMS = str.maketrans("\u2212\uff0d\uff0e\uff0c\u00a0\u202f", "--.,  ")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+_CLEARLY_THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|( \d{3})+([.,]\d+)?)")
+_COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_TOKEN = re.compile(r"""(\s*+)('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|,\s*+dtype=[^)]*|[\w.+-]+|\S)""")
+
+
+# Column names
 
 
 def _plain(name: str) -> str:
@@ -47,7 +59,7 @@ class ColumnNames:
 
     def __init__(self, columns: Columns | None) -> None:
         self.columns = dict(columns or {})
-        self._displaced = {_plain(ours) for ours in self.columns}
+        self._mapped = {_plain(ours) for ours in self.columns}
         self._renamings: dict[tuple[str, ...], list[str]] = {}
 
     def check(self, found: Collection[str], source: str) -> None:
@@ -92,7 +104,7 @@ class ColumnNames:
         for ours, theirs in self.columns.items():
             if theirs is not None and (name == theirs or (theirs not in found and plain == _plain(theirs))):
                 return ours
-        if plain in self._displaced:
+        if plain in self._mapped:
             return SET_ASIDE + name
         return plain if plain in KNOWN else name
 
@@ -113,18 +125,7 @@ def is_score_column(name: str) -> bool:
     return name.endswith("_logps") or name in ("score_chosen", "score_rejected")
 
 
-# Labels, numbers and lists, as people type them.
-
-_GOOD = ("true", "t", "yes", "y", "good", "up", "positive", "desirable", "👍", "wahr", "vrai", "verdadero")
-_BAD = ("false", "f", "no", "n", "bad", "down", "negative", "undesirable", "👎", "falsch", "faux", "falso")
-LABEL_WORDS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
-
-# The minus sign, full-width marks and no-break spaces. `float` itself reads the digits of every script.
-_PLAIN_FORMS = str.maketrans("\u2212\uff0d\uff0e\uff0c\u00a0\u202f", "--.,  ")
-_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
-_CLEARLY_THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|( \d{3})+([.,]\d+)?)")
-_COMMA_OR_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_TOKEN = re.compile(r"""(\s*+)('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|,\s*+dtype=[^)]*|[\w.+-]+|\S)""")
+# Cell values
 
 
 def to_number(value: Any, column: str, *, decimal_comma: bool = False) -> float:

@@ -5,7 +5,6 @@ import random
 from datasets import Dataset
 
 _TEST_SHARE = 0.25
-
 _CAPITALS = (
     "France:Paris Japan:Tokyo Italy:Rome Spain:Madrid Egypt:Cairo Kenya:Nairobi Peru:Lima Norway:Oslo Canada:Ottawa "
     "Australia:Canberra Greece:Athens Poland:Warsaw Portugal:Lisbon Ireland:Dublin Austria:Vienna Cuba:Havana "
@@ -81,8 +80,8 @@ def demo_pairs(split: str) -> Dataset:
     return Dataset.from_list(rows[:boundary] if split == "test" else rows[boundary:])
 
 
-def demo_mixture(split: str) -> Dataset:
-    """The same questions as pairs, thumbs and ratings in turn. The held-out rows are all pairs."""
+def _demo_mixture(split: str) -> Dataset:
+    """The same questions as pairs, binary feedback and ratings in turn. The held-out rows are all pairs."""
     if split == "test":
         return demo_pairs(split)
     unused = dict.fromkeys(("chosen", "rejected", "completion", "label", "completions", "scores"))
@@ -99,12 +98,12 @@ def demo_mixture(split: str) -> Dataset:
     return Dataset.from_list(rows)
 
 
-def demo_answers(split: str) -> Dataset:
+def _demo_answers(split: str) -> Dataset:
     """The same questions with their right answers alone."""
     return demo_pairs(split).remove_columns("rejected").rename_column("chosen", "completion")
 
 
-def demo_stories(split: str) -> Dataset:
+def _demo_stories(split: str) -> Dataset:
     """Stories from a small grammar. Each keeps to its hero, thing and place, so that attention pays."""
     rng = random.Random(split)
 
@@ -145,7 +144,7 @@ GENERATED = {
     "generated:problems": demo_problems,
     "generated:reviews": demo_reviews,
     "generated:questions": demo_pairs,
-    "generated:mixed": demo_mixture,
-    "generated:answers": demo_answers,
-    "generated:stories": demo_stories,
+    "generated:mixed": _demo_mixture,
+    "generated:answers": _demo_answers,
+    "generated:stories": _demo_stories,
 }

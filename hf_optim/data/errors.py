@@ -8,12 +8,20 @@ from hf_optim.utils.logging import get_logger
 
 logger = get_logger(__name__)
 
-# The errors and warnings of this package, and the way they point at a row.
-
 Row = dict[str, Any]
 Place = tuple[str, int]  # ("pairs.csv, line", 7)
 Records = Callable[[], Iterable[tuple[Place, Row]]]  # starts a new pass over the rows
 Warn = Callable[[str], None]
+
+# Bounds on one row of a file. They are far above real data, and stop a damaged file from filling the memory.
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 32
+
+ROW_TOO_LONG = (
+    f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Look for a quote that is never closed, "
+    "or shorten the row."
+)
+ROW_TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_NESTING} levels. Flatten the row."
 
 
 class MissingSplitError(ValueError):
@@ -41,16 +49,16 @@ class RowError(ValueError):
     """A fault found by code that does not know where the row came from; the caller adds the place."""
 
 
-class Doubts:
-    """Warns of each doubt about a data set once, at the first row that raises it."""
+class WarnOnce:
+    """Gives each warning about a data set once, at the first row that causes it."""
 
     def __init__(self) -> None:
-        self._raised: set[str] = set()
+        self._given: set[str] = set()
 
-    def warn(self, place: Place, doubt: str) -> None:
-        if doubt not in self._raised:
-            self._raised.add(doubt)
-            logger.warning("%s %s: %s", *place, doubt)
+    def warn(self, place: Place, message: str) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            logger.warning("%s %s: %s", *place, message)
 
 
 def error_at(place: Place, cause: object) -> ValueError:
@@ -60,18 +68,6 @@ def error_at(place: Place, cause: object) -> ValueError:
 def brief(value: object) -> str:
     """A repr short enough for an error message."""
     return reprlib.repr(value)
-
-
-# Bounds on one row of a file. They are far above real data, and stop a damaged file from filling the memory.
-
-MAX_ROW_CHARACTERS = 16_000_000
-MAX_NESTING = 32
-
-ROW_TOO_LONG = (
-    f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Look for a quote that is never closed, "
-    "or shorten the row."
-)
-ROW_TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_NESTING} levels. Flatten the row."
 
 
 def check_nesting(value: object) -> None:

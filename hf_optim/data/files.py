@@ -29,8 +29,6 @@ from hf_optim.utils.logging import get_logger
 
 logger = get_logger(__name__)
 
-# Opens a text file, whatever its compression and encoding.
-
 _CHUNK = 1 << 20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -44,6 +42,31 @@ _WINDOWS = ["cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932",
 _NOT_WESTERN = re.compile(
     r"[À-ÿ]{4}|[¡-ÿ]{5}|[a-zA-ZÀ-ÿ][³¹¼¾¿£¥¯ª÷ìŸ‡][a-zÀ-ÿ]|è[aeiouí]|ø[íá]|œ[æcmnw]|[ýþðÝÞÐ\ufffd]"
 )
+
+_JSON_CHUNK = 1 << 18
+# Files that were joined together have byte-order marks in the middle.
+_SPACE = re.compile(r"[\s\ufeff]*")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".xlsx": "xlsx",
+}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_METADATA = ("dataset_info.json", "dataset_infos.json", "config.json")
+_SHARD = re.compile(r"[-_.]\d+(-of-\d+.*)?$")
+
+
+# Compression and encodings
 
 
 @contextmanager
@@ -85,6 +108,11 @@ def _undecodable(path: Path, encoding: str, remedy: str) -> ValueError:
 
 
 def detect_encoding(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32 where the bytes say so. Only for other files does `charset_normalizer` pick a code page.
+
+    Alone, its guess is not safe on data files, which hold little prose. Version 3.5 misread 15 of our 20 Windows-1252
+    samples. Limited to the encodings that we read, it still misread 5 of 24 valid UTF-8 ones, such as "€5 £4 ¥3".
+    """
     with open_binary(path) as file:
         head = file.read(4096)
         for mark, encoding in _MARKS:
@@ -130,12 +158,7 @@ def _windows_code_page(path: Path, chunk: bytes, *, has_utf8: bool) -> str:
     )
 
 
-# Reads JSON Lines and JSON lists, a row at a time.
-
-_JSON_CHUNK = 1 << 18
-# Files that were joined together have byte-order marks in the middle.
-_SPACE = re.compile(r"[\s\ufeff]*")
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# JSON and JSON Lines
 
 
 def read_json(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[Place, Row]]:
@@ -147,10 +170,11 @@ def read_json(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[P
                 if not isinstance(value, dict):
                     cause = f"the row is {brief(value)}. Write an object, such as " + '{"prompt": ...}.'
                     raise error_at((unit, line), cause)
-                if (rows := _wrapped_rows(value, names)) is None:
+                rows = _wrapped_rows(value, names)
+                if rows is None:
                     yield (unit, line), value
-                else:
-                    yield from (((f"{unit} {line}, row", index), row) for index, row in enumerate(rows))
+                for index, row in enumerate(rows or ()):
+                    yield (f"{unit} {line}, row", index), row
         except RowError as error:
             raise error_at((unit, scanner.line), error) from None
 
@@ -255,24 +279,7 @@ def _check(value: Any, text: str) -> None:
             raise RowError(f"the text holds {half!a}, half of a character that was cut in two. Remove it.") from None
 
 
-# Finds the data files of a folder, and the split that each belongs to.
-
-FORMATS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".xlsx": "xlsx",
-}
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
-_METADATA = ("dataset_info.json", "dataset_infos.json", "config.json")
-_SHARD = re.compile(r"[-_.]\d+(-of-\d+.*)?$")
+# Formats, folders and splits
 
 
 def _unpacked(path: Path) -> Path:
@@ -321,7 +328,8 @@ def split_files(folder: Path, split: str | None, formats: Mapping[str, str] = FO
         split = _SPLITS[split]
     if split and split not in splits:  # a name of the data's own, such as train_prefs
         named = [path for paths in splits.values() for path in paths if split.lower() in (_series(path), *path.parts)]
-        splits |= {split: named} if named else {}
+        if named:
+            splits[split] = named
     chosen = splits[choose_split(str(folder), split, splits)]
     if len({(path.parent, _series(path), _unpacked(path).suffix) for path in chosen}) > 1:
         raise ValueError(

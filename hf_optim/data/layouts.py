@@ -29,10 +29,16 @@ from hf_optim.data.messages import is_message
 from hf_optim.data.rows import FLAT, RowConverter, is_ranked_list
 from hf_optim.data.store import BATCH_ROWS, publish, scratch_folder, write_rows, write_tables
 
-# Gathers flat rows, one scored completion each, into one row per prompt.
-
 _to_json = json.JSONEncoder(sort_keys=True, default=repr).encode
 _PER_PROMPT = (*STANDARD, *TEMPLATE, FLAT)
+
+_SAMPLE_ROWS = 1000
+
+# Fingerprints of datasets that this process has already checked or written.
+_standard: set[str] = set()
+
+
+# Grouping flat rows, which hold one scored completion each, by their prompt
 
 
 def _key(row: Row) -> int:
@@ -69,7 +75,7 @@ class _RankOrder:
             )
 
 
-def group_consecutive(rows: Iterable[tuple[Place, Row]]) -> Iterator[Row]:
+def _group_consecutive(rows: Iterable[tuple[Place, Row]]) -> Iterator[Row]:
     """For streams: join each run of flat rows that share a prompt."""
     for key, run in groupby(rows, lambda item: _key(item[1]) if FLAT in item[1] else None):
         if key is None:
@@ -91,7 +97,7 @@ def group_consecutive(rows: Iterable[tuple[Place, Row]]) -> Iterator[Row]:
         yield group
 
 
-class GroupIndex:
+class _GroupIndex:
     """Numbers the groups in order of first appearance. It holds a hash per prompt, and no text."""
 
     def __init__(self) -> None:
@@ -126,9 +132,10 @@ class GroupIndex:
 
         others = [name for name in flat.column_names if name not in _PER_PROMPT]
         varying: set[str] = set()
-        for members, offsets in blocks(others) if others else ():
-            firsts = members.take(np.repeat(offsets[:-1], np.diff(offsets)))
-            varying.update(name for name in others if not _same(members[name], firsts[name]))
+        if others:  # a column that differs within any group becomes a list
+            for members, offsets in blocks(others):
+                firsts = members.take(np.repeat(offsets[:-1], np.diff(offsets)))
+                varying.update(name for name in others if not _same(members[name], firsts[name]))
         features = Features({name: List(kind) if name in varying else kind for name, kind in flat.features.items()})
         del features[FLAT]
         schema = features.arrow_schema
@@ -162,15 +169,14 @@ def _join(members: pa.RecordBatch, offsets: np.ndarray, varying: set[str], schem
         lists = members[name]
         ends = np.concatenate([[0], np.cumsum(lists.value_lengths().fill_null(0).to_numpy())])
         columns[name] = pa.ListArray.from_arrays(ends[offsets], lists.flatten(), mask=firsts[name].is_null())
-    if "rank" in (kinds := firsts[FLAT].to_pylist()):
+    kinds = firsts[FLAT].to_pylist()
+    if "rank" in kinds:
         numbers = zip(kinds, columns["scores"].to_pylist(), strict=True)
         columns["scores"] = [scores_from_ranks(values) if kind == "rank" else values for kind, values in numbers]
     return pa.Table.from_pydict(columns, schema=schema)
 
 
-# Converts all the rows of a source, into a dataset on disk or as a stream.
-
-SAMPLE_ROWS = 1000
+# Converting all the rows of a source
 
 
 class _LateConversationError(ValueError):
@@ -178,7 +184,7 @@ class _LateConversationError(ValueError):
 
 
 @dataclass
-class Plan:
+class _Plan:
     """What the first rows say about the whole."""
 
     converter: RowConverter
@@ -190,7 +196,7 @@ class Plan:
         row = self.converter(place, source)
         if not self.converter.conversational and isinstance(row["prompt"], list):
             cause = (
-                f"the row needs messages, but the first {SAMPLE_ROWS:,} rows were plain text. Move it to the start, "
+                f"the row needs messages, but the first {_SAMPLE_ROWS:,} rows were plain text. Move it to the start, "
                 "or load without streaming."
             )
             raise _LateConversationError(*error_at(place, cause).args)
@@ -201,8 +207,8 @@ class Plan:
         return {name: 1.0 if name == "weight" else None for name in self.produced if name != FLAT} | row
 
 
-def make_plan(records: Records, names: ColumnNames, source: str, *, streaming: bool) -> Plan:
-    sample = list(islice(records(), SAMPLE_ROWS))
+def make_plan(records: Records, names: ColumnNames, source: str, *, streaming: bool) -> _Plan:
+    sample = list(islice(records(), _SAMPLE_ROWS))
     if not sample:
         raise ValueError(f"{source} has no rows. Add some, or check the split and any filter that was applied.")
     found = list(dict.fromkeys(name for _, row in sample for name in row))
@@ -213,8 +219,8 @@ def make_plan(records: Records, names: ColumnNames, source: str, *, streaming: b
     rows = [converter(place, row) for place, row in sample]
     converter.conversational = any(isinstance(row["prompt"], list) for row in rows)
     produced = list(dict.fromkeys(name for row in rows for name in row))
-    unchanged = all(is_unchanged(before, after) for (_, before), after in zip(sample, rows, strict=True))
-    return Plan(converter, found, produced, unchanged)
+    unchanged = all(_is_unchanged(before, after) for (_, before), after in zip(sample, rows, strict=True))
+    return _Plan(converter, found, produced, unchanged)
 
 
 def _all_columns(records: Records, names: ColumnNames, found: list[str]) -> list[str]:
@@ -239,7 +245,7 @@ def _all_two(records: Iterable[tuple[Place, Row]], names: ColumnNames) -> bool:
     return seen
 
 
-def is_unchanged(before: Row, after: Row) -> bool:
+def _is_unchanged(before: Row, after: Row) -> bool:
     """Whether conversion did nothing but leave out the null columns of other kinds."""
     for name, old in before.items():
         if name not in after:
@@ -255,20 +261,20 @@ def is_unchanged(before: Row, after: Row) -> bool:
     return after.keys() <= before.keys()
 
 
-def is_standard(records: Records, plan: Plan) -> bool:
+def _is_standard(records: Records, plan: _Plan) -> bool:
     try:
-        return plan.unchanged and all(is_unchanged(row, plan.convert(place, row)) for place, row in records())
+        return plan.unchanged and all(_is_unchanged(row, plan.convert(place, row)) for place, row in records())
     except _LateConversationError:
         return False
 
 
-def to_dataset(records: Records, plan: Plan, carried: Dataset | None = None) -> Dataset:
+def to_dataset(records: Records, plan: _Plan, carried: Dataset | None = None) -> Dataset:
     """The standard dataset. `carried` holds more columns of the same rows, which are copied as Arrow."""
-    index = GroupIndex()
+    index = _GroupIndex()
 
     def rows() -> Iterator[Row]:
         nonlocal index
-        index = GroupIndex()
+        index = _GroupIndex()
         for place, source in records():
             row = plan.convert(place, source)
             index.add(place, row)
@@ -288,15 +294,12 @@ def to_dataset(records: Records, plan: Plan, carried: Dataset | None = None) -> 
         return publish(path)
 
 
-def stream(records: Records, plan: Plan) -> Iterator[Row]:
+def _stream(records: Records, plan: _Plan) -> Iterator[Row]:
     rows = ((place, plan.convert(place, row)) for place, row in records())
-    return map(plan.pad, group_consecutive(rows))
+    return map(plan.pad, _group_consecutive(rows))
 
 
-# Brings a dataset of any supported layout into the standard shapes.
-
-# Fingerprints of datasets that this process has already checked or written.
-_standard: set[str] = set()
+# Converting a `Dataset`
 
 
 def standardize(
@@ -322,7 +325,7 @@ def standardize(
     read, carried = (dataset, None) if transformed else _split_columns(dataset.with_format(None), names, source)
     records = partial(_records, read, names, source)
     plan = _plan(dataset, records, names, source)
-    return remember(dataset if is_standard(records, plan) else to_dataset(records, plan, carried))
+    return remember(dataset if _is_standard(records, plan) else to_dataset(records, plan, carried))
 
 
 def remember(dataset: Dataset) -> Dataset:
@@ -331,8 +334,8 @@ def remember(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def as_stream(records: Records, plan: Plan) -> IterableDataset:
-    return IterableDataset.from_generator(partial(stream, records, plan))
+def as_stream(records: Records, plan: _Plan) -> IterableDataset:
+    return IterableDataset.from_generator(partial(_stream, records, plan))
 
 
 def _split_columns(dataset: Dataset, names: ColumnNames, source: str) -> tuple[Dataset, Dataset | None]:
@@ -356,7 +359,7 @@ def _holds_text(feature: Any) -> bool:
     return isinstance(feature, Value) and "string" in feature.dtype
 
 
-def _plan(dataset: Dataset, records: Records, names: ColumnNames, source: str) -> Plan:
+def _plan(dataset: Dataset, records: Records, names: ColumnNames, source: str) -> _Plan:
     try:
         return make_plan(records, names, source, streaming=False)
     except ValueError:
@@ -395,7 +398,7 @@ def _rows(dataset: Dataset | IterableDataset) -> Iterator[Row]:
         yield from dataset
         return
     # Several times faster than row by row.
-    for batch in dataset.iter(SAMPLE_ROWS):
+    for batch in dataset.iter(_SAMPLE_ROWS):
         for values in zip(*batch.values(), strict=True):
             yield dict(zip(batch, values, strict=True))
 
@@ -404,7 +407,8 @@ def _standardize_stream(dataset: IterableDataset, names: ColumnNames, source: st
     plain = dataset.with_format(None)
     records = partial(_records, plain, names, source)
     plan = make_plan(records, names, source, streaming=True)
-    if FLAT in plan.produced or not {"score", "rank"}.isdisjoint(set(names.resolve(plan.found)) - set(plan.produced)):
+    consumed = set(names.resolve(plan.found)) - set(plan.produced)
+    if FLAT in plan.produced or consumed & {"score", "rank"}:  # rows may have to be grouped
         return as_stream(records, plan)
     # Unlike a generator, `map` keeps the stream's shards and its reshuffling between epochs.
     convert = partial(_convert_streamed, plan=plan, classes=_class_names(dataset, names), unit=f"{source}, row")
@@ -412,9 +416,9 @@ def _standardize_stream(dataset: IterableDataset, names: ColumnNames, source: st
     return plain.map(convert, with_indices=True, remove_columns=plan.found, features=features)
 
 
-def _convert_streamed(source: Row, index: int, *, plan: Plan, classes: dict[str, list[str]], unit: str) -> Row:
+def _convert_streamed(source: Row, index: int, *, plan: _Plan, classes: dict[str, list[str]], unit: str) -> Row:
     row = plan.convert((unit, index), _name_classes(dict(source), classes))
     if FLAT in row:
-        cause = f"the first {SAMPLE_ROWS:,} rows had no flat scores to group. Load the data without streaming."
+        cause = f"the first {_SAMPLE_ROWS:,} rows had no flat scores to group. Load the data without streaming."
         raise error_at((unit, index), cause)
     return plan.pad(row)

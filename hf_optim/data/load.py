@@ -27,7 +27,11 @@ from hf_optim.data.layouts import as_stream, make_plan, remember, standardize, t
 from hf_optim.data.store import BATCH_ROWS, publish, scratch_folder, store_rows, write_tables
 from hf_optim.data.tables import read_csv, read_xlsx
 
-# `load_feedback`: from a path or a Hub name to a standard dataset.
+_FORMATS = {**FORMATS, ".txt": "text"}
+# Like the columns of feedback, these mark a table's header, and their case does not matter.
+_OWN_COLUMNS = {name: name for name in ("text", "problem", "level", "difficulty")}
+# A file without blank lines would otherwise be one row, which no tokenizer handles in little memory.
+_PARAGRAPH_CHARACTERS = 1 << 16
 
 
 def load_feedback(
@@ -192,13 +196,7 @@ def records_of(encodings: dict[Path, str], names: ColumnNames) -> Iterator[tuple
                 yield from read_json(path, names, encoding)
 
 
-# Rows as they are, for the recipes that learn from text and not from feedback.
-
-_FORMATS = {**FORMATS, ".txt": "text"}
-# Like the columns of feedback, these mark a table's header, and their case does not matter.
-_OWN_COLUMNS = {name: name for name in ("text", "problem", "level", "difficulty")}
-# A file without blank lines would otherwise be one row, which no tokenizer handles in little memory.
-_PARAGRAPH_CHARACTERS = 1 << 16
+# Rows as they are, for the recipes that learn from text
 
 
 def load_rows(
@@ -223,13 +221,12 @@ def column_names(rows: Dataset | IterableDataset) -> list[str]:
 
 
 def renamed(rows: Dataset | IterableDataset, columns: Columns | None, source: str) -> Dataset | IterableDataset:
-    """The rows under our names. A column that this displaces, or that is mapped to None, is set aside."""
+    """The rows under our names. A column whose name is taken, or that is mapped to None, is set aside."""
     names, columns = column_names(rows), columns or {}
-    if missing := [theirs or ours for ours, theirs in columns.items() if not spelled_in(theirs or ours, names)]:
+    wanted = {ours: theirs or ours for ours, theirs in columns.items()}
+    if missing := [name for name in wanted.values() if not spelled_in(name, names)]:
         raise MissingColumnError(source, missing, names)
-    mapping = {
-        spelled_in(theirs or ours, names): ours if theirs else SET_ASIDE + ours for ours, theirs in columns.items()
-    }
+    mapping = {spelled_in(name, names): ours if columns[ours] else SET_ASIDE + ours for ours, name in wanted.items()}
     mapping |= {ours: SET_ASIDE + ours for ours in columns if ours in names and ours not in mapping}
     mapping = {old: new for old, new in mapping.items() if old != new}
     return rows.rename_columns(mapping) if mapping else rows

@@ -6,8 +6,6 @@ from typing import Any
 from hf_optim.data.columns import parse_literal, to_list
 from hf_optim.data.errors import RowError, brief
 
-# Conversations: their spellings, and where the prompt ends.
-
 Messages = list[dict[str, Any]]
 Text = str | Messages
 
@@ -21,6 +19,8 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
 _TRANSCRIPT_START = re.compile(r"\s*(Human|System):")
 _TURN = re.compile(r"(?:\A\s*(System|Human)|\r?\n\r?\n(Human|Assistant)): ?")
 _TURN_ON_NEXT_LINE = re.compile(r"(?:\A\s*(System|Human)|\r?\n(Human|Assistant)): ?")
+
+_REMEDY = "Correct it, or take the prompt from the conversations with columns={'prompt': None}."
 
 
 def is_message(value: Any) -> bool:
@@ -138,9 +138,7 @@ def shared_characters(chosen: str, rejected: str) -> int:
     return max(min(len(chosen), len(rejected)) - 1, 0)
 
 
-# Takes a repeated prompt out of the completions, where it would be scored.
-
-_REMEDY = "Correct it, or take the prompt from the conversations with columns={'prompt': None}."
+# Prompts that the completions repeat, where they would be scored
 
 
 def remove_repeated(prompt: Text, completions: list[Text]) -> tuple[Text, list[Text]]:

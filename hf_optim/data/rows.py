@@ -19,7 +19,7 @@ from hf_optim.data.columns import (
     to_list,
     to_number,
 )
-from hf_optim.data.errors import Doubts, Place, Row, RowError, Warn, brief, error_at
+from hf_optim.data.errors import Place, Row, RowError, Warn, WarnOnce, brief, error_at
 from hf_optim.data.messages import (
     Messages,
     Text,
@@ -37,16 +37,33 @@ from hf_optim.data.messages import (
     to_text,
 )
 
-# Finds the prompt of a row, wherever its layout keeps it.
-
 _NOTE_NAME = re.compile(
     r"(.*[\s_-])?(id|uuid|source|origin|dataset|subset|split|category|domain|language|model|annotator|date)", re.I
 )
 _IDENTIFIER = re.compile(r"[\w./:@-]+", re.ASCII)
 _NUMERAL = re.compile(r"[\d\s.,-]*")
 
+# Marks a flat row until it joins its group: "score" or "rank", whichever its one-item `scores` holds.
+FLAT = "__flat__"
 
-def only_one(row: Row, names: tuple[str, ...], meaning: str) -> str | None:
+_FORMS = (
+    ("chosen", "rejected"),
+    ("completion", "label"),
+    ("completions", "scores"),
+    ("completions", "ranks"),
+    ("completion", "score"),
+    ("completion", "rank"),
+)
+_SIGNALS = ("label", "score", "rank")
+_EXPECTED = "chosen + rejected, completion + label, completion + score or rank, or completions + scores or ranks"
+_MEANINGS = {synonym: name for name, synonyms in SYNONYMS.items() for synonym in synonyms}
+_NOT_ALWAYS_PRESENT = CONVERTED.union(STANDARD)
+
+
+# Finding the prompt
+
+
+def _only_one(row: Row, names: tuple[str, ...], meaning: str) -> str | None:
     """The one of `names` that the row has."""
     found = [name for name in names if name in row]
     if len(found) > 1:
@@ -54,14 +71,15 @@ def only_one(row: Row, names: tuple[str, ...], meaning: str) -> str | None:
     return found[0] if found else None
 
 
-def read_conversation(value: Any, column: str) -> Messages:
+def _read_conversation(value: Any, column: str) -> Messages:
     text = parse_transcript(value) if isinstance(value, str) else value
     return as_messages(to_text(to_list(text, column), column), "user")
 
 
-def take_prompt(row: Row, completions: list[Text], *, is_instruction: bool) -> Text | None:
+def _take_prompt(row: Row, completions: list[Text], *, is_instruction: bool) -> Text | None:
     """Remove the prompt's columns from `row` and return the prompt; None if it is implicit in the completions."""
-    if column := "prompt" if "prompt" in row else only_one(row, SYNONYMS["prompt"], "prompt"):
+    column = "prompt" if "prompt" in row else _only_one(row, SYNONYMS["prompt"], "prompt")
+    if column:
         prompt = to_text(row.pop(column), column)
         if isinstance(prompt, list):
             return prompt
@@ -70,14 +88,14 @@ def take_prompt(row: Row, completions: list[Text], *, is_instruction: bool) -> T
             if not isinstance(addition, str):
                 raise RowError(f"`input` is {brief(addition)}. Write a string, in quotes.")
             prompt = "\n".join(filter(None, (prompt, addition)))
-        elif isinstance(unused := row.get("input"), str) and unused.strip() not in prompt:
+        elif isinstance(row.get("input"), str) and row["input"].strip() not in prompt:
             raise RowError(
                 "`input` is not part of the prompt. To join it as in Alpaca, name the prompt's column in "
                 "columns={'instruction': 'your column'}; to leave it out, pass columns={'input': None}."
             )
         return prompt if is_whole(completions[0]) else _with_earlier_turns(prompt, row, completions)
-    if not is_whole(completions[0]) and (column := only_one(row, CONVERSATION, "prompt")):
-        conversation = _without_answer(read_conversation(row.pop(column), column), completions)
+    if not is_whole(completions[0]) and (column := _only_one(row, CONVERSATION, "prompt")):
+        conversation = _without_answer(_read_conversation(row.pop(column), column), completions)
         if conversation[-1]["role"] == "assistant":
             raise RowError(
                 f"`{column}` ends with an assistant turn that is none of the row's answers. End it with the turn "
@@ -106,7 +124,7 @@ def _with_earlier_turns(prompt: str, row: Row, completions: list[Text]) -> Text:
     """The conversation beside a string prompt, if it repeats the prompt and adds to it."""
     for column in (name for name in CONVERSATION if name in row):
         try:
-            turns = _without_answer(read_conversation(row[column], column), completions)
+            turns = _without_answer(_read_conversation(row[column], column), completions)
         except RowError:
             continue  # a note that only shares the name
         candidates = turns
@@ -121,18 +139,18 @@ def _with_earlier_turns(prompt: str, row: Row, completions: list[Text]) -> Text:
     return prompt
 
 
-def check_unused_text(row: Row, guessed_prompt: str, warn: Warn) -> None:
+def _check_unused_text(row: Row, guessed_prompt: str, warn: Warn) -> None:
     """Answers often start alike, so their common start is no prompt if another column may hold the real one."""
     for name, value in row.items():
         if name in KNOWN or name.startswith(SET_ASIDE) or not _is_other_text(value, guessed_prompt):
             continue
-        doubt = (
+        message = (
             f"there is no prompt column, and the common start of `chosen` and `rejected` leaves out {name!r}. If that "
             f"is the prompt, pass columns={{'prompt': {name!r}}}; if not, set it aside with columns={{{name!r}: None}}."
         )
         if not (_NOTE_NAME.fullmatch(name) or (isinstance(value, str) and _IDENTIFIER.fullmatch(value))):
-            raise RowError(doubt)
-        warn(doubt)
+            raise RowError(message)
+        warn(message)  # the column looks like an id or a note
 
 
 def _is_other_text(value: Any, prompt: str) -> bool:
@@ -141,7 +159,7 @@ def _is_other_text(value: Any, prompt: str) -> bool:
     return isinstance(value, list) and any(map(is_message, value))
 
 
-def split_implicit(texts: list[Text], *, plain_pair: bool) -> tuple[Text, list[Text]] | None:
+def _split_implicit(texts: list[Text], *, plain_pair: bool) -> tuple[Text, list[Text]] | None:
     """The prompt that whole texts start with, and the rest of each. None if there is no such prompt."""
     conversations = [text for text in map(parse_transcript, texts) if isinstance(text, list)]
     if len(conversations) == len(texts):
@@ -155,10 +173,11 @@ def split_implicit(texts: list[Text], *, plain_pair: bool) -> tuple[Text, list[T
     return None
 
 
-def add_context(row: Row, prompt: Text) -> Text:
+def _add_context(row: Row, prompt: Text) -> Text:
     """Move the system prompt and the earlier turns from `row` to the front of the prompt."""
-    systems = [text for name in ("system", "system_prompt") if (text := row.pop(name, "")) != ""]
-    history = history_messages(turns) if (turns := row.pop("history", None)) else []
+    systems = [row.pop(name, "") for name in ("system", "system_prompt")]
+    systems = [text for text in systems if text != ""]
+    history = history_messages(row.pop("history", None) or [])
     if not systems and not history:
         return prompt
     messages = as_messages(prompt, "user")
@@ -172,23 +191,7 @@ def add_context(row: Row, prompt: Text) -> Text:
     return messages
 
 
-# Converts one row of any layout to a standard row.
-
-# Marks a flat row until it joins its group: "score" or "rank", whichever its one-item `scores` holds.
-FLAT = "__flat__"
-
-_FORMS = (
-    ("chosen", "rejected"),
-    ("completion", "label"),
-    ("completions", "scores"),
-    ("completions", "ranks"),
-    ("completion", "score"),
-    ("completion", "rank"),
-)
-_SIGNALS = ("label", "score", "rank")
-_EXPECTED = "chosen + rejected, completion + label, completion + score or rank, or completions + scores or ranks"
-_MEANINGS = {synonym: name for name, synonyms in SYNONYMS.items() for synonym in synonyms}
-_NOT_ALWAYS_PRESENT = CONVERTED.union(STANDARD)
+# Converting the row
 
 
 def row_kind(row: Row) -> Literal["pairwise", "binary", "scalar"]:
@@ -214,13 +217,13 @@ class RowConverter:
         self.names = names
         self.conversational = conversational
         self.rankings_are_pairs = rankings_are_pairs
-        self._doubts = Doubts()
+        self._warnings = WarnOnce()
         self._read_label = LabelReader()
 
     def __call__(self, place: Place, source: Row) -> Row:
         """The standard row, without the columns of the other kinds."""
         try:
-            return self._convert(source, partial(self._doubts.warn, place))
+            return self._convert(source, partial(self._warnings.warn, place))
         except RowError as error:
             raise error_at(place, error) from None
 
@@ -239,13 +242,13 @@ class RowConverter:
         form = _form(row, source, self.names)
         texts, feedback = self._take_feedback(row, form)
 
-        prompt = take_prompt(row, list(texts.values()), is_instruction=self.names.prompt_is_instruction)
+        prompt = _take_prompt(row, list(texts.values()), is_instruction=self.names.prompt_is_instruction)
         if prompt is not None:
             prompt, completions = remove_repeated(prompt, list(texts.values()))
-        elif split := split_implicit(list(texts.values()), plain_pair="chosen" in texts and "prompt" not in renamed):
+        elif split := _split_implicit(list(texts.values()), plain_pair="chosen" in texts and "prompt" not in renamed):
             prompt, completions = split
             if isinstance(prompt, str):
-                check_unused_text(row, prompt, warn)
+                _check_unused_text(row, prompt, warn)
             else:  # what a second reading would refuse is refused now
                 prompt, completions = remove_repeated(prompt, completions)
         elif column := _empty_cells(source, self.names).get("prompt"):
@@ -255,7 +258,7 @@ class RowConverter:
                 f"the row has no prompt, and its texts do not start with one. The columns found are {list(source)}. "
                 "Fill in `prompt`, or name its column with columns={'prompt': 'your column'}."
             )
-        prompt = add_context(row, prompt)
+        prompt = _add_context(row, prompt)
         if self.conversational or isinstance(prompt, list) or any(isinstance(text, list) for text in completions):
             prompt = as_messages(prompt, "user")
             completions = [as_messages(text, "assistant") for text in completions]
@@ -267,23 +270,21 @@ class RowConverter:
 
     def _adopt_synonyms(self, row: Row) -> None:
         is_rated = "completion" in row and not row.keys().isdisjoint(_SIGNALS)
-        for name in () if is_rated or "completions" in row else ("chosen", "rejected"):
-            if name not in row and (synonym := only_one(row, SYNONYMS[name], name)):
-                row[name] = row.pop(synonym)
+        if not is_rated and "completions" not in row:
+            _adopt_synonym(row, "chosen")
+            _adopt_synonym(row, "rejected")
         if any("completion" not in form and row.keys() >= set(form) for form in _FORMS):
             return  # beside complete feedback, a column such as `answer` is a note
-        lacks_completions = "completions" not in row and ("scores" in row or "ranks" in row)
-        if lacks_completions and (synonym := only_one(row, SYNONYMS["completions"], "completions")):
-            row["completions"] = row.pop(synonym)
+        if "scores" in row or "ranks" in row:
+            _adopt_synonym(row, "completions")
         if "completions" not in row and is_ranked_list(row.get("output")):
             self._adopt_ranked_list(row)
             return
-        if row.keys().isdisjoint(_SIGNALS) and (synonym := only_one(row, SYNONYMS["label"], "label")):
-            row["label"] = row.pop(synonym)
+        if row.keys().isdisjoint(_SIGNALS):
+            _adopt_synonym(row, "label")
         if row.keys().isdisjoint(("completion", "completions", "chosen", "rejected")):
-            if synonym := only_one(row, SYNONYMS["completion"], "completion"):
-                row["completion"] = row.pop(synonym)
-            elif column := only_one(row, CONVERSATION, "messages"):
+            _adopt_synonym(row, "completion")
+            if "completion" not in row and (column := _only_one(row, CONVERSATION, "messages")):
                 _adopt_conversation(row, column)
 
     def _adopt_ranked_list(self, row: Row) -> None:
@@ -316,19 +317,25 @@ class RowConverter:
         return texts, {"scores": numbers if signal == "scores" else scores_from_ranks(numbers)}
 
 
+def _adopt_synonym(row: Row, name: str) -> None:
+    """If the row lacks the column `name`, rename its synonym, if there is one."""
+    if name not in row and (synonym := _only_one(row, SYNONYMS[name], name)):
+        row[name] = row.pop(synonym)
+
+
 def _adopt_chosen(row: Row) -> None:
     """ms-swift names only the rejected answer: the chosen one is the response, or ends the conversation."""
-    if synonym := only_one(row, SYNONYMS["completion"], "chosen"):
+    if synonym := _only_one(row, SYNONYMS["completion"], "chosen"):
         row["chosen"] = row.pop(synonym)
-    elif column := only_one(row, CONVERSATION, "messages"):
-        last = read_conversation(row[column], column)[-1]
+    elif column := _only_one(row, CONVERSATION, "messages"):
+        last = _read_conversation(row[column], column)[-1]
         if last["role"] == "assistant":
             row["chosen"] = [last]
 
 
 def _adopt_conversation(row: Row, column: str) -> None:
     """A conversation whose last turn is the completion, and may carry the verdict."""
-    *earlier, last = read_conversation(row.pop(column), column)
+    *earlier, last = _read_conversation(row.pop(column), column)
     if last["role"] != "assistant":
         raise RowError(f"`{column}` ends with a turn of {last['role']!r}. End it with the assistant's rated answer.")
     for key in (*LABEL, "score"):

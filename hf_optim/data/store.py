@@ -28,9 +28,9 @@ BATCH_ROWS = 1000
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # closes every Arrow stream
 
 # A shape is None (only nulls so far), an Arrow type, [the items' shape], {key: shape}, or _ANY.
-Shape = Any
+_Shape = Any
 _ANY = "any"
-Rows = TypeVar("Rows")
+_Rows = TypeVar("Rows")
 
 
 def store_rows(rows: Callable[[], Iterable[Row]], carried: Dataset | None = None) -> Dataset:
@@ -72,7 +72,7 @@ def publish(path: Path) -> Dataset:
     return without_damaged_caches(open_arrow(destination, digest))
 
 
-def without_damaged_caches(rows: Rows) -> Rows:
+def without_damaged_caches(rows: _Rows) -> _Rows:
     """The same rows, once the results of `map` and `filter` that lie cut short beside their file are deleted.
 
     Datasets would fail on such a file without naming it. If the cut lies between two batches, it would lose rows.
@@ -110,7 +110,7 @@ def write_tables(path: Path, schema: pa.Schema, tables: Iterable[pa.Table | pa.R
 def write_rows(path: Path, rows: Callable[[], Iterable[Row]], carried: Dataset | None = None) -> Dataset:
     """Write `rows()`, with the columns of `carried` beside them. Reads twice if late rows change a column's type."""
     beside = carried.with_format("arrow") if carried is not None else None
-    shapes: dict[str, Shape] = {}
+    shapes: dict[str, _Shape] = {}
 
     def write() -> bool:
         batches = _batches(rows())
@@ -135,7 +135,7 @@ def write_rows(path: Path, rows: Callable[[], Iterable[Row]], carried: Dataset |
         write_tables(path, schema, tables())
         return shapes == planned
 
-    while not write():
+    while not write():  # a late row has widened a column's type
         pass
     return open_arrow(path)
 
@@ -146,12 +146,12 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _widen(shapes: dict[str, Shape], batch: list[Row]) -> None:
+def _widen(shapes: dict[str, _Shape], batch: list[Row]) -> None:
     for name in dict.fromkeys(chain.from_iterable(batch)):
         shapes[name] = _merge(shapes.get(name), _shape([row.get(name) for row in batch]))
 
 
-def _shape(values: list[Any]) -> Shape:
+def _shape(values: list[Any]) -> _Shape:
     values = [value for value in values if value is not None]
     types = set(map(type, values))
     if not types:
@@ -174,7 +174,7 @@ def _shape(values: list[Any]) -> Shape:
         return _ANY
 
 
-def _merge(a: Shape, b: Shape) -> Shape:
+def _merge(a: _Shape, b: _Shape) -> _Shape:
     if a is None or b is None:
         return b if a is None else a
     if isinstance(a, list) and isinstance(b, list):
@@ -182,11 +182,14 @@ def _merge(a: Shape, b: Shape) -> Shape:
     if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
         return {key: _merge(a[key], b[key]) for key in a}
     if isinstance(a, pa.DataType) and isinstance(b, pa.DataType):
-        return a if a == b else pa.float64() if {a, b} == {pa.int64(), pa.float64()} else _ANY
+        if a == b:
+            return a
+        if {a, b} == {pa.int64(), pa.float64()}:
+            return pa.float64()
     return _ANY
 
 
-def _feature(shape: Shape) -> Any:
+def _feature(shape: _Shape) -> Any:
     if isinstance(shape, list):
         return List(_feature(shape[0]))
     if isinstance(shape, dict):
@@ -194,7 +197,7 @@ def _feature(shape: Shape) -> Any:
     return Value("null") if shape is None else Json() if shape is _ANY else generate_from_arrow_type(shape)
 
 
-def _storage(shape: Shape) -> pa.DataType:
+def _storage(shape: _Shape) -> pa.DataType:
     if isinstance(shape, list):
         return pa.list_(_storage(shape[0]))
     if isinstance(shape, dict):
@@ -202,7 +205,7 @@ def _storage(shape: Shape) -> pa.DataType:
     return pa.null() if shape is None else pa.string() if shape is _ANY else shape
 
 
-def _encode(value: Any, shape: Shape) -> Any:
+def _encode(value: Any, shape: _Shape) -> Any:
     if value is None:
         return None
     if isinstance(shape, list):
@@ -212,7 +215,7 @@ def _encode(value: Any, shape: Shape) -> Any:
     return json.dumps(value, ensure_ascii=False) if shape is _ANY else value
 
 
-def _array(name: str, batch: list[Row], shape: Shape, arrow_type: pa.DataType) -> pa.Array:
+def _array(name: str, batch: list[Row], shape: _Shape, arrow_type: pa.DataType) -> pa.Array:
     default = 1.0 if name == "weight" else None
     values = [row.get(name, default) for row in batch]
     storage = _storage(shape)

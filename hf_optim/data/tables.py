@@ -26,31 +26,37 @@ from hf_optim.data.files import open_binary, open_text
 from hf_optim.data.messages import is_message, is_role
 from hf_optim.utils.imports import require
 
-# Turns the cells under a header into rows. Cells are text unless their column says otherwise.
-
-HEADER_SEARCH_ROWS = 100
+_HEADER_SEARCH_ROWS = 100
 _MAY_HOLD_MESSAGES = CONVERTED.union(STANDARD)
 _MESSAGES_START = re.compile(
     r"""(?:\{\s*['"]messages['"]\s*:\s*)?(?:\[\s*\{\s*['"]content['"]\s*:\s*['"]"""
     r"""|\[?\s*\{\s*['"](?:role|from)['"]\s*:\s*['"](?:system|developer|user|assistant|human|gpt)['"])"""
 )
 
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_LONGEST_HEADER = 100_000
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
-def is_numeric(name: str) -> bool:
+
+# From cells to rows. A cell is text unless its column says otherwise
+
+
+def _is_numeric(name: str) -> bool:
     return name in ("score", "rank", "weight") or is_score_column(name)
 
 
-def is_blank(cells: Iterable[Any]) -> bool:
+def _is_blank(cells: Iterable[Any]) -> bool:
     return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
 
 
-def header_strength(cells: Sequence[str], names: ColumnNames) -> tuple[int, int]:
+def _header_strength(cells: Sequence[str], names: ColumnNames) -> tuple[int, int]:
     """The first row with the highest value is the header: two known names settle it, else the most filled cells."""
     known, filled = names.count_known(cells), sum(bool(cell.strip()) for cell in cells)
     return (2, 0) if known >= 2 else (int(known and filled > 1), filled)
 
 
-class Table:
+class _Table:
     def __init__(self, place: Place, header: Sequence[str], names: ColumnNames, *, decimal_comma: bool = False) -> None:
         self._cells = list(header)
         self._header = [name.strip() or f"column_{index + 1}" for index, name in enumerate(header)]
@@ -63,15 +69,14 @@ class Table:
             raise error_at(place, error) from None
         self._named_width = max((index + 1 for index, cell in enumerate(header) if cell.strip()), default=0)
         # Beside a verdict, an `output` such as "['a', 'b']" is the text of one answer.
-        self._outputs_are_ranked = {*LABEL, "score", "rank", "chosen", "rejected", "rejected_response"}.isdisjoint(
-            self.meanings
-        )
-        self._numeric = [is_numeric(name) for name in self.meanings]
+        verdicts = {*LABEL, "score", "rank", "chosen", "rejected", "rejected_response"}
+        self._outputs_are_ranked = verdicts.isdisjoint(self.meanings)
+        self._numeric = [_is_numeric(name) for name in self.meanings]
 
     def rows(self, records: Iterable[tuple[Place, list[Any]]]) -> Iterator[tuple[Place, Row]]:
         for place, cells in records:
             # Files that were joined together repeat their header.
-            if is_blank(cells) or cells == self._cells:
+            if _is_blank(cells) or cells == self._cells:
                 continue
             try:
                 yield place, self._row(cells)
@@ -80,21 +85,21 @@ class Table:
 
     def _row(self, cells: list[Any]) -> Row:
         width = len(self._header)
-        if len(cells) != width and not (
-            is_blank(cells[width:]) and self._unnamed.issuperset(self._header[len(cells) :])
-        ):
+        # A row may have more cells if they are blank, and fewer if the missing columns have no name.
+        if not _is_blank(cells[width:]) or not self._unnamed.issuperset(self._header[len(cells) :]):
             raise RowError(
                 f"the row has {len(cells)} cells, but the header has {width}: {self._header}. Give every row all its "
                 "cells, and put quotes around text that holds the separator or a line break."
             )
-        if not is_blank(stray := cells[self._named_width :]):
+        stray = cells[self._named_width :]
+        if not _is_blank(stray):
             raise RowError(
                 f"the row has {brief(stray)} beyond the last named column, so its cells may have shifted. Put quotes "
                 "around text that holds the separator, or name the column."
             )
         row: Row = {}
         for name, meaning, numeric, cell in zip(self._header, self.meanings, self._numeric, cells, strict=False):
-            if cell is None or cell == "" or ((numeric or meaning == "label") and is_blank([cell])):
+            if cell is None or cell == "" or ((numeric or meaning == "label") and _is_blank([cell])):
                 if name not in self._unnamed:
                     row[name] = None
             elif isinstance(cell, str) and cell[0] in "[{":
@@ -123,7 +128,7 @@ def _ranked_texts(cell: str) -> list[str] | None:
 
 def _structure(cell: str, column: str, meaning: str) -> Any:
     """What a cell in brackets holds. In a column of text, anything but messages stays text."""
-    if meaning in ("tools", "chat_template_kwargs", "fuse_sources") or is_numeric(meaning):
+    if meaning in ("tools", "chat_template_kwargs", "fuse_sources") or _is_numeric(meaning):
         value = parse_literal(cell)
         return cell if value is None else value
     if meaning not in _MAY_HOLD_MESSAGES or not any(key in cell for key in ("role", "from", "content")):
@@ -143,17 +148,12 @@ def _structure(cell: str, column: str, meaning: str) -> Any:
 def _are_messages(value: Any) -> bool:
     """Stricter than for JSON files, since an answer may be an object such as {"from": "USD", "value": "5"}."""
     items = value if isinstance(value, list) else [value]
-    return all(
-        is_message(item) and not item.keys().isdisjoint(("content", "value", "tool_calls")) for item in items
-    ) and any(is_role(item.get("role") or item.get("from")) for item in items)
+    if not all(is_message(item) and item.keys() & {"content", "value", "tool_calls"} for item in items):
+        return False
+    return any(is_role(item.get("role") or item.get("from")) for item in items)
 
 
-# Reads CSV and TSV files, whatever their separator.
-
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
-_LONGEST_HEADER = 100_000
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
+# CSV and TSV
 
 
 def read_csv(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[Place, Row]]:
@@ -167,7 +167,7 @@ def read_csv(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[Pl
     line, separator, header = found
     if len(header) == 1:  # a list of prompts, say, whose commas are text
         separator = _NO_SEPARATOR
-    table = Table((unit, line), header, names, decimal_comma=separator == ";")
+    table = _Table((unit, line), header, names, decimal_comma=separator == ";")
     with open_text(path, encoding) as file:
         padded = _is_padded(file, line, separator)
     with open_text(path, encoding) as file:
@@ -179,7 +179,7 @@ def read_csv(path: Path, names: ColumnNames, encoding: str) -> Iterator[tuple[Pl
 def _find_header(file: TextIO, names: ColumnNames) -> tuple[int, str, list[str]] | None:
     lines: list[str] = []
     rows: list[tuple[int, str, list[str]]] = []
-    while len(lines) < HEADER_SEARCH_ROWS and (text := file.readline(_LONGEST_HEADER)):
+    while len(lines) < _HEADER_SEARCH_ROWS and (text := file.readline(_LONGEST_HEADER)):
         lines.append(text)
         readings = [(len(lines), separator, _first_row([text], separator)) for separator in _SEPARATORS]
         for reading in readings:
@@ -218,7 +218,7 @@ def _is_unquoted(file: TextIO, header_line: int, width: int) -> bool:
 def _is_padded(file: TextIO, header_line: int, separator: str) -> bool:
     """Whether every separator, in the header too, is followed by a space or a quote, as in a typed file."""
     lines = islice(iter(lambda: file.readline(_LONGEST_HEADER), ""), header_line - 1, header_line + 20)
-    rows = [text.rstrip().split(separator) for text in lines if not is_blank(text.split(separator))]
+    rows = [text.rstrip().split(separator) for text in lines if not _is_blank(text.split(separator))]
     header, body = (rows[0][1:], rows[1:]) if rows else ([], [])
     return (
         bool(header)
@@ -262,7 +262,7 @@ def _records(
         raise error_at((unit, start), cause) from None
 
 
-# Reads Excel workbooks.
+# Excel workbooks
 
 
 def read_xlsx(path: Path, names: ColumnNames) -> Iterator[tuple[Place, Row]]:
@@ -279,7 +279,7 @@ def read_xlsx(path: Path, names: ColumnNames) -> Iterator[tuple[Place, Row]]:
                 raise ValueError(f"{path} has feedback on the sheets {titles}. Save each sheet as a file of its own.")
             for sheet, number, header in (feedback or headers)[:1]:
                 unit = f"{path}, sheet {sheet.title!r}, row"
-                table = Table((unit, number), header, names)
+                table = _Table((unit, number), header, names)
                 yield from table.rows(_sheet_records(sheet, unit, number + 1, table.meanings))
     except (zipfile.BadZipFile, zlib.error, KeyError, ParseError) as error:
         raise ValueError(f"{path} is not a readable workbook ({error}). Save it again as .xlsx or CSV.") from None
@@ -289,11 +289,11 @@ def _find_sheet_header(sheet: Any, names: ColumnNames) -> tuple[Any, int, list[s
     sheet.reset_dimensions()  # some writers state a wrong size, which would cut the sheet short
     rows = [
         ["" if value is None else str(value) for value in values]
-        for values in sheet.iter_rows(max_row=HEADER_SEARCH_ROWS, values_only=True)
+        for values in sheet.iter_rows(max_row=_HEADER_SEARCH_ROWS, values_only=True)
     ]
     if not any(map(any, rows)):
         return None
-    index = max(range(len(rows)), key=lambda index: header_strength(rows[index], names))
+    index = max(range(len(rows)), key=lambda index: _header_strength(rows[index], names))
     return sheet, index + 1, rows[index]
 
 
@@ -317,7 +317,7 @@ def _value(cell: Any, meaning: str, place: Place) -> Any:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        if is_numeric(meaning):
+        if _is_numeric(meaning):
             return value
         if re.fullmatch(r"0+(\.0+)?", cell.number_format):  # 7 shown as 007
             return f"{value:0{len(cell.number_format)}.{len(cell.number_format.partition('.')[2])}f}"

@@ -13,6 +13,18 @@ from hf_optim.data.errors import brief
 from hf_optim.data.load import column_names
 from hf_optim.data.store import store_rows
 
+# For a causal model and for a masked one. SST-2's prompts are MeZO's; in RTE, label 0 is entailment.
+_TEMPLATES = {
+    "sst2": (
+        ("{sentence} It was", (" terrible", " great")),
+        ("{sentence} It was<mask>.", (" terrible", " great")),
+    ),
+    "rte": (
+        ('{premise}\nDoes it follow that "{hypothesis}"? Answer Yes or No.\nAnswer:', (" Yes", " No")),
+        ("{premise}?<mask>, {hypothesis}", (" Yes", " No")),
+    ),
+}
+
 
 @dataclass(frozen=True)
 class Template:
@@ -59,9 +71,9 @@ class Template:
             raise ValueError(f"`prompt_template` is malformed ({error}). Double a brace that is text.") from None
         if any(spec or conversion for _, _, spec, conversion in parts):
             raise ValueError("`prompt_template` takes plain column names in braces. Remove the format after the name.")
-        if not (names := [str(part[1]) for part in parts]):
+        if not parts:
             raise ValueError("`prompt_template` names no column. Put one in braces, as in '{sentence} It was'.")
-        return names
+        return [str(part[1]) for part in parts]
 
     def _fill(self, row: Mapping[str, Any], index: int, name: str) -> dict[str, Any]:
         if any(row[column] is None for column in row if column != "label"):
@@ -70,7 +82,8 @@ class Template:
             )
         parts = Formatter().parse(self.prompt)
         prompt = "".join(text + ("" if column is None else str(row[column]).strip()) for text, column, _, _ in parts)
-        if (label := self._label(row["label"])) is None:
+        label = self._label(row["label"])
+        if label is None:
             raise ValueError(
                 f"Row {index} of the {name} data has the label {row['label']!r}. List the data's labels in "
                 f"`class_names`, in the order of the choices {list(self.choices)}."
@@ -87,16 +100,3 @@ class Template:
             return None
         indices = {str(index): index for index in range(-1, len(names))} | {"false": 0, "true": 1}
         return indices.get(text.lower())
-
-
-# For a causal model and for a masked one. SST-2's prompts are MeZO's; in RTE, label 0 is entailment.
-_TEMPLATES = {
-    "sst2": (
-        ("{sentence} It was", (" terrible", " great")),
-        ("{sentence} It was<mask>.", (" terrible", " great")),
-    ),
-    "rte": (
-        ('{premise}\nDoes it follow that "{hypothesis}"? Answer Yes or No.\nAnswer:', (" Yes", " No")),
-        ("{premise}?<mask>, {hypothesis}", (" Yes", " No")),
-    ),
-}

@@ -26,7 +26,10 @@ from hf_optim.optim.state import BaseOptimizer, Group, Parameters, Slot, copied_
 from hf_optim.utils.options import ADAM_RULES, DECAY_RATE, NOT_NEGATIVE, NUMBER, SWITCH, WHOLE
 from hf_optim.utils.shards import like
 
-# The exploration adaptor E (Zhao, Li, Zhou, Tan and Jia, NeurIPS 2025), around any torch optimizer.
+_RATIO_EPS = 1e-6
+_NORM_EPS = 1e-10
+
+# The exploration adaptor
 
 
 def explore(grad: Tensor, average: Tensor, alpha: float, beta: float, out: Tensor | None = None) -> Tensor:
@@ -41,7 +44,7 @@ def explore(grad: Tensor, average: Tensor, alpha: float, beta: float, out: Tenso
     return adapted
 
 
-def check_exploration(alpha: float, beta: float) -> None:
+def _check_exploration(alpha: float, beta: float) -> None:
     NUMBER.check("alpha", alpha)
     DECAY_RATE.check("beta", beta)
     if abs(alpha) * (1 - beta) >= 1:
@@ -84,7 +87,7 @@ class ExplorationAdaptor(GradientOptimizer):
                 "ExplorationAdaptor needs the whole, averaged gradient before its step, which SADL, PaZO and "
                 "`per_layer` never form. Wrap another optimizer."
             )
-        check_exploration(alpha, beta)
+        _check_exploration(alpha, beta)
         WHOLE.check("seed", seed)
         super().__init__([{"params": group["params"]} for group in optimizer.param_groups], {}, None)
         self.base_optimizer, self._model = optimizer, getattr(optimizer, "_model", None)
@@ -137,10 +140,12 @@ class ExplorationAdaptor(GradientOptimizer):
             super().add_param_group(param_group)
 
     def train(self) -> None:
-        getattr(self.base_optimizer, "train", lambda: None)()
+        if hasattr(self.base_optimizer, "train"):
+            self.base_optimizer.train()
 
     def eval(self) -> None:
-        getattr(self.base_optimizer, "eval", lambda: None)()
+        if hasattr(self.base_optimizer, "eval"):
+            self.base_optimizer.eval()
 
     def _step(self, slots: list[Slot]) -> None:
         try:
@@ -227,13 +232,10 @@ def _wide(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in HALF else value
 
 
-# ALTO (Zhao, Li, Zhou, Tan and Jia, NeurIPS 2025): Lamb on the exploration adaptor's gradient.
-
-_RATIO_EPS = 1e-6
-_NORM_EPS = 1e-10
+# ALTO: Lamb on the adaptor's gradient
 
 
-def trust_ratio(weight_norm: Tensor, update_norm: Tensor) -> Tensor:
+def _trust_ratio(weight_norm: Tensor, update_norm: Tensor) -> Tensor:
     """φ / (‖r‖ + ε₂φ) with φ = ‖θ‖ + ε₃; 1 where either norm is zero."""
     size = weight_norm + _NORM_EPS
     return torch.where((weight_norm > 0) & (update_norm > 0), size / (update_norm + _RATIO_EPS * size), 1.0)
@@ -300,7 +302,7 @@ class ALTO(GradientOptimizer):
 
     def _check_options(self, options: Group) -> None:
         super()._check_options(options)
-        check_exploration(options["alpha"], options["beta"])
+        _check_exploration(options["alpha"], options["beta"])
 
     def _update(self, slots: list[Slot]) -> None:
         new = [slot for slot in slots if not self.state[slot.weight]]
@@ -342,7 +344,7 @@ class ALTO(GradientOptimizer):
             tensors = AdamTensors(descent, adapted, adam_moments(state, weight), state["step"])
             adamw_update([tensors], lr=1.0, betas=group["betas"], eps=group["eps"])
             if state["is_relative"] and group["trust_ratio"]:
-                ratio = trust_ratio(*whole_norms([weight, descent], [slot.weight] * 2))
+                ratio = _trust_ratio(*whole_norms([weight, descent], [slot.weight] * 2))
                 weight.addcmul_(descent, ratio, value=float(group["lr"]))
             else:
                 weight.add_(descent, alpha=float(group["lr"]) * group["absolute_lr_scale"])

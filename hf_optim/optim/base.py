@@ -20,11 +20,15 @@ from hf_optim.optim.precision import AdamTensors, adam_moments, whole_norms, wit
 from hf_optim.optim.state import BaseOptimizer, Group, Slot, calling_trainer
 from hf_optim.utils.shards import local
 
-# How an optimizer learns of the model's passes, which Trainer does not tell it about.
+# torch walks its global step hooks in place, so one that removed itself would break the walk. These are copied first.
+_step_hooks: OrderedDict[int, Callable[[Any], None]] = OrderedDict()
 
 
 class Hooks:
-    """Hooks that go when cleared, or with their holder: none outlives an optimizer that the user has dropped."""
+    """Hooks that are removed by `clear`, or when the optimizer that holds them is garbage-collected.
+
+    Trainer shows an optimizer neither the model's forward passes nor its DDP wrapper, so hooks have to find them.
+    """
 
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
@@ -41,6 +45,11 @@ class Hooks:
         self._handles.append(register(hook))
 
     def before_any_forward(self, method: Callable[[nn.Module], None]) -> None:
+        """A process-wide hook, which callers remove at the first forward pass that concerns them.
+
+        A hook on the model would not do: the optimizer may have been given bare parameters, and a DDP wrapper lies
+        outside the model. Left there between steps, it would also keep the model from being pickled.
+        """
         self.add(register_module_forward_pre_hook, method)
 
     def before_any_step(self, method: Callable[[torch.optim.Optimizer], None]) -> None:
@@ -48,10 +57,6 @@ class Hooks:
 
     def clear(self) -> None:
         _remove(self._handles)
-
-
-# torch walks its global step hooks in place, so one that removed itself would break the walk. These are copied first.
-_step_hooks: OrderedDict[int, Callable[[Any], None]] = OrderedDict()
 
 
 @cache
@@ -75,8 +80,12 @@ def _remove(handles: list[RemovableHandle]) -> None:
         handles.pop().remove()
 
 
+def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 def held_ids(optimizer: torch.optim.Optimizer) -> set[int]:
-    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    return set(map(id, weights_of(optimizer)))
 
 
 def holds_any(module: nn.Module, ids: set[int], recurse: bool = True) -> bool:
@@ -84,7 +93,7 @@ def holds_any(module: nn.Module, ids: set[int], recurse: bool = True) -> bool:
 
 
 class Replicas:
-    """Finds the DDP wrapper around an optimizer's parameters, which Trainer makes late and shows to nobody."""
+    """Finds the DDP wrapper around an optimizer's parameters, which Trainer creates after the optimizer."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, replace_all_reduce: bool = False) -> None:
         self._optimizer = weakref.ref(optimizer)
@@ -114,17 +123,17 @@ class Replicas:
                 return
             self._wrapper = weakref.ref(module)
             if self._replace_all_reduce:
-                self._silence(module)
+                self._disable_all_reduce(module)
         self.stop_searching()
 
-    def _silence(self, wrapper: DistributedDataParallel) -> None:
+    def _disable_all_reduce(self, wrapper: DistributedDataParallel) -> None:
         """Run each of its passes as under `no_sync`. A communication hook could never be taken off again."""
         if wrapper.static_graph:
-            raise ValueError("DDP's `static_graph` insists on its own all-reduce. Switch it off.")
+            raise ValueError("DDP's all-reduce cannot be switched off under `static_graph`. Remove that option.")
         self._attached.clear()
         self._attached.add(wrapper.register_forward_pre_hook, self._pause)
         self._attached.add(wrapper.register_forward_hook, self._resume)
-        self._pause(wrapper)  # the pass that revealed it has already collected its hooks
+        self._pause(wrapper)  # the current forward pass began before these hooks were added
 
     def _pause(self, wrapper: DistributedDataParallel) -> None:
         wrapper.require_backward_grad_sync = False
@@ -133,13 +142,10 @@ class Replicas:
         wrapper.require_backward_grad_sync = True
 
 
-# The step that all our gradient-based optimizers share: what is checked before any weight moves.
-
-
 class GradientOptimizer(BaseOptimizer):
-    """A method supplies `_update`."""
+    """Checks the gradients before any weight moves. A subclass implements `_update`."""
 
-    # A gradient scaler then calls `step` on overflow too. If it skipped the call, displaced weights would stay so,
+    # A gradient scaler then calls `step` on overflow too. If it skipped the call, perturbed weights would stay so,
     # and one rank could miss a collective.
     _step_supports_amp_scaling = True
 
@@ -169,10 +175,10 @@ class GradientOptimizer(BaseOptimizer):
 
     def _step(self, slots: list[Slot]) -> None:
         self._prepare_gradients(slots)
-        culprit = first_non_finite(slots)
-        if culprit is None:
+        non_finite = first_non_finite(slots)
+        if non_finite is None:
             self._update(slots)
-        self._count_step(culprit and f"the gradient of {culprit.name}")
+        self._count_step(non_finite and f"the gradient of {non_finite.name}")
 
     def _update(self, slots: list[Slot]) -> None:
         """Step these parameters, whose gradients are finite."""
@@ -189,7 +195,8 @@ class GradientOptimizer(BaseOptimizer):
                 gradient(slot).div_(scale.to(slot.weight.device))
 
     def _check_coverage(self, has_gradients: bool) -> None:
-        model, name = self._model() if self._model else None, type(self).__name__
+        """Refuse a step that would leave trained parameters unchanged, as after adding adapters too late."""
+        model, name = self._live_model, type(self).__name__
         # Without the model, this is the only sign of adapters that were added too late.
         if model is None and self._progress["step"] == 0 and 2 * self._trainable_count() < self._trainable_at_start:
             model = getattr(calling_trainer(), "model", None)
@@ -205,10 +212,11 @@ class GradientOptimizer(BaseOptimizer):
         missed = [key for key, weight in named if weight.grad is not None and id(weight) not in held]
         if missed or not has_gradients:
             cause = f"does not hold {missed[0]!r}, which is being trained" if missed else "got no gradient at all"
+            hint = "" if missed else " Otherwise, call `backward` before `step`."
             raise ValueError(
                 f"{name} {cause}. If it was built before `peft_config` added the adapters, call `get_peft_model` "
                 f"first, or let the trainer build it: `optimizer_cls_and_kwargs=({name}.factory, {{...}})`, which on "
-                "DPOTrainer is an attribute to set." + ("" if missed else " Otherwise, call `backward` before `step`.")
+                f"DPOTrainer is an attribute to set.{hint}"
             )
 
     def _adam_tensors(self, slot: Slot, amsgrad: bool = False) -> AdamTensors:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
+from hf_optim.optim.base import weights_of
 from hf_optim.optim.precision import HALF, AdamTensors, adam_options, adamw_update, derive_seed, round_into
 from hf_optim.utils.shards import local
 
@@ -15,12 +16,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 _REMAINDER = "master_remainder"
 
 
-def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
 class StochasticRoundingAdamW(AdamW):
-    """`torch.optim.AdamW` in the same memory, and with the same saved state, but right on average in half precision.
+    """`torch.optim.AdamW` in the same memory, and with the same saved state, but unbiased in half precision.
 
     The moments of such weights are bf16, and are rounded stochastically as the weights are. Rounded to nearest, a
     second moment could never fall, as it decays by a thousandth a step; in fp16 it would underflow.
@@ -86,7 +83,8 @@ class MasterWeights(Optimizer):
     def __init__(self, optimizer: Optimizer, *, seed: int = 0) -> None:
         self.optimizer, self.seed = optimizer, seed
         # bitsandbytes finds the embeddings, whose state it keeps in 32 bits, by their identity.
-        getattr(optimizer, "check_overrides", lambda: None)()
+        if hasattr(optimizer, "check_overrides"):
+            optimizer.check_overrides()
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer" or name.startswith(("__", "_step_supports")):  # a scaler must unscale for us
@@ -132,9 +130,8 @@ class MasterWeights(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch casts the state to each parameter's dtype.
         halves = (weight for weight in weights_of(self) if weight.dtype in HALF)
-        with self._standing_in(
-            {weight: torch.empty(0, dtype=torch.float32, device=weight.device) for weight in halves}
-        ):
+        stand_ins = {weight: torch.empty(0, dtype=torch.float32, device=weight.device) for weight in halves}
+        with self._standing_in(stand_ins):
             self.optimizer.load_state_dict(state_dict)
 
     @contextmanager

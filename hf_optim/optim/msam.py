@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from hf_optim.optim.base import by_group, gradient, norms
-from hf_optim.optim.displacing import DisplacingOptimizer
+from hf_optim.optim.perturbing import PerturbingOptimizer
 from hf_optim.optim.precision import HALF, adam_options, adamw_update, add_scaled, zeros_for
 from hf_optim.optim.state import Parameters, Slot, usual_groups
 from hf_optim.utils.options import ADAM_RULES, DECAY_RATE, NOT_NEGATIVE, WHOLE, one_of, optional
@@ -16,7 +16,7 @@ _ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
 _SGD_DEFAULTS = {"momentum": 0.9}
 
 
-class MSAM(DisplacingOptimizer):
+class MSAM(PerturbingOptimizer):
     """Sharpness-aware steps for the price of ordinary ones.
 
     With m the momentum of AdamW or SGD, and ‖m‖ its norm over all parameters, each gradient is taken at
@@ -28,9 +28,9 @@ class MSAM(DisplacingOptimizer):
     Args:
         params: A model, named parameters, parameters or groups. With the first two, vectors are not decayed.
         lr: The base optimizer's learning rate.
-        rho: The length of the displacement. At 0 this is the base optimizer.
+        rho: The length of the perturbation. At 0 this is the base optimizer.
         base: `"adamw"`, or `"sgd"` with momentum and coupled weight decay.
-        rho_warmup_steps: Steps without displacement. By default, as long as the learning rate is warming up.
+        rho_warmup_steps: Steps without perturbation. By default, as long as the learning rate is warming up.
         betas: AdamW's.
         eps: AdamW's.
         momentum: SGD's.
@@ -96,33 +96,33 @@ class MSAM(DisplacingOptimizer):
     def _total(self, option: str) -> float:
         return sum(float(group.get(option, 0.0)) for group in self.param_groups)
 
-    def _has_displacement(self) -> bool:
+    def _should_perturb(self) -> bool:
         return self._progress["step"] > 0 and self._total("rho") > 0 and not self._is_warming_up()
 
     def _moving(self) -> list[Slot]:
-        """A parameter with momentum is displaced even if it gets no gradient, unless it has been frozen."""
+        """A parameter with momentum is perturbed even if it gets no gradient, unless it has been frozen."""
         return [slot for slot in self._trained() if self.state.get(slot.weight)]
 
-    def _displace(self) -> None:
+    def _perturb(self) -> None:
         slots = self._moving()
         length = math.hypot(*norms([self.state[slot.weight]["exp_avg"] for slot in slots], slots))
         # Kept until the step, since rho may change meanwhile.
         self._factors: dict[Tensor, float] = {slot.weight: slot.group["rho"] / (length + 1e-12) for slot in slots}
-        # In half precision the way back would not be exact enough.
-        self._resting = {slot.weight: slot.part.clone() for slot in slots if slot.weight.dtype in HALF}
+        # In half precision, subtracting the perturbation again would not give the same weights.
+        self._unperturbed = {slot.weight: slot.part.clone() for slot in slots if slot.weight.dtype in HALF}
         for slot in slots:
             momentum = self.state[slot.weight]["exp_avg"]
             add_scaled(slot.part, momentum, -self._factors[slot.weight], self._seed(slot, "displacement"))
 
     def _restore(self) -> None:
         for weight, factor in self._factors.items():
-            if weight in self._resting:
-                local(weight).copy_(self._resting.pop(weight))
+            if weight in self._unperturbed:
+                local(weight).copy_(self._unperturbed.pop(weight))
             else:
                 local(weight).add_(self.state[weight]["exp_avg"], alpha=factor)
 
-    def _step_at_rest(self, slots: list[Slot]) -> None:
-        super()._step_at_rest(slots)
+    def _step_unperturbed(self, slots: list[Slot]) -> None:
+        super()._step_unperturbed(slots)
         self._factors = {}
 
     def _update(self, slots: list[Slot]) -> None:
@@ -138,7 +138,7 @@ class MSAM(DisplacingOptimizer):
         weight, group, state = slot.part, slot.group, self.state[slot.weight]
         if not state:
             state["exp_avg"] = zeros_for(weight)
-        # The decay belongs to the displaced weights w − f·v, and its second part folds into the factor on v.
+        # The decay belongs to the perturbed weights w − f·v, and its second part folds into the factor on v.
         decay, factor = group["weight_decay"], getattr(self, "_factors", {}).get(slot.weight, 0.0)
         velocity = state["exp_avg"].mul_(group["momentum"] - decay * factor).add_(gradient(slot))
         if decay:

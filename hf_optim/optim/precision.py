@@ -1,4 +1,4 @@
-"""Updates that are right on average in half precision, and Adam's arithmetic on top of them."""
+"""Stochastic rounding, which keeps half-precision updates unbiased with no master copy, and AdamW on top of it."""
 
 import math
 from collections import defaultdict
@@ -15,12 +15,12 @@ from torch.optim.adamw import adamw
 from hf_optim.optim.kernels import kernels_for
 from hf_optim.utils.shards import group_of
 
-# Updates of half-precision weights that are right on average, with no master copy.
-
 HALF = (torch.bfloat16, torch.float16)
 _PIECE = 1 << 22
 # Any odd stride keeps each element's dither uniform. This one, 2^16 over the golden ratio, also spreads neighbours.
 DITHER_STRIDE = 40503
+
+_FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -43,7 +43,7 @@ def zeros_for(weight: Tensor) -> Tensor:
     return torch.zeros(weight.shape, dtype=working_dtype(weight), device=weight.device)
 
 
-def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching slices of equally shaped tensors, small enough that a float32 copy of one costs little."""
     rows = max(1, _PIECE // max(1, math.prod(tensors[0].shape[1:])))
     return zip(*(torch.atleast_1d(tensor).split(rows) for tensor in tensors), strict=True)
@@ -89,7 +89,7 @@ def round_into(weight: Tensor, values: Tensor, seed: int) -> None:
     if kernels := kernels_for(weight, values):
         kernels.round_into(weight, values, seed)
         return
-    for index, (target, part) in enumerate(pieces(weight, values)):
+    for index, (target, part) in enumerate(_pieces(weight, values)):
         target.copy_(round_stochastically(part.clone(), weight.dtype, derive_seed(seed, index)))
 
 
@@ -108,14 +108,14 @@ def add_scaled(weight: Tensor, direction: Tensor, scale: float, seed: int, shrin
     if weight.dtype in HALF and (kernels := kernels_for(weight, direction)):
         kernels.add_scaled(weight, direction, scale, seed, shrink)
         return
-    for index, (part, its_direction) in enumerate(pieces(weight, direction)):
+    for index, (part, its_direction) in enumerate(_pieces(weight, direction)):
         with widened(part, derive_seed(seed, index)) as wide:
             if shrink != 1:
                 wide.mul_(shrink)
             wide.add_(its_direction, alpha=scale)
 
 
-def norm(tensor: Tensor) -> Tensor:
+def _norm(tensor: Tensor) -> Tensor:
     """The L2 norm, in at least float32."""
     if tensor.is_cpu and tensor.dtype not in HALF and tensor.is_contiguous():
         return torch.dot(tensor.view(-1), tensor.view(-1)).sqrt()  # several times faster there
@@ -124,7 +124,7 @@ def norm(tensor: Tensor) -> Tensor:
 
 def whole_norms(parts: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """The L2 norms of tensors that are split as `weights` are, from this rank's `parts`, in one exchange."""
-    norms = [norm(part).to(parts[0].device) for part in parts]
+    norms = [_norm(part).to(parts[0].device) for part in parts]
     groups = [group_of(weight) for weight in weights]
     for group in dict.fromkeys(filter(None, groups)):
         # Only the group's own entries: an unsharded weight may have a gradient on some ranks alone.
@@ -136,9 +136,7 @@ def whole_norms(parts: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     return torch.stack(norms)
 
 
-# Adam's arithmetic for all our optimizers, through torch's fused kernel or, in half precision on a GPU, our own.
-
-_FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
+# AdamW, through torch's fused kernel or, in half precision on a GPU, our own
 
 
 class AdamTensors(NamedTuple):
@@ -181,7 +179,7 @@ def adamw_update(
 
 def _update_in_pieces(item: AdamTensors, options: dict[str, Any]) -> None:
     """A half-precision weight, through float32 copies of one slice at a time."""
-    for index, (weight, grad, *moments) in enumerate(pieces(item.weight, item.grad, *item.moments)):
+    for index, (weight, grad, *moments) in enumerate(_pieces(item.weight, item.grad, *item.moments)):
         with ExitStack() as stack:
             wide = stack.enter_context(widened(weight, derive_seed(item.seed, index)))
             moments = [stack.enter_context(widened(m, derive_seed(item.seed, index, n))) for n, m in enumerate(moments)]

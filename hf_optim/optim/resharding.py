@@ -1,4 +1,4 @@
-"""An optimizer's state from the ranks that saved it, cut anew for the ranks that go on from it.
+"""An optimizer's state from the ranks that saved it, cut anew for the ranks that resume from it.
 
 A run without sharding counts as one rank. Pieces may be mapped from files: a rank reads only the rows that it takes.
 """
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.optim.sara.optimizer import _ELEMENT_WISE
-from hf_optim.optim.sara.subspace import _BLOCK, _code, bitsandbytes, is_flipped
+from hf_optim.optim.sara.optimizer import ELEMENT_WISE
+from hf_optim.optim.sara.subspace import QUANTIZATION_BLOCK, bitsandbytes, is_flipped, quantization_map
 from hf_optim.utils.shards import like, own_rows, shard_of
 
-State = dict[str, Any]
+_State = dict[str, Any]
 
 
 def own_part(pieces: Sequence[Tensor], weight: Tensor, axis: int = 0) -> Tensor:
@@ -29,7 +29,7 @@ def own_part(pieces: Sequence[Tensor], weight: Tensor, axis: int = 0) -> Tensor:
     return torch.cat(parts, axis).contiguous()
 
 
-def resharded(states: Sequence[State], weights: Sequence[Tensor]) -> State:
+def resharded(states: Sequence[_State], weights: Sequence[Tensor]) -> _State:
     """What `load_state_dict` takes on this rank, from the earlier ranks' `state_dict()` with plain tensors.
 
     Args:
@@ -52,7 +52,7 @@ def resharded(states: Sequence[State], weights: Sequence[Tensor]) -> State:
     return state
 
 
-def _resharded_entry(entries: list[State], weight: Tensor, group: State, is_ours: bool) -> State:
+def _resharded_entry(entries: list[_State], weight: Tensor, group: _State, is_ours: bool) -> _State:
     """One parameter's state. Our optimizers keep plain tensors, and torch's keep them sharded as the weight is."""
     entry = {key: value for key, value in entries[0].items() if not key.endswith("_scales")}
     is_projected = is_ours and "basis" in entry
@@ -74,9 +74,9 @@ def _resharded_entry(entries: list[State], weight: Tensor, group: State, is_ours
     return entry
 
 
-def _projected_axis(key: str, weight: Tensor, group: State) -> int | None:
+def _projected_axis(key: str, weight: Tensor, group: _State) -> int | None:
     """The axis along which SARA splits this part of a projected matrix's state; None if each rank has all of it."""
-    if group["residual"] or group["inner"] not in _ELEMENT_WISE:
+    if group["residual"] or group["inner"] not in ELEMENT_WISE:
         return None
     if weight.ndim == 3:  # each expert has its own basis and moments
         return 0
@@ -87,10 +87,10 @@ def _scales_of(key: str) -> str:
     return key.replace("_codes", "_scales")
 
 
-def _requantized(entries: list[State], key: str, weight: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def _requantized(entries: list[_State], key: str, weight: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """An 8-bit moment. Its blocks would straddle the new parts, so it passes through float32."""
     library, device = bitsandbytes(), weight.device
-    options = {"code": _code(key == "exp_avg_codes", device), "blocksize": _BLOCK}
+    options = {"code": quantization_map(key == "exp_avg_codes", device), "blocksize": QUANTIZATION_BLOCK}
     pieces = [
         library.dequantize_blockwise(entry[key].to(device), absmax=entry[_scales_of(key)].to(device), **options)
         for entry in entries

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hf_optim.optim.base import Replicas, by_group, first_non_finite, gradient
-from hf_optim.optim.displacing import DisplacingOptimizer
+from hf_optim.optim.perturbing import PerturbingOptimizer
 from hf_optim.optim.precision import (
     AdamTensors,
     adam_moments,
@@ -32,12 +32,16 @@ from hf_optim.optim.state import Group, Parameters, Slot, usual_groups
 from hf_optim.utils.options import ADAM_RULES, COUNT, POSITIVE, SWITCH, Rule, one_of, optional
 from hf_optim.utils.shards import is_distributed
 
-# Random linear sketches of a list of tensors, read as one long vector.
-
 # A block sends at least this many numbers, so rounding their count misses the asked share by at most 3%.
 _MIN_WIDTH = 16
 # Elements handled at once: enough to keep the threads or an accelerator busy, yet few enough for a CPU's last cache.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 21, 1 << 24
+
+_SHARE = Rule(lambda value: POSITIVE.holds(value) and 1e-5 <= value <= 1, "the share of numbers sent, from 1e-5 to 1")
+_LOCAL_LR = 0.01
+SHARDING_OBSTACLE = (
+    "it saves the exchange of gradients, but sharding sends all weights in every pass. Use DDP, or another optimizer"
+)
 
 
 def hadamard_columns(size: int, columns: Tensor) -> Tensor:
@@ -56,7 +60,7 @@ def _power_of_two(least: float) -> int:
     return 1 << (math.ceil(least) - 1).bit_length()
 
 
-def block_matrix(kind: str, rows: int, width: int, seed: int, turn: int = 0) -> Tensor:
+def _block_matrix(kind: str, rows: int, width: int, seed: int, turn: int = 0) -> Tensor:
     """R, of shape (rows, width). For SRHT, successive turns under one seed take disjoint columns while any are left."""
     generator = torch.Generator().manual_seed(seed)
     if kind == "gaussian":
@@ -75,7 +79,7 @@ def _sign_table(length: int, device: torch.device, dtype: torch.dtype) -> Tensor
     return _signs(2 * length, torch.Generator().manual_seed(0)).to(device, dtype)
 
 
-class Piece(NamedTuple):
+class _Piece(NamedTuple):
     """The elements `span` of flattened tensor number `tensor`, which lie at `place` in their chunk."""
 
     tensor: int
@@ -86,17 +90,17 @@ class Piece(NamedTuple):
 class _Chunk(NamedTuple):
     matrix: Tensor
     signs: Tensor
-    pieces: list[Piece]
+    pieces: list[_Piece]
     numbers: int  # in its part of the sketch
 
 
 class Sketch:
-    """One draw of sk and desk for tensors of the given sizes. `like` gives the device and dtype to work in."""
+    """One random linear sketch of tensors, read as one long vector. `like` gives the device and dtype to work in."""
 
     def __init__(
         self, sizes: Sequence[int], compression: float, kind: str, seed: int, like: Tensor, turn: int = 0
     ) -> None:
-        total, block = sum(sizes), block_size(compression)
+        total, block = sum(sizes), _block_size(compression)
         length = max(block, min(_CPU_CHUNK if like.is_cpu else _ACCELERATOR_CHUNK, _power_of_two(total)))
         whole = total - total % block
         bounds = [(start, min(start + length, whole)) for start in range(0, whole, length)]
@@ -107,14 +111,14 @@ class Sketch:
             rows = min(block, end - start)
             if rows not in matrices:
                 # An exact sketch needs all the columns of a block that is padded to a power of two.
-                width = block_width(_power_of_two(rows) if compression == 1 else rows, compression)
-                matrices[rows] = block_matrix(kind, rows, width, derive_seed(seed, rows), turn).to(like)
+                width = _block_width(_power_of_two(rows) if compression == 1 else rows, compression)
+                matrices[rows] = _block_matrix(kind, rows, width, derive_seed(seed, rows), turn).to(like)
             signs = table[derive_seed(seed, "signs", start) % length :][: end - start]
             self._chunks.append(_Chunk(matrices[rows], signs, pieces, (end - start) // rows * matrices[rows].shape[1]))
         self._buffer = like.new_empty(length)
 
     def compress(self, tensors: Sequence[Tensor | None]) -> Tensor:
-        """sk of flat tensors. None stands for zeros."""
+        """The sketch of flat tensors, the paper's sk. None stands for zeros."""
         parts = []
         for chunk in self._chunks:
             for index, span, place in chunk.pieces:
@@ -125,8 +129,8 @@ class Sketch:
             parts.append((self._buffer[: len(chunk.signs)].view(-1, len(chunk.matrix)) @ chunk.matrix).flatten())
         return torch.cat(parts)
 
-    def expand(self, sketch: Tensor, project: bool = False) -> Iterator[tuple[list[Piece], Tensor]]:
-        """desk, chunk by chunk: its pieces, and their values, which the next chunk overwrites.
+    def expand(self, sketch: Tensor, project: bool = False) -> Iterator[tuple[list[_Piece], Tensor]]:
+        """The paper's desk, chunk by chunk: its pieces, and their values, which the next chunk overwrites.
 
         With `project`, an SRHT's result is shrunk from an unbiased estimate to the orthogonal projection.
         """
@@ -138,7 +142,7 @@ class Sketch:
             yield chunk.pieces, values.mul_(chunk.signs)
 
     def variances(self, sketch: Tensor) -> Iterator[Tensor]:
-        """Chunk by chunk, about how far each element of desk scatters: its block's mean squared sketch."""
+        """Chunk by chunk, about the variance of each element of `expand`: its block's mean squared sketch."""
         for chunk, blocks in self._blocks(sketch):
             yield blocks.square().mean(1).repeat_interleave(len(chunk.matrix))
 
@@ -147,41 +151,34 @@ class Sketch:
             yield chunk, part.view(-1, chunk.matrix.shape[1])
 
 
-def block_size(compression: float) -> int:
+def _block_size(compression: float) -> int:
     return _power_of_two(_MIN_WIDTH / compression)
 
 
-def block_width(rows: int, compression: float) -> int:
+def _block_width(rows: int, compression: float) -> int:
     return max(1, round(rows * compression))
 
 
 def turns_to_cover(compression: float) -> int:
     """How many turns of an SRHT it takes to use every column."""
-    block = block_size(compression)
-    return math.ceil(block / block_width(block, compression))
+    block = _block_size(compression)
+    return math.ceil(block / _block_width(block, compression))
 
 
-def _cut(sizes: Sequence[int], bounds: list[tuple[int, int]]) -> Iterator[list[Piece]]:
+def _cut(sizes: Sequence[int], bounds: list[tuple[int, int]]) -> Iterator[list[_Piece]]:
     index = used = 0
     for start, end in bounds:
         pieces, filled = [], 0
         while filled < end - start:
             count = min(sizes[index] - used, end - start - filled)
-            pieces.append(Piece(index, slice(used, used + count), slice(filled, filled + count)))
+            pieces.append(_Piece(index, slice(used, used + count), slice(filled, filled + count)))
             filled, used = filled + count, used + count
             if used == sizes[index]:
                 index, used = index + 1, 0
         yield pieces
 
 
-_SHARE = Rule(lambda value: POSITIVE.holds(value) and 1e-5 <= value <= 1, "the share of numbers sent, from 1e-5 to 1")
-_LOCAL_LR = 0.01
-SHARDING_OBSTACLE = (
-    "it saves the exchange of gradients, but sharding sends all weights in every pass. Use DDP, or another optimizer"
-)
-
-
-class SADL(DisplacingOptimizer):
+class SADL(PerturbingOptimizer):
     """Data-parallel Adam that sends a small random sketch in place of the gradient.
 
     In a round, each rank takes `local_steps` SGD steps and sketches their sum. The sketches are averaged in one
@@ -286,7 +283,7 @@ class SADL(DisplacingOptimizer):
             # At the rates of its last step: the schedule has moved on since, often to zero.
             upcoming = [group["lr"] for group in self.param_groups]
             self._set_rates(self._progress["rates"])
-            self._end_round(poisoned=False)
+            self._end_round(has_bad_gradient=False)
             self._set_rates(upcoming)
 
     def _set_rates(self, rates: list[float]) -> None:
@@ -298,34 +295,42 @@ class SADL(DisplacingOptimizer):
         moment = self._progress["round"], self._progress["local_step"]
         return derive_seed(self._shared["seed"], purpose, slot.position, *moment)
 
-    def _step_at_rest(self, slots: list[Slot]) -> None:
+    def _step_unperturbed(self, slots: list[Slot]) -> None:
         self._replicas.stop_searching()
         self._prepare_gradients(slots)
         options = self._shared
-        is_direct = options["exchange"] == "updates" and options["local_steps"] == 1
+        exchanges_weights = options["exchange"] == "weights"
         # Where the gradients themselves are sketched, the sketch shows whether they are finite.
-        culprit = None if is_direct else first_non_finite(slots)
-        if options["exchange"] == "updates" and not is_direct and culprit is None:
+        sketches_gradients = not exchanges_weights and options["local_steps"] == 1
+        non_finite = None if sketches_gradients else first_non_finite(slots)
+        if not exchanges_weights and not sketches_gradients and non_finite is None:
             self._add_local_step(slots)
         self._progress["local_step"] += 1
         self._progress["rates"] = [float(group["lr"]) for group in self.param_groups]
-        is_sound = self._progress["local_step"] < options["local_steps"] or self._end_round(culprit is not None)
-        if options["exchange"] == "weights" and is_sound and culprit is None:
-            self._update(slots)
-        culprit = culprit if is_sound else first_non_finite(slots)
-        self._count_step(f"the gradient of {culprit.name}" if culprit else None if is_sound else "the mean sketch")
 
-    def _end_round(self, poisoned: bool) -> bool:
+        ends_round = self._progress["local_step"] >= options["local_steps"]
+        if ends_round and not self._end_round(has_bad_gradient=non_finite is not None):
+            non_finite = first_non_finite(slots)  # None if the fault is another rank's
+            self._count_step(f"the gradient of {non_finite.name}" if non_finite else "the mean sketch")
+            return
+        if exchanges_weights and non_finite is None:
+            self._update(slots)
+        self._count_step(non_finite and f"the gradient of {non_finite.name}")
+
+    def _end_round(self, has_bad_gradient: bool) -> bool:
         """False if a rank's contribution is not finite; then no weight changes on any rank."""
         self._progress["local_step"] = 0
         slots = self._trained()
         if len({slot.weight.device for slot in slots}) > 1:
             raise ValueError("SADL needs each rank's parameters on one device. Load the model without a `device_map`.")
-        is_sound = self._mix_weights(slots, poisoned) if self._shared["exchange"] == "weights" else self._serve(slots)
-        self._progress["round"] += is_sound
-        if is_sound and (wrapper := self._replicas.wrapper) is not None and _has_running_statistics(wrapper):
+        if self._shared["exchange"] == "weights":
+            is_finite = self._exchange_weights(slots, has_bad_gradient)
+        else:
+            is_finite = self._exchange_updates(slots)
+        self._progress["round"] += is_finite
+        if is_finite and (wrapper := self._replicas.wrapper) is not None and _has_running_statistics(wrapper):
             wrapper.require_forward_param_sync = True  # its next pass shares rank 0's, as under plain DDP
-        return is_sound
+        return is_finite
 
     def _sketch(self, slots: list[Slot], compression: float, *draw: int, turn: int = 0) -> Sketch:
         is_double = any(slot.weight.dtype == torch.float64 for slot in slots)
@@ -353,28 +358,29 @@ class SADL(DisplacingOptimizer):
                 state["gradient_sum"] = zeros_for(slot.weight)
             state["gradient_sum"].add_(gradient(slot))
 
-    def _has_displacement(self) -> bool:
+    def _should_perturb(self) -> bool:
         return self._shared["exchange"] == "updates" and self._progress.get("local_step", 0) > 0
 
-    def _displace(self) -> None:
+    def _perturb(self) -> None:
         moved = [slot for slot in self._trained() if "gradient_sum" in self.state.get(slot.weight, ())]
         # A copy, so that the ranks come back to exactly the same weights.
-        self._resting = {slot.weight: slot.weight.clone() for slot in moved}
+        self._unperturbed = {slot.weight: slot.weight.clone() for slot in moved}
         for slot in moved:
             add_scaled(slot.weight, self.state[slot.weight]["gradient_sum"], -self._local_lr(), self._seed(slot))
 
     def _restore(self) -> None:
-        while self._resting:
-            weight, resting = self._resting.popitem()
-            weight.copy_(resting)
+        while self._unperturbed:
+            weight, values = self._unperturbed.popitem()
+            weight.copy_(values)
 
-    def _serve(self, slots: list[Slot]) -> bool:
+    def _exchange_updates(self, slots: list[Slot]) -> bool:
         options = self._shared
         sums = [
             slot.weight.grad if options["local_steps"] == 1 else self.state[slot.weight].pop("gradient_sum", None)
             for slot in slots
         ]
-        flat, halves = [None if tensor is None else tensor.reshape(-1) for tensor in sums], 1 + options["split"]
+        flat = [None if tensor is None else tensor.reshape(-1) for tensor in sums]
+        halves = 2 if options["split"] else 1
         share = options["compression"] / halves
         sketches = [self._sketch(slots, share, self._progress["round"], half) for half in range(halves)]
         means = self._mean(torch.stack([sketch.compress(flat) for sketch in sketches])).mul_(self._local_lr())
@@ -415,15 +421,15 @@ class SADL(DisplacingOptimizer):
         for group, members in by_group(slots):
             adamw_update((self._adam_tensors(slot, group["amsgrad"]) for slot in members), **adam_options(group))
 
-    def _mix_weights(self, slots: list[Slot], poisoned: bool) -> bool:
+    def _exchange_weights(self, slots: list[Slot], has_bad_gradient: bool) -> bool:
         """Move to the ranks' mean within the sketched directions, which in turn run through a whole basis."""
         if not is_distributed():
-            return not poisoned
+            return not has_bad_gradient
         cycle, turn = divmod(self._progress["round"], turns_to_cover(self._shared["compression"]))
         sketch = self._sketch(slots, self._shared["compression"], cycle, turn=turn)
         with flattened([slot.weight for slot in slots]) as weights:
             own = sketch.compress(weights)
-            gap = self._mean(own + (math.nan if poisoned else 0)) - own
+            gap = self._mean(own + (math.nan if has_bad_gradient else 0)) - own
             if not gap.isfinite().all():
                 return False
             for pieces, values in sketch.expand(gap, project=True):

@@ -17,10 +17,22 @@ from hf_optim.utils.files import VERSION_KEY, check_version
 from hf_optim.utils.options import Rule
 from hf_optim.utils.shards import check_layout, group_of, local, reshard, shard_of
 
-# From a model, named parameters, parameters or groups to parameter groups.
-
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 Group = dict[str, Any]
+
+# An optimizer's options, and the fields of `TrainingArguments` that say the same.
+_FIELDS = {
+    "lr": ("learning_rate",),
+    "weight_decay": ("weight_decay",),
+    "betas": ("adam_beta1", "adam_beta2"),
+    "eps": ("adam_epsilon",),
+}
+
+FORMAT_VERSION = 1
+_MAX_SKIPPED_STEPS = 10
+
+
+# Parameter groups
 
 
 def as_list(params: Parameters) -> list[Any]:
@@ -62,15 +74,7 @@ def usual_groups(
     return list(groups.values())
 
 
-# What an optimizer takes from a trainer's config, and what it cannot honour there.
-
-# An optimizer's options, and the fields of `TrainingArguments` that say the same.
-_FIELDS = {
-    "lr": ("learning_rate",),
-    "weight_decay": ("weight_decay",),
-    "betas": ("adam_beta1", "adam_beta2"),
-    "eps": ("adam_epsilon",),
-}
+# A trainer's settings
 
 
 def calling_trainer() -> Any:
@@ -89,14 +93,14 @@ def calling_trainer() -> Any:
     return None
 
 
-def adam_settings(config: Any) -> dict[str, Any]:
+def _adam_settings(config: Any) -> dict[str, Any]:
     return {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}
 
 
 def options_from(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The `given` options over the config's. Adam's are included only if changed, as some optimizers lack them."""
     changed = [name for name, fields in _FIELDS.items() if any(_is_changed(config, field) for field in fields)]
-    values = {"lr": config.learning_rate, "weight_decay": config.weight_decay, **adam_settings(config)}
+    values = {"lr": config.learning_rate, "weight_decay": config.weight_decay, **_adam_settings(config)}
     for name in changed:
         own = given.get(name, values[name])
         if (tuple(own) if isinstance(own, list) else own) != values[name]:
@@ -115,20 +119,20 @@ def _is_changed(config: Any, field: str) -> bool:
 
 def check_per_layer(config: Any) -> None:
     """Refuse the settings that need all gradients at once."""
-    remedies = {
-        "set `gradient_accumulation_steps=1`": config.gradient_accumulation_steps > 1,
-        "run one process": config.world_size > 1,
-        "use bf16 in place of fp16": config.fp16,
-        "set `max_grad_norm=0`": (config.max_grad_norm or 0) > 0,
-    }
-    if needed := [remedy for remedy, applies in remedies.items() if applies]:
+    needed = []
+    if config.gradient_accumulation_steps > 1:
+        needed.append("set `gradient_accumulation_steps=1`")
+    if config.world_size > 1:
+        needed.append("run one process")
+    if config.fp16:
+        needed.append("use bf16 in place of fp16")
+    if (config.max_grad_norm or 0) > 0:
+        needed.append("set `max_grad_norm=0`")
+    if needed:
         raise ValueError(f"With `per_layer`, the whole gradient never exists. Remove it, or {' and '.join(needed)}.")
 
 
-# What all our optimizers share: checked groups, and a versioned state that keeps its dtypes.
-
-FORMAT_VERSION = 1
-MAX_SKIPPED_STEPS = 10
+# The base class
 
 
 class Slot(NamedTuple):
@@ -146,7 +150,7 @@ class Slot(NamedTuple):
 
 
 class BaseOptimizer(torch.optim.Optimizer):
-    """A subclass that sets `_name` is found by `_names.py`. `_rules` lists its options, for checks and cards."""
+    """A subclass that sets `_name` is found by `names.py`. `_rules` lists its options, for checks and cards."""
 
     # The name under which the state is stored, and configs ask for the optimizer.
     _name: ClassVar[str]
@@ -165,6 +169,11 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._model = weakref.ref(source) if isinstance(source, nn.Module) else None
         super().__init__(groups, defaults)
         self._trainable_at_start = self._trainable_count()
+
+    @property
+    def _live_model(self) -> nn.Module | None:
+        """The model, if the optimizer was given one and it still exists."""
+        return self._model() if self._model else None
 
     def _trainable_count(self) -> int:
         return sum(slot.weight.numel() for slot in self._trained())
@@ -195,7 +204,7 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     @classmethod
     def _from_config(cls, config: Any, params: Any, /, **given: Any) -> Self:
-        adam = adam_settings(config) if cls._has_betas(given) else {}
+        adam = _adam_settings(config) if cls._has_betas(given) else {}
         return cls._builder()(params, **adam | options_from(config, given))
 
     def _check_options(self, options: Group) -> None:
@@ -222,9 +231,11 @@ class BaseOptimizer(torch.optim.Optimizer):
             raise ValueError(f"{type(self).__name__} takes no complex parameters. Give those to another optimizer.")
         self._check_shards()
         if len(set(weights)) < len(weights):  # tied weights, listed under each of their names
-            first = sorted({weight: index for index, weight in reversed(list(enumerate(weights)))}.values())
+            first: dict[Tensor, int] = {}
+            for index, weight in enumerate(weights):
+                first.setdefault(weight, index)
             for key in {"params", "param_names"} & param_group.keys():
-                param_group[key] = [param_group[key][index] for index in first]
+                param_group[key] = [param_group[key][index] for index in first.values()]
 
     def _check_shards(self) -> None:
         """Also before the first step, since Accelerate shards the parameters of an optimizer that is already built."""
@@ -275,7 +286,7 @@ class BaseOptimizer(torch.optim.Optimizer):
             return
         self._skipped_in_a_row += 1
         report = f"{non_finite} is not finite at step {self._progress['step'] + self._progress['skipped']}"
-        if self._skipped_in_a_row >= MAX_SKIPPED_STEPS:
+        if self._skipped_in_a_row >= _MAX_SKIPPED_STEPS:
             raise FloatingPointError(
                 f"{type(self).__name__}: {report}, for {self._skipped_in_a_row} steps in a row. Lower the learning "
                 "rate, or check the data."
@@ -291,7 +302,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         header = {"optimizer": self._name, VERSION_KEY: FORMAT_VERSION, **copy.deepcopy(self._progress)}
         options = {name: self.defaults[name] for name in self._rules}
         shapes = [list(slot.weight.shape) for slot in self._slots()]
-        header |= {"shard": shard} if (shard := self._shard()) else {}
+        if shard := self._shard():
+            header["shard"] = shard
         return {**super().state_dict(), "hf_optim": {**header, "shapes": shapes, "options": options}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Attention over a packed row, in which a token sees only earlier tokens of its own sequence.
 
-It is a back end of Transformers' attention interface. The model asks it for each kind of mask and gets a `PackedMask`,
+It is a back end of Transformers' attention interface. The model asks it for each kind of mask and gets a `_PackedMask`,
 which a layer then hands back with its queries, its soft cap and its sinks. So no architecture needs to be listed.
 """
 
@@ -20,12 +20,19 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_optim.scoring.packing import Batch
 
-# Attention over a packed row in plain PyTorch, a span at a time: on a CPU, a call is cheap and padding is not.
-
 _BLOCK = 128
 
+BACK_END = "hf_optim_packed"
+# Tensors that reach the attention function in some models, and that its result does not depend on.
+_IDLE_ARGUMENTS = {"position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "input_ids"}
+# A wider head would overflow the shared memory of smaller cards.
+_KERNEL_HEAD_BYTES = 1024
 
-class Piece(NamedTuple):
+
+# Attention over a packed row in plain PyTorch, a span at a time: on a CPU, a call is cheap and padding is not.
+
+
+class _Piece(NamedTuple):
     """A run of queries, and the run of keys that ends with them."""
 
     queries: int
@@ -33,7 +40,7 @@ class Piece(NamedTuple):
     reach: Tensor | None  # (queries,): how many earlier keys each sees; None for all of them
 
 
-def split_into_pieces(batch: Batch, reach: Tensor, in_blocks: bool) -> tuple[Tensor, list[Piece]]:
+def _split_into_pieces(batch: Batch, reach: Tensor, in_blocks: bool) -> tuple[Tensor, list[_Piece]]:
     """The keys of all pieces, end to end, and the pieces. A span that needs a mask is cut into blocks of queries."""
     keys, pieces = [], []
     for path, own in zip(batch.paths.split(batch.path_lengths), reach.split(batch.span_lengths), strict=True):
@@ -42,16 +49,16 @@ def split_into_pieces(batch: Batch, reach: Tensor, in_blocks: bool) -> tuple[Ten
         for part in [own] if is_causal else own.split(_BLOCK):
             start, stop = stop - int(part[0]), stop + len(part)
             keys.append(path[start:stop])
-            pieces.append(Piece(len(part), stop - start, None if is_causal else part))
+            pieces.append(_Piece(len(part), stop - start, None if is_causal else part))
     return torch.cat(keys), pieces
 
 
-def attend_by_piece(
+def _attend_by_piece(
     query: Tensor,  # (tokens, heads, size)
     key: Tensor,  # (tokens, key-value heads, size)
     value: Tensor,
     keys: Tensor,
-    pieces: list[Piece],
+    pieces: list[_Piece],
     scale: float,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -72,7 +79,7 @@ def attend_by_piece(
     return torch.cat(outputs)
 
 
-def _visible(piece: Piece) -> Tensor:
+def _visible(piece: _Piece) -> Tensor:
     assert piece.reach is not None
     places = torch.arange(piece.keys, device=piece.reach.device)
     distance = places[-piece.queries :, None] - places
@@ -83,7 +90,7 @@ def _explicit(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    piece: Piece,
+    piece: _Piece,
     scale: float,
     softcap: float | None,
     sinks: Tensor | None,
@@ -120,13 +127,6 @@ def _sdpa(*tensors: Tensor, **options: Any) -> Tensor:
     return scaled_dot_product_attention(query, key, value, **options).squeeze(0).transpose(0, 1)
 
 
-BACK_END = "hf_optim_packed"
-# Tensors that reach the attention function in some models, and that its result does not depend on.
-_IDLE_ARGUMENTS = {"position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "input_ids"}
-# A wider head would overflow the shared memory of smaller cards.
-_KERNEL_HEAD_BYTES = 1024
-
-
 class CannotPack(Exception):
     """The model would not get its exact scores from a packed row. The message completes "The model has ..."."""
 
@@ -152,7 +152,7 @@ def attending(packed: ForwardPass) -> Iterator[None]:
         _current.reset(token)
 
 
-class PackedMask:
+class _PackedMask:
     """What the layers of one kind may see. Each kernel's form of it is built once, and serves them all."""
 
     def __init__(self, packed: ForwardPass, reach: Tensor) -> None:
@@ -166,9 +166,9 @@ class PackedMask:
             raise CannotPack("layers that cut their attention masks")
         return self
 
-    def pieces(self, in_blocks: bool) -> tuple[Tensor, list[Piece]]:
+    def pieces(self, in_blocks: bool) -> tuple[Tensor, list[_Piece]]:
         if in_blocks not in self._forms:
-            self._forms[in_blocks] = split_into_pieces(self.packed.batch, self._reach, in_blocks)
+            self._forms[in_blocks] = _split_into_pieces(self.packed.batch, self._reach, in_blocks)
         return self._forms[in_blocks]
 
     def blocks(self, size: int, device: torch.device) -> Any:
@@ -181,20 +181,20 @@ class PackedMask:
         return self._forms[size, device]
 
 
-def packed_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PackedMask:
+def packed_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _PackedMask:
     packed = _current.get()
     positions = packed.batch.position_ids[0]
     if local_size is None or local_size >= max(packed.batch.path_lengths):
-        return PackedMask(packed, positions)
+        return _PackedMask(packed, positions)
     # A window and a chunk both come as `local_size`. Bisection on the model's own rule tells how far back each sees.
     zero, reach = positions.new_zeros(()), torch.zeros_like(positions)
     for bit in reversed(range(local_size.bit_length())):
         further = torch.minimum(reach + (1 << bit), positions)
         reach = torch.where(mask_function(zero[None], zero[None], positions, positions - further), further, reach)
-    return PackedMask(packed, reach)
+    return _PackedMask(packed, reach)
 
 
-def packed_attention(
+def _packed_attention(
     module: nn.Module,
     query: Tensor,  # (1, heads, tokens, size)
     key: Tensor,
@@ -206,7 +206,7 @@ def packed_attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, PackedMask):
+    if not isinstance(attention_mask, _PackedMask):
         raise CannotPack("attention masks of its own")
     batch = attention_mask.packed.batch
     if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name not in _IDLE_ARGUMENTS]:
@@ -230,7 +230,7 @@ def packed_attention(
         attend = partial(flash_attention, pattern=attention_mask.blocks(block_size(query, value), device))
     else:
         keys, pieces = attention_mask.pieces(in_blocks=softcap is not None or s_aux is not None)
-        attend = partial(attend_by_piece, keys=keys, pieces=pieces, dropout=dropout)
+        attend = partial(_attend_by_piece, keys=keys, pieces=pieces, dropout=dropout)
     return attend(query, key, value, scale=scale, softcap=softcap, sinks=s_aux)[None], None
 
 
@@ -250,5 +250,5 @@ def _retuned(module: Any, query: Tensor, positions: Tensor) -> Tensor:
     return query * (meant / applied)[:, None]
 
 
-AttentionInterface.register(BACK_END, packed_attention)
+AttentionInterface.register(BACK_END, _packed_attention)
 AttentionMaskInterface.register(BACK_END, packed_mask)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-class BlockPattern(NamedTuple):
+class _BlockPattern(NamedTuple):
     """Which queries see which keys. In the two lists, each block has a row: a count, then that many blocks."""
 
     first: Tensor  # (tokens,)
@@ -31,7 +31,7 @@ def block_size(query: Tensor, value: Tensor) -> int:
     return min(max((32768 if is_roomy else 16384) // width, 16), 64 if query.element_size() == 2 else 32)
 
 
-def block_pattern(first: Tensor, end: Tensor, block: int) -> BlockPattern:
+def block_pattern(first: Tensor, end: Tensor, block: int) -> _BlockPattern:
     """Built on the device, without waiting for it."""
     tokens = len(first)
     earliest = pad(first, (0, -tokens % block), value=tokens).view(-1, block).amin(1)
@@ -43,14 +43,14 @@ def block_pattern(first: Tensor, end: Tensor, block: int) -> BlockPattern:
         order = matrix.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
         return torch.cat([matrix.sum(1, keepdim=True), order], 1).int().contiguous()
 
-    return BlockPattern(first.int(), end.int(), listed(meets), listed(meets.T), block)
+    return _BlockPattern(first.int(), end.int(), listed(meets), listed(meets.T), block)
 
 
 def flash_attention(
     query: Tensor,  # (tokens, heads, size)
     key: Tensor,  # (tokens, key-value heads, size)
     value: Tensor,  # (tokens, key-value heads, value size)
-    pattern: BlockPattern,
+    pattern: _BlockPattern,
     scale: float,
     softcap: float | None = None,
     sinks: Tensor | None = None,  # (heads,): a logit that joins each softmax, and has no value
@@ -67,7 +67,7 @@ class _FlashAttention(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        pattern: BlockPattern,
+        pattern: _BlockPattern,
         scale: float,
         softcap: float | None,
     ) -> Tensor:
@@ -137,11 +137,11 @@ def _dot(left, right):
 @triton.jit
 def _logits(products, i, j, first, end, scale, SOFTCAP: tl.constexpr):
     """The logits of queries i for keys j, masked, and their derivative by the products."""
-    logits, slope = products * scale, scale
+    logits, derivative = products * scale, scale
     if SOFTCAP is not None:
         tanh = 2 * tl.sigmoid(logits * (2 / SOFTCAP)) - 1
-        logits, slope = SOFTCAP * tanh, scale * (1 - tanh * tanh)
-    return tl.where((first <= j) & (j <= i) & (i < end), logits, -float("inf")), slope
+        logits, derivative = SOFTCAP * tanh, scale * (1 - tanh * tanh)
+    return tl.where((first <= j) & (j <= i) & (i < end), logits, -float("inf")), derivative
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -206,9 +206,9 @@ def _backward_queries(
         k = _load(k_ptr, other, kv_head, tokens, KV_HEADS, SIZE, WIDTH, BLOCK)
         v = _load(v_ptr, other, kv_head, tokens, KV_HEADS, V_SIZE, V_WIDTH, BLOCK)
         products = _dot(q, tl.trans(k))
-        logits, slope = _logits(products, i[:, None], j[None, :], first[:, None], end[None, :], scale, SOFTCAP)
+        logits, derivative = _logits(products, i[:, None], j[None, :], first[:, None], end[None, :], scale, SOFTCAP)
         weights = tl.exp(logits - log_sums[:, None])
-        grad_q += _dot(weights * (_dot(grad, tl.trans(v)) - deltas[:, None]) * slope, k)
+        grad_q += _dot(weights * (_dot(grad, tl.trans(v)) - deltas[:, None]) * derivative, k)
     _store(grad_q_ptr, grad_q, block, head, tokens, HEADS, SIZE)
 
 
@@ -237,9 +237,9 @@ def _backward_keys(
         q = _load(q_ptr, other, head, tokens, HEADS, SIZE, WIDTH, BLOCK)
         grad = _load(grad_ptr, other, head, tokens, HEADS, V_SIZE, V_WIDTH, BLOCK)
         products = _dot(k, tl.trans(q))
-        logits, slope = _logits(products, i[None, :], j[:, None], first[None, :], end[:, None], scale, SOFTCAP)
+        logits, derivative = _logits(products, i[None, :], j[:, None], first[None, :], end[:, None], scale, SOFTCAP)
         weights = tl.exp(logits - log_sums[None, :])
         grad_v += _dot(weights, grad)
-        grad_k += _dot(weights * (_dot(v, tl.trans(grad)) - deltas[None, :]) * slope, q)
+        grad_k += _dot(weights * (_dot(v, tl.trans(grad)) - deltas[None, :]) * derivative, q)
     _store(grad_k_ptr, grad_k, block, head, tokens, HEADS, SIZE)
     _store(grad_v_ptr, grad_v, block, head, tokens, HEADS, V_SIZE)

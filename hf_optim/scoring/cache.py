@@ -19,9 +19,13 @@ from hf_optim.scoring.rendering import Encoded
 from hf_optim.utils.cache import Journal
 from hf_optim.utils.ranks import is_first_on_host, maximum_over_ranks, rank_and_world_size, require_same_on_all_ranks
 
-# The scores of one model on disk: a journal from sequence key to summed log-probability.
-
 FORMAT_VERSION = 1
+
+# Rows are read a block at a time, so that memory does not grow with the data set.
+_BLOCK_ROWS = 4096
+_IDLE_ROW = Encoded([0], [[0]])
+CPU_BATCH_TOKENS = 1536
+ACCELERATOR_BATCH_TOKENS = 16384
 
 
 def sequence_keys(example: Encoded) -> list[str]:
@@ -34,14 +38,8 @@ def sequence_keys(example: Encoded) -> list[str]:
 
 
 def score_cache(root: Path, model_key: str) -> Journal[float]:
+    """One model's scores on disk: a journal from sequence key to summed log-probability."""
     return Journal(root / "scores" / f"v{FORMAT_VERSION}" / model_key)
-
-
-# Rows are read a block at a time, so that memory does not grow with the data set.
-_BLOCK_ROWS = 4096
-_IDLE_ROW = Encoded([0], [[0]])
-CPU_BATCH_TOKENS = 1536
-ACCELERATOR_BATCH_TOKENS = 16384
 
 
 @dataclass(frozen=True)

@@ -31,28 +31,22 @@ from hf_optim.scoring.architecture import require_causal
 from hf_optim.scoring.fingerprint import digest, digest_config, digest_files
 from hf_optim.scoring.sharding import loading_whole
 
-# Models named by a Hub id or a folder: checking them, identifying them, and loading them to score.
-
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
+# These change no score, and so are left out of the fingerprint.
 _PLACEMENT_OPTIONS = (
-    "token",
-    "proxies",
-    "cache_dir",
-    "local_files_only",
-    "device_map",
-    "max_memory",
-    "offload_folder",
-    "trust_remote_code",
+    *("token", "proxies", "cache_dir", "local_files_only", "trust_remote_code"),
+    *("device_map", "max_memory", "offload_folder"),
 )
-_LOAD_OPTIONS = (
-    "dtype",
-    "attn_implementation",
-    "quantization_config",
-    "load_in_4bit",
-    "load_in_8bit",
-    "use_safetensors",
-)
+_QUANTIZATION_OPTIONS = ("quantization_config", "load_in_4bit", "load_in_8bit")
+_LOAD_OPTIONS = ("dtype", "attn_implementation", "use_safetensors", *_QUANTIZATION_OPTIONS)
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Rounding that keeps a smaller share of a change than this has erased most of it.
+ENOUGH_KEPT = 0.5
+_STORED = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_SAMPLE_SIZE = 4096
+_PRIME = 2_654_435_761  # as a stride, it favours no row and no column
 
 
 class Checkpoint:
@@ -113,7 +107,7 @@ class Checkpoint:
 
     @property
     def can_be_sharded(self) -> bool:
-        placed = ("quantization_config", "load_in_4bit", "load_in_8bit", "device_map", "kernel_config")
+        placed = (*_QUANTIZATION_OPTIONS, "device_map", "kernel_config")
         return not any(map(self._init_kwargs.get, placed)) and not getattr(self.config, "quantization_config", None)
 
     @property
@@ -233,14 +227,7 @@ def _compute_in_float32(model: nn.Module) -> None:
                 parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
 
 
-# The dtype of a model's weights, and how much of a change of theirs is left after rounding to another.
-
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-# Rounding that keeps a smaller share of a change than this has erased most of it.
-ENOUGH_KEPT = 0.5
-_STORED = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_SAMPLE_SIZE = 4096
-_PRIME = 2_654_435_761  # as a stride, it favours no row and no column
+# Dtypes, and how much of a change survives rounding
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -279,7 +266,8 @@ class Dtypes(NamedTuple):
         for file in (file for file in checkpoint.weight_files() if file.suffix == ".safetensors"):
             with safe_open(file, "pt") as stored:
                 for name in stored.keys():  # noqa: SIM118
-                    if dtype := _STORED.get((header := stored.get_slice(name)).get_dtype()):
+                    header = stored.get_slice(name)
+                    if dtype := _STORED.get(header.get_dtype()):
                         found[name] = dtype, prod(header.get_shape())
         return cls._of(found) if found else cls(checkpoint.config.dtype or torch.float32)
 

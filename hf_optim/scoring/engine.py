@@ -35,7 +35,7 @@ from hf_optim.utils.shards import is_sharded
 
 logger = get_logger(__name__)
 
-Forwards = dict[nn.Module, Callable[..., Any]]
+_Forwards = dict[nn.Module, Callable[..., Any]]
 
 # How far packed scores may lie from plain ones, as a share of their standard deviation.
 _TOLERANCE = 0.005
@@ -88,7 +88,7 @@ class Engine:
         self._configs = list({id(item): item for item in configs if isinstance(item, PreTrainedConfig)}.values())
         self._recurrent = recurrent_modules(self._base.get_decoder())
         self._norms = fused_norms(self._base)
-        self._compiled: Forwards = {}
+        self._compiled: _Forwards = {}
         self._aux_loss = aux_loss
         self._score_head = partial(scores_from_hidden, with_collision=with_collision)
         self.dtype = torch.float64 if precise else torch.float32
@@ -171,7 +171,8 @@ class Engine:
             scores = [self._trial(ForwardPass(batch.to(self.device))) for batch in alone]
             references.append((torch.cat(scores), _ALONE_TOLERANCE))
         for expected, tolerance in references:
-            if (gap := (found - expected).abs().mean()) > tolerance * expected.std() + 1e-5:
+            gap = (found - expected).abs().mean()
+            if gap > tolerance * expected.std() + 1e-5:
                 return f"layers that score a packed row differently (by {gap:.2g} a token)"
         return None
 
@@ -217,7 +218,7 @@ class Engine:
                 recompute_under(layout, self._root, hooks)
             return model(**inputs)
 
-    def _forwards(self, batch: Batch) -> Forwards:
+    def _forwards(self, batch: Batch) -> _Forwards:
         """What runs in place of modules' own `forward`. One that Liger or a hook has taken over is left to them."""
         forwards = self._norms if batch.is_packed else {}
         if torch.is_grad_enabled():  # evaluation would compile a second graph, for little gain
@@ -227,7 +228,7 @@ class Engine:
         return forwards | {module: partial(by_sequence, forward_of(module), batch) for module in recurrent}
 
     @contextmanager
-    def _layout(self, current: ForwardPass, forwards: Forwards, part: nn.Module) -> Iterator[None]:
+    def _layout(self, current: ForwardPass, forwards: _Forwards, part: nn.Module) -> Iterator[None]:
         """Have a part of the model read the batch as it is laid out."""
         with ExitStack() as stack:
             stack.enter_context(without_cudnn_attention())

@@ -1,7 +1,7 @@
 """What runs in place of a model's own modules for one call: the head, RMS norms and recurrent layers.
 
-Their state would run from one sequence into the next, so each sequence goes through them on its own, prompt included.
-The rest of the model still computes a shared prefix once, and nothing is padded.
+A recurrent layer's state would run from one sequence into the next, so each sequence goes through it alone, prompt
+included. The rest of the model still computes a shared prefix once, and nothing is padded.
 """
 
 from collections.abc import Callable
@@ -20,10 +20,11 @@ from hf_optim.scoring.head import LogitTransform, TokenScores, scores_from_logit
 from hf_optim.scoring.packing import Batch
 from hf_optim.utils.patching import replaced
 
-# Hooks on a model that last for one call, and for its recomputation.
-
 # Where Transformers' layers and torch's `CheckpointWrapper` keep the function that checkpoints them.
 _CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+# The head
 
 
 class HeadTap:
@@ -38,8 +39,8 @@ class HeadTap:
         self._dtype = dtype
         self._selected = False
         self._scores: TokenScores | None = None
-        self._decoy: Tensor | None = None
-        self._decoy_after: Tensor | None = None
+        self._dummy_logits: Tensor | None = None
+        self._dummy_after: Tensor | None = None
 
     def attach(self, head: nn.Module | None, hooks: ExitStack) -> None:
         if head is None:
@@ -48,7 +49,7 @@ class HeadTap:
         for linear in head.modules() if isinstance(head, ModulesToSaveWrapper) else [head]:
             if self._transform is not None and type(linear).forward is nn.Linear.forward:
                 hooks.enter_context(replaced_forward(linear, partial(self._run_tiled, linear, self._transform)))
-                hooks.enter_context(linear.register_forward_hook(self._swap_for_decoy))
+                hooks.enter_context(linear.register_forward_hook(self._swap_for_dummy))
 
     def replace_output(self, module: nn.Module, args: Any, output: Any) -> dict[str, Tensor | None]:
         """The scores and `aux_loss`."""
@@ -57,7 +58,7 @@ class HeadTap:
             logits = output.logits[0] if self._selected else self._select(output.logits)
             scores = scores_from_logits(logits, self._batch.targets, self._dtype)
         else:
-            self._decoy_after = output.logits
+            self._dummy_after = output.logits
         return {**scores._asdict(), "aux_loss": getattr(output, "aux_loss", None)}
 
     def _select(self, grid: Tensor) -> Tensor:
@@ -73,18 +74,18 @@ class HeadTap:
     def _run_tiled(self, linear: Any, transform: LogitTransform, hidden: Tensor) -> tuple[Tensor, ...]:
         return tuple(self._score(hidden[0], linear.weight, linear.bias, self._batch.targets, transform))
 
-    def _swap_for_decoy(self, linear: Any, args: Any, output: tuple[Tensor, ...]) -> Tensor:
+    def _swap_for_dummy(self, linear: Any, args: Any, output: tuple[Tensor, ...]) -> Tensor:
         """The rest of the model's `forward` expects logits. What it does to these shows its transform."""
         self._scores = TokenScores(*output)
-        self._decoy = torch.linspace(-50, 50, linear.out_features, device=output[0].device).view(1, 1, -1)
-        return self._decoy.clone()
+        self._dummy_logits = torch.linspace(-50, 50, linear.out_features, device=output[0].device).view(1, 1, -1)
+        return self._dummy_logits.clone()
 
     def was_transformed_as_expected(self) -> bool:
         """Whether the model did no more to its logits than its config says."""
-        logits = self._decoy_after
-        if logits is None or self._decoy is None or self._transform is None:
+        logits = self._dummy_after
+        if logits is None or self._dummy_logits is None or self._transform is None:
             return True
-        expected = self._transform.apply_(self._decoy).to(logits.device)
+        expected = self._transform.apply_(self._dummy_logits).to(logits.device)
         return logits.shape == expected.shape and torch.allclose(logits.float(), expected, atol=1e-4)
 
 
@@ -119,11 +120,11 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Abstract
     return replaced(module, **{_forward_name(module): forward})
 
 
-# RMS norms in fewer passes over memory. Transformers spells each out as six operations.
+# RMS norms
 
 
 def fused_norms(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
-    """A quicker `forward` for each module that behaves as an RMS norm."""
+    """A quicker `forward` for each module that behaves as an RMS norm, which Transformers does in six operations."""
     found: dict[nn.Module, Callable[..., Tensor]] = {}
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm") and (settings := _settings(module)):
@@ -184,7 +185,7 @@ class _CPUNorm(torch.autograd.Function):
         return torch.mul(grad, weight, out=products).mul_(inverse).addcmul_(hidden, along, value=-1), grad_weight, None
 
 
-# Recurrent and convolutional layers on a packed row.
+# Recurrent and convolutional layers
 
 
 def recurrent_modules(decoder: nn.Module) -> list[nn.Module]:

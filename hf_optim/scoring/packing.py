@@ -84,7 +84,8 @@ class Packer:
     keep_last: bool = False
 
     def __call__(self, examples: Sequence[Encoded]) -> Batch:
-        windows = self._all_windows(examples)
+        sequences = [(prompt, ids) for prompt, completions in examples for ids in completions]
+        windows = [window for prompt, ids in sequences for window in self._windows(prompt, ids)]
         members = [range(len(windows))] if self.packs else [[index] for index in range(len(windows))]
         rows = [_share_prefixes(windows, row) for row in members]
         # At least 2, since Transformers rearranges the heads of a lone query.
@@ -105,7 +106,7 @@ class Packer:
         input_ids = torch.tensor(grid)
         visited = torch.cat(list(path_of.values()))
         positions = torch.cat([torch.arange(len(path)) for path in path_of.values()])
-        num_tokens = torch.tensor([len(ids) for example in examples for ids in example.completion_ids])
+        num_tokens = torch.tensor([len(ids) for _, ids in sequences])
         subtree_ends, path_places, stop = input_ids.new_empty(input_ids.numel()), [], 0
         for path, length in spans:
             subtree_ends[path], stop = path[-1] + 1, stop + len(path)
@@ -127,15 +128,10 @@ class Packer:
             examples=examples,
         )
 
-    def _all_windows(self, examples: Sequence[Encoded]) -> list[_Window]:
-        return [
-            window for prompt, completions in examples for ids in completions for window in self._windows(prompt, ids)
-        ]
-
     def _windows(self, prompt: list[int], completion: list[int]) -> Iterator[_Window]:
         """Cover a completion with sequences that fit the context, scoring each token once.
 
-        The prompt gives way first, from its start, down to half the context; then the window slides by halves.
+        The prompt is truncated first, from its start, down to half the context; then the window slides by halves.
         """
         ids, start = prompt + completion, len(prompt)
         context = self.context or len(ids)

@@ -5,55 +5,51 @@ from functools import cached_property
 
 from hf_optim.scoring.rendering import Encoded, Encoder, Example, Text
 
-# Reasoning between `<think>` tags, where a chat template may have written the opening one.
-
-OPEN, CLOSE = "<think>", "</think>"
+_OPEN, _CLOSE = "<think>", "</think>"
 _OPENED = re.compile(r"<think>\s*\Z")
 _SWITCHED_OFF = re.compile(r"</think>\s*\Z")
 _EMPTY_THOUGHT = re.compile(r"\A\s*<think>\s*</think>\s*")
 _OPENING = re.compile(r"\A\s*<think>\n?")
 
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
 
 def opening_in(prompt: str) -> str:
     """The end of a rendered prompt that has begun the reasoning, or nothing."""
-    return opened[0] if (opened := _OPENED.search(prompt[-64:])) else ""
+    opened = _OPENED.search(prompt[-64:])
+    return opened[0] if opened else ""
 
 
 def with_reasoning(reasoning: str | None, answer: str, is_open: bool = False) -> str:
     """One text, from an API that gives the two apart."""
     if not reasoning:
         return answer
-    return f"{OPEN}\n{reasoning}" if is_open and not answer else f"{OPEN}\n{reasoning.strip()}\n{CLOSE}\n\n{answer}"
+    return f"{_OPEN}\n{reasoning}" if is_open and not answer else f"{_OPEN}\n{reasoning.strip()}\n{_CLOSE}\n\n{answer}"
 
 
-def continuation(prompt: str, completion: str, is_finished: bool = True) -> str:
+def _continuation(prompt: str, completion: str, is_finished: bool = True) -> str:
     """What follows a rendered prompt, so that the two hold the completion's reasoning once, in balanced tags."""
     if _SWITCHED_OFF.search(prompt[-64:]):
         completion = _EMPTY_THOUGHT.sub("", completion)
-        if CLOSE in completion or _OPENING.match(completion):
+        if _CLOSE in completion or _OPENING.match(completion):
             raise ValueError(
                 "Its completion reasons, but its prompt is rendered with thinking switched off. Switch it on in "
                 "its `chat_template_kwargs`: the option is `enable_thinking` or `thinking` in most templates."
             )
         return completion
     if not opening_in(prompt):
-        return f"{OPEN}\n{completion}" if CLOSE in completion and OPEN not in completion else completion
-    if _OPENING.match(completion) or CLOSE in completion or not is_finished:
+        return f"{_OPEN}\n{completion}" if _CLOSE in completion and _OPEN not in completion else completion
+    if _OPENING.match(completion) or _CLOSE in completion or not is_finished:
         return _OPENING.sub("", completion)
-    return f"{CLOSE}\n\n{completion}"
+    return f"{_CLOSE}\n\n{completion}"
 
 
 def split_reasoning(completion: str) -> tuple[str, str]:
     """The reasoning, and what follows it. Reasoning that was never closed is followed by nothing."""
-    reasoning, closing, answer = completion.rpartition(CLOSE)
+    reasoning, closing, answer = completion.rpartition(_CLOSE)
     if not closing and _OPENING.match(completion):
         reasoning, answer = completion, ""
     return _OPENING.sub("", reasoning), answer
-
-
-# Tokenising answers that reason. Many chat templates drop an answer's reasoning, or wrap it in tags of their own.
-
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class ReasoningEncoder(Encoder):
@@ -65,17 +61,19 @@ class ReasoningEncoder(Encoder):
         prompt = super().render(example, None)
         completion, is_finished = example.completions[index], index not in example.unfinished
         if isinstance(example.prompt, str) and isinstance(completion, str):
-            return prompt + continuation(prompt, completion, is_finished)
-        if (answer := _lone_answer(completion)) is None or isinstance(example.prompt, str):
+            return prompt + _continuation(prompt, completion, is_finished)
+        answer = _lone_answer(completion)
+        if answer is None or isinstance(example.prompt, str):
             return self._through_template(example, index)
         gap = "" if self.has_own_template else " "
-        return prompt + gap + continuation(prompt, answer, is_finished) + (self._end_of_turn if is_finished else "")
+        return prompt + gap + _continuation(prompt, answer, is_finished) + (self._end_of_turn if is_finished else "")
 
     def encode(self, example: Example) -> Encoded:
         encoded = super().encode(example)
         if isinstance(example.prompt, str) or not self._bypasses_template(example):
             return encoded
-        if encoded.prompt_ids == (prompt := self.prompt_ids(example)):
+        prompt = self.prompt_ids(example)
+        if encoded.prompt_ids == prompt:
             return encoded
         # Tokens merged across the seam, which they cannot when the model generates.
         text, completions = self.render(example, None), []
@@ -120,20 +118,19 @@ class LosslessEncoder(ReasoningEncoder):
 
 def _reasonings(completion: Text) -> list[str]:
     turns = completion if isinstance(completion, list) else []
-    return [reasoning for turn in turns if (reasoning := split_reasoning(_text(turn) or "")[0].strip())]
+    reasonings = (split_reasoning(_text(turn) or "")[0].strip() for turn in turns)
+    return [reasoning for reasoning in reasonings if reasoning]
 
 
 def _lone_answer(completion: Text) -> str | None:
     if isinstance(completion, str) or len(completion) != 1:
         return None
-    return (
-        _text(completion[0])
-        if completion[0].get("role") == "assistant" and not completion[0].get("tool_calls")
-        else None
-    )
+    (turn,) = completion
+    return _text(turn) if turn.get("role") == "assistant" and not turn.get("tool_calls") else None
 
 
 def _text(turn: dict[str, str]) -> str | None:
-    if not isinstance(content := turn.get("content") or "", str):
+    content = turn.get("content") or ""
+    if not isinstance(content, str):
         return None
     return with_reasoning(next(filter(None, map(turn.get, _REASONING_KEYS)), None), content)

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-# Text to token ids, under one model's own tokenizer and chat template.
-
 Text = str | list[dict[str, Any]]
 
 _MARK = "hf_optim-content"
@@ -24,6 +22,8 @@ _PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{{ '\n\nAssistant:' if add_generation_prompt }}"
 )
+
+WHOLE = -1
 
 
 @dataclass(frozen=True)
@@ -177,9 +177,7 @@ class Encoder:
         return False
 
 
-# Cutting completions to a length limit: once, and in characters, so that every model scores the same text.
-
-WHOLE = -1
+# Truncation
 
 
 def truncate(encoded: Encoded, max_length: int | None) -> Encoded:
@@ -206,15 +204,14 @@ def kept_characters(encoder: Encoder, example: Example, index: int, max_length: 
 
 
 def cut(example: Example, kept: Sequence[int]) -> Example:
-    """The example with `kept[i]` characters of completion i, or all of it for `WHOLE`."""
-    return replace(
-        example,
-        completions=[
-            text if count == WHOLE else _head(text, count)
-            for text, count in zip(example.completions, kept, strict=True)
-        ],
-        unfinished=example.unfinished | {index for index, count in enumerate(kept) if count != WHOLE},
-    )
+    """The example with `kept[i]` characters of completion i, or all of it for `WHOLE`.
+
+    The cut is made once, and in characters, so that every model scores the same text.
+    """
+    pairs = zip(example.completions, kept, strict=True)
+    completions = [text if count == WHOLE else _head(text, count) for text, count in pairs]
+    unfinished = example.unfinished | {index for index, count in enumerate(kept) if count != WHOLE}
+    return replace(example, completions=completions, unfinished=unfinished)
 
 
 def _contents(text: Text) -> list[str]:

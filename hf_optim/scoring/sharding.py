@@ -57,8 +57,9 @@ def values_of_first_rank(model: nn.Module, device: torch.device, masters: bool =
     """
     is_first = dist.get_rank() == 0
     values = {name: tensor.detach() for name, tensor in _named_tensors(model) if is_first}
-    for weight in () if is_first else model.parameters():
-        _blank(weight, torch.float32 if masters and weight.requires_grad else weight.dtype)
+    if not is_first:
+        for weight in model.parameters():
+            _blank(weight, torch.float32 if masters and weight.requires_grad else weight.dtype)
     yield
     for name, tensor in _named_tensors(model):
         whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
@@ -99,4 +100,5 @@ def loading_whole() -> Iterator[None]:
         yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = zero
-        os.environ.update({} if setting is None else {_FIRST_RANK_LOADS: setting})
+        if setting is not None:
+            os.environ[_FIRST_RANK_LOADS] = setting

@@ -27,8 +27,6 @@ from hf_optim.scoring.sharding import load_on_first_rank, shard_blocks
 from hf_optim.utils.patching import in_eval_mode
 from hf_optim.utils.shards import is_sharded, reshard
 
-# Frozen models that supply scores, loaded one at a time.
-
 REWARD_MODEL = "reward model"
 
 
@@ -134,12 +132,8 @@ class Source:
     def text_key(self) -> str:
         """A digest of all that decides, beside the `fingerprint`, what the model makes of a text."""
         tokenizer = self.tokenizer
-        reading = [
-            digest_tokenizer(tokenizer),
-            tokenizer.model_max_length,
-            tokenizer.chat_template,
-            self.template_kwargs,
-        ]
+        template = tokenizer.chat_template
+        reading = [digest_tokenizer(tokenizer), tokenizer.model_max_length, template, self.template_kwargs]
         generation = sorted(item for item in self.generation_settings.items() if item[0] != "transformers_version")
         return digest([reading, generation, special_ids(self.config), self.code])
 
@@ -230,9 +224,6 @@ def as_source_model(source: SourceLike) -> SourceModel:
 
 def _origin(model: str | os.PathLike[str] | nn.Module) -> str:
     return base_model(model).config.name_or_path if isinstance(model, nn.Module) else os.fspath(model)
-
-
-# The public way to score text.
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,17 @@
 
 A finished sequence gives its row to the next one at once, and the samples of a prompt share one pass over it.
 Architectures whose cache cannot be split by row go through `generate`, in batches of like length.
+
+Transformers' `generate_batch` has one seed for a whole call, so a sample would depend on its batch, and a resumed run
+would draw others. It was slower too, on one CPU core: for 4 samples of 32 tokens from each of 4 prompts with
+SmolLM2-135M-Instruct, version 5.27 took 11.0 s of processor time and this loop 8.4 s (medians of three runs).
 """
 
 import inspect
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -23,15 +27,21 @@ from hf_optim.utils.patching import without_cudnn_attention
 
 logger = get_logger(__name__)
 
-# A key-value cache whose rows begin and end independently.
-
 # Keys and values of one sequence in each layer, of shape (heads, tokens, head size).
-Prefix = list[tuple[Tensor, Tensor]]
+_Prefix = list[tuple[Tensor, Tensor]]
 _SPARE_TOKENS = 64
 
+# A nucleus nearly always lies within this many tokens, and sorting the whole vocabulary costs as much as a layer.
+_SHORTLIST = 256
 
-class Slots(Cache):
-    """Sequences fill the first `len(lengths)` rows, each from the left. A step writes one token to each, in place."""
+_PREFILL_TOKENS = 2048
+
+
+class _SlotCache(Cache):
+    """A key-value cache whose rows begin and end independently.
+
+    Sequences fill the first `len(lengths)` rows, each from the left. A step writes one token to each, in place.
+    """
 
     def __init__(self, rows: int, num_layers: int) -> None:
         super().__init__(layers=[DynamicLayer() for _ in range(num_layers)])
@@ -39,7 +49,7 @@ class Slots(Cache):
         self._stores: list[list[Tensor]] = []
         self.lengths: list[int] = []
 
-    def put(self, row: int, prefix: Prefix) -> None:
+    def put(self, row: int, prefix: _Prefix) -> None:
         """Start a sequence in the row of one that has ended, or in the next free one."""
         length = prefix[0][0].shape[1]
         if not self._stores:
@@ -82,13 +92,6 @@ class Slots(Cache):
                 stores[:] = [torch.nn.functional.pad(store, padding) for store in stores]
 
 
-# Drawing the next token, with a uniform number for each row, so that a sample does not depend on its batch.
-
-# A nucleus nearly always lies within this many tokens, and sorting the whole vocabulary costs as much as a layer.
-_SHORTLIST = 256
-_RULES = NOT_NEGATIVE, POSITIVE_SHARE, WHOLE, COUNT, WHOLE
-
-
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 1.0
@@ -98,13 +101,19 @@ class Sampling:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for rule, (name, value) in zip(_RULES, vars(self).items(), strict=True):
-            rule.check(name, value)
+        NOT_NEGATIVE.check("temperature", self.temperature)
+        POSITIVE_SHARE.check("top_p", self.top_p)
+        WHOLE.check("top_k", self.top_k)
+        COUNT.check("max_new_tokens", self.max_new_tokens)
+        WHOLE.check("seed", self.seed)
         vars(self).update(temperature=float(self.temperature), top_p=float(self.top_p))  # 1 and 1.0 share a cache
 
 
 def next_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
-    """Temperature, then top-k, then top-p, as in Transformers. A row whose logits are not finite gives -1."""
+    """Temperature, then top-k, then top-p, as in Transformers. A row whose logits are not finite gives -1.
+
+    Each row draws with its own number in `uniforms`, so that a sample does not depend on its batch.
+    """
     peaks, likeliest = logits.max(1)
     if sampling.temperature == 0:
         return likeliest.where(peaks.isfinite(), -1)
@@ -117,7 +126,8 @@ def next_tokens(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
         needed = sampling.top_p * weights.sum(1)
         top, tokens = weights.topk(min(_SHORTLIST, size))
         drawn = _from_nucleus(top, tokens, needed, uniforms)
-        if len(flat := (top.sum(1) < needed).nonzero()[:, 0]):
+        flat = (top.sum(1) < needed).nonzero()[:, 0]  # rows whose nucleus is larger than the shortlist
+        if len(flat):
             drawn[flat] = _from_nucleus(*weights[flat].sort(descending=True), needed[flat], uniforms[flat])
     else:
         drawn = _inverse_cdf(weights, uniforms)[:, 0]
@@ -133,9 +143,6 @@ def _inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
     """The first index at which the running total reaches a share in (0, 1], so that a weight of 0 is never drawn."""
     totals = weights.cumsum(1)
     return torch.searchsorted(totals, uniforms[:, None] * totals[:, -1:]).clamp_(max=weights.shape[1] - 1)
-
-
-_PREFILL_TOKENS = 2048
 
 
 @dataclass
@@ -169,10 +176,10 @@ def generate(model: nn.Module, drafts: Iterator[Draft], sampling: Sampling, batc
     layers = DynamicCache(config=base_model(model).config).layers
     if obstacle := _slots_obstacle(model, layers):
         logger.warning("The model has %s, so it samples in padded batches, which is slower.", obstacle)
-        while batch := [draft for _, draft in zip(range(batch_size), drafts, strict=False)]:
+        while batch := list(islice(drafts, batch_size)):
             yield from _padded(model, batch, sampling)
     else:
-        yield from _Continuous(model, sampling, batch_size, len(layers)).run(drafts)
+        yield from _ContinuousBatcher(model, sampling, batch_size, len(layers)).run(drafts)
 
 
 def _slots_obstacle(model: nn.Module, cache_layers: list[Any]) -> str | None:
@@ -181,20 +188,24 @@ def _slots_obstacle(model: nn.Module, cache_layers: list[Any]) -> str | None:
     config = base.config
     rope = str(getattr(config, "rope_parameters", ""))
     is_stock = any(cls.__module__.startswith("transformers.models.") for cls in type(base).__mro__)
-    obstacles = {
-        "a multimodal wrapper": config.get_text_config() is not config,
-        "sliding windows, recurrent layers or a cache of its own": (
-            {type(layer) for layer in cache_layers} != {DynamicLayer}
-            or set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
-            or any(getattr(config, name, None) for name in ("attention_window_size", "window_size", "keep_window_size"))
-            or any(isinstance(module, nn.Conv1d) for module in base.modules())
-        ),
-        f"the {config._attn_implementation} back end": config._attn_implementation not in ("sdpa", "eager"),
-        "attention code of its own": not (is_stock and base.is_backend_compatible()),
-        # It would tie a sample to its neighbours, and spoil the keys of shorter ones.
-        "a RoPE that scales with the longest row": "longrope" in rope or "dynamic" in rope,
-    }
-    return packing_obstacle(model) or next((reason for reason, applies in obstacles.items() if applies), None)
+    if obstacle := packing_obstacle(model):
+        return obstacle
+    if config.get_text_config() is not config:
+        return "a multimodal wrapper"
+    if (
+        {type(layer) for layer in cache_layers} != {DynamicLayer}
+        or set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
+        or any(getattr(config, name, None) for name in ("attention_window_size", "window_size", "keep_window_size"))
+        or any(isinstance(module, nn.Conv1d) for module in base.modules())
+    ):
+        return "sliding windows, recurrent layers or a cache of its own"
+    if config._attn_implementation not in ("sdpa", "eager"):
+        return f"the {config._attn_implementation} back end"
+    if not (is_stock and base.is_backend_compatible()):
+        return "attention code of its own"
+    if "longrope" in rope or "dynamic" in rope:  # it would tie a sample to its neighbours in the batch
+        return "a RoPE that scales with the longest row"
+    return None
 
 
 def _extend(drafts: Sequence[Draft], logits: Tensor, sampling: Sampling) -> None:
@@ -213,11 +224,11 @@ def _left_padded(prompts: list[list[int]], device: torch.device) -> tuple[Tensor
     return ids.clamp(min=0).to(device), (ids >= 0).long().to(device)
 
 
-class _Continuous:
+class _ContinuousBatcher:
     def __init__(self, model: nn.Module, sampling: Sampling, batch_size: int, num_layers: int) -> None:
         self._model, self._base = model, base_model(model)
         self._sampling, self._batch_size = sampling, batch_size
-        self._slots = Slots(batch_size, num_layers)
+        self._slots = _SlotCache(batch_size, num_layers)
         parameters = inspect.signature(self._base.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # before Transformers 5.27
         self._options = {"use_cache": True, **({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})}
@@ -228,6 +239,7 @@ class _Continuous:
             ended = [row for row, draft in enumerate(active) if draft.is_done]
             if ended:
                 yield [active[row] for row in ended]
+            # Popped from the end: first the rows that have ended, then those never used.
             free = [*range(self._batch_size - 1, len(active) - 1, -1), *reversed(ended)]
             while free and (started := next(waiting, None)):
                 draft, prefix = started
@@ -258,7 +270,7 @@ class _Continuous:
     def _logits(self, cache: Any, **inputs: Tensor) -> Tensor:
         return self._model(**inputs, **{self._cache_name: cache}, **self._options).logits[:, -1]
 
-    def _started(self, drafts: Iterator[Draft]) -> Iterator[tuple[Draft, Prefix]]:
+    def _started(self, drafts: Iterator[Draft]) -> Iterator[tuple[Draft, _Prefix]]:
         """Each draft with its first token, and the keys and values of its prompt."""
         for groups in self._prompt_batches(drafts):
             ids, mask = _left_padded([group[0].prompt_ids for group in groups], self._base.device)
@@ -283,7 +295,7 @@ class _Continuous:
             yield batch
 
 
-class _Steering:
+class _ForcedTokens:
     """Makes greedy `generate` take our tokens, and stop each row at its own end."""
 
     def __init__(self, drafts: list[Draft], sampling: Sampling) -> None:
@@ -304,7 +316,7 @@ def _padded(model: Any, drafts: list[Draft], sampling: Sampling) -> Iterator[lis
     for limit, group in groupby(drafts, key=lambda draft: draft.limit):
         batch, base = list(group), base_model(model)
         ids, mask = _left_padded([draft.prompt_ids for draft in batch], base.device)
-        steering, own_config = _Steering(batch, sampling), base.generation_config
+        forced, own_config = _ForcedTokens(batch, sampling), base.generation_config
         base.generation_config = GenerationConfig()  # else its penalties and its EOS would apply
         try:
             with without_cudnn_attention():
@@ -312,8 +324,8 @@ def _padded(model: Any, drafts: list[Draft], sampling: Sampling) -> Iterator[lis
                     input_ids=ids,
                     attention_mask=mask,
                     generation_config=GenerationConfig(max_new_tokens=limit, do_sample=False, use_cache=True),
-                    logits_processor=[steering.force],
-                    stopping_criteria=[steering.is_done],
+                    logits_processor=[forced.force],
+                    stopping_criteria=[forced.is_done],
                     synced_gpus=False,  # under ZeRO-3 it would wait at every token for ranks that have other work
                 )
         finally:

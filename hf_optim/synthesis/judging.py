@@ -42,8 +42,6 @@ from hf_optim.utils.ranks import gather_over_ranks, rank_and_world_size
 
 logger = get_logger(__name__)
 
-# Whether a response gives the reference answer, by `math-verify`.
-
 RIGHT, WRONG, NO_ANSWER, NO_REFERENCE = "right", "wrong", "no answer", "no reference"
 _WORDS = re.compile(r"[A-Za-z][A-Za-z ]{2,}\.?|#?[Nn]/[Aa]")
 # Such as "about 12", which would be read as a product of letters.
@@ -57,8 +55,18 @@ _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:[ \u00a0\u2009\u20
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))")
 _CENTS, _ONE_POINT = re.compile(r"-?[\d.]+,\d\d?"), re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
+# Enough to keep a GPU busy. A larger batch would only take more memory.
+_MAX_BATCH_TOKENS = 16384
 
-def math_verify() -> Any:
+FORMAT_VERSION = 1
+MATH = "math"
+RewardFunction = Callable[..., Sequence[float | bool | None]]
+
+
+# Checking answers with `math-verify`
+
+
+def _math_verify() -> Any:
     return require("math_verify", extra="math", purpose="Checking answers")
 
 
@@ -68,15 +76,15 @@ def verdict(completion: str, reference: Any, is_truncated: bool = False) -> str:
     if not expected:
         return NO_REFERENCE
     text = _joined_thousands(split_reasoning(completion)[1])
-    if is_truncated and not is_marked(text.rpartition("\n")[0] if _BOX not in text else text):
+    if is_truncated and not _is_marked(text.rpartition("\n")[0] if _BOX not in text else text):
         return NO_ANSWER
     given = _parse(text if _BOX in text else _after_hashes(text) or _conclusion(text))
     if not given:
         return NO_ANSWER
-    return RIGHT if math_verify().verify(expected, given, timeout_seconds=_patience()) else WRONG
+    return RIGHT if _math_verify().verify(expected, given, timeout_seconds=_timeout()) else WRONG
 
 
-def is_marked(text: str) -> bool:
+def _is_marked(text: str) -> bool:
     return "}" in text.rpartition(_BOX)[2] if _BOX in text else _after_hashes(text) is not None
 
 
@@ -134,18 +142,15 @@ def _conclusion(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> list[Any]:
-    return math_verify().parse(text, parsing_timeout=_patience())
+    return _math_verify().parse(text, parsing_timeout=_timeout())
 
 
-def _patience() -> int | None:
-    """Its time limit uses signals, which only the main thread may."""
+def _timeout() -> int | None:
+    """`math-verify`'s time limit uses signals, which only the main thread may."""
     return 5 if threading.current_thread() is threading.main_thread() else None
 
 
-# Rewards from a sequence-classification model.
-
-# Enough to keep a GPU busy. A larger batch would only take more memory.
-_MOST_TOKENS = 16384
+# Reward models
 
 
 class RewardModel:
@@ -186,7 +191,7 @@ class RewardModel:
         self, inputs: dict[int, dict[str, list[int]]], batch_size: int, device: torch.device
     ) -> Progress[float]:
         lengths = {index: len(row["input_ids"]) for index, row in inputs.items()}
-        budget = 0 if self.pad_id is None else min(batch_size * max(lengths.values()), _MOST_TOKENS)
+        budget = 0 if self.pad_id is None else min(batch_size * max(lengths.values()), _MAX_BATCH_TOKENS)
         with self.source.loaded(device) as model:
             for batch in _batches(lengths, budget):
                 yield dict(zip(batch, self._run(model, [inputs[index] for index in batch]), strict=True))
@@ -222,9 +227,6 @@ def _cache_off(model: nn.Module) -> dict[str, bool]:
     return {"use_cache": False} if "use_cache" in parameters or (passes_on and has_cache) else {}
 
 
-FORMAT_VERSION = 1
-MATH = "math"
-RewardFunction = Callable[..., Sequence[float | bool | None]]
 Judge = str | RewardModel | RewardFunction
 
 
@@ -258,7 +260,7 @@ def judge_responses(
 
 def as_judge(judge: SourceLike | RewardFunction, trust_remote_code: bool = False) -> Judge:
     if judge == MATH:
-        math_verify()
+        _math_verify()
         return MATH
     if isinstance(judge, nn.Module) or not callable(judge):
         return RewardModel(judge, trust_remote_code)
@@ -269,7 +271,8 @@ def run_judge(
     judge: Judge, samples: Dataset, batch_size: int, cache_dir: Path, device: torch.device, progress: bool = True
 ) -> Dataset:
     COUNT.check("batch_size", batch_size)
-    samples = as_dataset(samples, "samples", ["prompt", "completion", *["answer"] * (judge == MATH)])
+    needs = ["prompt", "completion", "answer"] if judge == MATH else ["prompt", "completion"]
+    samples = as_dataset(samples, "samples", needs)
     for index, row in enumerate(samples.select_columns(["prompt", "completion"])):
         check_text(row["prompt"], "prompt", index)
         check_text(row["completion"], "completion", index, may_be_empty=True)
@@ -281,9 +284,12 @@ def run_judge(
         rewards = _by_function(judge, samples, batch_size, title)
     else:
         rewards = _by_answer(samples, folder, title)
-    is_binary = all(reward in (0, 1, None) for reward in rewards)
-    rows = [{"reward": r, **({"correct": None if r is None else r == 1} if is_binary else {})} for r in rewards]
-    return stored(rows, samples.remove_columns([name for name in ("correct",) if name in samples.column_names]))
+    rows = [{"reward": reward} for reward in rewards]
+    if all(reward in (0, 1, None) for reward in rewards):
+        rows = [{"reward": reward, "correct": None if reward is None else reward == 1} for reward in rewards]
+    if "correct" in samples.column_names:  # an earlier judge's
+        samples = samples.remove_columns("correct")
+    return stored(rows, samples)
 
 
 def _by_answer(samples: Dataset, folder: Path, title: str | None) -> list[float | None]:
@@ -312,7 +318,7 @@ def _by_answer(samples: Dataset, folder: Path, title: str | None) -> list[float 
             "%d of %d responses give no answer that can be read, or were cut off before it, and count as wrong.",
             *(counts[NO_ANSWER], len(cases)),
         )
-    if guessed := sum(name == WRONG and not is_marked(case[0]) for name, case in zip(verdicts, cases, strict=True)):
+    if guessed := sum(name == WRONG and not _is_marked(case[0]) for name, case in zip(verdicts, cases, strict=True)):
         logger.warning(
             "%d of %d responses mark no answer and count as wrong by their last number, which may misjudge them. Ask "
             "for the answer in \\boxed{}, in a recipe with `instruction`.",

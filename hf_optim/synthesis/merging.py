@@ -43,17 +43,25 @@ from hf_optim.utils.options import SHARE, one_of, optional
 
 logger = get_logger(__name__)
 
-# A model's tensors, one at a time, whether it is loaded, in shards on disk, or a LoRA adapter on either.
-
-INDEX_NAME, SINGLE_NAME = "model.safetensors.index.json", "model.safetensors"
+_INDEX_NAME, _SINGLE_NAME = "model.safetensors.index.json", "model.safetensors"
 # Constants that old checkpoints store and models no longer read.
 _UNREAD = re.compile(r"\.attn\.(masked_)?bias$|rotary_emb\.inv_freq$|\.position_ids$")
 _ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save)\.")
 _LORA_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?A(\.weight)?")
 
+Name = str | os.PathLike[str]
+_CHUNK = 2**20
+_LISTED = 8
+_REPLACED = (*MODEL_FILES, "checkpoint-*", OWNER_NAME)
+# Settings that change what the same weights compute.
+_BEHAVIOUR = ("rope_parameters", "num_attention_heads", "hidden_act", "sliding_window")
+
+
+# Reading tensors from a model, its files or a LoRA adapter
+
 
 @dataclass(frozen=True)
-class Weights:
+class _Weights:
     """Tensors by their names without the base model's prefix. Tied tensors have one name, which `aliases` gives."""
 
     config: Any
@@ -72,14 +80,14 @@ class Weights:
             self.readers.setdefault(self.key(name), read)
 
 
-def loaded_weights(model: nn.Module, with_adapter: bool = True) -> Weights:
+def _loaded_weights(model: nn.Module, with_adapter: bool = True) -> _Weights:
     base = base_model(model)
     _refuse_quantised(base.config)
     tensors = _without_adapter(base.state_dict(keep_vars=True))
     weights = _empty(base, tensors)
     for name, tensor in tensors.items():
         weights.add(name, tensor.shape, tensor.detach)
-    if not with_adapter or not has_adapter(model):
+    if not with_adapter or not _has_adapter(model):
         return weights
     active = model.active_adapters if isinstance(model, PeftModel) else base.active_adapters()
     if len(active) != 1 or any(getattr(layer, "merged", False) for layer in model.modules()):
@@ -88,47 +96,47 @@ def loaded_weights(model: nn.Module, with_adapter: bool = True) -> Weights:
     return _adapted(weights, model.peft_config[active[0]], tensors)  # type: ignore[index]
 
 
-def stored_weights(checkpoint: Checkpoint) -> Weights:
+def _stored_weights(checkpoint: Checkpoint) -> _Weights:
     if checkpoint.base is not None:
         file = checkpoint.file("adapter_model.safetensors")
         if file is None:
             raise ValueError(f"The adapter {checkpoint.name!r} has no safetensors file. Save it again with PEFT.")
-        return _adapted(stored_weights(checkpoint.base), PeftConfig.from_pretrained(str(file.parent)), load_file(file))
+        return _adapted(_stored_weights(checkpoint.base), PeftConfig.from_pretrained(str(file.parent)), load_file(file))
     _refuse_quantised(checkpoint.config)
     with torch.device("meta"):
         empty = checkpoint.language_model_class.from_config(checkpoint.config, trust_remote_code=checkpoint.trusts_code)
     weights = _empty(empty, empty.state_dict(keep_vars=True))
-    for shard in shards_of(checkpoint):
+    for shard in _shards_of(checkpoint):
         with safe_open(shard, "pt") as stored:
             for name in stored.keys():  # noqa: SIM118
-                weights.add(name, stored.get_slice(name).get_shape(), partial(read_tensor, shard, name))
+                weights.add(name, stored.get_slice(name).get_shape(), partial(_read_tensor, shard, name))
     return weights
 
 
-def shards_of(checkpoint: Checkpoint) -> list[Path]:
+def _shards_of(checkpoint: Checkpoint) -> list[Path]:
     """The safetensors files that Transformers would load, downloaded if need be."""
-    if single := checkpoint.file(SINGLE_NAME):
+    if single := checkpoint.file(_SINGLE_NAME):
         return [single]
-    index = checkpoint.file(INDEX_NAME)
-    names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else [SINGLE_NAME]
+    index = checkpoint.file(_INDEX_NAME)
+    names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else [_SINGLE_NAME]
     files = {name: checkpoint.file(name) if Path(name).name == name else None for name in names}
     if missing := [name for name, file in files.items() if file is None]:
         raise ValueError(f"{checkpoint.name!r} lacks {missing[0]}. Copy it again, or save it with `save_pretrained`.")
     return [file for file in files.values() if file]
 
 
-def read_tensor(file: Path, name: str) -> Tensor:
+def _read_tensor(file: Path, name: str) -> Tensor:
     """The file is mapped anew for each tensor, so that its pages leave memory with that tensor."""
     with safe_open(file, "pt") as stored:
         return stored.get_tensor(name)
 
 
-def has_adapter(model: nn.Module) -> bool:
+def _has_adapter(model: nn.Module) -> bool:
     return isinstance(model, PeftModel) or any(isinstance(module, BaseTunerLayer) for module in model.modules())
 
 
-def _empty(model: Any, tensors: Mapping[str, Tensor]) -> Weights:
-    weights, first = Weights(model.config, {}, {}, {}, model.base_model_prefix), dict[int, str]()
+def _empty(model: Any, tensors: Mapping[str, Tensor]) -> _Weights:
+    weights, first = _Weights(model.config, {}, {}, {}, model.base_model_prefix), dict[int, str]()
     for name, tensor in tensors.items():
         if first.setdefault(id(tensor), weights.key(name)) != weights.key(name):
             weights.aliases[weights.key(name)] = first[id(tensor)]
@@ -145,7 +153,7 @@ def _refuse_quantised(config: Any) -> None:
         raise ValueError(f"{config.name_or_path!r} is quantised, so it cannot be averaged. Use its original weights.")
 
 
-def _adapted(base: Weights, config: Any, adapter: Mapping[str, Tensor]) -> Weights:
+def _adapted(base: _Weights, config: Any, adapter: Mapping[str, Tensor]) -> _Weights:
     """The weights that merging the adapter would give, but in float32."""
     if config.peft_type != "LORA" or str(config.init_lora_weights).startswith(("pissa", "olora", "corda", "loftq")):
         raise ValueError("Only a plain LoRA adapter can stand for the short model. Call `merge_and_unload()` first.")
@@ -179,14 +187,7 @@ def _plus_product(read: Callable[[], Tensor], scale: float, up: Tensor, down: Te
     return (product.T if is_transposed else product).mul_(scale).add_(read().to(product.device))
 
 
-# The weighted average of two models of one architecture.
-
-Name = str | os.PathLike[str]
-_CHUNK = 2**20
-_LISTED = 8
-_REPLACED = (*MODEL_FILES, "checkpoint-*", OWNER_NAME)
-# Settings that change what the same weights compute.
-_BEHAVIOUR = ("rope_parameters", "num_attention_heads", "hidden_act", "sliding_window")
+# Averaging them
 
 
 def merge_models(
@@ -205,17 +206,17 @@ def merge_models(
     """
     _check_options(weight, dtype)
     # Both are loaded, since some architectures name their tensors differently on disk.
-    other = loaded_weights(short if isinstance(short, nn.Module) else _load(short, "short"))
+    other = _loaded_weights(short if isinstance(short, nn.Module) else _load(short, "short"))
     if isinstance(long, nn.Module):
         # `get_peft_model(long)` puts the adapter's layers into `long` itself.
-        if has_adapter(long) and not (isinstance(short, PeftModel) and base_model(short) is long):
+        if _has_adapter(long) and not (isinstance(short, PeftModel) and base_model(short) is long):
             raise ValueError("The long model has an adapter. Call `merge_and_unload()` on it first.")
-        _check_compatible(loaded_weights(long, with_adapter=False), other)
+        _check_compatible(_loaded_weights(long, with_adapter=False), other)
         merged = _plain_copy(long, short)
     else:
         merged = _load(long, "long").requires_grad_(True)
-        _check_compatible(loaded_weights(merged), other)
-    own = loaded_weights(merged)
+        _check_compatible(_loaded_weights(merged), other)
+    own = _loaded_weights(merged)
     tensors = merged.state_dict(keep_vars=True)
     main = Dtypes.of_tensors(tensors).main
     target = _merged_dtype(own, other, weight, main, dtype)
@@ -280,7 +281,7 @@ def merge_checkpoints(
 def write_merge(
     first: Checkpoint, second: Checkpoint, folder: Path, weight: float, progress: bool = True, dtype: str | None = None
 ) -> None:
-    own, other = stored_weights(first), stored_weights(second)
+    own, other = _stored_weights(first), _stored_weights(second)
     _check_compatible(own, other)
     tokenizer = _common_tokenizer(first, second)
     main = Dtypes.of_checkpoint(first).main
@@ -288,14 +289,16 @@ def write_merge(
     with atomic_path(folder.resolve()) as scratch:
         scratch.mkdir()
         size = 0
-        for shard in tqdm(shards := shards_of(first), "Merging", unit="shard", delay=1, disable=not progress):
+        shards = _shards_of(first)
+        for shard in tqdm(shards, "Merging", unit="shard", delay=1, disable=not progress):
             size += _merge_shard(shard, own, other, weight, main, target, scratch / shard.name)
-        for name in ("config.json", "generation_config.json", *[INDEX_NAME] * (shards[0].name != SINGLE_NAME)):
+        index = [] if shards[0].name == _SINGLE_NAME else [_INDEX_NAME]
+        for name in ("config.json", "generation_config.json", *index):
             if file := first.file(name):
                 shutil.copyfile(file, scratch / name)
         if target != main:
             set_config_dtype(scratch / "config.json", target)
-            _set_total_size(scratch / INDEX_NAME, size)
+            _set_total_size(scratch / _INDEX_NAME, size)
         if tokenizer is not None:
             tokenizer.save_pretrained(scratch)
 
@@ -312,16 +315,19 @@ def _check_options(weight: float, dtype: str | None) -> None:
     optional(one_of(*DTYPES)).check("dtype", dtype)
 
 
-def _merged_dtype(long: Weights, short: Weights, weight: float, own: torch.dtype, named: str | None) -> torch.dtype:
-    if named is not None or not is_half(own):
-        return own if named is None else DTYPES[named]
+def _merged_dtype(long: _Weights, short: _Weights, weight: float, own: torch.dtype, named: str | None) -> torch.dtype:
+    if named is not None:
+        return DTYPES[named]
+    if not is_half(own):
+        return own
 
     def samples(key: str) -> tuple[Sample, Sample]:
         ours, theirs = (Sample.of(weights.readers[key]()) for weights in (long, short))
         return ours, Sample(torch.lerp(theirs.values, ours.values, weight), ours.size)
 
     floats = (key for key, read in long.readers.items() if read().is_floating_point())
-    if (kept := share_kept(rounding_sums(map(samples, floats), own))) >= ENOUGH_KEPT:
+    kept = share_kept(rounding_sums(map(samples, floats), own))
+    if kept >= ENOUGH_KEPT:
         return own
     logger.warning(
         "Rounding to %s keeps only %.0f%% of what the short model adds, so the merge is in float32.",
@@ -370,24 +376,30 @@ def _load(name: Name, style: str) -> PreTrainedModel:
 
 
 def _plain_copy(long: nn.Module, short: Any) -> Any:
-    if not has_adapter(long):
+    if not _has_adapter(long):
         return copy.deepcopy(base_model(long))
     tuner: LoraModel = copy.deepcopy(short.base_model)
-    merged, own = tuner.unload().requires_grad_(True), loaded_weights(long, with_adapter=False)
-    for key, read in loaded_weights(merged).readers.items():  # `unload` leaves the adapter's `modules_to_save`
+    merged, own = tuner.unload().requires_grad_(True), _loaded_weights(long, with_adapter=False)
+    for key, read in _loaded_weights(merged).readers.items():  # `unload` leaves the adapter's `modules_to_save`
         read().copy_(own.readers[key]())
     return merged
 
 
 def _merge_shard(
-    shard: Path, own: Weights, other: Weights, weight: float, main: torch.dtype, target: torch.dtype, destination: Path
+    shard: Path,
+    own: _Weights,
+    other: _Weights,
+    weight: float,
+    main: torch.dtype,
+    target: torch.dtype,
+    destination: Path,
 ) -> int:
     """Returns the bytes of its tensors."""
     with safe_open(shard, "pt") as stored:
         names = list(stored.keys())
     merged = {}
     for name in names:
-        tensor = merged[name] = read_tensor(shard, name).clone()
+        tensor = merged[name] = _read_tensor(shard, name).clone()
         if (key := own.key(name)) in own.readers:
             merged[name] = _blend(tensor, other.readers[key](), weight, _dtype_for(tensor, main, target))
     save_file(merged, destination, metadata={"format": "pt"})
@@ -406,7 +418,7 @@ def _blend(long: Tensor, short: Tensor, weight: float, dtype: torch.dtype) -> Te
     return blend
 
 
-def _check_compatible(long: Weights, short: Weights) -> None:
+def _check_compatible(long: _Weights, short: _Weights) -> None:
     differences = [
         f"{key}: {_describe(long, key)} in the long model, {_describe(short, key)} in the short one"
         for key in {**long.shapes, **short.shapes}
@@ -415,29 +427,32 @@ def _check_compatible(long: Weights, short: Weights) -> None:
     if long.config.model_type != short.config.model_type:
         differences.insert(0, f"the architecture: {long.config.model_type} and {short.config.model_type}")
     if differences:
-        more = [f"and {len(differences) - _LISTED} more"] * (len(differences) > _LISTED)
-        listed = "".join(f"\n  {line}" for line in differences[:_LISTED] + more)
+        listed = "".join(f"\n  {line}" for line in differences[:_LISTED])
+        if len(differences) > _LISTED:
+            listed += f"\n  and {len(differences) - _LISTED} more"
         raise ValueError(
             f"The models cannot be merged. Make the short one by fine-tuning the long one. They differ in{listed}"
         )
-    if changed := [
-        name for name in _BEHAVIOUR if getattr(long.config, name, None) != getattr(short.config, name, None)
-    ]:
+    changed = [name for name in _BEHAVIOUR if getattr(long.config, name, None) != getattr(short.config, name, None)]
+    if changed:
         logger.warning("The two models differ in %s. The merge has the long model's.", ", ".join(changed))
     _warn_if_unrelated(long, short)
 
 
-def _describe(weights: Weights, key: str) -> str:
+def _describe(weights: _Weights, key: str) -> str:
     return str(list(weights.shapes[key])) if key in weights.shapes else "tied" if key in weights.aliases else "absent"
 
 
-def _warn_if_unrelated(long: Weights, short: Weights) -> None:
+def _warn_if_unrelated(long: _Weights, short: _Weights) -> None:
     matrices = sorted(key for key, shape in long.shapes.items() if len(shape) == 2)
-    for key in matrices[len(matrices) // 2 :][:1]:
-        ours, theirs = (weights.readers[key]().flatten()[:_CHUNK].float().cpu() for weights in (long, short))
-        if ours.any() and (similarity := torch.cosine_similarity(ours, theirs, dim=0).item()) < 0.3:
-            logger.warning(
-                "The two models seem to have no common ancestor (%s has a cosine similarity of %.2f), so their "
-                "average is unlikely to work.",
-                *(key, similarity),
-            )
+    if not matrices:
+        return
+    key = matrices[len(matrices) // 2]
+    ours, theirs = (weights.readers[key]().flatten()[:_CHUNK].float().cpu() for weights in (long, short))
+    similarity = torch.cosine_similarity(ours, theirs, dim=0).item()
+    if ours.any() and similarity < 0.3:
+        logger.warning(
+            "The two models seem to have no common ancestor (%s has a cosine similarity of %.2f), so their "
+            "average is unlikely to work.",
+            *(key, similarity),
+        )

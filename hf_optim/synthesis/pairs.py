@@ -15,7 +15,11 @@ from hf_optim.utils.options import NOT_NEGATIVE, NUMBER, WHOLE, one_of, optional
 
 logger = get_logger(__name__)
 
-# InfiFPO's pairs: the best of a prompt's responses against the worst.
+STYLES = _LONG, _SHORT = "long", "short"
+LEVELS = _GROUP, _INSTANCE = "group", "instance"
+POOLS = ("script", "paper")
+
+# InfiFPO's pairs
 
 
 def build_ranked_pairs(samples: Dataset, *, pivot: str | None = None, seed: int = 0) -> Dataset:
@@ -31,7 +35,8 @@ def build_ranked_pairs(samples: Dataset, *, pivot: str | None = None, seed: int 
         `prompt`, `chosen` and `rejected`, and with `pivot` also `chosen_pivot`. If the samples have `is_truncated`,
         `unfinished` names the sides that were cut off.
     """
-    samples = as_dataset(samples, "samples", ["prompt", "completion", "reward", *["model"] * (pivot is not None)])
+    needs = ["prompt", "completion", "reward"]
+    samples = as_dataset(samples, "samples", needs if pivot is None else [*needs, "model"])
     rewards, texts = list(samples["reward"]), [hash(str(text)) for text in samples["completion"]]
     for index, reward in enumerate(rewards):
         if not (reward is None or isinstance(reward, bool) or NUMBER.holds(reward)):
@@ -64,10 +69,6 @@ def build_ranked_pairs(samples: Dataset, *, pivot: str | None = None, seed: int 
 
 # Ada-R1's pairs (Luo et al., NeurIPS 2025): which style suits a problem, and brevity within that style.
 
-STYLES = LONG, SHORT = "long", "short"
-LEVELS = GROUP, INSTANCE = "group", "instance"
-POOLS = ("script", "paper")
-
 
 class Graded(NamedTuple):
     row: int
@@ -84,8 +85,10 @@ class Pairing:
     pools: str = "script"
 
     def __post_init__(self) -> None:
-        for rule, item in zip((WHOLE, WHOLE, optional(NOT_NEGATIVE), one_of(*POOLS)), vars(self).items(), strict=True):
-            rule.check(*item)
+        WHOLE.check("group_pairs", self.group_pairs)
+        WHOLE.check("instance_pairs", self.instance_pairs)
+        optional(NOT_NEGATIVE).check("epsilon", self.epsilon)
+        one_of(*POOLS).check("pools", self.pools)
         if not self.group_pairs and not self.instance_pairs:
             raise ValueError("`group_pairs` and `instance_pairs` are both 0, which leaves no pairs. Raise one.")
 
@@ -123,20 +126,23 @@ def bilevel_pairs(samples: Dataset, pairing: Pairing, seed: int) -> tuple[Datase
     graded, problems = _graded(samples), by_prompt(samples)
     counts, rows = Counter(problems=len(problems)), []
     for key, indices in problems.items():
-        long, short = ([g for i in indices if (g := graded[i][1]) and graded[i][0] == style] for style in STYLES)
+        own = [graded[index] for index in indices]
+        long = [grade for style, grade in own if grade and style == _LONG]
+        short = [grade for style, grade in own if grade and style == _SHORT]
         if not long or not short:
             counts["incomplete" if long or short else "ungraded"] += 1
         elif not any(sample.correct for sample in long + short):
             counts["unsolved"] += 1
         else:
             style = preferred_style(long, short, pairing.epsilon)
-            preferred, other = (long, short) if style == LONG else (short, long)
+            preferred, other = (long, short) if style == _LONG else (short, long)
             pairs = {
-                GROUP: group_level(preferred, other, pairing, random.Random(f"{seed}:{key}")),
-                INSTANCE: instance_level(preferred, pairing),
+                _GROUP: _group_level(preferred, other, pairing, random.Random(f"{seed}:{key}")),
+                _INSTANCE: _instance_level(preferred, pairing),
             }
-            counts.update({style: 1, **{level: len(found) for level, found in pairs.items()}})
+            counts[style] += 1
             for level, found in pairs.items():
+                counts[level] += len(found)
                 rows += [{**pair_row(samples, {"chosen": a.row, "rejected": b.row}), "level": level} for a, b in found]
     reasons = {
         "unsolved": "are solved by neither style",
@@ -159,10 +165,10 @@ def preferred_style(long: Sequence[Graded], short: Sequence[Graded], epsilon: fl
     right_long, right_short = (sum(sample.correct for sample in group) for group in (long, short))
     gain = (right_long * len(short) - right_short * len(long)) / (len(long) * len(short))
     needed = 1 / (2 * max(len(long), len(short))) if epsilon is None else epsilon
-    return LONG if gain > needed or not right_short else SHORT
+    return _LONG if gain > needed or not right_short else _SHORT
 
 
-def group_level(
+def _group_level(
     preferred: Sequence[Graded], other: Sequence[Graded], pairing: Pairing, rng: random.Random
 ) -> list[tuple[Graded, Graded]]:
     if pairing.pools == "script":
@@ -172,7 +178,7 @@ def group_level(
     return rng.sample(candidates, min(pairing.group_pairs, len(candidates)))
 
 
-def instance_level(preferred: Sequence[Graded], pairing: Pairing) -> list[tuple[Graded, Graded]]:
+def _instance_level(preferred: Sequence[Graded], pairing: Pairing) -> list[tuple[Graded, Graded]]:
     correct = [sample for sample in preferred if sample.correct]
     chosen = min(correct, key=lambda sample: sample.num_tokens)
     pool = correct if pairing.pools == "script" else preferred

@@ -96,7 +96,8 @@ class Sampler:
         seen: Counter[str] = Counter()
         for index, row in enumerate(self._rows.select_columns([c for c in PROMPT_COLUMNS if c in self._rows.features])):
             check_text(row["prompt"], "prompt", index)
-            self._examples.append(example := Example(row["prompt"], [], template_kwargs_of(row)))
+            example = Example(row["prompt"], [], template_kwargs_of(row))
+            self._examples.append(example)
             content = row if isinstance(model, Server) else self._checked_ids(model, example, index)
             key = digest([content, isinstance(example.prompt, str)])
             self._keys.append((key, seen[key]))  # a prompt that stands twice gets other responses the second time
@@ -127,19 +128,14 @@ class Sampler:
         COUNT.check("batch_size", batch_size)
         device = device or process_device()
         keys = [digest([*key, number]) for key in self._keys for number in range(count)]
-        work = partial(
-            self._ask if isinstance(self._model, Server) else partial(self._generate, device), keys, batch_size
-        )
+        respond = self._ask if isinstance(self._model, Server) else partial(self._generate, device)
+        work = partial(respond, keys, batch_size)
         journal = self._journal(cache_root(cache_dir) / "samples" / f"v{FORMAT_VERSION}" / self.fingerprint)
         responses = complete(journal, keys, work, f"Sampling {self.name}" if progress else None, count)
-        rows = [
-            {
-                "completion": shaped_like(self._examples[index // count].prompt, text),
-                "num_tokens": size,
-                "is_truncated": cut,
-            }
-            for index, (text, size, cut) in enumerate(responses)
-        ]
+        rows = []
+        for index, (text, num_tokens, is_truncated) in enumerate(responses):
+            completion = shaped_like(self._examples[index // count].prompt, text)
+            rows.append({"completion": completion, "num_tokens": num_tokens, "is_truncated": is_truncated})
         if truncated := sum(row["is_truncated"] for row in rows):
             logger.warning(
                 "%d of %d responses of %s were cut off at `max_new_tokens=%d`, or at the end of its context.",
@@ -169,12 +165,14 @@ class Sampler:
             ids = source.encoder.prompt_ids(example)
         except ValueError as error:
             raise ValueError(f"Row {index} of the prompts: {error}") from error
-        if (context := context_length(source.config)) and len(ids) >= context:
+        context = context_length(source.config)
+        if context and len(ids) >= context:
             raise ValueError(
                 f"Row {index} of the prompts has {len(ids)} tokens, and fills the {context} that {source.name} can "
                 "read. Shorten or remove it."
             )
-        if max(ids) >= (size := getattr(source.config.get_text_config(), "vocab_size", max(ids) + 1)):
+        size = getattr(source.config.get_text_config(), "vocab_size", None)
+        if size is not None and max(ids) >= size:
             raise ValueError(f"Token id {max(ids)} is beyond the {size} of {source.name}. Pass its own tokenizer.")
         return ids
 
@@ -209,7 +207,8 @@ class Sampler:
             row, ids = -1, []
             for index in sorted(indices, key=lambda index: -self._lengths[index // count]):
                 if index // count != row:
-                    ids = source.encoder.prompt_ids(self._examples[row := index // count])
+                    row = index // count
+                    ids = source.encoder.prompt_ids(self._examples[row])
                 room = (context_length(source.config) or 2**62) - len(ids)
                 yield Draft(index, ids, min(sampling.max_new_tokens, room), f"{sampling.seed}:{keys[index]}", stop_ids)
 

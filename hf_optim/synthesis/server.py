@@ -25,85 +25,10 @@ from hf_optim.utils.options import POSITIVE, WHOLE
 
 logger = get_logger(__name__)
 
-# Reading the reply of an OpenAI-compatible API, whether it is streamed or comes whole.
-
-
-class Reply(NamedTuple):
-    text: str
-    num_tokens: int
-    is_cut: bool
-    prompt_tokens: int | None
-
-
-class PassingFault(Exception):
-    """A fault that may be gone at the next try, after the pause that the server asked for."""
-
-    def __init__(self, cause: str, pause: float = 0.0) -> None:
-        super().__init__(cause)
-        self.pause = pause
-
-
-class Refusal(Exception):
-    """The server does not take the request as it is."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status, self.message = status, message
-
-
-def read_reply(response: Any, abandoned: threading.Event) -> Reply:
-    """From a `requests` response with the status 200. A whole reply reads as a stream of one event."""
-    is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
-    thoughts, texts, usage, reason = list[str](), list[str](), dict[str, Any](), None
-    try:
-        for event in _events(response) if is_stream else [json.loads(response.content)]:
-            if abandoned.is_set():  # closing the connection also frees the server
-                raise PassingFault("the answer is no longer wanted")
-            if error := event.get("error"):
-                raise _fault_of(error)
-            usage = event.get("usage") or usage
-            for choice in event.get("choices") or ():
-                if not choice.get("index"):
-                    part = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
-                    thoughts.append(part.get("reasoning_content") or part.get("reasoning") or "")
-                    texts.append(_plain_text(part.get("content") or ""))
-                    reason = choice.get("finish_reason") or reason
-        if reason in (None, "abort", "error"):
-            raise PassingFault(f"it ended the answer with the reason {reason!r}")
-        if is_stream and not usage:
-            raise Refusal(400, "A `stream` from this server does not count its tokens.")
-        is_cut = reason in ("length", "content_filter", "tool_calls")
-        text = with_reasoning("".join(thoughts), "".join(texts), is_cut).encode(errors="replace").decode()
-        return Reply(text, int(usage["completion_tokens"]), is_cut, usage.get("prompt_tokens"))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise PassingFault(f"its reply is cut off, or lacks `choices` or `usage` ({type(error).__name__})") from None
-
-
-def _events(response: Any) -> Iterator[Any]:
-    """Server-sent events. They are split as bytes, since Python also breaks text at some characters of an answer."""
-    for line in response.iter_lines():
-        field, _, data = line.partition(b":")
-        if field == b"data" and data.strip() == b"[DONE]":
-            return
-        if field == b"data" and data.strip():
-            yield json.loads(data)
-
-
-def _fault_of(error: Any) -> Exception:
-    """A stream has sent its status before anything goes wrong, so the error comes as an event."""
-    if isinstance(error, dict) and error.get("code") == 400:
-        return Refusal(400, str(error.get("message")))
-    return PassingFault(f"it reported the error {error}")
-
-
-def _plain_text(content: str | list[dict[str, Any]]) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-
-
 # The text, its number of tokens, and whether it hit the length limit.
 Response = list[Any]
 
-_PASSING_STATUSES = (408, 409, 425, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 409, 425, 429, 500, 502, 503, 504)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
 _REMEDIES = {
     401: "Set `api_key_env` to the name of a variable that holds a valid key.",
@@ -128,6 +53,78 @@ _NEUTRAL = {
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _CONTEXT = re.compile(r"(?:context length (?:is|of)(?: only)? |max_model_len=(?:max_total_tokens=)?)(\d+)")
 _OUTPUT_CAP = re.compile(r"at most (\d+) completion tokens")
+
+
+class _Reply(NamedTuple):
+    text: str
+    num_tokens: int
+    is_cut: bool
+    prompt_tokens: int | None
+
+
+class _TransientError(Exception):
+    """A fault that may be gone at the next try, after the pause that the server asked for."""
+
+    def __init__(self, cause: str, pause: float = 0.0) -> None:
+        super().__init__(cause)
+        self.pause = pause
+
+
+class _RequestRefused(Exception):
+    """The server does not take the request as it is."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status, self.message = status, message
+
+
+def _read_reply(response: Any, abandoned: threading.Event) -> _Reply:
+    """From a `requests` response with the status 200. A whole reply reads as a stream of one event."""
+    is_stream = "text/event-stream" in response.headers.get("Content-Type", "")
+    thoughts, texts, usage, reason = list[str](), list[str](), dict[str, Any](), None
+    try:
+        for event in _events(response) if is_stream else [json.loads(response.content)]:
+            if abandoned.is_set():  # closing the connection also frees the server
+                raise _TransientError("the answer is no longer wanted")
+            if error := event.get("error"):
+                raise _stream_error(error)
+            usage = event.get("usage") or usage
+            for choice in event.get("choices") or ():
+                if not choice.get("index"):
+                    part = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
+                    thoughts.append(part.get("reasoning_content") or part.get("reasoning") or "")
+                    texts.append(_plain_text(part.get("content") or ""))
+                    reason = choice.get("finish_reason") or reason
+        if reason in (None, "abort", "error"):
+            raise _TransientError(f"it ended the answer with the reason {reason!r}")
+        if is_stream and not usage:
+            raise _RequestRefused(400, "A `stream` from this server does not count its tokens.")
+        is_cut = reason in ("length", "content_filter", "tool_calls")
+        text = with_reasoning("".join(thoughts), "".join(texts), is_cut).encode(errors="replace").decode()
+        return _Reply(text, int(usage["completion_tokens"]), is_cut, usage.get("prompt_tokens"))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _TransientError(f"its reply is cut off, or lacks `choices` or `usage` ({type(error).__name__})") from None
+
+
+def _events(response: Any) -> Iterator[Any]:
+    """Server-sent events. They are split as bytes, since Python also breaks text at some characters of an answer."""
+    for line in response.iter_lines():
+        field, _, data = line.partition(b":")
+        if field == b"data" and data.strip() == b"[DONE]":
+            return
+        if field == b"data" and data.strip():
+            yield json.loads(data)
+
+
+def _stream_error(error: Any) -> Exception:
+    """A stream has sent its status before anything goes wrong, so the error comes as an event."""
+    if isinstance(error, dict) and error.get("code") == 400:
+        return _RequestRefused(400, str(error.get("message")))
+    return _TransientError(f"it reported the error {error}")
+
+
+def _plain_text(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 @dataclass(frozen=True)
@@ -174,12 +171,15 @@ def ask_server(
                 pending[pool.submit(client.ask, _body(server, example, sampling, seed), row)] = index
             if not pending:
                 break
-            done = {future: pending.pop(future) for future in wait(pending, return_when=FIRST_COMPLETED).done}
-            if failure := failure or next(filter(None, (future.exception() for future in done)), None):
-                client.stopping.set()
-            yield {
-                index: reply for future, index in done.items() if not future.exception() and (reply := future.result())
-            }
+            replies = {}
+            for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                index = pending.pop(future)
+                if future.exception():
+                    failure = failure or future.exception()
+                    client.stopping.set()
+                elif reply := future.result():  # None if it gave up a retry, after another request's failure
+                    replies[index] = reply
+            yield replies
     finally:
         client.stopping.set()
         client.abandoned.set()
@@ -242,14 +242,14 @@ class _Client:
             try:
                 reply = self._negotiate(path, body)
                 return [reply.text, reply.num_tokens, reply.is_cut]
-            except Refusal as refusal:
+            except _RequestRefused as refusal:
                 raise ValueError(
                     f"{server.base_url} refuses row {row}: HTTP {refusal.status} {self._redacted(refusal.message)}. "
                     f"The samples drawn so far are kept. {_REMEDIES.get(refusal.status, _REMEDY)}"
                 ) from None
-            except PassingFault as fault:
-                cause = self._redacted(str(fault))
-                pause = min(max(_FIRST_PAUSE * 2**attempt, fault.pause), _LONGEST_PAUSE)
+            except _TransientError as error:
+                cause = self._redacted(str(error))
+                pause = min(max(_FIRST_PAUSE * 2**attempt, error.pause), _LONGEST_PAUSE)
                 if attempt < server.retries and self.stopping.wait(pause):
                     return None
         raise ConnectionError(
@@ -261,14 +261,14 @@ class _Client:
         """A server may quote the key."""
         return (text.replace(self._key, "***") if self._key else text)[:300].strip()
 
-    def _negotiate(self, path: str, body: dict[str, Any]) -> Reply:
+    def _negotiate(self, path: str, body: dict[str, Any]) -> _Reply:
         """After a refusal, go on without the optional fields that it names, or else with a limit that fits."""
         refused, is_clamped = set(self._refused[path]), False
         while True:
             sent = _without(body, refused)
             try:
                 reply = self._post(path, sent)
-            except Refusal as refusal:
+            except _RequestRefused as refusal:
                 if refusal.status not in (400, 422):
                     raise
                 if named := self._optional_fields(sent, refusal.message):
@@ -325,21 +325,21 @@ class _Client:
         except (requests.RequestException, ValueError, LookupError, TypeError):
             return {}
 
-    def _post(self, path: str, body: dict[str, Any]) -> Reply:
+    def _post(self, path: str, body: dict[str, Any]) -> _Reply:
         import requests
 
         try:
             with self._send("POST", path, body) as response:
                 if response.status_code == 200:
-                    return read_reply(response, self.abandoned)
+                    return _read_reply(response, self.abandoned)
                 status, text, pause = response.status_code, response.text, response.headers.get("Retry-After", "")
         except requests.RequestException as error:
             is_silent = isinstance(error, requests.Timeout) or "timed out" in str(error)  # the latter within a stream
             cause = "it timed out" if is_silent else f"the connection failed ({type(error).__name__})"
-            raise PassingFault(cause) from None
-        if status in _PASSING_STATUSES:
-            raise PassingFault(f"HTTP {status} {text}", float(pause) if pause.isdigit() else 0.0)
-        raise Refusal(status, text)
+            raise _TransientError(cause) from None
+        if status in _TRANSIENT_STATUSES:
+            raise _TransientError(f"HTTP {status} {text}", float(pause) if pause.isdigit() else 0.0)
+        raise _RequestRefused(status, text)
 
     def _send(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
         import requests  # here, since the trainers import this package and do not need it

@@ -19,11 +19,15 @@ from hf_optim.scoring.rendering import Text
 from hf_optim.utils.cache import Journal, Value
 from hf_optim.utils.ranks import gather_over_ranks, is_first_on_host, rank_and_world_size, require_same_on_all_ranks
 
-# Work that is split over the ranks, and journalled as it is done.
-
 # Yields results by their index, a few at a time.
 Progress = Generator[Mapping[int, Value], None, None]
 _EXCHANGED_AT_ONCE = 4096
+
+# What a pair keeps of its samples, since it decides how the prompt is rendered.
+PROMPT_COLUMNS = ("prompt", *TEMPLATE)
+
+
+# Splitting the work
 
 
 def process_device() -> torch.device:
@@ -77,10 +81,7 @@ def _exchange(journal: Journal[Value], keys: Sequence[str]) -> dict[str, Value]:
     return values
 
 
-# Checked access to the columns of prompts and samples.
-
-# What a pair keeps of its samples, since it decides how the prompt is rendered.
-PROMPT_COLUMNS = ("prompt", *TEMPLATE)
+# Columns of prompts and samples
 
 
 def as_dataset(rows: Dataset | Sequence[Any], name: str, needs: Sequence[str]) -> Dataset:

@@ -28,7 +28,7 @@ from hf_optim.scripts.arguments import column_mapping
 from hf_optim.scripts.splits import ClassificationArguments, prompted_splits, template_of
 from hf_optim.solvers.birkhoff import BirkhoffResult
 from hf_optim.synthesis.work import process_device
-from hf_optim.trainers.pazo.text_tasks import NO_LABEL, _label_index
+from hf_optim.trainers.pazo.text_tasks import NO_LABEL, label_index
 from hf_optim.utils.cache import cache_root
 from hf_optim.utils.files import read_record, write_record, write_text
 from hf_optim.utils.folders import Claim, claim
@@ -140,7 +140,7 @@ def _checked(row: Row, place: str) -> Row:
         if template_kwargs_of(row):
             raise ValueError("rows that share a prompt cannot have their own `tools` or `chat_template_kwargs`.")
         if row.get("choices") is not None:
-            if (label := _label_index(row["choices"], row.get("label"))) == NO_LABEL:
+            if (label := label_index(row["choices"], row.get("label"))) == NO_LABEL:
                 raise ValueError("`label` is missing or −1. Use a split with labels, as set by `dataset_test_split`.")
             return {"prompt": prompt, "choices": row["choices"], "label": label}
         if not completion or not isinstance(completion, type(prompt)):

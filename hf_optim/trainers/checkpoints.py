@@ -1,5 +1,6 @@
 """Checkpoints that survive a kill, a full disk, sharding and hosts that share no files.
 
+A sharded run saves one whole model, and a file for each rank with its part of the optimizer's state.
 `torch.distributed.checkpoint` would hold the weights a second time, and its index is a pickle.
 """
 
@@ -25,6 +26,7 @@ from transformers import TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from hf_optim.optim.base import weights_of
 from hf_optim.optim.resharding import own_part, resharded
 from hf_optim.reporting.record import RECORD_NAME
 from hf_optim.scoring.architecture import base_model, is_transformers_model
@@ -36,23 +38,30 @@ from hf_optim.utils.shards import is_sharded, like, local, own_rows, reshard, sh
 
 logger = get_logger(__name__)
 
-# The checkpoint of a sharded run: one whole model, and a file for each rank with its part of the optimizer's state.
-
 FORMAT_VERSION = 2
-PATTERN = "rank_*_of_*.pt"
+_RANK_FILES = "rank_*_of_*.pt"
+
+WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*")
+# How long a network file system may take to show another host's new file.
+_PATIENCE = 5.0
+# How torch's zip writer and the tokenizers' Rust report a write that failed.
+_FAILED_WRITE = re.compile(r"inline_container|cannot be opened|os error \d+")
+
+
+# The ranks' files
 
 
 def rank_file(checkpoint: str | Path, rank: int, world_size: int) -> Path:
     return Path(checkpoint, f"rank_{rank}_of_{world_size}.pt")
 
 
-def was_sharded(checkpoint: Path) -> bool:
+def _was_sharded(checkpoint: Path) -> bool:
     """SADL's ranks have files too, but beside Trainer's own."""
-    return any(checkpoint.glob(PATTERN)) and not (checkpoint / OPTIMIZER_NAME).exists()
+    return any(checkpoint.glob(_RANK_FILES)) and not (checkpoint / OPTIMIZER_NAME).exists()
 
 
 def save_rank_state(file: Path, model: nn.Module, optimizer: Any, scheduler: Any) -> None:
-    state = optimizer.state_dict()  # first, as it brings displaced weights to rest
+    state = optimizer.state_dict()  # first, as it restores perturbed weights
     entries = state["state"].items()
     sharded = [[index, key] for index, entry in entries for key, value in entry.items() if isinstance(value, DTensor)]
     plain = {index: {k: local(v) if isinstance(v, Tensor) else v for k, v in entry.items()} for index, entry in entries}
@@ -74,13 +83,13 @@ def save_rank_state(file: Path, model: nn.Module, optimizer: Any, scheduler: Any
 
 @torch.no_grad()
 def load_rank_state(file: Path, model: nn.Module, optimizer: Any, scheduler: Any) -> None:
-    """Go on from this rank's own file, in a run that is laid out as the one that saved it."""
+    """Resume from this rank's own file, in a run that is laid out as the one that saved it."""
     content, tensors = _read(file, mmap=False), _changing_tensors(model)
     for name, stored in content["weights"].items():
         if name not in tensors or local(tensors[name]).shape != stored.shape:
             raise _other_weights(file, name)
         local(tensors[name]).copy_(stored)
-    weights, state = _weights_of(optimizer), content["optimizer"]
+    weights, state = weights_of(optimizer), content["optimizer"]
     for index, key in content["sharded"]:
         state["state"][index][key] = like(weights[index], state["state"][index][key].to(weights[index].device))
     optimizer.load_state_dict(state)
@@ -95,24 +104,24 @@ def is_own(file: Path, model: nn.Module) -> bool:
     return _read(file).get("shard", [int(rank), int(world_size)]) == shard_of(model.parameters())
 
 
-def files_of_all_ranks(checkpoint: Path) -> list[Path]:
+def _files_of_all_ranks(checkpoint: Path) -> list[Path]:
     """Those that a sharded run wrote, whether or not they are on this host."""
-    if not was_sharded(checkpoint):
+    if not _was_sharded(checkpoint):
         return []
-    world_size = int(next(checkpoint.glob(PATTERN)).stem.rpartition("_")[2])
+    world_size = int(next(checkpoint.glob(_RANK_FILES)).stem.rpartition("_")[2])
     return [rank_file(checkpoint, rank, world_size) for rank in range(world_size)]
 
 
 @torch.no_grad()
 def load_resharded_state(checkpoint: Path, optimizer: Any, scheduler: Any) -> None:
-    """Go on from any other number of ranks. Either run may be one without sharding."""
-    if contents := [_read(file) for file in files_of_all_ranks(checkpoint)]:
+    """Resume from any other number of ranks. Either run may be one without sharding."""
+    if contents := [_read(file) for file in _files_of_all_ranks(checkpoint)]:
         states, schedule = [content["optimizer"] for content in contents], contents[0]["scheduler"]
     else:
         states = [torch.load(checkpoint / OPTIMIZER_NAME, map_location="cpu", weights_only=True, mmap=True)]
         schedule = torch.load(checkpoint / SCHEDULER_NAME, weights_only=True)
     try:
-        state = resharded(states, _weights_of(optimizer))
+        state = resharded(states, weights_of(optimizer))
     except ValueError as error:
         raise ValueError(
             f"The optimizer state in {checkpoint} cannot be split over these processes: {error}. Launch as in the run "
@@ -137,7 +146,7 @@ def load_weights(checkpoint: Path, model: nn.Module, own_file: Path) -> None:
     if not missing:
         return
     has_own = is_own(own_file, model)
-    others = [_read(file)["weights"] for file in ([own_file] if has_own else files_of_all_ranks(checkpoint))]
+    others = [_read(file)["weights"] for file in ([own_file] if has_own else _files_of_all_ranks(checkpoint))]
     in_model_file = dict(_tensors_in(checkpoint))  # buffers, where no rank has a file
     for name, tensor in missing.values():
         pieces = [source[name] for source in others or [in_model_file] if name in source]
@@ -155,10 +164,6 @@ def _read(file: Path, mmap: bool = True) -> dict[str, Any]:
 
 def _other_weights(path: Path, name: str) -> ValueError:
     return ValueError(f"{path} and this model differ in {name!r}. Build the model as in the run that saved it.")
-
-
-def _weights_of(optimizer: Any) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _changing_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -197,13 +202,7 @@ def _tensors_in(folder: Path) -> Iterator[tuple[str, Tensor]]:
             yield from ((name, stored.get_tensor(name)) for name in stored.keys())  # noqa: SIM118
 
 
-# Saves that survive a kill, a full disk, sharding and hosts that share no files, and how they are read back.
-
-WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*")
-# How long a network file system may take to show another host's new file.
-_PATIENCE = 5.0
-# How torch's zip writer and the tokenizers' Rust report a write that failed.
-_FAILED_WRITE = re.compile(r"inline_container|cannot be opened|os error \d+")
+# Finding, checking and writing checkpoints
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -224,7 +223,7 @@ def damage_of(checkpoint: Path) -> str | None:
             return f"{file.relative_to(checkpoint)} is damaged"
     if damage := damaged_weights(checkpoint):
         return damage
-    if not any(checkpoint.glob("global_step*")) and not was_sharded(checkpoint):  # DeepSpeed's, and FSDP2's
+    if not any(checkpoint.glob("global_step*")) and not _was_sharded(checkpoint):  # DeepSpeed's, and FSDP2's
         lacking = [name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if not (checkpoint / name).exists()]
         if lacking and not _saved_only_model(checkpoint):
             return f"it lacks {lacking[0]}"
@@ -260,7 +259,7 @@ def _is_cut_off(file: Path) -> bool:
 
 
 def _saved_only_model(checkpoint: Path) -> bool:
-    """Without a record, that cannot be told from a loss."""
+    """Whether the run had `save_only_model`. Without a record, assume so: lost files would look the same."""
     with suppress(FileNotFoundError):
         return _json_in(checkpoint / RECORD_NAME).get("args", {}).get("save_only_model", False)
     return True
@@ -271,19 +270,19 @@ def _json_in(file: Path) -> Any:
 
 
 def involves_shards(model: nn.Module, checkpoint: Path) -> bool:
-    return is_sharded(model) or any(gather_over_ranks(was_sharded(checkpoint)))
+    return is_sharded(model) or any(gather_over_ranks(_was_sharded(checkpoint)))
 
 
 def require_optimizer_state(checkpoint: Path, model: nn.Module, own_file: Path) -> None:
     """On every rank, or those that have their files would wait for the others."""
-    needed = [] if is_own(own_file, model) else files_of_all_ranks(checkpoint)
+    needed = [] if is_own(own_file, model) else _files_of_all_ranks(checkpoint)
     lacking = {name for names in gather_over_ranks([f.name for f in needed if not f.exists()]) for name in names}
     if lacking:
         raise ValueError(
             f"To resume on other processes, each needs all ranks' files, and {checkpoint} lacks "
             f"{', '.join(sorted(lacking))} on some host. Copy them from the other hosts, or launch as then."
         )
-    if not all(gather_over_ranks(was_sharded(checkpoint) or (checkpoint / OPTIMIZER_NAME).exists())):
+    if not all(gather_over_ranks(_was_sharded(checkpoint) or (checkpoint / OPTIMIZER_NAME).exists())):
         raise ValueError(
             f"{checkpoint} holds no optimizer state that FSDP2 can use, as after `save_only_model` or DeepSpeed, "
             "or not on every host. Copy it there, or start a new run from the checkpoint's weights."
@@ -310,18 +309,19 @@ def save_on_every_disk(args: TrainingArguments) -> None:
     """Hosts that do not see each other's `output_dir` must each keep the checkpoints."""
     if args.save_on_each_node or sum(gather_over_ranks(args.local_process_index == 0)) == 1:
         return
-    probe = Path(args.output_dir, f"_{gather_over_ranks(uuid.uuid4().hex)[0]}")
+    marker = Path(args.output_dir, f"_{gather_over_ranks(uuid.uuid4().hex)[0]}")
     if args.process_index == 0:
-        probe.parent.mkdir(parents=True, exist_ok=True)
-        probe.touch()
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
     gather_over_ranks(None)
     deadline = time.monotonic() + _PATIENCE
-    while not (is_seen := probe in probe.parent.glob("_*")) and time.monotonic() < deadline:
+    # Listing the folder refreshes a network file system's cache, which `exists` may not.
+    while marker not in marker.parent.glob("_*") and time.monotonic() < deadline:
         time.sleep(0.1)
-    if not all(gather_over_ranks(is_seen)):
+    if not all(gather_over_ranks(marker in marker.parent.glob("_*"))):
         logger.warning("The hosts do not share %s, so each saves its own copy.", args.output_dir)
         args.save_on_each_node = True
-    probe.unlink(missing_ok=True)
+    marker.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -381,4 +381,5 @@ def saving_alone(model: Any) -> Iterator[None]:
         with replaced(base, should_save_on_this_rank=bool):
             yield
     finally:
-        vars(base.config).update({} if sharding is None else {"distributed_config": sharding})
+        if sharding is not None:
+            vars(base.config)["distributed_config"] = sharding

@@ -53,7 +53,8 @@ def optimizer_metrics(optimizer: Any) -> dict[str, float]:
 def choose_optimizer(args: OptimizerArguments, built: Any, cls_and_kwargs: Any) -> Any:
     """The `optimizer_cls_and_kwargs` to use, if any."""
     ways = {"`optimizers`": built, "`optimizer_cls_and_kwargs`": cls_and_kwargs, "`optimizer`": args.optimizer}
-    if len(given := [name for name, value in ways.items() if value is not None]) > 1:
+    given = [name for name, value in ways.items() if value is not None]
+    if len(given) > 1:
         raise ValueError(f"Pass {given[0]} or {given[1]}, not both.")
     if built is not None and args._is_set("learning_rate") and args.learning_rate not in _rates_of(built):
         logger.warning(
@@ -70,7 +71,7 @@ def choose_optimizer(args: OptimizerArguments, built: Any, cls_and_kwargs: Any) 
 
 
 def following_config(args: Any, cls_and_kwargs: Any) -> Any:
-    """The same once more as the optimizer is built, since a search or the user may have edited the config."""
+    """Read `optimizer_cls_and_kwargs` from the config again, since a search or the user may have edited the config."""
     if isinstance(args, OptimizerArguments) and (cls_and_kwargs is None or isinstance(cls_and_kwargs, NamedOptimizer)):
         return args._optimizer_cls_and_kwargs()
     return cls_and_kwargs
@@ -142,7 +143,7 @@ def method_of(name: str | None) -> str | None:
 
 
 def coming_method(trainer: Any) -> str | None:
-    """The same for the optimizer that a trainer has, or will build."""
+    """`method_of` the optimizer that a trainer has, or will build."""
     if trainer.optimizer is not None:
         return method_of(optimizer_name(trainer.optimizer))
     builder = trainer.optimizer_cls_and_kwargs[0] if trainer.optimizer_cls_and_kwargs else None

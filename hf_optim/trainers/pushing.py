@@ -1,4 +1,4 @@
-"""Creating a run's repository and uploading to it. A passing fault is waited out, and a lasting one explained.
+"""Creating a run's repository and uploading to it. Transient errors are retried, and others explained.
 
 What is uploaded is a copy of the folder. The files on disk keep their local paths, so that an adapter finds its base.
 """
@@ -30,7 +30,7 @@ from hf_optim.utils.secrets import shareable, shareable_name, without_paths
 
 logger = get_logger(__name__)
 
-Reply = TypeVar("Reply")
+_Reply = TypeVar("Reply")
 _PAUSES = (2, 10, 30)
 _OUR_FILES = ("hf_optim_*.json",)
 _LIBRARY_FILES = ("*config.json", "trainer_state.json")
@@ -59,7 +59,9 @@ def push_model(
     if not trainer.is_world_process_zero():
         return None
     tags = card.pop("tags", None) or []
-    tags = [*([tags] if isinstance(tags, str) else tags), *(getattr(trainer.model, "model_tags", None) or ())]
+    if isinstance(tags, str):
+        tags = [tags]
+    tags = [*tags, *(getattr(trainer.model, "model_tags", None) or ())]
     trainer.create_model_card(**{"model_name": trainer.hub_model_id.split("/")[-1], "tags": tags, **card})
     trainer._finish_current_push()
     options: dict[str, Any] = {"commit_message": commit_message, "token": token, "revision": revision}
@@ -127,7 +129,7 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 
 def _copy_to_share(file: Path, destination: Path, args: TrainingArguments) -> None:
-    """An earlier release may have saved the file, so nothing in it is taken to be clean."""
+    """Copy a file without its secrets and local paths. An earlier release may have saved it, so each is checked."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     adapter_config = file.with_name("adapter_config.json")
     if _matches(file.name, (*_OUR_FILES, *_LIBRARY_FILES)):
@@ -158,32 +160,33 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def is_hub_fault(error: Exception) -> bool:
+def _is_hub_fault(error: Exception) -> bool:
     """The Hub's client raises the errors of httpx, or of a fork of it."""
     return any(kind.__module__.startswith("httpx") for kind in type(error).__mro__)
 
 
-def at_hub(call: Callable[[], Reply], action: str, kept: str = "") -> Reply:
-    """`kept` says what is safe on disk."""
-    for pause in (*_PAUSES, None):
+def at_hub(call: Callable[[], _Reply], action: str, kept: str = "") -> _Reply:
+    """Make a call to the Hub, with retries. If it fails, the error names the `action`, and ends with `kept`.
+
+    `huggingface_hub` retries only some of its requests. Given one 503, version 2.8 repeated the pre-upload, but gave
+    up on creating the repository, on validating the card, and on a commit without Xet.
+    """
+    pauses = iter(_PAUSES)
+    while True:
         try:
             return call()
         except Exception as error:
-            if not is_hub_fault(error):
+            if not _is_hub_fault(error):
                 raise
             status = getattr(getattr(error, "response", None), "status_code", None)
             cause = f"it answers {status}" if status else f"it cannot be reached ({type(error).__name__})"
-            is_passing = status is None or status == 429 or status >= 500
-            if pause is None or not is_passing:
-                remedy = (
-                    "Try again later"
-                    if is_passing
-                    else "Log in with `hf auth login` and a token that may write, and check `hub_model_id`"
-                )
-                detail = getattr(error, "server_message", None)
-                raise ConnectionError(
-                    f"Cannot {action} on the Hub: {cause}{f' ({detail})' if detail else ''}. {remedy}. {kept}".strip()
-                ) from error
+            if status is None or status == 429 or status >= 500:
+                pause, remedy = next(pauses, None), "Try again later"
+            else:
+                pause, remedy = None, "Log in with `hf auth login` and a token that may write, and check `hub_model_id`"
+            if pause is None:
+                if detail := getattr(error, "server_message", None):
+                    cause += f" ({detail})"
+                raise ConnectionError(f"Cannot {action} on the Hub: {cause}. {remedy}. {kept}".strip()) from error
             logger.warning("Cannot %s on the Hub: %s. Trying again in %g s.", action, cause, pause)
             time.sleep(pause)
-    raise AssertionError

@@ -16,7 +16,6 @@ from trl.trainer.utils import create_model_from_path
 
 from hf_optim.optim.sadl import SHARDING_OBSTACLE
 from hf_optim.scoring.sharding import load_on_first_rank, shard_blocks, values_of_first_rank
-from hf_optim.trainers.checks import refuse
 from hf_optim.utils.patching import replaced
 from hf_optim.utils.shards import check_layout, is_sharded, whole
 
@@ -41,32 +40,37 @@ def _fsdp_option(args: TrainingArguments, name: str, variable: str = "") -> str:
 
 def check_back_end(args: TrainingArguments) -> None:
     """Refuse what a sharded run would get wrong, as far as the config shows it."""
-    optimizer, problems = getattr(args, "_named_optimizer", None), {}
+    optimizer = getattr(args, "_named_optimizer", None)
     if asks_for(args, "fsdp"):
-        option = partial(_fsdp_option, args)
-        problems = {
-            "`fsdp` needs several processes. Start them with `accelerate launch`, or remove it.": args.world_size == 1,
-            "FSDP 1 flattens the weights, and is not supported. Set `fsdp_version: 2`.": option("version") == "1",
-            "FSDP's offloading to the CPU is not supported. Switch it off.": "true"
-            in (option("cpu_offload", "FSDP_OFFLOAD_PARAMS"), option("xla")),
-            "FSDP is not supported with `fp16`. Use `bf16`.": args.fp16,
-            f"SADL cannot train sharded weights: {SHARDING_OBSTACLE}.": optimizer == "sadl",
-        }
+        _check_fsdp(args, optimizer)
     elif asks_for(args, "deepspeed"):
-        plugin = getattr(args, "deepspeed_plugin", None)
-        zero = plugin.deepspeed_config.get("zero_optimization", {}) if plugin else {}
-        problems = {
-            "DeepSpeed is off with `use_cpu` or without a launcher. Use `accelerate launch`.": args.use_cpu
-            or "LOCAL_RANK" not in os.environ,
-            "Without an accelerator, Accelerate takes DeepSpeed's processes for one. On a CPU, use FSDP2.": (
-                args.world_size != int(os.environ.get("WORLD_SIZE", "1"))
-            ),
-            f"DeepSpeed flattens the weights, which {optimizer} needs as they are. Use FSDP2.": optimizer,
-            "ZeRO-3 would save no model. Set `stage3_gather_16bit_weights_on_model_save`.": (
-                zero.get("stage") == 3 and not zero.get("stage3_gather_16bit_weights_on_model_save")
-            ),
-        }
-    refuse(problems)
+        _check_deepspeed(args, optimizer)
+
+
+def _check_fsdp(args: TrainingArguments, optimizer: str | None) -> None:
+    if args.world_size == 1:
+        raise ValueError("`fsdp` needs several processes. Start them with `accelerate launch`, or remove it.")
+    if _fsdp_option(args, "version") == "1":
+        raise ValueError("FSDP 1 flattens the weights, and is not supported. Set `fsdp_version: 2`.")
+    if "true" in (_fsdp_option(args, "cpu_offload", "FSDP_OFFLOAD_PARAMS"), _fsdp_option(args, "xla")):
+        raise ValueError("FSDP's offloading to the CPU is not supported. Switch it off.")
+    if args.fp16:
+        raise ValueError("FSDP is not supported with `fp16`. Use `bf16`.")
+    if optimizer == "sadl":
+        raise ValueError(f"SADL cannot train sharded weights: {SHARDING_OBSTACLE}.")
+
+
+def _check_deepspeed(args: TrainingArguments, optimizer: str | None) -> None:
+    if args.use_cpu or "LOCAL_RANK" not in os.environ:
+        raise ValueError("DeepSpeed is off with `use_cpu` or without a launcher. Use `accelerate launch`.")
+    if args.world_size != int(os.environ.get("WORLD_SIZE", "1")):
+        raise ValueError("Without an accelerator, Accelerate takes DeepSpeed's processes for one. On a CPU, use FSDP2.")
+    if optimizer:
+        raise ValueError(f"DeepSpeed flattens the weights, which {optimizer} needs as they are. Use FSDP2.")
+    plugin = getattr(args, "deepspeed_plugin", None)
+    zero = plugin.deepspeed_config.get("zero_optimization", {}) if plugin else {}
+    if zero.get("stage") == 3 and not zero.get("stage3_gather_16bit_weights_on_model_save"):
+        raise ValueError("ZeRO-3 would save no model. Set `stage3_gather_16bit_weights_on_model_save`.")
 
 
 def loads_on_first_rank(model: Any, args: TrainingArguments) -> bool:
@@ -75,7 +79,11 @@ def loads_on_first_rank(model: Any, args: TrainingArguments) -> bool:
 
 
 def set_up_sharding(trainer: Trainer) -> None:
-    """Take a model that FSDP2 already shards, or shard it if the config asks for that."""
+    """Take a model that FSDP2 already shards, or shard it if the config asks for that.
+
+    Accelerate shards it, except on a CPU. Given two CPU processes and an FSDP2 plugin, Accelerate 1.16 wraps the whole
+    model in DDP. There `shard_blocks` does it, which source models need on every device anyway.
+    """
     model, args, accelerator = trainer.model, trainer.args, trainer.accelerator
     if asks_for(args, "fsdp") and not is_sharded(model):
         if trainer.optimizer is not None:
@@ -87,7 +95,7 @@ def set_up_sharding(trainer: Trainer) -> None:
         if trainer.is_fsdp_enabled:
             with values_of_first_rank(model, args.device, masters=accelerator.mixed_precision != "no"):
                 shard_with_accelerate(accelerator, model)
-        else:  # on a CPU, Accelerate would silently use DDP
+        else:
             shard_blocks(model, args.device)
     for name, weight in model.named_parameters():
         check_layout(weight, name)
@@ -151,12 +159,12 @@ def _average_unsharded(model: nn.Module) -> None:
 @torch.no_grad()
 def whole_state(model: nn.Module, keep: bool) -> dict[str, Tensor]:
     """What a save needs, gathered one tensor at a time, on the CPU of the ranks that `keep` it. Ties stay."""
-    gathered: dict[int, Tensor | None] = {}
+    gathered: dict[int, Tensor] = {}
     tensors = model.state_dict(keep_vars=True)
     for name, tensor in tensors.items():
         # PEFT saves frozen embeddings too, if they were resized.
         is_saved = tensor.requires_grad or not isinstance(model, PeftModel) or "embed" in name or "lm_head" in name
         if id(tensor) not in gathered and is_saved:
             full = whole(tensor.detach())
-            gathered[id(tensor)] = full.cpu() if keep else None
-    return {name: kept for name, tensor in tensors.items() if (kept := gathered.get(id(tensor))) is not None}
+            gathered[id(tensor)] = full.cpu() if keep else torch.empty(0)  # every rank takes part in each gather
+    return {name: gathered[id(tensor)] for name, tensor in tensors.items() if id(tensor) in gathered} if keep else {}

@@ -25,7 +25,9 @@ from hf_optim.utils.files import atomic_path
 
 logger = logging.getLogger(__name__)
 
-# Where the cache lies.
+Value = TypeVar("Value", float, str, list[Any])
+_FILES = "[!_]*.log"
+_START_OF_A_LINE = re.compile(rb"[0-9a-f]{0,8}|[0-9a-f]{8} (\{[ -~]*)?")
 
 
 def cache_root(cache_dir: str | os.PathLike[str] | None = None, *, outside: str | None = None) -> Path:
@@ -34,13 +36,6 @@ def cache_root(cache_dir: str | os.PathLike[str] | None = None, *, outside: str 
     if outside is not None and root.is_relative_to(Path(outside).resolve()):
         raise ValueError(f"The cache {root} lies in `output_dir`, all of which a push uploads. Move one of the two.")
     return root
-
-
-# Results that are stored as they come, so that a killed run loses none.
-
-Value = TypeVar("Value", float, str, list[Any])
-_FILES = "[!_]*.log"
-_START_OF_A_LINE = re.compile(rb"[0-9a-f]{0,8}|[0-9a-f]{8} (\{[ -~]*)?")
 
 
 class Journal(Generic[Value]):

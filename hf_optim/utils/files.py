@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-# Where files live, and how they are written.
-
 # The disk is full, over its quota or read-only.
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+
+VERSION_KEY = "format_version"
 
 
 def shipped(folder: str) -> Path:
@@ -41,11 +41,6 @@ def write_text(destination: Path, text: str) -> None:
     """Write UTF-8 text so that a reader sees all of it or none."""
     with atomic_path(destination) as scratch:
         scratch.write_text(text, encoding="utf-8")
-
-
-# What every stored format shares: a version, and the errors for a later or a damaged file.
-
-VERSION_KEY = "format_version"
 
 
 class LaterFormatError(ValueError):

@@ -1,12 +1,10 @@
-"""Importing what may be missing, or is not listed anywhere."""
+"""Optional dependencies, and finding what a package's modules declare."""
 
 from collections.abc import Callable
 from importlib import import_module
 from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any
-
-# Imports of optional dependencies.
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
@@ -20,10 +18,8 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
-# Numba's compiler, where it can be had.
-
-
 def compiled(function: Callable[..., Any], *, parallel: bool = False) -> Any:
+    """The function compiled by Numba, if that is installed."""
     try:
         from numba import njit
     except ImportError:  # on a platform without a wheel, the same code runs, slowly
@@ -34,11 +30,11 @@ def compiled(function: Callable[..., Any], *, parallel: bool = False) -> Any:
         return njit(parallel=parallel)(function)
 
 
-# Finding what the modules of a package declare, so that a new loss or optimizer needs no entry in any list.
-
-
 def declared(package: str, name_of: Callable[[Any], str | None]) -> dict[str, Any]:
-    """The top-level values of the package's modules to which `name_of` gives a name, by that name and in its order."""
+    """The top-level values of the package's modules to which `name_of` gives a name, sorted by that name.
+
+    So a new loss or optimizer needs no entry in any list.
+    """
     found: dict[str, Any] = {}
     for module in iter_modules(import_module(package).__path__, f"{package}."):
         for value in vars(import_module(module.name)).values():

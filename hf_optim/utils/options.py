@@ -7,8 +7,6 @@ from dataclasses import field
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-# Rules that options must follow, and the errors when they do not.
-
 
 class Rule(NamedTuple):
     holds: Callable[[Any], bool]
@@ -16,11 +14,10 @@ class Rule(NamedTuple):
 
     def check(self, name: str, value: Any) -> None:
         if not self.holds(value):
-            # YAML reads 1e-3 as text.
-            hint = (
-                " In YAML, write a number such as 1e-3 as 1.0e-3." if isinstance(value, str) and "e-" in value else ""
-            )
-            raise ValueError(f"`{name}` must be {self.wording}, got {value!r}.{hint}")
+            message = f"`{name}` must be {self.wording}, got {value!r}."
+            if isinstance(value, str) and "e-" in value:  # YAML reads 1e-3 as text
+                message += " In YAML, write a number such as 1e-3 as 1.0e-3."
+            raise ValueError(message)
 
 
 def _is_number(value: Any) -> bool:
@@ -50,15 +47,13 @@ DECAY_RATE = Rule(lambda value: _is_number(value) and 0 <= value < 1, "at least 
 WHOLE = Rule(lambda value: _is_integer(value) and value >= 0, "a whole number of at least 0")
 COUNT = Rule(lambda value: _is_integer(value) and value >= 1, "a whole number of at least 1")
 SWITCH = Rule(lambda value: isinstance(value, bool), "True or False")
-BETAS = Rule(
+_BETAS = Rule(
     lambda value: isinstance(value, tuple | list) and len(value) == 2 and all(map(DECAY_RATE.holds, value)),
     "two numbers, each at least 0 and below 1",
 )
-ADAM_RULES = {"lr": NOT_NEGATIVE, "betas": BETAS, "eps": POSITIVE, "weight_decay": NOT_NEGATIVE, "seed": WHOLE}
-
-
-# Dataclass fields that become flags.
+ADAM_RULES = {"lr": NOT_NEGATIVE, "betas": _BETAS, "eps": POSITIVE, "weight_decay": NOT_NEGATIVE, "seed": WHOLE}
 
 
 def option(default: Any, text: str) -> Any:
+    """A dataclass field that becomes a flag, with `text` as its help."""
     return field(default=default, metadata={"help": text})

@@ -2,19 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torch import nn
 from torch.backends import cuda
-
-# Changing another object's attributes for a while.
-
-if TYPE_CHECKING:
-    from torch import nn
 
 
 @contextmanager
 def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """On the instance alone, so that a method or a class's default shows again afterwards."""
+    """Set attributes for the block. Only the instance changes, so a method or a class's default returns afterwards."""
     earlier = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
     vars(owner).update(attributes)
     try:
@@ -26,7 +22,7 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 @contextmanager
-def in_eval_mode(model: "nn.Module") -> Iterator[None]:
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Afterwards each submodule has its own mode again, which `train()` would not give it."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
@@ -35,9 +31,6 @@ def in_eval_mode(model: "nn.Module") -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-# The choice among the kernels of torch's `scaled_dot_product_attention`.
 
 
 @contextmanager

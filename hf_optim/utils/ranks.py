@@ -19,15 +19,15 @@ def rank_and_world_size() -> tuple[int, int]:
 def maximum_over_ranks(values: Tensor) -> Tensor:
     """The element-wise maximum of a CPU tensor. It waits as long as the slowest rank is alive."""
     if rank_and_world_size()[1] > 1:
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=_patient_group(dist.group.WORLD))
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=_group_without_timeout(dist.group.WORLD))
     return values
 
 
 def gather_over_ranks(value: Any) -> list[Any]:
-    """Every rank's value, as patiently."""
+    """Every rank's value. It waits as long as the slowest rank is alive."""
     values = [value] * rank_and_world_size()[1]
     if len(values) > 1:
-        dist.all_gather_object(values, value, group=_patient_group(dist.group.WORLD))
+        dist.all_gather_object(values, value, group=_group_without_timeout(dist.group.WORLD))
     return values
 
 
@@ -46,7 +46,7 @@ def require_same_on_all_ranks(hex_digest: str, what: str) -> None:
 
 
 @cache
-def _patient_group(world: object) -> "dist.ProcessGroup":
+def _group_without_timeout(world: object) -> "dist.ProcessGroup":
     # One rank may download or score for hours while another has nothing to do, and the default group gives up after
     # minutes. Gloo still notices a dead rank at once, when its connection closes.
     return dist.new_group(backend="gloo", timeout=timedelta(days=365))

@@ -92,7 +92,8 @@ def recordable(settings: Any, also_safe: Collection[str] = ()) -> Any:
     def clean(key: str, value: Any) -> Any:
         if key in _ACCESS:
             return None
-        if isinstance(value, str) and value.lstrip().startswith("{") and (mapping := _parsed(value)) is not None:
+        mapping = _parsed(value) if isinstance(value, str) and value.lstrip().startswith("{") else None
+        if mapping is not None:
             cleaned = clean(key, mapping)
             return value if cleaned == mapping else cleaned
         if isinstance(value, list):
@@ -149,7 +150,7 @@ def shareable_name(name: str) -> str:
         file = path.rpartition("/")[2]
         return f"{url[1]}{host}/.../{file}" if "." in file.strip(".") else f"{url[1]}{host}"
     has_folders = "/" in name or "\\" in name
-    is_local = (has_folders and not HUB_ID.fullmatch(name)) or (os.path.exists if has_folders else os.path.isdir)(name)
+    is_local = (not HUB_ID.fullmatch(name) or os.path.exists(name)) if has_folders else os.path.isdir(name)  # noqa: PTH110, PTH112
     return f"./{Path(name).name}" if is_local else name
 
 
@@ -190,7 +191,8 @@ def _parsed(text: str) -> Any:
 def _without_none(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {key: kept for key, item in value.items() if (kept := _without_none(item)) not in (None, {})}
+    cleaned = {key: _without_none(item) for key, item in value.items()}
+    return {key: item for key, item in cleaned.items() if item not in (None, {})}
 
 
 def _map_text(value: Any, change: Any, key: str = "") -> Any:

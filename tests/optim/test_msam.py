@@ -100,7 +100,7 @@ def test_it_gives_way_to_the_next_optimizer():
     torch.testing.assert_close(vector(model), vector(trained()[0]))
 
 
-def test_a_model_that_trains_in_evaluation_mode_is_displaced():
+def test_a_model_that_trains_in_evaluation_mode_is_perturbed():
     model = Bowl().eval()
     assert offsets(model, MSAM(model.parameters(), 1e-3), 3) == [0, 0.3, 0.3]
 
@@ -112,7 +112,7 @@ def test_a_loop_without_a_module_is_told_what_to_call():
         optimizer.step()
 
 
-def test_evaluation_and_other_models_displace_nothing():
+def test_evaluation_and_other_models_perturb_nothing():
     model, _optimizer = trained()
     rest = vector(model)
     Bowl()(0)
@@ -125,7 +125,7 @@ def test_evaluation_and_other_models_displace_nothing():
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("event", ["save", "evaluate", "optimizer.state_dict", "load", "drop"])
-def test_an_interrupted_step_does_not_leak_displaced_weights(event, dtype):
+def test_an_interrupted_step_does_not_leak_perturbed_weights(event, dtype):
     model, optimizer = trained(dtype, rho=3.0)
     rest, saved = vector(model), copy.deepcopy(model.state_dict())
     model(3).backward()
@@ -169,7 +169,7 @@ def test_an_offset_below_the_spacing_of_bf16_is_kept_on_average():
 def test_float32_needs_no_buffer_beyond_adams():
     model, optimizer = trained(torch.float32)
     optimizer.train()
-    assert not optimizer._resting
+    assert not optimizer._unperturbed
     assert all(optimizer.state[weight].keys() == {"step", "exp_avg", "exp_avg_sq"} for weight in model.parameters())
 
 

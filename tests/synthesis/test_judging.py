@@ -92,7 +92,7 @@ def test_a_reward_model_scores_each_conversation_as_it_would_alone(tmp_path, lab
 
 @pytest.mark.parametrize(("most", "rows_in_batches"), [(16384, [2, 8]), (100, [1, 4, 4, 1])])
 def test_a_reward_model_fills_a_token_budget_and_keeps_no_cache(monkeypatch, most, rows_in_batches):
-    monkeypatch.setattr(judging, "_MOST_TOKENS", most)
+    monkeypatch.setattr(judging, "_MAX_BATCH_TOKENS", most)
     model, tokenizer = reward_model("llama", num_labels=1, pad_token_id=301), tiny.tokenizer(template=None)
     texts = ["#" * size for size in (*range(19, 24), 199, *range(20, 24))]
     rows = [{"prompt": "$%"[index > 5], "completion": text} for index, text in enumerate(texts)]

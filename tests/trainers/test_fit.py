@@ -101,7 +101,7 @@ def test_the_state_of_our_optimizers(name, options, dtype):
     optimizer.step()
     model(torch.tensor([[1, 2]]))  # during a pass, MSAM's weights are perturbed
     held = [value for state in optimizer.state.values() for value in state.values()]
-    held += getattr(optimizer, "_resting", {}).values()
+    held += getattr(optimizer, "_unperturbed", {}).values()
     assert sum(map(Optimizer(name, options).state, Shape.of(model).trained)) == pytest.approx(size_of(held), rel=0.05)
 
 

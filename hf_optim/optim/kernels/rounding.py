@@ -1,6 +1,6 @@
 """Updates of half-precision weights in one launch each: computed in float32, and rounded stochastically.
 
-All tensors of a call are contiguous and have one shape. `_precision.py` and `_adam.py` do the same in torch.
+All tensors of a call are contiguous and have one shape. `precision.py` does the same in torch.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The numbers that define the noise. Changing one would change how every stored run goes on."""
+"""The numbers that define the noise. Changing one would change how every stored run resumes."""
 
 # A counter times STEP goes through two rounds of xor-shift and multiply. Each factor is odd and below 2^31, so that a
 # product with 32 bits fits a signed 64-bit integer.

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hf_optim.optim.pazo.noise import Direction, shift_range
+from hf_optim.optim.pazo.perturbation import perturbed, perturbed_shards
 from hf_optim.optim.pazo.preconditioners import (
     PRECONDITIONERS,
     Directions,
@@ -20,7 +21,6 @@ from hf_optim.optim.pazo.preconditioners import (
     Preconditioner,
     hessian_operator,
 )
-from hf_optim.optim.pazo.probes import probing, probing_shards
 from hf_optim.optim.precision import HALF, flattened, without_autocast
 from hf_optim.optim.state import BaseOptimizer, Group, Parameters, Slot, as_list, is_named, usual_groups
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SHARE, SWITCH, WHOLE, one_of, optional
@@ -29,12 +29,14 @@ from hf_optim.utils.shards import is_distributed, local, own_rows
 
 Closure = Callable[[], Tensor | float]
 
-# The mean squared slope forgets slowly, or steps would grow as the loss flattens.
-_SLOPE_MEMORY = 500
-_SLOPES_TO_TRUST = 20
+# The running mean square of the projected gradients forgets slowly, or steps would grow as the loss flattens.
+_AVERAGING_STEPS = 500
+# A relative rate ramps up over these first steps, while that mean is still noisy.
+_WARMUP_STEPS = 20
+# In root mean squares. An outlier marks a sharp direction, where a step in proportion to it would overshoot.
+_CLIP_RATIO = 1.5
+# Steps without any change of the loss, after which a warning is given.
 _FLAT_STEPS = 10
-# In root mean squares. An outlying slope marks a sharp direction, where a step in proportion to it would overshoot.
-_SLOPE_LIMIT = 1.5
 
 
 @dataclass
@@ -43,25 +45,26 @@ class _Step:
 
     preconditioner: Preconditioner
     directions: dict[int, Directions]
-    losses: Tensor | None = None  # plus and minus for each direction, then the centre if it is needed
+    losses: Tensor | None = None  # plus and minus for each direction, then the unperturbed loss if it is needed
 
 
 class PaZO(BaseOptimizer):
     """Optimises from loss values alone, in the memory of inference.
 
-    A step draws noise z, shapes it into u = z / √S with a diagonal estimate S of the Hessian, and takes
+    A step draws noise z, and makes it a random direction u = z / √S, where S is a diagonal estimate of the Hessian.
+    It measures the projected gradient p along u, and takes
 
         p = (L(θ + probe_size · u) − L(θ − probe_size · u)) / (2 · probe_size)
         θ ← θ − lr · (p · u + weight_decay · θ)
 
-    Probes never write to the weights. Under `torch.distributed`, the ranks' losses are averaged.
+    The perturbation is never written to the weights. Under `torch.distributed`, the ranks' losses are averaged.
 
     Args:
         params: A model, named parameters, parameters or groups. With the first two, vectors are not decayed.
         lr: The learning rate. MeZO's kind, such as 1e-6, unless `relative_lr`.
-        probe_size: How far a probe goes.
-        preconditioner: How S is estimated. `"block"`, the default, probes one kind of tensor at a time, with two
-            passes a step. `"tensor"` and `"element"` probe all weights, and measure the curvature with a third pass.
+        probe_size: The size of the perturbation, MeZO's ε.
+        preconditioner: How S is estimated. `"block"`, the default, perturbs one kind of tensor at a time, with two
+            passes a step. `"tensor"` and `"element"` perturb all, and measure the curvature with a third pass.
             `"hizoo"` and `"mezo"` are those methods. `"element"` and `"hizoo"` keep a float32 for each weight.
         relative_lr: Divide p by its running mean square, after clipping it to 1.5 times that mean's root. `lr` is then
             about the amount by which a step lowers its own batch's loss, whatever is trained; 5e-3 suits fine-tuning.
@@ -107,7 +110,7 @@ class PaZO(BaseOptimizer):
     ) -> None:
         NUMBER.check("order", order)
         if isinstance(params, torch.jit.ScriptModule) or hasattr(params, "_orig_mod"):
-            raise ValueError("A compiled or scripted model would not see PaZO's probes. Pass and run the plain one.")
+            raise ValueError("A compiled or scripted model would not see PaZO's perturbations. Pass the plain one.")
         if hessian is None and order != 0.5:
             raise ValueError("An estimate has the order 0.5. Pass a `hessian` for another `order`, or remove it.")
         if hessian is not None and preconditioner is not None:
@@ -141,27 +144,31 @@ class PaZO(BaseOptimizer):
                 micro-batches' losses, so scale them as you would for a backward pass.
 
         Returns:
-            The micro-batch's loss: at the weights if a pass ran there, and otherwise the mean of the probes.
+            The micro-batch's loss: the unperturbed one if that was measured, and otherwise the mean of the passes.
         """
-        step, self._current = self._current or self._begin(), None  # an exception discards the step
+        step = self._current or self._begin()
+        self._current = None  # until the end, so that an exception discards the step
         size, losses = self._shared["probe_size"], []
         shifts = [
             {weight: direction.times(sign * size) for weight, direction in directions.items()}
             for directions in step.directions.values()
             for sign in (1, -1)
         ]
-        shifts += [{}] * step.preconditioner.needs_centre
-        device, model = next(iter(shifts[0])).device, self._model() if self._model and self._shard() else None
+        if step.preconditioner.needs_unperturbed_loss:
+            shifts.append({})
+        device = next(iter(shifts[0])).device
+        devices = [] if device.type == "cpu" else [device]
+        sharded_model = self._live_model if self._shard() else None
         for number, shift in enumerate(shifts, 1):
-            devices = [] if device.type == "cpu" else [device]
+            # Every pass but the last puts the generator back, so that all get the same dropout.
             same_dropout = torch.random.fork_rng(devices, number < len(shifts), device_type=device.type)
-            shifted = probing(shift) if model is None else probing_shards(model, shift)
-            with same_dropout, shifted, without_cudnn_attention():
+            perturbation = perturbed(shift) if sharded_model is None else perturbed_shards(sharded_model, shift)
+            with same_dropout, perturbation, without_cudnn_attention():
                 losses.append(self._as_loss(closure()))
         stacked = torch.stack(losses)
         step.losses = stacked if step.losses is None else step.losses + stacked
         self._current = step
-        return self._central(stacked, step)
+        return self._batch_loss(stacked, step)
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Tensor:  # type: ignore[override]
@@ -190,7 +197,7 @@ class PaZO(BaseOptimizer):
         if is_finite:
             self._update(step, values)
         self._count_step(None if is_finite else "the loss")
-        return self._central(losses, step)
+        return self._batch_loss(losses, step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the micro-batches probed since the last step.
@@ -205,7 +212,7 @@ class PaZO(BaseOptimizer):
         if self._model is None:
             return "it must watch the model gather them. Pass the model itself"
         if self._shared["preconditioner"] in ("element", "hizoo", None):
-            return "a probe would need a curvature for every weight on every rank. Use the `block` preconditioner"
+            return "every rank would need a curvature for every weight. Use the `block` preconditioner"
         return None
 
     def _begin(self) -> _Step:
@@ -214,7 +221,7 @@ class PaZO(BaseOptimizer):
             raise ValueError("None of PaZO's parameters has `requires_grad`. Build it after `get_peft_model`.")
         self._check_shards()
         if odd := [slot.name for slot in slots if type(slot.part) not in (nn.Parameter, Tensor)]:
-            raise ValueError(f"PaZO cannot shift {odd[0]}, which is a special kind of tensor. Freeze it, and use LoRA.")
+            raise ValueError(f"PaZO cannot perturb {odd[0]}, which is a tensor subclass. Freeze it, and use LoRA.")
         if (options["preconditioner"] is None) != (self._operator is not None):
             raise ValueError("The loaded state and this optimizer differ in having a `hessian`. Build it as before.")
         if self._operator is not None:
@@ -235,7 +242,7 @@ class PaZO(BaseOptimizer):
         if isinstance(value, Tensor) and value.dtype in HALF and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"The loss is in {value.dtype}, which rounds away most of the difference between two probes. Compute "
+                f"The loss is in {value.dtype}, which rounds away most of the difference between two passes. Compute "
                 "it from `logits.float()`, or under autocast, which in a trainer is `bf16=True`.",
                 RuntimeWarning,
                 stacklevel=2,
@@ -244,8 +251,8 @@ class PaZO(BaseOptimizer):
         return torch.as_tensor(value, dtype=torch.float32 if is_on_mps else torch.float64).reshape(())
 
     @staticmethod
-    def _central(losses: Tensor, step: _Step) -> Tensor:
-        return losses[-1] if step.preconditioner.needs_centre else losses.mean()
+    def _batch_loss(losses: Tensor, step: _Step) -> Tensor:
+        return losses[-1] if step.preconditioner.needs_unperturbed_loss else losses.mean()
 
     def _update(self, step: _Step, losses: list[float]) -> None:
         size, preconditioner = self._shared["probe_size"], step.preconditioner
@@ -253,39 +260,45 @@ class PaZO(BaseOptimizer):
             Measurement(draw, (plus - minus) / (2 * size), (plus + minus - 2 * losses[-1]) / size**2)
             for draw, plus, minus in zip(step.directions, losses[::2], losses[1::2], strict=False)
         ]
-        for measurement in measurements if preconditioner.learns_before_update else ():
-            preconditioner.learn(measurement)
-        strides = self._strides([measurement.slope for measurement in measurements])
+        if preconditioner.learns_before_update:
+            for measurement in measurements:
+                preconditioner.learn(measurement)
+        factors = self._step_factors([measurement.projected_grad for measurement in measurements])
         for slot in self._trained():
             moves = [
-                directions[slot.weight].times(-float(slot.group["lr"]) * stride / len(strides))
-                for stride, directions in zip(strides, step.directions.values(), strict=True)
+                directions[slot.weight].times(-float(slot.group["lr"]) * factor / len(factors))
+                for factor, directions in zip(factors, step.directions.values(), strict=True)
                 if slot.weight in directions
             ]
+            # A weight outside this step's block still decays.
             _move(slot.weight, moves or [Direction(self._seed(slot), 0.0)], slot.group)
-        for measurement in () if preconditioner.learns_before_update else measurements:
-            preconditioner.learn(measurement)
+        if not preconditioner.learns_before_update:
+            for measurement in measurements:
+                preconditioner.learn(measurement)
         torch.clear_autocast_cache()  # it would go on serving the old weights
 
-    def _strides(self, slopes: list[float]) -> list[float]:
-        """Track the mean squared slope, and give what stands for each of this step's slopes in the update."""
+    def _step_factors(self, projected_grads: list[float]) -> list[float]:
+        """The projected gradients, clipped and normalised if the rate is relative. Updates their mean square."""
+        # The stored state calls a projected gradient a slope.
         count, mean = self._progress.get("slopes", 0), self._progress.get("mean_square_slope", 0.0)
-        if any(slopes):  # zeros, which a loss with jumps often gives, would make the next step huge
+        if any(projected_grads):  # zeros, which a loss with jumps often gives, would make the next step huge
             count += 1
-            mean += (sum(slope**2 for slope in slopes) / len(slopes) - mean) / min(count, _SLOPE_MEMORY)
+            mean += (sum(grad**2 for grad in projected_grads) / len(projected_grads) - mean) / min(
+                count, _AVERAGING_STEPS
+            )
         self._progress.update(slopes=count, mean_square_slope=mean)
         if count == 0 and self._progress["step"] + 1 == _FLAT_STEPS:
             warnings.warn(
-                f"No probe has changed the loss in {_FLAT_STEPS} steps, so nothing is being learnt. Raise `probe_size` "
-                "if the loss moves in jumps. A loss whose value is constant by design, as GRPO's is, cannot be used.",
+                f"No perturbation has changed the loss in {_FLAT_STEPS} steps, so nothing is learnt. If the loss moves "
+                "in jumps, raise `probe_size`. A loss whose value is constant by design, as GRPO's is, cannot be used.",
                 RuntimeWarning,
                 stacklevel=2,
             )
         if not self._shared["relative_lr"]:
-            return slopes
-        gain = min(count / _SLOPES_TO_TRUST, 1.0) / mean if mean > 0 else 0.0
-        limit = _SLOPE_LIMIT * math.sqrt(mean)
-        return [gain * max(-limit, min(slope, limit)) for slope in slopes]
+            return projected_grads
+        gain = min(count / _WARMUP_STEPS, 1.0) / mean if mean > 0 else 0.0
+        limit = _CLIP_RATIO * math.sqrt(mean)
+        return [gain * max(-limit, min(grad, limit)) for grad in projected_grads]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

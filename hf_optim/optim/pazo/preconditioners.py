@@ -1,4 +1,4 @@
-"""PaZO's preconditioners. Each shapes the probe u = z / √S, and learns S from what the probes measure."""
+"""PaZO's preconditioners. Each shapes the random direction u = z / √S, and learns S from the measured losses."""
 
 import math
 import re
@@ -17,24 +17,24 @@ Hessian = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 Directions = dict[Tensor, Direction]
 
 _BOUND = 10.0  # S stays between its inverse and this
-_MODULATION = 0.5
-_BURN_IN = 20
+_MODULATION = 0.5  # the share by which a tensor's noise variance is raised or lowered at random
+_BURN_IN = 20  # directions to measure before S starts to move
 _RESET_INTERVAL = 1000
-_STATISTICS_RATE = 0.05
+_STATISTICS_RATE = 0.05  # of the curvature's running mean and variance
 
 
 class Measurement(NamedTuple):
-    """Along direction number `draw`: the slope gᵀu, and the curvature uᵀHu if the centre was evaluated."""
+    """Along direction number `draw`: gᵀu and, if the unperturbed loss was measured, the curvature uᵀHu."""
 
     draw: int
-    slope: float
+    projected_grad: float
     curvature: float
 
 
 class Preconditioner:
     """S = 1, which is MeZO. A view of an optimizer's state, made afresh for each step."""
 
-    needs_centre = False
+    needs_unperturbed_loss = False
     learns_before_update = False
     default_rate: float | None = None
 
@@ -52,18 +52,18 @@ class Preconditioner:
         pass
 
 
-class Blocks(Preconditioner):
-    """Probes one block of tensors at a time, with S its share of the trace of the Fisher matrix.
+class _Blocks(Preconditioner):
+    """Perturbs one block of tensors at a time, with S its share of the trace of the Fisher matrix.
 
-    A probe of one block measures that block alone, so S is known after a few dozen steps, and from the slopes. Every
-    block then has the same curvature along its probe, and the steepest no longer sets the pace for all.
+    The projected gradient then measures that block alone, so S is known after a few dozen steps. Every block has
+    the same curvature along its direction, and the sharpest no longer limits the learning rate of all.
     """
 
     default_rate = 0.05
 
     @cached_property
     def _shares(self) -> dict[int, float]:
-        """The S of this step's probes, by their number."""
+        """The S of this step's directions, by their number."""
         return {}
 
     @cached_property
@@ -76,7 +76,7 @@ class Blocks(Preconditioner):
         return blocks
 
     def _turn(self, draw: int) -> tuple[str, list[Slot], float]:
-        """The block that is probed, and its S."""
+        """The block that is perturbed, and its S."""
         blocks, known = self._blocks, self._progress.setdefault("blocks", {})
         name = list(blocks)[draw % len(blocks)]
         seen = [known[key] for key in blocks if key in known]
@@ -85,7 +85,7 @@ class Blocks(Preconditioner):
             return name, blocks[name], 1 / len(blocks)
 
         def estimate(key: str) -> float:
-            # The mean over blocks counts as one more sample: one slope may be tiny by chance, or LoRA's A have none.
+            # The mean over blocks counts as one more sample: one may be tiny by chance, and LoRA's A starts with none.
             count, trace = known.get(key, (0, 0.0))
             return (count * trace + typical) / (count + 1)
 
@@ -99,16 +99,16 @@ class Blocks(Preconditioner):
     def learn(self, measurement: Measurement) -> None:
         name, known = self._turn(measurement.draw)[0], self._progress["blocks"]
         count, trace = known.get(name, (0, 0.0))
-        sample = measurement.slope**2 * self._shares[measurement.draw]
+        sample = measurement.projected_grad**2 * self._shares[measurement.draw]
         if self._rate > 0:
             count = min(count + 1, 1 / self._rate)
             known[name] = (count, trace + (sample - trace) / count)
 
 
 class _CurvatureFeedback(Preconditioner):
-    """Raises S where the probe was strong when the curvature came out high, until S follows the Hessian's diagonal."""
+    """Raises S where the noise was large when the curvature came out high, until S follows the Hessian's diagonal."""
 
-    needs_centre = True
+    needs_unperturbed_loss = True
     default_rate = 0.01
 
     def learn(self, measurement: Measurement) -> None:
@@ -127,6 +127,7 @@ class _CurvatureFeedback(Preconditioner):
         return sum(slot.weight.numel() for slot in self._slots)
 
     def _adapt(self, draw: int, surprise: float, level: float) -> None:
+        """`surprise` is the curvature's z-score, and `level` its mean in standard deviations."""
         raise NotImplementedError
 
     def _normalise(self, reset: bool) -> None:
@@ -134,8 +135,8 @@ class _CurvatureFeedback(Preconditioner):
         raise NotImplementedError
 
 
-class PerTensor(_CurvatureFeedback):
-    """One S for each tensor. Each probe is made stronger on a random half of them."""
+class _PerTensor(_CurvatureFeedback):
+    """One S for each tensor. Each direction has more noise on a random half of them."""
 
     def _sign(self, slot: Slot, draw: int) -> int:
         return 2 * (derive_seed(self._seed(slot, draw), "sign") & 1) - 1
@@ -180,7 +181,7 @@ class _ElementWise(Preconditioner):
                 yield flat[span], normal(seed, span.start, span.stop - span.start, flat.device).to(flat.dtype).square_()
 
 
-class PerElement(_ElementWise, _CurvatureFeedback):
+class _PerElement(_ElementWise, _CurvatureFeedback):
     def _adapt(self, draw: int, surprise: float, level: float) -> None:
         for curvature, squares in self._with_squared_noise(draw):
             curvature.mul_(squares.sub_(1).mul_(self._rate * surprise / math.sqrt(2)).exp_())
@@ -189,13 +190,16 @@ class PerElement(_ElementWise, _CurvatureFeedback):
         curvatures = [self._curvature(slot) for slot in self._slots]
         mean = float(sum(curvature.sum().to(curvatures[0].device) for curvature in curvatures)) / self._size
         for curvature in curvatures:
-            curvature.fill_(1) if reset else curvature.div_(mean).clamp_(1 / _BOUND, _BOUND)
+            if reset:
+                curvature.fill_(1)
+            else:
+                curvature.div_(mean).clamp_(1 / _BOUND, _BOUND)
 
 
-class HiZOO(_ElementWise):
+class _HiZOO(_ElementWise):
     """S ← (1 − a) S + a · ½ |c| · S z², and the step uses the new S."""
 
-    needs_centre = True
+    needs_unperturbed_loss = True
     learns_before_update = True
     default_rate = 1e-8
 
@@ -244,9 +248,9 @@ def hessian_operator(hessian: Hessian, order: float, weights: Mapping[str, Tenso
 
 
 PRECONDITIONERS: dict[str, type[Preconditioner]] = {
-    "block": Blocks,
-    "tensor": PerTensor,
-    "element": PerElement,
-    "hizoo": HiZOO,
+    "block": _Blocks,
+    "tensor": _PerTensor,
+    "element": _PerElement,
+    "hizoo": _HiZOO,
     "mezo": Preconditioner,
 }

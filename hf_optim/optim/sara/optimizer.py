@@ -11,7 +11,7 @@ from hf_optim.optim.base import GradientOptimizer, Hooks, Replicas, first_non_fi
 from hf_optim.optim.precision import adamw_update, add_scaled, widened, without_autocast, working_dtype
 from hf_optim.optim.sara.subspace import (
     INNER,
-    Agreement,
+    RefreshSync,
     bitsandbytes,
     choose_basis,
     corrected_eps,
@@ -35,21 +35,22 @@ from hf_optim.optim.state import (
 from hf_optim.utils.options import ADAM_RULES, COUNT, POSITIVE, SWITCH, one_of, optional
 from hf_optim.utils.shards import group_of, is_distributed, own_rows, summed, whole
 
-# Which of a model's parameters SARA projects.
-
 # Embeddings and output heads, for parameters known only by name and for heads that the model does not declare.
 _UNPROJECTED = re.compile(r"embed|(^|\.)(wte|wpe|shared|lm_head|head|score|classifier|qa_outputs)\.")
 
+# The inner optimizers that treat each element alone, so that a rank can step its own rows.
+ELEMENT_WISE = ("adam", "adam_8bit")
 
-def is_matrix(weight: Tensor) -> bool:
+
+def _is_matrix(weight: Tensor) -> bool:
     """Or a stack of them, as experts' weights are."""
     return weight.ndim in (2, 3) and min(weight.shape) > 1
 
 
-def projected_names(
+def _projected_names(
     named: list[tuple[str, Tensor]], model: nn.Module | None, target_modules: Sequence[str] | str | None
 ) -> set[str]:
-    matrices = {name: weight for name, weight in named if is_matrix(weight)}
+    matrices = {name: weight for name, weight in named if _is_matrix(weight)}
     if target_modules is not None:
         patterns = [target_modules] if isinstance(target_modules, str) else target_modules
         return {name for pattern in patterns for name in _matches(pattern, matrices)}
@@ -72,11 +73,6 @@ def _embeddings_and_convolutions(model: nn.Module) -> set[int]:
     modules = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.Conv1d)]
     head = getattr(model, "get_output_embeddings", lambda: None)()
     return {id(weight) for module in [*modules, head] if module is not None for weight in module.parameters()}
-
-
-_GALORE_KEYS = {"update_proj_gap": "Call it `update_interval`.", "proj_type": "The shorter side is always projected."}
-
-_ELEMENT_WISE = ("adam", "adam_8bit")
 
 
 class SARA(GradientOptimizer):
@@ -113,7 +109,7 @@ class SARA(GradientOptimizer):
 
     _name = "sara"
     _target_modules: Sequence[str] | str | None = None
-    _expects_pass, _is_announced = True, False
+    _expects_backward, _train_was_called = True, False
     _rules = ADAM_RULES | {
         "rank": optional(COUNT),
         "update_interval": COUNT,
@@ -166,7 +162,7 @@ class SARA(GradientOptimizer):
         self._attach()
 
     def _attach(self) -> None:
-        self._replicas, self._agreement, self._hooks = Replicas(self), Agreement(), Hooks()
+        self._replicas, self._refresh_sync, self._hooks = Replicas(self), RefreshSync(), Hooks()
         self._hooked: dict[Tensor, Slot] = {}
         # Per-layer mode: the parameters that this step has dealt with, and whether their gradient was finite.
         self._seen: dict[Tensor, bool] = {}
@@ -174,8 +170,10 @@ class SARA(GradientOptimizer):
 
     def _check_options(self, options: Group) -> None:
         super()._check_options(options)
-        for key in _GALORE_KEYS.keys() & options.keys():
-            raise ValueError(f"`{key}` is galore-torch's option, not SARA's. {_GALORE_KEYS[key]}")
+        if "update_proj_gap" in options:
+            raise ValueError("`update_proj_gap` is galore-torch's option, not SARA's. Call it `update_interval`.")
+        if "proj_type" in options:
+            raise ValueError("`proj_type` is galore-torch's option, not SARA's. The shorter side is always projected.")
         if options["inner"] == "adam_8bit":
             bitsandbytes()
 
@@ -212,7 +210,7 @@ class SARA(GradientOptimizer):
     def train(self) -> None:
         if self._per_layer and (trainer := calling_trainer()):  # which would clip gradients that are gone
             check_per_layer(trainer.args)
-        self._is_announced = self._expects_pass = True
+        self._train_was_called = self._expects_backward = True
         if is_distributed():
             self._replicas.search()
 
@@ -220,20 +218,21 @@ class SARA(GradientOptimizer):
         self._replicas.stop_searching()
         if not self._per_layer:
             self._prepare_gradients(slots)
-            culprit = first_non_finite(slots)
-            self._update(slots if culprit is None else [])  # with none as well, since other ranks may be waiting
-            self._count_step(culprit and f"the gradient of {culprit.name}")
+            non_finite = first_non_finite(slots)
+            self._update(slots if non_finite is None else [])  # with none as well, since other ranks may be waiting
+            self._count_step(non_finite and f"the gradient of {non_finite.name}")
             return
         self._hook_parameters()
-        self._expects_pass = True
+        self._expects_backward = True
         for slot in slots:  # unfrozen or added since the last step
             self._update_during_backward(slot.weight)
-        # Whoever announced this pass will announce the next, and any other belongs to another optimizer.
-        self._expects_pass, self._is_announced = not self._is_announced, False
+        # A loop that calls `train` will do so again, so a backward pass without that call is another optimizer's.
+        self._expects_backward = not self._train_was_called
+        self._train_was_called = False
         seen, self._seen = self._seen, {}
         self._check_coverage(bool(seen))
-        culprit = next((self._hooked[weight] for weight, is_finite in seen.items() if not is_finite), None)
-        self._count_step(culprit and f"the gradient of {culprit.name}")
+        non_finite = next((self._hooked[weight] for weight, is_finite in seen.items() if not is_finite), None)
+        self._count_step(non_finite and f"the gradient of {non_finite.name}")
 
     def _hook_parameters(self) -> None:
         for slot in self._slots():
@@ -244,7 +243,7 @@ class SARA(GradientOptimizer):
 
     @torch.no_grad()
     def _update_during_backward(self, weight: Tensor) -> None:
-        if not self._expects_pass:
+        if not self._expects_backward:
             return
         if self._replicas.wrapper is not None:
             raise ValueError("`per_layer=True` would update each rank with its own gradient. Remove it to use DDP.")
@@ -279,9 +278,10 @@ class SARA(GradientOptimizer):
         group, state = slot.group, self.state[slot.weight]
         state["step"] = state.get("step", 0) + 1
         dtype, shrink = working_dtype(slot.weight), 1 - float(group["lr"]) * group["weight_decay"]
-        if _gathers(slot):
+        if _needs_whole_gradient(slot):
             full = _whole_gradient(slot).to(dtype)
-            self._descend(slot, change := torch.zeros_like(full), full, shrink)
+            change = torch.zeros_like(full)
+            self._descend(slot, change, full, shrink)
             add_scaled(slot.part, change[own_rows(slot.weight)], 1.0, self._seed(slot), shrink)
         else:
             with widened(slot.part, self._seed(slot)) as weight:
@@ -292,7 +292,7 @@ class SARA(GradientOptimizer):
         group, state, flipped = slot.group, self.state[slot.weight], is_flipped(slot.weight)
         basis, scale = state["basis"], group["scale"]
         # Rows of the side that is not projected need nothing from other ranks, and their moments are sharded too.
-        if weight.ndim == 2 and not flipped and group_of(slot.weight) is not None and not _gathers(slot):
+        if weight.ndim == 2 and not flipped and group_of(slot.weight) is not None and not _needs_whole_gradient(slot):
             basis = basis[own_rows(slot.weight)]
             projected = summed(basis.mT @ grad, slot.weight)
         else:
@@ -313,14 +313,14 @@ class SARA(GradientOptimizer):
                 shared.setdefault(ranks, []).append(slot)
         if (wrapper := self._replicas.wrapper) is not None:
             unsharded = [slot for slot in due if group_of(slot.weight) is None]
-            common = self._agreement.common(wrapper, unsharded, self._steps_without_refresh(slots))
+            common = self._refresh_sync.common(wrapper, unsharded, self._steps_without_refresh(slots))
             shared.setdefault(wrapper.process_group, []).extend(common)
         alone = {slot.weight: slot for slot in due}
         for ranks, members in shared.items():
             for slot, basis in shared_bases(members, ranks, self._choose_basis):
-                self._adopt(alone.pop(slot.weight), basis)
+                self._set_basis(alone.pop(slot.weight), basis)
         for slot in alone.values():
-            self._adopt(slot, self._choose_basis(slot, _whole_gradient(slot)))
+            self._set_basis(slot, self._choose_basis(slot, _whole_gradient(slot)))
 
     def _steps_taken(self, slot: Slot) -> int:
         return self.state.get(slot.weight, {}).get("step", 0)
@@ -342,9 +342,9 @@ class SARA(GradientOptimizer):
         grad = grad.to(working_dtype(slot.weight))
         return choose_basis(grad, group["rank"], group["subspace"], decomposition, generator)
 
-    def _adopt(self, slot: Slot, basis: Tensor) -> None:
+    def _set_basis(self, slot: Slot, basis: Tensor) -> None:
         group, state = slot.group, self.state[slot.weight]
-        if basis.ndim == 3 and not _gathers(slot):  # a rank keeps the bases of its own experts
+        if basis.ndim == 3 and not _needs_whole_gradient(slot):  # a rank keeps the bases of its own experts
             basis = basis[own_rows(slot.weight)].clone()
         if "basis" in state:
             state["overlap"] = overlap(basis, state["basis"])
@@ -371,12 +371,12 @@ def _groups(params: Parameters, target_modules: Sequence[str] | str | None) -> l
         if target_modules is not None:
             raise ValueError("`target_modules` needs names. Pass the model, or `model.named_parameters()`.")
         return entries
-    chosen = projected_names(entries, params if isinstance(params, nn.Module) else None, target_modules)
+    chosen = _projected_names(entries, params if isinstance(params, nn.Module) else None, target_modules)
     return usual_groups(entries, lambda name, weight: {} if name in chosen else {"rank": None})
 
 
 def _is_projected(slot: Slot) -> bool:
-    return slot.group["rank"] is not None and is_matrix(slot.weight)
+    return slot.group["rank"] is not None and _is_matrix(slot.weight)
 
 
 def _whole_gradient(slot: Slot) -> Tensor:
@@ -384,9 +384,9 @@ def _whole_gradient(slot: Slot) -> Tensor:
     return whole(slot.weight.grad)
 
 
-def _gathers(slot: Slot) -> bool:
+def _needs_whole_gradient(slot: Slot) -> bool:
     """Variants that take statistics across rows need the whole gradient on each rank."""
-    return group_of(slot.weight) is not None and (slot.group["residual"] or slot.group["inner"] not in _ELEMENT_WISE)
+    return group_of(slot.weight) is not None and (slot.group["residual"] or slot.group["inner"] not in ELEMENT_WISE)
 
 
 def _project(matrix: Tensor, basis: Tensor, flipped: bool) -> Tensor:

@@ -15,6 +15,13 @@ from hf_optim.optim.precision import AdamTensors, adam_moments, adamw_update, wo
 from hf_optim.optim.state import Group, Slot
 from hf_optim.utils.shards import whole
 
+_State = dict[str, Any]
+
+QUANTIZATION_BLOCK = 256  # bitsandbytes' block size for optimizer state
+_ADAFACTOR_EPS = 1e-30
+_ADAFACTOR_DECAY = 0.8
+_FIRA_GROWTH = 1.01
+
 # Choosing the subspace in which a matrix's moments live. Every tensor here is a matrix or a stack of them.
 
 
@@ -28,7 +35,7 @@ def upright(matrix: Tensor) -> Tensor:
     return matrix.mT if is_flipped(matrix) else matrix
 
 
-def svd_spectrum(grad: Tensor) -> tuple[Tensor, Tensor]:
+def _svd_spectrum(grad: Tensor) -> tuple[Tensor, Tensor]:
     """The singular vectors of the projected side, as columns with LAPACK's signs, and their values, largest first."""
     left, values, right = torch.linalg.svd(grad, full_matrices=False)
     return right.mT if is_flipped(grad) else left, values
@@ -59,32 +66,32 @@ def sample_indices(values: Tensor, rank: int, generator: torch.Generator) -> Ten
     return keys.topk(rank).indices.sort().values
 
 
-def with_fixed_signs(basis: Tensor) -> Tensor:
+def _with_fixed_signs(basis: Tensor) -> Tensor:
     """Each column with its largest entry positive, so that a direction that stays does not turn against its moment."""
     return basis * basis.gather(-2, basis.abs().argmax(-2, keepdim=True)).sign()
 
 
-def basis_shape(matrix: Tensor, rank: int) -> tuple[int, ...]:
+def _basis_shape(matrix: Tensor, rank: int) -> tuple[int, ...]:
     side = min(matrix.shape[-2:])
     return (*matrix.shape[:-2], side, min(rank, side))
 
 
-def random_basis(grad: Tensor, rank: int, generator: torch.Generator) -> Tensor:
-    return torch.linalg.qr(torch.randn(basis_shape(grad, rank), generator=generator).to(grad)).Q
+def _random_basis(grad: Tensor, rank: int, generator: torch.Generator) -> Tensor:
+    return torch.linalg.qr(torch.randn(_basis_shape(grad, rank), generator=generator).to(grad)).Q
 
 
 def choose_basis(grad: Tensor, rank: int, subspace: str, decomposition: str, generator: torch.Generator) -> Tensor:
     """At most `rank` orthonormal columns."""
     rank = min(rank, *grad.shape[-2:])
     if subspace == "random":
-        return random_basis(grad, rank, generator).contiguous()
-    vectors, values = svd_spectrum(grad) if decomposition == "svd" else gram_spectrum(grad)
+        return _random_basis(grad, rank, generator).contiguous()
+    vectors, values = _svd_spectrum(grad) if decomposition == "svd" else gram_spectrum(grad)
     if subspace == "top":
         basis = vectors[..., :rank]
     else:
         basis = vectors.take_along_dim(sample_indices(values, rank, generator).unsqueeze(-2), -1)
     # A copy, since a view would keep all the vectors alive.
-    return (basis if decomposition == "svd" else with_fixed_signs(basis)).clone(memory_format=torch.contiguous_format)
+    return (basis if decomposition == "svd" else _with_fixed_signs(basis)).clone(memory_format=torch.contiguous_format)
 
 
 def overlap(basis: Tensor, other: Tensor) -> Tensor:
@@ -108,7 +115,7 @@ def shared_bases(
         turn = slots[first : first + ranks.size()]
         own = _own_basis(turn, ranks.rank(), choose)
         for owner, slot in enumerate(turn):
-            shape, weight = basis_shape(slot.weight, slot.group["rank"]), slot.weight
+            shape, weight = _basis_shape(slot.weight, slot.group["rank"]), slot.weight
             basis = own if owner == ranks.rank() else None
             if basis is None:
                 basis = torch.empty(shape, dtype=working_dtype(weight), device=weight.device)
@@ -123,16 +130,16 @@ def _own_basis(turn: list[Slot], rank: int, choose: Callable[[Slot, Tensor], Ten
         if owner == rank:
             own = whole(slot.weight.grad)
         else:
-            whole(slot.weight.grad)
+            whole(slot.weight.grad)  # not kept, which would hold a third gradient during the next gather
     return None if own is None else choose(turn[rank], own)
 
 
-class Agreement:
+class RefreshSync:
     """Finds the refreshes that all DDP replicas are about to do.
 
     Unlike FSDP2's shards, replicas may differ in what is due: an optimizer may hold a part of the model or weights of
-    its own, and a rank may lack a gradient or skip a step. So the ranks compare notes, at steps that they have agreed
-    on beforehand. Other steps need no exchange.
+    its own, and a rank may lack a gradient or skip a step. So the ranks exchange what is due, at steps that they
+    have agreed on beforehand. Other steps need no exchange.
     """
 
     def __init__(self) -> None:
@@ -160,15 +167,8 @@ class Agreement:
 
 # The optimizers that SARA runs inside a subspace. Each maps the projected gradient R to a direction N.
 
-State = dict[str, Any]
 
-_BLOCK = 256  # bitsandbytes' block size for optimizer state
-_ADAFACTOR_EPS = 1e-30
-_ADAFACTOR_DECAY = 0.8
-_FIRA_GROWTH = 1.01
-
-
-def bias_correction(betas: tuple[float, float], step: int) -> float:
+def _bias_correction(betas: tuple[float, float], step: int) -> float:
     return math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
 
 
@@ -177,28 +177,28 @@ def corrected_eps(group: Group, step: int) -> float:
     return group["eps"] / math.sqrt(1 - group["betas"][1] ** step)
 
 
-def _adam(projected: Tensor, state: State, group: Group) -> tuple[Tensor, float]:
+def _adam(projected: Tensor, state: _State, group: Group) -> tuple[Tensor, float]:
     direction, step = torch.zeros_like(projected), state["step"]
-    correction = bias_correction(group["betas"], step)
+    correction = _bias_correction(group["betas"], step)
     # A step of this size from zero ends at M / (√V + eps).
     tensors = AdamTensors(direction, projected, adam_moments(state, projected), step)
     adamw_update([tensors], lr=-1 / correction, betas=group["betas"], eps=corrected_eps(group, step))
     return direction, correction
 
 
-def _average(state: State, name: str, value: Tensor, decay: float) -> Tensor:
+def _average(state: _State, name: str, value: Tensor, decay: float) -> Tensor:
     if name not in state:
         state[name] = torch.zeros_like(value)
     return state[name].lerp_(value, 1 - decay)
 
 
-def _adam_mini(projected: Tensor, state: State, group: Group) -> tuple[Tensor, float]:
+def _adam_mini(projected: Tensor, state: _State, group: Group) -> tuple[Tensor, float]:
     first = _average(state, "exp_avg", projected, group["betas"][0])
     second = _average(state, "exp_avg_sq", projected.square().mean(-1, keepdim=True), group["betas"][1])
-    return first / (second.sqrt() + group["eps"]), bias_correction(group["betas"], state["step"])
+    return first / (second.sqrt() + group["eps"]), _bias_correction(group["betas"], state["step"])
 
 
-def _adafactor(projected: Tensor, state: State, group: Group) -> tuple[Tensor, float]:
+def _adafactor(projected: Tensor, state: _State, group: Group) -> tuple[Tensor, float]:
     squares, decay = projected.square().add_(_ADAFACTOR_EPS), 1 - state["step"] ** -_ADAFACTOR_DECAY
     rows = _average(state, "exp_avg_sq_row", squares.mean(-1, keepdim=True), decay)
     columns = _average(state, "exp_avg_sq_column", squares.mean(-2, keepdim=True), decay)
@@ -220,17 +220,17 @@ def bitsandbytes() -> ModuleType:
 
 
 @cache
-def _code(signed: bool, device: torch.device) -> Tensor:
+def quantization_map(signed: bool, device: torch.device) -> Tensor:
     return bitsandbytes().create_dynamic_map(signed=signed).to(device)
 
 
-def _adam_8bit(projected: Tensor, state: State, group: Group) -> tuple[Tensor, float]:
+def _adam_8bit(projected: Tensor, state: _State, group: Group) -> tuple[Tensor, float]:
     grad, step = projected.float(), state["step"]
     for name in ("exp_avg", "exp_avg_sq"):
         if f"{name}_codes" not in state:
             state[f"{name}_codes"] = torch.zeros_like(grad, dtype=torch.uint8)
-            state[f"{name}_scales"] = grad.new_zeros(math.ceil(grad.numel() / _BLOCK))
-    direction, correction = torch.zeros_like(grad), bias_correction(group["betas"], step)
+            state[f"{name}_scales"] = grad.new_zeros(math.ceil(grad.numel() / QUANTIZATION_BLOCK))
+    direction, correction = torch.zeros_like(grad), _bias_correction(group["betas"], step)
     bitsandbytes().optimizer_update_8bit_blockwise(
         *("adam", grad, direction, state["exp_avg_codes"], state["exp_avg_sq_codes"], *group["betas"]),
         beta3=0.0,
@@ -238,8 +238,8 @@ def _adam_8bit(projected: Tensor, state: State, group: Group) -> tuple[Tensor, f
         eps=corrected_eps(group, step),
         step=step,
         lr=-1 / correction,
-        qmap1=_code(True, grad.device),
-        qmap2=_code(False, grad.device),
+        qmap1=quantization_map(True, grad.device),
+        qmap2=quantization_map(False, grad.device),
         absmax1=state["exp_avg_scales"],
         absmax2=state["exp_avg_sq_scales"],
     )
@@ -247,7 +247,7 @@ def _adam_8bit(projected: Tensor, state: State, group: Group) -> tuple[Tensor, f
 
 
 # Each returns N, and the factor on the learning rate.
-INNER: dict[str, Callable[[Tensor, State, Group], tuple[Tensor, float]]] = {
+INNER: dict[str, Callable[[Tensor, _State, Group], tuple[Tensor, float]]] = {
     "adam": _adam,
     "adafactor": _adafactor,
     "adam_mini": _adam_mini,
@@ -255,23 +255,26 @@ INNER: dict[str, Callable[[Tensor, State, Group], tuple[Tensor, float]]] = {
 }
 
 
-def transport_momentum(state: State, rotation: Tensor) -> None:
+def transport_momentum(state: _State, rotation: Tensor) -> None:
     """M ← rotation · M, in whichever form M is stored."""
     if "exp_avg" in state:
         state["exp_avg"] = rotation @ state["exp_avg"]
     elif "exp_avg_codes" in state:
-        library, options = bitsandbytes(), {"code": _code(True, rotation.device), "blocksize": _BLOCK}
+        library, options = (
+            bitsandbytes(),
+            {"code": quantization_map(True, rotation.device), "blocksize": QUANTIZATION_BLOCK},
+        )
         momentum = library.dequantize_blockwise(state["exp_avg_codes"], absmax=state["exp_avg_scales"], **options)
         state["exp_avg_codes"], quantized = library.quantize_blockwise(rotation.float() @ momentum, **options)
         state["exp_avg_scales"] = quantized.absmax
 
 
-def fira_residual(residual: Tensor, projected: Tensor, direction: Tensor, state: State) -> Tensor:
+def fira_residual(residual: Tensor, projected: Tensor, direction: Tensor, state: _State) -> Tensor:
     """The gradient's `residual`, in place: scaled per column as its projection was, and limited in its growth."""
     residual *= direction.norm(dim=-2, keepdim=True) / (projected.norm(dim=-2, keepdim=True) + 1e-8)
     size = torch.linalg.matrix_norm(residual, keepdim=True)
     bound = _FIRA_GROWTH * state.get("residual_norm", torch.zeros_like(size))
-    # A bound of zero would silence the residual for good.
+    # A bound of zero would keep the residual at zero for ever.
     shrink = torch.where((bound > 0) & (size > bound), bound / size, 1.0)
     state["residual_norm"] = size * shrink
     return residual.mul_(shrink)

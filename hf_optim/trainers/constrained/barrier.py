@@ -19,8 +19,8 @@ from transformers import TrainerCallback, TrainingArguments
 from trl import SFTConfig
 
 from hf_optim.optim import PaZO
-from hf_optim.optim.displacing import DisplacingOptimizer
 from hf_optim.optim.names import optimizer_class
+from hf_optim.optim.perturbing import PerturbingOptimizer
 from hf_optim.scoring.architecture import keep_4bit_layout
 from hf_optim.solvers.sip import inner, multiplier, proportional_travel, robust_loss, worst_case_weights
 from hf_optim.trainers.arguments import copied_fields
@@ -35,7 +35,7 @@ from hf_optim.utils.ranks import require_same_on_all_ranks
 # The config of training under a limit on the retained data's loss.
 
 _OWN_BACKWARD = "it does not apply the whole gradient in one step, at the weights where it was taken"
-UNFIT_OPTIMIZERS = (DisplacingOptimizer, PaZO)
+UNFIT_OPTIMIZERS = (PerturbingOptimizer, PaZO)
 _UNFIT_OPTIM = ("lomo", "layerwise", "schedule_free")
 
 

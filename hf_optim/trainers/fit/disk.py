@@ -17,7 +17,9 @@ from hf_optim.scoring.checkpoints import Checkpoint
 from hf_optim.trainers.fit.memory import Bounds
 from hf_optim.trainers.fit.shapes import Shape, stored_itemsize
 
-# The bytes that a run will add to the disk.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+# The run's files
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def checkpoints(args: TrainingArguments, weights: float, state: float, rows: Bou
     if args.metric_for_best_model is not None:  # a callback may stop the run early
         least = min(least, 1)
     size = weights + (0 if args.save_only_model else state)
-    return Files("checkpoints", folder, size, likely, least, present=size_of(folder.glob("checkpoint-*/**/*")))
+    return Files("checkpoints", folder, size, likely, least, present=_size_of(folder.glob("checkpoint-*/**/*")))
 
 
 def _kept_checkpoints(args: TrainingArguments, rows: int | None) -> int:
@@ -76,12 +78,12 @@ def downloads(checkpoint: Checkpoint, shape: Shape) -> Iterator[Files]:
     if not checkpoint.is_local:
         is_packed = getattr(checkpoint.config, "quantization_config", None)
         size = shape.numel * (0.5 if is_packed else stored_itemsize(checkpoint.config))
-        present = size_of(checkpoint.weight_files())
+        present = _size_of(checkpoint.weight_files())
         if present < 0.9 * size:  # a file's size is never quite that of the shapes
             yield Files(f"the download of {checkpoint.name}", checkpoint.folder, size, present=present)
 
 
-def size_of(files: Iterable[Path]) -> int:
+def _size_of(files: Iterable[Path]) -> int:
     total = 0
     for file in files:
         with suppress(OSError):
@@ -89,9 +91,7 @@ def size_of(files: Iterable[Path]) -> int:
     return total
 
 
-# How much memory and disk space there is.
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# The machine
 
 
 @dataclass(frozen=True)
@@ -113,17 +113,16 @@ class Machine:
     def of(cls, device: torch.device) -> Self:
         processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         if device.type in ("cpu", "mps"):
-            return cls(None, host_memory(), processes)
+            return cls(None, _host_memory(), processes)
         try:
             module = torch.get_device_module(device)
-            return cls(
-                module.get_device_properties(device).total_memory, host_memory(), processes, module.device_count()
-            )
+            memory = module.get_device_properties(device).total_memory
+            return cls(memory, _host_memory(), processes, module.device_count())
         except (AttributeError, RuntimeError):  # a back end that does not tell
-            return cls(float("inf"), host_memory(), processes)
+            return cls(float("inf"), _host_memory(), processes)
 
 
-def host_memory() -> float:
+def _host_memory() -> float:
     """With swap space, and within a container's limit."""
     limits = [psutil.virtual_memory().total]
     for file in _CGROUP_LIMITS:

@@ -53,8 +53,11 @@ class Optimizer:
             moments = _PROJECTED_BYTES.get(self.options.get("inner", "adam"), 0)
             return weight.numel // (short * long) * min(rank, short) * (4 * short + moments * long)
         state = weight.numel * next((size for pattern, size in _STATE_BYTES.items() if pattern in self.name), 0)
-        # Of half-precision weights, MSAM keeps the unperturbed values.
-        return state + weight.numel * (weight.itemsize == 2) * (2 if self.name == "msam" else 4 * self.has_masters)
+        if weight.itemsize == 2 and self.name == "msam":
+            return state + 2 * weight.numel  # the unperturbed values
+        if weight.itemsize == 2 and self.has_masters:
+            return state + 4 * weight.numel
+        return state
 
     @property
     def has_masters(self) -> bool:
@@ -106,7 +109,7 @@ class Training:
 
     def memory(self, tokens: int) -> Parts:
         parts = {name: size for name, size in self._state().items() if name not in self.offloaded}
-        activations, buffers = max(self._moments(tokens), key=sum)
+        activations, buffers = max(self._peaks(tokens), key=sum)
         passing = {"activations": activations, "buffers": buffers + self._communication()}
         return {**parts, **passing, "other weights": self.resident}
 
@@ -146,10 +149,8 @@ class Training:
         if shape.itemsize > 2:
             yield "load the model with `dtype: bfloat16`", replace(self, shape=shape.in_dtype(2), is_converted=False)
         if not shape.has_adapter:
-            yield (
-                "train a LoRA adapter (`use_peft`, or `peft_config` in Python)",
-                replace(self, shape=shape.with_lora(16)),
-            )
+            adapted = replace(self, shape=shape.with_lora(16))
+            yield "train a LoRA adapter (`use_peft`, or `peft_config` in Python)", adapted
         elif is_plain and not shape.is_quantised:
             yield "quantise the frozen weights with `load_in_4bit`", replace(self, shape=shape.quantised(4))
 
@@ -194,7 +195,7 @@ class Training:
         has_buckets = self.back_end == "ddp" and self.ranks > 1 and self.optimizer.name != "sadl"
         return self._state()["gradients"] * has_buckets
 
-    def _moments(self, tokens: int) -> Iterator[tuple[float, float]]:
+    def _peaks(self, tokens: int) -> Iterator[tuple[float, float]]:
         """The activations and the temporary copies at each moment of a step that may be its peak."""
         shape, compute = self.shape, self._compute_bytes
         stream = shape.itemsize if self.back_end == "ddp" else compute
@@ -330,9 +331,8 @@ def _cache_bytes(shape: Shape, length: int) -> float:
     if not isinstance(heads, int):
         return 0
     head_size = getattr(config, "head_dim", None) or shape.width // heads
-    width = (
-        getattr(config, "kv_lora_rank", None) or 2 * (getattr(config, "num_key_value_heads", 0) or heads) * head_size
-    )
+    key_heads = getattr(config, "num_key_value_heads", 0) or heads
+    width = getattr(config, "kv_lora_rank", None) or 2 * key_heads * head_size
     window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or length
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(shape.blocks)
     kinds = kinds[: len(kinds) - (getattr(config, "num_kv_shared_layers", None) or 0)]

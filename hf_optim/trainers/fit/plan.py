@@ -203,7 +203,7 @@ def check_preference_run(
         batch = Bounds(0, longest * args.per_device_train_batch_size)
     else:
         lengths = rows[args.length_column_name][:]
-        count, longest, batch = Bounds(len(rows), len(rows)), max(lengths), longest_batch(lengths, args)
+        count, longest, batch = Bounds(len(rows), len(rows)), max(lengths), _longest_batch(lengths, args)
     if shape := plan.policy(model, peft_config, quantization_config):
         job = plan.train(model, shape, batch, count, optimizer=optimizer, longest_row=longest)
         if args.sync_ref_model or (is_stream and "ref_stamp" not in first):  # its weights stay at hand for each step
@@ -230,13 +230,13 @@ def check_supervised_run(
         lengths = [n for table in tables for n in table[0].combine_chunks().value_lengths().to_pylist()]
         lengths = [min(length, args.max_length or length) for length in lengths]
         is_padded = not (args.padding_free or args.packing)
-        tokens, count = longest_batch(lengths, args, is_padded), Bounds(len(rows), len(rows))
+        tokens, count = _longest_batch(lengths, args, is_padded), Bounds(len(rows), len(rows))
     plan.train(model, shape, tokens, count)
     plan.export(shape, args.output_dir, args._merges_adapter, is_sure=args.save_strategy != "no")
     plan.check(warns=rows is not None)
 
 
-def longest_batch(lengths: Sequence[int], args: Any, is_padded: bool = False) -> Bounds:
+def _longest_batch(lengths: Sequence[int], args: Any, is_padded: bool = False) -> Bounds:
     """The tokens of a run's longest micro-batch. The rows' order is not known, so a random one stands in for it."""
     size = min(args.per_device_train_batch_size, len(lengths))
     order = torch.randperm(len(lengths), generator=torch.Generator().manual_seed(0))

@@ -190,9 +190,8 @@ def _parameters(model: nn.Module) -> Iterator[tuple[nn.Parameter, tuple[int, ...
                 kind = "adapter"
             elif isinstance(module, nn.Linear | Conv1D) and name == "weight":
                 kind, stored = "linear", math.prod(shape) * itemsize
-                shape = (
-                    (module.nf, module.nx) if isinstance(module, Conv1D) else (module.out_features, module.in_features)
-                )
+                is_conv = isinstance(module, Conv1D)
+                shape = (module.nf, module.nx) if is_conv else (module.out_features, module.in_features)
                 itemsize = stored / max(math.prod(shape), 1)
             else:
                 kind = "experts" if len(shape) == 3 and "expert" in path else "other"

@@ -1,6 +1,6 @@
 """A run's needs against what the machine has: an error if it cannot fit, a warning if it may not, and remedies."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hf_optim.trainers.fit.disk import Files, Machine, disk_of
@@ -10,39 +10,39 @@ from hf_optim.utils.ranks import gather_over_ranks
 
 logger = get_logger(__name__)
 
-Job = Training | Inference
+_Job = Training | Inference
 # Only this share of an inexact part counts towards a refusal.
 _SURE_SHARE = 0.7
 # The allocator's gaps and the runtime's own memory take the rest.
 _USABLE_SHARE = 0.9
 
 
-class Shortage(NamedTuple):
+class _Shortage(NamedTuple):
     text: str
     is_sure: bool
 
 
-def check_needs(jobs: Sequence[Job], files: Sequence[Files], machine: Machine, warns: bool = True) -> None:
-    own = [*(found for job in jobs for found in memory_shortages(job, machine)), *disk_shortages(files)]
+def check_needs(jobs: Sequence[_Job], files: Sequence[Files], machine: Machine, warns: bool = True) -> None:
+    own = [*(found for job in jobs for found in memory_shortages(job, machine)), *_disk_shortages(files)]
     # Hosts may differ, and all must stop if one does.
     shortages = next((found for found in gather_over_ranks(own) if any(s.is_sure for s in found)), own)
     if sure := [shortage.text for shortage in shortages if shortage.is_sure]:
         raise ValueError("\n".join(["This run does not fit.", *sure, "To try it anyway, set `check_fit: false`."]))
-    for shortage in shortages if warns else ():
-        logger.warning("This run may not fit. %s", shortage.text)
+    if warns:
+        for shortage in shortages:
+            logger.warning("This run may not fit. %s", shortage.text)
 
 
-def memory_shortages(job: Job, machine: Machine) -> Iterator[Shortage]:
-    for (where, parts, room), (_, least, _) in zip(
-        _needs(job, machine, job.tokens.likely), _needs(job, machine, job.tokens.least), strict=True
-    ):
+def memory_shortages(job: _Job, machine: Machine) -> Iterator[_Shortage]:
+    likely_needs, least_needs = _needs(job, machine, job.tokens.likely), _needs(job, machine, job.tokens.least)
+    for (where, parts, room), (_, least, _) in zip(likely_needs, least_needs, strict=True):
         if sum(parts.values()) > _USABLE_SHARE * room:
             sure = sum(size * (1 if name in EXACT_PARTS else _SURE_SHARE) for name, size in least.items())
             text = f"{job.title} needs about {_listed(parts)} {where}, which has {_size(room)}. {_remedy(job, machine)}"
-            yield Shortage(text, sure > room)
+            yield _Shortage(text, sure > room)
 
 
-def _needs(job: Job, machine: Machine, tokens: int) -> list[tuple[str, Parts, float]]:
+def _needs(job: _Job, machine: Machine, tokens: int) -> list[tuple[str, Parts, float]]:
     """For each kind of memory: its name, what the job puts there, and its size."""
     parts = job.memory(tokens)
     if machine.device is None:
@@ -56,15 +56,15 @@ def _needs(job: Job, machine: Machine, tokens: int) -> list[tuple[str, Parts, fl
     return [("on each device", parts, machine.device), host]
 
 
-def fits(job: Job, machine: Machine) -> bool:
+def fits(job: _Job, machine: Machine) -> bool:
     return _fullness(job, machine) <= _USABLE_SHARE
 
 
-def _fullness(job: Job, machine: Machine) -> float:
+def _fullness(job: _Job, machine: Machine) -> float:
     return max(sum(parts.values()) / room for _, parts, room in _needs(job, machine, job.tokens.likely))
 
 
-def _remedy(job: Job, machine: Machine) -> str:
+def _remedy(job: _Job, machine: Machine) -> str:
     """Every single change that is enough, or else the fewest that are enough together."""
     candidates: list[tuple[list[str], Any]] = [([], job)]
     while candidates:
@@ -84,11 +84,11 @@ def _remedy(job: Job, machine: Machine) -> str:
     return f"No other setting makes it fit here: use {others}."
 
 
-def _peak(job: Job, machine: Machine) -> float:
+def _peak(job: _Job, machine: Machine) -> float:
     return sum(_needs(job, machine, job.tokens.likely)[0][1].values())
 
 
-def disk_shortages(files: Sequence[Files]) -> Iterator[Shortage]:
+def _disk_shortages(files: Sequence[Files]) -> Iterator[_Shortage]:
     disks: dict[int, tuple[float, list[Files]]] = {}
     for entry in files:
         disk, free = disk_of(entry.folder)
@@ -97,18 +97,19 @@ def disk_shortages(files: Sequence[Files]) -> Iterator[Shortage]:
         parts = _on_disk(entries, surely=False)
         if sum(parts.values()) <= free:
             continue
-        changes: dict[str, Callable[[Files], Files]] = {
-            "set `save_total_limit: 1`": lambda entry: entry.keeping(2),
-            'set `save_strategy: "no"`, with which a run cannot resume': lambda entry: entry.keeping(0),
-        }
-        sizes = {words: sum(_on_disk(list(map(new, entries)), surely=False).values()) for words, new in changes.items()}
-        offers = [f"{words}, for {_size(size)}" for words, size in sizes.items() if size <= free][:1]
+        offers = []
+        # A limit of 1 keeps two checkpoints while the newer is being written.
+        for kept, words in ((2, "`save_total_limit: 1`"), (0, '`save_strategy: "no"`, with which a run cannot resume')):
+            size = sum(_on_disk([entry.keeping(kept) for entry in entries], surely=False).values())
+            if size <= free:
+                offers.append(f"set {words}, for {_size(size)}")
+                break
         offers.append(f"free {_size(sum(parts.values()) - free)}, or move `output_dir` or $HF_HOME to another disk")
         text = (
             f"Its files need about {_listed(parts)} on the disk of {entries[-1].folder}, which has {_size(free)} "
             f"free. To make them fit, {'; or '.join(offers)}."
         )
-        yield Shortage(text, sum(_on_disk(entries, surely=True).values()) > free)
+        yield _Shortage(text, sum(_on_disk(entries, surely=True).values()) > free)
 
 
 def _on_disk(entries: Sequence[Files], surely: bool) -> Parts:

@@ -16,7 +16,6 @@ from trl import SFTConfig
 from hf_optim.optim import PaZO
 from hf_optim.trainers.arguments import CheckedArguments, as_mapping, is_set, refuse_options
 from hf_optim.trainers.base import RunMixin
-from hf_optim.trainers.checks import refuse
 from hf_optim.trainers.divergence import StopsAtDivergence
 from hf_optim.trainers.optimizers import check_optimizer, layers_of
 from hf_optim.trainers.sharding import asks_for
@@ -26,18 +25,16 @@ from hf_optim.utils.options import COUNT, one_of, option, optional
 
 logger = get_logger(__name__)
 
-# PaZO's config, and the optimizer options that any trainer's config amounts to.
-
-RELATIVE_LR = 5e-3
-MEZO_LR = 1e-6
-OWN_OPTIONS = ("probe_size", "preconditioner", "relative_lr", "directions", "adaptation_rate")
+_RELATIVE_LR = 5e-3
+_MEZO_LR = 1e-6
+_OWN_OPTIONS = ("probe_size", "preconditioner", "relative_lr", "directions", "adaptation_rate")
 _OWN_OPTIMIZER = "the optimizer is PaZO"
 _UNSUPPORTED = {
     **dict.fromkeys(("optim", "optim_args", "optim_target_modules", "optimizer", "optimizer_kwargs"), _OWN_OPTIMIZER),
     **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon"), _OWN_OPTIMIZER),
-    "torch_compile": "a compiled model would not see the probes",
-    "use_liger_kernel": "its kernels would not see the probes",
-    "neftune_noise_alpha": "probes run without training noise",
+    "torch_compile": "a compiled model would not see the perturbed weights",
+    "use_liger_kernel": "its kernels would not see the perturbed weights",
+    "neftune_noise_alpha": "PaZO runs the model in evaluation mode",
     "fp16": "its scaler needs a backward pass. Load the model in float16 or bfloat16, or set `bf16=True`",
 }
 # What an `SFTConfig` can ask for that would change the rows or their loss.
@@ -55,16 +52,16 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
     _unsupported = CheckedArguments._unsupported | _UNSUPPORTED
 
     learning_rate: float | None = option(
-        None, f"About how much a step lowers its own batch's loss; by default {RELATIVE_LR}."
+        None, f"About how much a step lowers its own batch's loss; by default {_RELATIVE_LR}."
     )
     lr_scheduler_type: str = option("constant_with_warmup", "As in Transformers.")
     per_device_train_batch_size: int = option(16, "As in Transformers.")
     logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
     relative_lr: bool | None = option(
-        None, f"True by default. False reads `learning_rate` as MeZO does, and makes its default {MEZO_LR}."
+        None, f"True by default. False reads `learning_rate` as MeZO does, and makes its default {_MEZO_LR}."
     )
     probe_size: float | None = option(
-        None, "How far a probe goes. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."
+        None, "The size of the perturbation. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."
     )
     preconditioner: str = option("block", "block, tensor, element, hizoo or mezo.")
     adaptation_rate: float | None = option(None, "How fast the preconditioner moves.")
@@ -82,35 +79,40 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
             self.model_init_kwargs = as_mapping("model_init_kwargs", self.model_init_kwargs)
         one_of("loss", "accuracy").check("objective", self.objective)
         optional(COUNT).check("max_length", self.max_length)
-        check_forward_only(self)
-        PaZO([torch.zeros(1)], **pazo_options(self, None, {}))
+        _check_forward_only(self)
+        PaZO([torch.zeros(1)], **_pazo_options(self, None, {}))
 
 
-def check_forward_only(args: TrainingArguments) -> None:
-    refuse_options(
-        args, _UNSUPPORTED | ({"max_grad_norm": "there is no gradient to clip"} if args.max_grad_norm else {})
-    )
-    problems = {
-        "DeepSpeed needs a backward pass. Use FSDP2 to shard the weights.": asks_for(args, "deepspeed"),
-        "PaZO needs a process for each GPU. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
-    }
-    refuse(problems)
+def _check_forward_only(args: TrainingArguments) -> None:
+    refuse_options(args, _UNSUPPORTED)
+    if args.max_grad_norm:
+        refuse_options(args, {"max_grad_norm": "there is no gradient to clip"})
+    if asks_for(args, "deepspeed"):
+        raise ValueError("DeepSpeed needs a backward pass. Use FSDP2 to shard the weights.")
+    if args.n_gpu > 1:
+        raise ValueError("PaZO needs a process for each GPU. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES.")
 
 
-def pazo_options(args: TrainingArguments, adapter: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _pazo_options(args: TrainingArguments, adapter: Any, given: dict[str, Any]) -> dict[str, Any]:
     """PaZO's arguments. A config's own default learning rate is for backpropagation, and is passed over."""
-    options = {name: getattr(args, name, None) for name in OWN_OPTIONS}
+    options = {name: getattr(args, name, None) for name in _OWN_OPTIONS}
     options["lr"] = args.learning_rate if is_set(args, "learning_rate") else None
-    for name, field_name in (("lr", "learning_rate"), *zip(OWN_OPTIONS, OWN_OPTIONS, strict=True)):
+    for name, field_name in (("lr", "learning_rate"), *zip(_OWN_OPTIONS, _OWN_OPTIONS, strict=True)):
         if is_set(args, field_name) and given.get(name, options[name]) != options[name]:
             raise ValueError(f"PaZO's `{name}={given[name]!r}` would replace the config's `{field_name}`. Remove one.")
     options = {name: value for name, value in (options | given).items() if value is not None}
     is_relative = options.get("relative_lr", True)
-    # MeZO's sizes. Accuracy changes in jumps, which a small probe would seldom reach.
-    size = 1e-3 if adapter is None else 0.1 if adapter.is_prompt_learning else 1e-2
-    size *= 3 if getattr(args, "objective", None) == "accuracy" else 1
+    # MeZO's sizes.
+    if adapter is None:
+        size = 1e-3
+    elif adapter.is_prompt_learning:
+        size = 0.1
+    else:
+        size = 1e-2
+    if getattr(args, "objective", None) == "accuracy":
+        size *= 3  # accuracy changes in jumps, which a small perturbation would seldom reach
     general = {"weight_decay": args.weight_decay, "seed": args.seed, "probe_size": size, "relative_lr": is_relative}
-    return general | {"lr": RELATIVE_LR if is_relative else MEZO_LR} | options
+    return general | {"lr": _RELATIVE_LR if is_relative else _MEZO_LR} | options
 
 
 def as_pazo_config(args: TrainingArguments) -> PaZOConfig:
@@ -124,20 +126,18 @@ def as_pazo_config(args: TrainingArguments) -> PaZOConfig:
             refuse_options(args, {"completion_only_loss": _NEEDS_SFT})
     if is_set(args, "learning_rate"):
         return PaZOConfig._adopt(args)
-    warn_of_default_rate(args, "a `PaZOConfig`")
+    _warn_of_default_rate(args, "a `PaZOConfig`")
     return PaZOConfig._adopt(args, learning_rate=None)
 
 
-def warn_of_default_rate(args: TrainingArguments, remedy: str) -> None:
+def _warn_of_default_rate(args: TrainingArguments, remedy: str) -> None:
     """A rate that equals the default cannot be told from one that was never set."""
     logger.warning(
         "`learning_rate` is %g, the default for backpropagation, so PaZO takes a relative rate of %g. To insist on it, "
         "set it in %s.",
-        *(args.learning_rate, RELATIVE_LR, remedy),
+        *(args.learning_rate, _RELATIVE_LR, remedy),
     )
 
-
-# Forward-only training for any trainer whose loss comes from `compute_loss`.
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Parent
@@ -150,7 +150,7 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
 
         class ForwardOnlySFTTrainer(PaZOMixin, trl.SFTTrainer): ...
 
-    The trainer's loss must come from `compute_loss`. Dropout is off during probes.
+    The trainer's loss must come from `compute_loss`. Dropout is off.
 
     Args:
         *args: The trainer's own.
@@ -163,9 +163,9 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
         self._pazo_kwargs = dict(pazo_kwargs or {})
         # Before the parent's constructor, which may score for hours.
         for config in (value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments)):
-            check_forward_only(config)
+            _check_forward_only(config)
             if "hessian" not in self._pazo_kwargs:
-                PaZO([torch.zeros(1)], **pazo_options(config, None, self._pazo_kwargs))
+                PaZO([torch.zeros(1)], **_pazo_options(config, None, self._pazo_kwargs))
         super().__init__(*args, **kwargs)
         if self.is_fsdp_enabled and not isinstance(self, RunMixin):
             raise ValueError("A stock trainer cannot save PaZO's state under `fsdp`. Use `PaZOTrainer`, or remove it.")
@@ -174,11 +174,11 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
                 "PaZO does not support fp16 mixed precision. Launch with `--mixed_precision bf16` or `no`."
             )
         if self.optimizer is not None:
-            if idle := [*self._pazo_kwargs, *(name for name in OWN_OPTIONS if is_set(self.args, name))]:
+            if idle := [*self._pazo_kwargs, *(name for name in _OWN_OPTIONS if is_set(self.args, name))]:
                 raise ValueError(f"`{idle[0]}` has no effect beside `optimizers`. Pass it to that `PaZO`.")
             self._pazo()
             check_optimizer(self.optimizer, self.model)
-        self.add_callback(_StartAlike)
+        self.add_callback(_BroadcastWeights)
         self.add_callback(_WarnOfTinyRate)
         if not isinstance(self, RunMixin):
             self.add_callback(StopsAtDivergence(lambda: self._tr_loss))
@@ -201,8 +201,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             given = {**given, **self._pazo_kwargs}
             has_default_rate = self.args.learning_rate is not None and not is_set(self.args, "learning_rate")
             if has_default_rate and given.keys().isdisjoint(("lr", "relative_lr")):
-                warn_of_default_rate(self.args, "`pazo_kwargs`, as `lr`")
-            self.optimizer = PaZO(model, **pazo_options(self.args, adapter, given))
+                _warn_of_default_rate(self.args, "`pazo_kwargs`, as `lr`")
+            self.optimizer = PaZO(model, **_pazo_options(self.args, adapter, given))
         return self.optimizer
 
     def _coming_optimizer(self) -> str:
@@ -216,9 +216,9 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
         return optimizer
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """As in `Trainer`, with probes in place of the backward pass."""
+        """As in `Trainer`, with perturbed forward passes in place of the backward pass."""
         inputs, passes = prepared_inputs(self, inputs), 0
-        if hasattr(self, "_with_constants"):  # once, and outside the probes
+        if hasattr(self, "_with_constants"):  # once, and at the unperturbed weights
             inputs = self._with_constants(inputs)
         share = 1 if self._scales_own_loss(num_items_in_batch) else self.current_gradient_accumulation_steps
 
@@ -230,7 +230,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
                 return self.compute_loss(model, copy.copy(inputs), num_items_in_batch=num_items_in_batch)
 
         # No dropout in any layer, but the flag by which trainers tell their training metrics from the others.
-        model.eval().training = True
+        model.eval()
+        model.training = True
         try:
             return self._pazo().probe(loss if share == 1 else lambda: loss() / share).float().to(self.args.device)
         finally:
@@ -254,18 +255,20 @@ class _WarnOfTinyRate(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
         options = next(layers_of(optimizer)).defaults
-        if options["relative_lr"] and 0 < options["lr"] < RELATIVE_LR / 20:
+        if options["relative_lr"] and 0 < options["lr"] < _RELATIVE_LR / 20:
             logger.warning(
                 "`learning_rate=%g` is relative, and so far below the usual %g that little will be learnt. If it is "
                 "MeZO's kind of rate, set `relative_lr=False`.",
-                *(options["lr"], RELATIVE_LR),
+                *(options["lr"], _RELATIVE_LR),
             )
 
 
-class _StartAlike(TrainerCallback):
+class _BroadcastWeights(TrainerCallback):
     """What DDP would have done: a fresh adapter or head may differ between the ranks."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        for weight in model.parameters() if args.world_size > 1 else ():
+        if args.world_size == 1:
+            return
+        for weight in model.parameters():
             if weight.requires_grad and not isinstance(weight, DTensor):
                 dist.broadcast(weight.detach(), 0)

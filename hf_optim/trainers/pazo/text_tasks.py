@@ -18,14 +18,14 @@ from hf_optim.utils.logging import get_logger
 logger = get_logger(__name__)
 
 Row = Mapping[str, Any]
-Inputs = dict[str, Any]
-MASK = "<mask>"
+_Inputs = dict[str, Any]
+_MASK = "<mask>"
 NO_LABEL = -1  # as in GLUE's test splits
 _MODEL_INPUTS = {"input_ids", "inputs_embeds", "pixel_values", "input_features"}
 _LABEL_MISSING = "`label` is missing or −1. Use a split with labels; in a recipe, set `dataset_test_split`."
 
 
-class Outcome(NamedTuple):
+class _Outcome(NamedTuple):
     """The summed loss of a batch and, for choices, each row's log-probabilities."""
 
     loss: Tensor
@@ -59,7 +59,8 @@ class TextTask:
         for index, row in enumerate(tqdm(rows, f"Checking the {name} rows", delay=2)):
             try:
                 encoded = self._encode(row)
-                is_labelled = is_labelled if index or needs_labels else encoded.label != NO_LABEL
+                if index == 0 and not needs_labels:
+                    is_labelled = encoded.label != NO_LABEL
                 if (encoded.label != NO_LABEL) != is_labelled:
                     raise ValueError(_LABEL_MISSING if is_labelled else "it has a `label`, but row 0 has none.")
             except ValueError as error:
@@ -68,10 +69,10 @@ class TextTask:
         if cut:
             logger.warning("%d %s rows are cut to %d tokens, by `max_length` or the context.", cut, name, self._limit)
 
-    def __call__(self, rows: list[Row]) -> Inputs:
+    def __call__(self, rows: list[Row]) -> _Inputs:
         raise NotImplementedError
 
-    def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
+    def outcome(self, model: nn.Module, inputs: _Inputs) -> _Outcome:
         raise NotImplementedError
 
     def _encode(self, row: Row) -> _Row:
@@ -97,7 +98,7 @@ class _CausalTask(TextTask):
         return {**vars(self), "_engine": None}
 
     def _fitted(self, example: Example, label: int = 0) -> _Row:
-        """The prompt gives way first, from its start, down to half the limit; then completions lose their end."""
+        """Truncate the prompt first, from its start, down to half the limit; then the completions, from their end."""
         prompt, completions = self._encoder.encode(example)
         longest = max(map(len, completions))
         kept = prompt[-max(self._limit - longest, self._limit // 2, 1) :]
@@ -114,12 +115,12 @@ class Completions(_CausalTask):
         prompt, completion = self._cells(row)
         return self._fitted(Example(prompt, [completion], template_kwargs_of(row)))
 
-    def __call__(self, rows: list[Row]) -> Inputs:
+    def __call__(self, rows: list[Row]) -> _Inputs:
         tokens = self._packer([self._encode(row).tokens for row in rows])
         return {"counts": tokens.is_scored.sum(1), "tokens": tokens}
 
-    def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
-        return Outcome(-self._engine(inputs["tokens"], model).logps.sum())
+    def outcome(self, model: nn.Module, inputs: _Inputs) -> _Outcome:
+        return _Outcome(-self._engine(inputs["tokens"], model).logps.sum())
 
 
 class Texts(Completions):
@@ -156,17 +157,17 @@ class CausalChoices(_CausalTask):
 
     def _encode(self, row: Row) -> _Row:
         prompt, choices, label = self._cells(row)
-        label = _label_index(choices, label)
+        label = label_index(choices, label)
         texts = choices if isinstance(prompt, str) else [[{"role": "assistant", "content": text}] for text in choices]
-        return _distinct(
-            self._fitted(Example(prompt, texts, template_kwargs_of(row), frozenset(range(len(texts)))), label)
-        )
+        # As unfinished completions, the choices get no EOS token.
+        example = Example(prompt, texts, template_kwargs_of(row), unfinished=frozenset(range(len(texts))))
+        return _distinct(self._fitted(example, label))
 
-    def __call__(self, rows: list[Row]) -> Inputs:
+    def __call__(self, rows: list[Row]) -> _Inputs:
         encoded = [self._encode(row) for row in rows]
         return {**_choice_inputs(encoded), "tokens": self._packer([row.tokens for row in encoded])}
 
-    def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
+    def outcome(self, model: nn.Module, inputs: _Inputs) -> _Outcome:
         tokens = inputs["tokens"]
         # Choices of one token are read at one position, where the vocabulary's normaliser cancels.
         scores = self._engine(tokens, model, normalize=tokens.is_scored.shape[1] > 1)
@@ -180,23 +181,23 @@ class MaskedChoices(TextTask):
 
     def _encode(self, row: Row) -> _Row:
         prompt, choices, label = self._cells(row)
-        label, tokenizer = _label_index(choices, label), self._tokenizer
-        text = prompt.replace(MASK, tokenizer.mask_token) if isinstance(prompt, str) else ""
+        label, tokenizer = label_index(choices, label), self._tokenizer
+        text = prompt.replace(_MASK, tokenizer.mask_token) if isinstance(prompt, str) else ""
         ids = tokenizer(text, verbose=False).input_ids
         if ids.count(tokenizer.mask_token_id) != 1:
-            raise ValueError(f"a masked language model needs a `prompt` with one {MASK}, got {brief(prompt)}.")
+            raise ValueError(f"a masked language model needs a `prompt` with one {_MASK}, got {brief(prompt)}.")
         words = tokenizer(list(choices), add_special_tokens=False).input_ids
         if long := [text for text, word in zip(choices, words, strict=True) if len(word) != 1]:
             raise ValueError(f"the choice {long[0]!r} must be one token. Choose another word, or add a leading space.")
         excess, mask_at = max(len(ids) - self._limit, 0), ids.index(tokenizer.mask_token_id)
-        # The longer side gives way first, far from the mask, and the tokens that open and close the text stay.
+        # Cut the longer side first, far from the mask, and the tokens that open and close the text stay.
         before, after = max(mask_at - 1, 0), max(len(ids) - mask_at - 2, 0)
         left = min(max((excess + before - after + 1) // 2, 0), excess, before)
         right = min(excess - left, after)
         kept = [*ids[:1], *ids[1 + left : len(ids) - 1 - right], *ids[1:][-1:]]
         return _distinct(_Row(Encoded(kept, words), label, excess > 0))
 
-    def __call__(self, rows: list[Row]) -> Inputs:
+    def __call__(self, rows: list[Row]) -> _Inputs:
         encoded = [self._encode(row) for row in rows]
         prompts = [torch.tensor(row.tokens.prompt_ids) for row in encoded]
         return {
@@ -206,7 +207,7 @@ class MaskedChoices(TextTask):
             "words": torch.tensor([word for row in encoded for (word,) in row.tokens.completion_ids]),
         }
 
-    def outcome(self, model: nn.Module, inputs: Inputs) -> Outcome:
+    def outcome(self, model: nn.Module, inputs: _Inputs) -> _Outcome:
         is_mask = inputs["input_ids"] == self._tokenizer.mask_token_id
 
         def at_masks(grid: Tensor) -> Tensor:
@@ -223,15 +224,14 @@ class MaskedChoices(TextTask):
         return _choose(logits[rows, 0, inputs["words"].to(logits.device)], inputs)
 
 
-def _label_index(choices: Any, label: Any) -> int:
-    if not (
-        isinstance(choices, list | tuple)
-        and len(choices) > 1
-        and all(isinstance(text, str) and text for text in choices)
-    ):
+def label_index(choices: Any, label: Any) -> int:
+    are_texts = isinstance(choices, list | tuple) and all(isinstance(text, str) and text for text in choices)
+    if not are_texts or len(choices) < 2:
         raise ValueError(f"`choices` must be a list of at least two texts, got {brief(choices)}.")
-    if label is None or (isinstance(label, int) and NO_LABEL <= label < len(choices)):
-        return NO_LABEL if label is None else int(label)
+    if label is None:
+        return NO_LABEL
+    if isinstance(label, int) and NO_LABEL <= label < len(choices):
+        return int(label)
     matches = [index for index, text in enumerate(choices) if isinstance(label, str) and text.strip() == label.strip()]
     if len(matches) != 1:
         raise ValueError(f"`label` must be one of the choices {choices}, or its index from 0; got {brief(label)}.")
@@ -244,7 +244,7 @@ def _distinct(row: _Row) -> _Row:
     return row
 
 
-def _choice_inputs(rows: list[_Row]) -> Inputs:
+def _choice_inputs(rows: list[_Row]) -> _Inputs:
     sizes = torch.tensor([len(row.tokens.completion_ids) for row in rows])
     return {
         "counts": torch.ones_like(sizes),
@@ -253,11 +253,11 @@ def _choice_inputs(rows: list[_Row]) -> Inputs:
     }
 
 
-def _choose(scores: Tensor, inputs: Inputs) -> Outcome:
+def _choose(scores: Tensor, inputs: _Inputs) -> _Outcome:
     offered, answers = inputs["offered"].to(scores.device), inputs["answers"].to(scores.device)
     grid = torch.full(offered.shape, -torch.inf, device=scores.device).masked_scatter(offered, scores.float())
     log_probs = grid.log_softmax(1)
-    return Outcome(-log_probs.gather(1, answers[:, None].clamp(min=0)).sum(), log_probs)
+    return _Outcome(-log_probs.gather(1, answers[:, None].clamp(min=0)).sum(), log_probs)
 
 
 def task_for(row: Any, model: nn.Module) -> Callable[[nn.Module, Any, int | None], TextTask] | None:

@@ -90,7 +90,7 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
         self.processing_class: Any
         splits = eval_dataset if isinstance(eval_dataset, Mapping) else {"eval": eval_dataset}
         for name, rows in (("train", train_dataset), *splits.items()):
-            self._admit(rows, name)
+            self._check_rows(rows, name)
         if config.objective == "accuracy" and not self._has_choices:
             raise ValueError("`objective='accuracy'` needs rows with choices. For others, pass a `compute_loss_func`.")
 
@@ -98,7 +98,7 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
     def _has_choices(self) -> bool:
         return self._task is not None and "choices" in self._task.columns
 
-    def _admit(self, rows: Any, name: str, needs_labels: bool = True) -> None:
+    def _check_rows(self, rows: Any, name: str, needs_labels: bool = True) -> None:
         """Check text rows. The first that are seen decide how all are read."""
         if rows is None or isinstance(rows, str) or not self._may_read_text:
             return
@@ -124,7 +124,7 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
         self._task_model = self.model
         keep_columns(self, [*self._task.columns, "tools", "chat_template_kwargs"])
         args = self.args
-        idle = {
+        unsupported = {
             "label_smoothing_factor": args.label_smoothing_factor,
             "train_sampling_strategy": args.train_sampling_strategy in ("group_by_length", "batch_rebalance"),
             "batch_eval_metrics": args.batch_eval_metrics,
@@ -132,18 +132,19 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
             "compute_loss_func": self.compute_loss_func and (not self._has_choices or args.objective != "loss"),
             "compute_metrics": self.compute_metrics and not self._has_choices,
         }
-        for name in (name for name, applies in idle.items() if applies):
-            raise ValueError(f"`{name}` does not work with these text rows. Remove it, or tokenise them yourself.")
+        for name, is_set in unsupported.items():
+            if is_set:
+                raise ValueError(f"`{name}` does not work with these text rows. Remove it, or tokenise them yourself.")
         if self._has_choices and not isinstance(self.compute_metrics, _WithAccuracy):
             self.compute_metrics = _WithAccuracy(self.compute_metrics)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not self.eval_dataset:
-            self._admit(eval_dataset, "eval")
+            self._check_rows(eval_dataset, "eval")
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        self._admit(test_dataset, "test", needs_labels=False)
+        self._check_rows(test_dataset, "test", needs_labels=False)
         return super().get_test_dataloader(test_dataset)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
@@ -191,8 +192,11 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
         return (None, log_probs, None) if inputs["answers"][0] == NO_LABEL else (loss, log_probs, inputs["answers"])
 
     def _method_details(self) -> dict[str, Any]:
-        is_causal = is_transformers_model(self.model) and continues_text(self.model)
-        pipeline = "fill-mask" if isinstance(self._task, MaskedChoices) else "text-generation" if is_causal else None
+        pipeline = None
+        if isinstance(self._task, MaskedChoices):
+            pipeline = "fill-mask"
+        elif is_transformers_model(self.model) and continues_text(self.model):
+            pipeline = "text-generation"
         return {"pipeline": pipeline}
 
 

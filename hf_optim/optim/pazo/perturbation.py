@@ -1,8 +1,8 @@
-"""Running a model at shifted weights without writing to them.
+"""Running a model at perturbed weights without writing to them.
 
-For the length of a probe, each weight's class is one that takes part in torch's dispatch. Whatever reads the weight
-then gets shifted values, made on the spot: only the rows that an embedding looks up, and one tile of a linear map at a
-time. So nothing can be left to undo, tied weights agree, and the model needs no change.
+During the pass, each weight's class is one that overrides `__torch_function__`. Whatever reads the weight then gets
+perturbed values, made on the spot: only the rows that an embedding looks up, and one tile of a linear map at a time.
+So nothing can be left to undo, tied weights agree, and the model needs no change.
 """
 
 import math
@@ -34,7 +34,7 @@ _METADATA = {
 _scratch = threading.local()
 
 
-class _Probed(nn.Parameter):
+class _Perturbed(nn.Parameter):
     _direction: Direction
 
     @classmethod
@@ -45,7 +45,7 @@ class _Probed(nn.Parameter):
                 return func(*args, **kwargs)
             if func is Tensor.data_ptr or (_writes(func) and isinstance(args[0], cls)):
                 raise RuntimeError(
-                    "The model writes to a trained weight, or reads its memory directly, so PaZO cannot shift it. "
+                    "The model writes to a trained weight, or reads its memory directly, so PaZO cannot perturb it. "
                     "Switch off custom kernels, offloading and rescaling, or freeze that weight."
                 )
             result = _SHORTCUTS[func](*args, **kwargs) if func in _SHORTCUTS else NotImplemented
@@ -61,12 +61,12 @@ def _writes(func: Any) -> bool:
 
 
 @contextmanager
-def probing(directions: Mapping[Tensor, Direction]) -> Iterator[None]:
+def perturbed(directions: Mapping[Tensor, Direction]) -> Iterator[None]:
     """Every torch operation sees each weight plus its direction."""
     classes = [(weight, type(weight)) for weight in directions]
     try:
         for weight, direction in directions.items():
-            vars(weight)["_direction"], weight.__class__ = direction, _Probed
+            vars(weight)["_direction"], weight.__class__ = direction, _Perturbed
         yield
     finally:
         for weight, original in classes:
@@ -76,7 +76,7 @@ def probing(directions: Mapping[Tensor, Direction]) -> Iterator[None]:
 
 
 @contextmanager
-def probing_shards(model: nn.Module, directions: Mapping[Tensor, Direction]) -> Iterator[None]:
+def perturbed_shards(model: nn.Module, directions: Mapping[Tensor, Direction]) -> Iterator[None]:
     """The same under FSDP2, where a module computes with gathered copies of its weights while it runs."""
 
     def watch(unit: nn.Module, hooks: ExitStack) -> None:
@@ -91,7 +91,7 @@ def probing_shards(model: nn.Module, directions: Mapping[Tensor, Direction]) -> 
         def mark(*_: Any) -> None:
             """Weights of inner units are still shards, and wait for their own turn."""
             now = {getattr(module, name): direction for module, name, direction in places}
-            marks.enter_context(probing({weight: way for weight, way in now.items() if type(weight) is nn.Parameter}))
+            marks.enter_context(perturbed({weight: way for weight, way in now.items() if type(weight) is nn.Parameter}))
 
         hooks.enter_context(unit.register_forward_pre_hook(mark))
         hooks.enter_context(unit.register_forward_hook(lambda *_: marks.close(), prepend=True))
@@ -99,7 +99,7 @@ def probing_shards(model: nn.Module, directions: Mapping[Tensor, Direction]) -> 
     reshard(model)
     with ExitStack() as hooks:
         hooks.callback(reshard, model)
-        hooks.enter_context(probing({w: way for w, way in directions.items() if not isinstance(w, DTensor)}))
+        hooks.enter_context(perturbed({w: way for w, way in directions.items() if not isinstance(w, DTensor)}))
         for unit in model.modules():
             if isinstance(unit, FSDPModule):
                 watch(unit, hooks)
@@ -111,18 +111,18 @@ def _flat(weight: Tensor) -> Tensor:
 
 
 def _whole(weight: Any) -> Any:
-    if not isinstance(weight, _Probed):
+    if not isinstance(weight, _Perturbed):
         return weight
     return shift_range(_flat(weight), weight._direction, 0, weight.new_empty(weight.numel())).view(weight.shape)
 
 
-def _row_range(weight: _Probed, first: int, count: int, buffer: Tensor | None = None) -> Tensor:
+def _row_range(weight: _Perturbed, first: int, count: int, buffer: Tensor | None = None) -> Tensor:
     width = math.prod(weight.shape[1:])
     out = weight.new_empty(count * width) if buffer is None else buffer[: count * width]
     return shift_range(_flat(weight), weight._direction, first * width, out).view(count, *weight.shape[1:])
 
 
-def _rows(weight: _Probed, rows: Tensor) -> Tensor:
+def _rows(weight: _Perturbed, rows: Tensor) -> Tensor:
     # The kernel does not check its bounds, and on an accelerator the lookup does.
     if weight.is_cpu and rows.numel() and not 0 <= rows.min() <= rows.max() < len(weight):
         raise IndexError(f"An index is out of range for a weight of {len(weight)} rows.")
@@ -135,11 +135,11 @@ def _is_index(value: Any) -> bool:
 
 
 def _embedding(input: Tensor, weight: Any, max_norm: float | None = None, **_: Any) -> Any:
-    return _rows(weight, input) if isinstance(weight, _Probed) and max_norm is None else NotImplemented
+    return _rows(weight, input) if isinstance(weight, _Perturbed) and max_norm is None else NotImplemented
 
 
 def _getitem(weight: Any, key: Any) -> Any:
-    if not isinstance(weight, _Probed) or weight.ndim == 0:
+    if not isinstance(weight, _Perturbed) or weight.ndim == 0:
         return NotImplemented
     if isinstance(key, slice) and key.step is None:
         rows = range(len(weight))[key]
@@ -150,7 +150,7 @@ def _getitem(weight: Any, key: Any) -> Any:
 
 
 def _linear(input: Tensor, weight: Any, bias: Any = None) -> Any:
-    if not isinstance(weight, _Probed) or weight.ndim != 2 or weight.numel() == 0:
+    if not isinstance(weight, _Perturbed) or weight.ndim != 2 or weight.numel() == 0:
         return NotImplemented
     input, bias, (outputs, inputs) = _whole(input), _whole(bias), weight.shape
     height = min(outputs, max(1, (_CPU_TILE if weight.is_cpu else _ACCELERATOR_TILE) // inputs))

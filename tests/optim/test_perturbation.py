@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from hf_optim.optim.pazo import probes
+from hf_optim.optim.pazo import perturbation
 from hf_optim.optim.pazo.noise import Direction, normal
-from hf_optim.optim.pazo.probes import probing
+from hf_optim.optim.pazo.perturbation import perturbed
 from hf_optim.scoring.engine import Engine
 from hf_optim.scoring.rendering import Encoded
 from tests import tiny
@@ -21,7 +21,7 @@ def probed_and_moved(model, evaluate):
     with torch.no_grad():
         for weight, direction in zip(moved.parameters(), directions.values(), strict=True):
             weight += 0.05 * normal(direction.seed, 0, weight.numel(), weight.device).view(weight.shape)
-        with probing(directions):
+        with perturbed(directions):
             actual = evaluate(model)
         assert not actual.allclose(evaluate(model), atol=1e-3)
         return actual, evaluate(moved)
@@ -29,7 +29,7 @@ def probed_and_moved(model, evaluate):
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_a_probe_equals_moving_the_weights(architecture, monkeypatch):
-    monkeypatch.setattr(probes, "_CPU_TILE", 1500)
+    monkeypatch.setattr(perturbation, "_CPU_TILE", 1500)
     torch.testing.assert_close(
         *probed_and_moved(tiny.model(architecture), lambda lm: lm(IDS).logits), atol=1e-4, rtol=0
     )
@@ -70,6 +70,6 @@ def test_what_cannot_be_shifted_raises_and_leaves_the_weight_as_it_was():
         (RuntimeError, lambda: table.weight.data_ptr()),
         (RuntimeError, lambda: table.weight.div_(2)),
     ):
-        with pytest.raises(error), probing({table.weight: Direction(0)}):
+        with pytest.raises(error), perturbed({table.weight: Direction(0)}):
             action()
         assert type(table.weight) is nn.Parameter and not vars(table.weight)
