@@ -253,7 +253,7 @@ def test_a_non_finite_loss_is_reported_and_changes_nothing():
 def test_a_flat_loss_is_reported_and_does_not_inflate_the_next_relative_step():
     weight = nn.Parameter(torch.zeros(50, dtype=torch.float64))
     optimizer = PaZO([weight], 0.01, relative_lr=True)
-    with pytest.warns(RuntimeWarning, match="nothing is being learnt"):
+    with pytest.warns(RuntimeWarning, match="`probe_size`"):
         for _ in range(30):
             optimizer.step(lambda: 1.0)
     optimizer.probe(lambda: -9 * weight.sum())

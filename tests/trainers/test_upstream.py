@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 from datasets import Dataset
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.integrations import deepspeed
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
@@ -85,9 +85,14 @@ def test_the_trainer_state_is_written_after_the_other_files_of_a_checkpoint(tmp_
 
 
 def test_the_running_loss_is_readable_at_the_end_of_a_step(tmp_path):
-    trainer, seen = Trainer(tiny.model(), arguments(tmp_path), train_dataset=ROWS), []
-    trainer.callback_handler.on_step_end = lambda args, state, control: seen.append(trainer._tr_loss.item()) or control
-    assert trainer.train().training_loss == pytest.approx(seen[0], rel=1e-3)
+    seen = []
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            seen.append(trainer._tr_loss.item())
+
+    trainer = Trainer(tiny.model(), arguments(tmp_path), train_dataset=ROWS, callbacks=[Watch()])
+    assert [trainer.train().training_loss] == pytest.approx(seen, rel=1e-3)
 
 
 @pytest.mark.parametrize("each_batch", [False, True])
