@@ -93,6 +93,7 @@ nav:
       - reference/trainers.md
       - reference/optimizers.md
       - reference/data.md
+      - reference/tasks.md
       - reference/scripts.md
       - reference/tuning.md
       - reference/solvers.md

@@ -36,9 +36,9 @@ class ConfigFields(griffe.Extension):
             cls.del_member(name)
         # The generated signature would lack the inherited fields, which come first.
         options = griffe.Parameter("options", kind=griffe.ParameterKind.var_keyword)
-        parameters = griffe.Parameters(
-            griffe.Parameter("self"), griffe.Parameter("output_dir", default="None"), options
-        )
+        is_trainers = hasattr(config, "per_device_train_batch_size")
+        leading = [griffe.Parameter("output_dir", default="None")] if is_trainers else []
+        parameters = griffe.Parameters(griffe.Parameter("self"), *leading, options)
         cls.set_member("__init__", griffe.Function("__init__", parameters=parameters))
         table = "\n".join(["| Field | Default | Meaning |", "|---|---|---|", *map(_row, fields)])
         cls.docstring = griffe.Docstring(f"{inspect.cleandoc(config.__doc__)}\n\n{table}", parent=cls)

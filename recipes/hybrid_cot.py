@@ -11,15 +11,22 @@ recipes/configs/hybrid_cot_7b.yaml has the paper's settings, and the command for
 from trl import ModelConfig
 
 from hf_optim import HybridCoTConfig
-from hf_optim.pipelines.hybrid_cot import HybridArguments, HybridPipeline
-from hf_optim.scripts import launch
-from hf_optim.scripts.arguments import parse_recipe
+from hf_optim.pipelines import HybridCoTPipelineArguments, run_hybrid_cot
+from hf_optim.scripts import launch, load_splits, parse_recipe
 
-ARGUMENTS = HybridArguments, HybridCoTConfig, ModelConfig
+ARGUMENTS = HybridCoTPipelineArguments, HybridCoTConfig, ModelConfig
 
 
 def main(argv: list[str]) -> None:
-    HybridPipeline(*parse_recipe(argv, "hybrid_cot", ARGUMENTS)).run()
+    pipeline_args, training_args, model_args = parse_recipe(argv, "hybrid_cot", ARGUMENTS)
+
+    # The rows keep their own columns, so a `.map` can go here. They need a `prompt` and an `answer`.
+    train_dataset, eval_dataset = load_splits(pipeline_args, training_args.seed, feedback=False)
+
+    result = run_hybrid_cot(model_args, training_args, pipeline_args, train_dataset, eval_dataset)
+    if training_args.process_index == 0:
+        print(f"\n{result}")
+    training_args.distributed_state.destroy_process_group()
 
 
 if __name__ == "__main__":

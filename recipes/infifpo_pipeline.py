@@ -11,15 +11,22 @@ recipes/configs/infifpo_pipeline_phi4.yaml has the paper's settings, and the com
 from trl import ModelConfig
 
 from hf_optim import InfiFPOConfig
-from hf_optim.pipelines.fusion import FusionPipeline, FusionPipelineArguments
-from hf_optim.scripts import launch
-from hf_optim.scripts.arguments import parse_recipe
+from hf_optim.pipelines import InfiFPOPipelineArguments, run_infifpo
+from hf_optim.scripts import launch, load_splits, parse_recipe
 
-ARGUMENTS = FusionPipelineArguments, InfiFPOConfig, ModelConfig
+ARGUMENTS = InfiFPOPipelineArguments, InfiFPOConfig, ModelConfig
 
 
 def main(argv: list[str]) -> None:
-    FusionPipeline(*parse_recipe(argv, "infifpo_pipeline", ARGUMENTS)).run()
+    pipeline_args, training_args, model_args = parse_recipe(argv, "infifpo_pipeline", ARGUMENTS)
+
+    # The rows keep their own columns, so a `.map` can go here. They need a `prompt`, and what the judge reads.
+    train_dataset, eval_dataset = load_splits(pipeline_args, training_args.seed, feedback=False)
+
+    result = run_infifpo(model_args, training_args, pipeline_args, train_dataset, eval_dataset)
+    if training_args.process_index == 0:
+        print(f"\n{result}")
+    training_args.distributed_state.destroy_process_group()
 
 
 if __name__ == "__main__":

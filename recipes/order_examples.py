@@ -5,22 +5,20 @@ python recipes/order_examples.py --dataset_name stanfordnlp/sst2 --dataset_test_
 python recipes/order_examples.py --dataset_name answers.jsonl --examples mine.jsonl --model_name_or_path org/model
 """
 
-from hf_optim.scripts import launch
-from hf_optim.scripts.arguments import parse_recipe
-from hf_optim.solvers import birkhoff
-from hf_optim.tasks.example_order import FewShotLoss, OrderArguments, claim_folder, compare, draw_rows, save, summary
+from hf_optim.scripts import launch, parse_recipe
+from hf_optim.tasks import OrderArguments, order_examples
+
+ARGUMENTS = (OrderArguments,)
 
 
 def main(argv: list[str]) -> None:
-    (recipe,) = parse_recipe(argv, "order_examples", (OrderArguments,))
-    rows = draw_rows(recipe)
-    count = len(rows.examples)
-    with FewShotLoss(recipe, rows) as loss, claim_folder(loss, rows, recipe) as claimed:
-        print(f"Trying up to {recipe.max_evaluations} orders of {count} examples on {len(rows.search)} rows.")
-        found = birkhoff.minimize(loss, count, range(count), max_evaluations=recipe.max_evaluations, seed=recipe.seed)
-        results = compare(loss, found, rows, recipe)
-        save(results, rows, recipe, claimed)
-    print(summary(results, recipe))
+    (args,) = parse_recipe(argv, "order_examples", ARGUMENTS)
+
+    # The rows keep their own columns, so a `.map` can go here. The template, if any, is applied afterwards.
+    train_dataset, eval_dataset = args.load_splits()
+
+    result = order_examples(args, train_dataset, eval_dataset)
+    print(f"{result} It is saved in {args.output_dir}.")
 
 
 if __name__ == "__main__":

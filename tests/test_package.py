@@ -31,6 +31,10 @@ def test_the_examples_in_the_docs_run(page, saved, tmp_path, monkeypatch):
     for name, model in stand_ins.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(saved[model])
+    if "restore_image(" in page.read_text():
+        from tests.cli.test_restore_image import save_model
+
+        save_model(tmp_path / "google" / "ddpm-cifar10-32")
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):

@@ -1,4 +1,7 @@
-"""`hf-optim cooling`: train a controller, compare it with the rules on a day, and draw that day."""
+"""`hf-optim cooling`: train a controller, compare it with the rules on a day, and draw that day.
+
+The work is that of `hf_optim.cooling`: `train_policy`, `distill`, `simulate`, `plot_days` and `explain`.
+"""
 
 import argparse
 import hashlib
@@ -38,10 +41,13 @@ def main(argv: list[str]) -> None:
     step, rules = _step_to_explain(options.explain, len(workload)), _rules(limit)
     policies = {name: _saved(name, plant, limit) for name in options.policy}
     trees = [policy for policy in policies.values() if isinstance(policy, cooling.TreePolicy)]
-    depth = (0 if trees else _MAX_DEPTH) if options.max_depth is None else options.max_depth
-    depth = depth if policies or options.train else 0
+    depth = options.max_depth
+    if depth is None:
+        depth = _MAX_DEPTH if (policies or options.train) and not trees else 0
     title = f"{options.workload or 'A generated day'}, {workload.cabinets} cabinets, limit {limit:g} °C"
-    names = [*rules, *policies, *(f"PPO, {kind}" for kind in options.train), *["Tree"] * bool(depth)]
+    names = [*rules, *policies, *(f"PPO, {kind}" for kind in options.train)]
+    if depth:
+        names.append("Tree")
     # Neither a wrong name nor a missing token should cost the training.
     chat = {} if step is None else _chat_model(options.chat_model)
 
@@ -91,21 +97,22 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--overwrite_output_dir", action="store_true", help="replace another run's results there")
     add("--seed", type=int, default=0, help="of the training, the tree and a generated day")
     options = parser.parse_args(argv)
-    options.train = ["shared"] * (not options.policy) if options.train is None else options.train
+    if options.train is None:
+        options.train = [] if options.policy else ["shared"]
     optional(COUNT).check("steps", options.steps)
     optional(WHOLE).check("max_depth", options.max_depth)
     WHOLE.check("seed", options.seed)
-    needs = {
-        "steps": (options.steps is not None, options.train, "a policy to train"),
-        "push_to_hub": (options.push_to_hub, options.train or options.policy, "a policy"),
-        "hub_model_id": (options.hub_model_id, options.push_to_hub, "`--push_to_hub`"),
-        "max_depth": (options.max_depth, options.train or options.policy, "a policy"),
-        "chat_model": (options.chat_model, options.explain is not None, "`--explain`"),
-        "workload_kwargs": (options.workload_kwargs != "{}", options.workload, "`--workload`"),
-    }
-    for flag, (is_given, is_met, what) in needs.items():
-        if is_given and not is_met:
-            raise ValueError(f"`--{flag}` needs {what}. Add that, or remove the flag.")
+    has_policy = options.train or options.policy
+    for flag, is_unused, need in (
+        ("steps", options.steps and not options.train, "a policy to train"),
+        ("push_to_hub", options.push_to_hub and not has_policy, "a policy"),
+        ("hub_model_id", options.hub_model_id and not options.push_to_hub, "`--push_to_hub`"),
+        ("max_depth", options.max_depth and not has_policy, "a policy"),
+        ("chat_model", options.chat_model and options.explain is None, "`--explain`"),
+        ("workload_kwargs", options.workload_kwargs != "{}" and not options.workload, "`--workload`"),
+    ):
+        if is_unused:
+            raise ValueError(f"`--{flag}` needs {need}. Add that, or remove the flag.")
     return options
 
 
@@ -218,7 +225,7 @@ def _save_tree(tree: "cooling.TreePolicy", folder: Path, overwrite: bool) -> Non
     tree.save_pretrained(folder / "tree", overwrite_output_dir=overwrite)
     if overwrite or not file.exists():
         write_text(file, tree.rules() + "\n")
-    (folder / "tree").touch()  # even if it is the earlier run's tree over again, it is no leftover
+    (folder / "tree").touch()  # or `claim` would delete an unchanged tree as the earlier run's
 
 
 def _step_to_explain(hour: float | None, steps: int) -> int | None:

@@ -1,5 +1,6 @@
-"""What the recipes that start from bare prompts share: their options, and the stages that sample, judge and push."""
+"""What the pipelines share: their options, their result, and the stages that sample, judge, fine-tune and push."""
 
+import copy
 import heapq
 import logging
 import os
@@ -8,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,28 +20,21 @@ from transformers.trainer_utils import HubStrategy
 from trl import ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 
 from hf_optim.data.columns import unfinished_among
-from hf_optim.pipelines.problems import (
-    LAST_NUMBER,
-    PromptArguments,
-    as_problems,
-    check_plain_numbers,
-    judge_code,
-    load_judge,
-    with_readable_answers,
-)
-from hf_optim.pipelines.stages import STAGES_FOLDER, TRAIN, FileWatch, Inputs, Stage, Stages, read_rows, save_rows
+from hf_optim.pipelines.judges import LAST_NUMBER, PipelineJudge, check_plain_numbers
+from hf_optim.pipelines.stages import STAGES_FOLDER, TRAIN, Inputs, Stage, Stages, read_rows, save_rows
 from hf_optim.reporting.card import label, publish_evaluation
-from hf_optim.reporting.results import Evaluation, Result, results_text
+from hf_optim.reporting.results import EVALUATION_NAME, Evaluation, Result, difficulty_text, results_text
 from hf_optim.reporting.suites import Answers, Workplace
 from hf_optim.scoring.architecture import context_length
 from hf_optim.scoring.fingerprint import digest, digest_files, digest_rows
 from hf_optim.scoring.rendering import Encoder, Example, template_kwargs_of
 from hf_optim.scoring.sources import Source, SourceModel
 from hf_optim.scripts.arguments import RecipeArguments, check_keys, keys_of
-from hf_optim.scripts.splits import load_splits
+from hf_optim.scripts.splits import given_or_loaded, load_splits
 from hf_optim.scripts.training import check_export, train_and_save
 from hf_optim.synthesis.decoding import Sampling
-from hf_optim.synthesis.judging import MATH, RewardModel, run_judge
+from hf_optim.synthesis.judging import MATH, run_judge
+from hf_optim.synthesis.problems import PromptArguments, as_problems, with_readable_answers
 from hf_optim.synthesis.sampling import BATCH_SIZE, Sampler
 from hf_optim.synthesis.server import Server, served_weights
 from hf_optim.synthesis.work import check_text, shaped_like, stored
@@ -94,6 +87,34 @@ class PipelineArguments(PromptArguments, RecipeArguments):
     )
 
 
+@dataclass(frozen=True)
+class PipelineResult:
+    """What a pipeline did. `print` shows its evaluation.
+
+    Attributes:
+        output_dir: The folder of the trained model and its card. The stages' files are in its `_stages`.
+        stages: The stages that did work. The others were done before, or were not asked for.
+        results: The evaluation in the model's card, if the stage `evaluate` was asked for.
+        by_difficulty: For hybrid chain of thought, a row of figures for each difficulty and model.
+    """
+
+    output_dir: Path
+    stages: list[str]
+    results: list[Result]
+    by_difficulty: list[dict[str, Any]]
+    _has_model: bool
+
+    def __str__(self) -> str:
+        parts = [results_text(self.results)] if self.results else []
+        if self.by_difficulty:
+            parts.append(difficulty_text(self.by_difficulty))
+        if self._has_model:
+            parts.append(f"The model and its card are in {self.output_dir}")
+        else:
+            parts.append(f"The stages' files are in {self.output_dir / STAGES_FOLDER}")
+        return "\n\n".join(parts)
+
+
 @dataclass
 class _GradedOnce(Answers):
     """Judged as the training samples are. A second table reuses a model's grades, as a judge may be costly."""
@@ -111,7 +132,18 @@ class _GradedOnce(Answers):
 class Pipeline:
     """Its constructor checks all that can be checked without loading a model."""
 
-    def __init__(self, recipe: PipelineArguments, args: PreferenceConfig, model: ModelConfig) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] | ModelConfig, args: PreferenceConfig, recipe: PipelineArguments
+    ) -> None:
+        if not isinstance(model, ModelConfig):
+            model = ModelConfig(os.fspath(model))
+        recipe, args = copy.copy(recipe), copy.copy(args)  # both are changed below
+        loading = {
+            "revision": model.model_revision,
+            "attn_implementation": model.attn_implementation,
+            "dtype": model.dtype,
+        }
+        args.model_init_kwargs = loading | as_mapping("model_init_kwargs", args.model_init_kwargs)
         self.recipe, self.args, self.model = recipe, args, model
         self.output_dir = Path(args.output_dir)
         for name, value in vars(recipe).items():
@@ -119,7 +151,7 @@ class Pipeline:
                 COUNT.check(name, value)
         recipe.refuse_streaming("Sampling reads all the prompts")
         if args.hub_strategy not in (HubStrategy.EVERY_SAVE, HubStrategy.END):
-            raise ValueError("This recipe pushes once, in its last stage. Remove `hub_strategy`.")
+            raise ValueError("A pipeline pushes once, in its last stage. Remove `hub_strategy`.")
         # An adapter's base would be a stage's model, which nobody else has.
         recipe.merge_adapter = recipe.merge_adapter or model.use_peft
         check_adapter(model.model_name_or_path, get_peft_config(model), get_quantization_config(model))
@@ -129,44 +161,47 @@ class Pipeline:
         cache_dir = cache_root(args.cache_dir, outside=args.output_dir if args.push_to_hub else None)
         self.place = Workplace(cache_dir, args.device, recipe.sampling_batch_size)
         self.start = self.source(model.model_name_or_path, revision=model.model_revision)
-        watch = FileWatch()
-        self.judge = load_judge(recipe.judge, args.trust_remote_code, watch)
-        self._watch = None if recipe.judge in (MATH, LAST_NUMBER) else watch
+        self.judge = PipelineJudge(recipe.judge, args.trust_remote_code)
         self._servers = {
             name: _server(name, options) for name, options in as_mapping("servers", recipe.servers).items()
         }
         identities = [(server.base_url, server.model, str(server.extra_body)) for server in self._servers.values()]
         if len(set(identities)) < len(identities):
             raise ValueError("Two `servers` have the same `base_url` and `model`. Serve each under its own name.")
-        self._pushes = args.push_to_hub
 
     def stages(self) -> list[Stage]:
         raise NotImplementedError
 
     def other_inputs(self) -> list[str | None]:
-        """The recipe's own models and data, which `output_dir` must not hold."""
+        """The pipeline's own models and data, which `output_dir` must not hold."""
         raise NotImplementedError
 
-    def run(self) -> None:
-        args, stages = self.args, self.stages()
-        if self._pushes and "push" in (self.recipe.stages or ["push"]):
-            args.hub_model_id = gather_over_ranks(check_hub_access(args))[0]
-        args.push_to_hub = False  # the last stage pushes, once the card has the results
-        destination = [args.hub_model_id, args.hub_revision]
-        push = Stage("push", self._push, destination, [TRAIN, stages[-1].name], inputs=self._pushed_files)
+    def run(self) -> PipelineResult:
+        args, recipe, stages = self.args, self.recipe, self.stages()
+        if args.push_to_hub:
+            if self.is_asked_for("push"):
+                args.hub_model_id = gather_over_ranks(check_hub_access(args))[0]
+            args.push_to_hub = False  # not the trainer, but the last stage pushes, once the card has the results
+            destination = [args.hub_model_id, args.hub_revision]
+            stages.append(Stage("push", self._push, destination, [TRAIN, stages[-1].name], inputs=self._pushed_files))
         unset_hf_deepspeed_config()  # or ZeRO-3 would split the models that sample, judge and are evaluated
-        stages += [push] * self._pushes
+        judge = self.judge.model.origin if self.judge.model else None
+        reads = [self.start.origin, judge, recipe.dataset_name, recipe.eval_dataset_name, *self.other_inputs()]
         runner = Stages(stages, self.output_dir, args.should_save, args.overwrite_output_dir, self.say)
-        judge = self.judge.source.origin if isinstance(self.judge, RewardModel) else None
-        reads = [self.start.origin, judge, self.recipe.dataset_name, self.recipe.eval_dataset_name]
-        runner.run(self.recipe.stages, reads + self.other_inputs(), Plan(args) if args.check_fit else None)
-        if TRAIN in (self.recipe.stages or [TRAIN]):
-            self.say(f"The model and its card are in {self.output_dir}")
-        else:
-            self.say(f"The stages' files are in {self.output_dir / STAGES_FOLDER}")
-        args.distributed_state.destroy_process_group()
+        worked = runner.run(recipe.stages, reads, Plan(args) if args.check_fit else None)
+
+        evaluation, file = Evaluation(""), self.output_dir / EVALUATION_NAME
+        evaluates = self.is_asked_for("evaluate") and any(stage.name == "evaluate" for stage in stages)
+        if evaluates and file.exists():  # a host that saves nothing may lack it
+            evaluation = Evaluation.load(file)
+        has_model = self.is_asked_for(TRAIN)
+        return PipelineResult(self.output_dir, worked, evaluation.results, evaluation.by_difficulty, has_model)
+
+    def is_asked_for(self, stage: str) -> bool:
+        return not self.recipe.stages or stage in self.recipe.stages
 
     def say(self, text: str) -> None:
+        """A line of progress."""
         if self.args.process_index == 0:
             print(text, flush=True)
 
@@ -177,26 +212,32 @@ class Pipeline:
         options["trust_remote_code"] = self.args.trust_remote_code
         return Source.of(SourceModel(str(model), name=name, model_init_kwargs=options))
 
-    def load_problems(self, drop_choices: bool = False) -> dict[str, Dataset]:
-        splits = dict(zip(("train", "test"), load_splits(self.recipe, self.args.seed, feedback=False), strict=True))
-        return {
-            name: self.problems(rows, f"the {name} data", drop_choices)
-            for name, rows in splits.items()
-            if rows is not None
-        }
-
-    def problems(self, rows: Any, name: str, drop_choices: bool = False) -> Dataset:
-        rows = as_problems(rows, name, self.recipe, self.start.tokenizer)
-        if self.judge == MATH:
-            rows = with_readable_answers(rows, name, drop_choices)
-        elif self.recipe.judge == LAST_NUMBER:
-            check_plain_numbers(rows, name)
-        Sampler(self.start, rows, self.sampling)
-        return rows
+    def load_problems(
+        self, train: Dataset | None, test: Dataset | None, drop_choices: bool = False
+    ) -> dict[str, Dataset]:
+        """The checked prompts of each split, from the rows that were passed or else from those that are named."""
+        train, test = given_or_loaded(
+            self.recipe, train, test, partial(load_splits, self.recipe, self.args.seed, feedback=False)
+        )
+        problems = {}
+        for split, rows in (("train", train), ("test", test)):
+            if rows is None:
+                continue
+            name = f"the {split} data"
+            rows = as_problems(rows, name, self.recipe, self.start.tokenizer)
+            if self.recipe.judge == MATH:
+                rows = with_readable_answers(rows, name, drop_choices)
+            elif self.recipe.judge == LAST_NUMBER:
+                check_plain_numbers(rows, name)
+            Sampler(self.start, rows, self.sampling)  # which refuses a prompt that it cannot take
+            problems[split] = rows
+        return problems
 
     def check_servers(self, names: list[str]) -> None:
         if unknown := [name for name in self._servers if name not in names]:
             raise ValueError(f"`servers` names {unknown[0]!r}, but the models that are sampled are {names}.")
+
+    # What a stage depends on. These values are in stored keys, so they must not change.
 
     def sampling_settings(self, problems: Iterable[Dataset]) -> list[Any]:
         served = {name: [server.model, server.extra_body] for name, server in self._servers.items()}
@@ -225,9 +266,16 @@ class Pipeline:
 
     def judging_stage(self, *args: Any, inputs: Callable[[], Inputs] = dict, **options: Any) -> Stage:
         """A stage that calls the judge, and so depends on all that the judge does."""
-        own = dict(self.model_inputs(self.judge.source)) if isinstance(self.judge, RewardModel) else {}
-        own["the judge"] = digest([self.judge_settings(), self.judge == MATH and version("math-verify")])
-        return Stage(*args, inputs=lambda: {**inputs(), **own}, watch=self._watch, **options)
+        own = {**(self.model_inputs(self.judge.model) if self.judge.model else {}), **self.judge.inputs}
+        return Stage(*args, inputs=lambda: {**inputs(), **own}, watch=self.judge.watch, **options)
+
+    def training_settings(self, args: Any) -> list[Any]:
+        changed = changed_settings(args)
+        if isinstance(args, SFTConfig):  # stored keys leave out TRL's default length, and ours differs from it
+            changed["max_length"] = args.max_length
+            changed = {k: v for k, v in sorted(changed.items()) if (k, v) != ("max_length", SFTConfig.max_length)}
+        settings = [changed, changed_settings(self.model), self.start.fingerprint]
+        return [*settings, args.export_dtype] if args.export_dtype else settings
 
     def training_inputs(self, args: Any, *models: Source | Path) -> Inputs:
         """Also the files that a setting names, such as `chat_template_path` or `deepspeed`."""
@@ -238,6 +286,8 @@ class Pipeline:
     def has_cached_samples(self, models: Iterable[Source], problems: Dataset) -> bool:
         keys = (Sampler(model, problems.select([0]), self.sampling).fingerprint for model in models)
         return not self._servers and all(any(self.place.cache_dir.glob(f"samples/v*/{key}/**/*.log")) for key in keys)
+
+    # The stages' work.
 
     def sample(self, models: Mapping[str, tuple[Source, int]], column: str, problems: Mapping[str, Dataset]) -> None:
         """Each model's responses to each split, with its name in `column`."""
@@ -250,31 +300,22 @@ class Pipeline:
                 drawn[name] = sampler.draw(count, batch_size, cache_dir, self.place.device, keep_served=True)
             named = ({**row, column: name} for name, samples in drawn.items() for row in samples)
             self.save(self.folder("sample") / f"{split}.jsonl", named)
-        gather_over_ranks(None)
+        gather_over_ranks(None)  # wait until every rank has read the served samples
         if self.args.should_save:
             shutil.rmtree(self.folder(_SERVED), ignore_errors=True)
 
     def provenance(self, writers: Mapping[str, str | None]) -> dict[str, Any]:
         """For the card: who wrote the training text, by name and origin, and who judged it. No address is kept."""
         served = {name: label(server.model) for name, server in self._servers.items()}
-        if isinstance(self.judge, RewardModel):
-            judge = {"kind": "model", "model": self.judge.source.origin}
-        else:
-            judge = {"kind": "rule" if self._watch is None else "function", "model": Path(self.recipe.judge).name}
         return {
             "base_model": self.start.origin,
             "writers": [{"name": name, "model": model, "served": served.get(name)} for name, model in writers.items()],
-            "judge": judge,
+            "judge": self.judge.provenance,
         }
 
     def judged(self, samples: Dataset) -> Dataset:
-        return run_judge(self.judge, samples, self.recipe.judging_batch_size, self.place.cache_dir, self.place.device)
-
-    def judge_settings(self) -> Any:
-        if isinstance(self.judge, RewardModel):
-            return self.judge.source.fingerprint
-        setting = self.recipe.judge
-        return setting if setting in (MATH, LAST_NUMBER) else [setting, judge_code(setting)]
+        place = self.place
+        return run_judge(self.judge.judge, samples, self.recipe.judging_batch_size, place.cache_dir, place.device)
 
     def save(self, file: Path, rows: Iterable[dict[str, Any]]) -> None:
         if self.args.should_save:
@@ -326,6 +367,40 @@ class Pipeline:
         trainer.accelerator.free_memory()  # DeepSpeed's hooks would keep its engine alive
         unset_hf_deepspeed_config()
 
+    def adapter_options(self) -> dict[str, Any]:
+        return {"peft_config": get_peft_config(self.model), "quantization_config": get_quantization_config(self.model)}
+
+    def answers(self, problems: Dataset) -> Answers:
+        recipe = self.recipe
+        name = f"{label(recipe.eval_dataset_name or recipe.dataset_name)} (held out)"
+        prompting = {entry.name: getattr(recipe, entry.name) for entry in fields(PromptArguments)}
+        return _GradedOnce(
+            name, problems, self.sampling, recipe.eval_num_responses, self.judge.judge, prompting, judged=self.judged
+        )
+
+    def publish(self, results: list[Result], by_difficulty: list[dict[str, Any]] | None = None) -> None:
+        if self.args.should_save:
+            evaluation = Evaluation.of(self.output_dir)
+            measured = {result.dataset for result in results}  # an earlier judge may have given other metrics
+            evaluation.results = [result for result in evaluation.results if result.dataset not in measured]
+            evaluation.add(results)
+            evaluation.by_difficulty = by_difficulty or []
+            publish_evaluation(self.output_dir, evaluation)
+
+    def _pushed_files(self) -> Inputs:
+        files = (file for file in self.output_dir.glob("[!_.]*") if file.is_file() and file.suffix != ".safetensors")
+        return {"the card, or another file beside the weights": digest_files(files)}
+
+    def _push(self, folder: Path) -> None:
+        args = self.args
+        if args.process_index == 0:
+            if args.hub_revision:
+                create_branch(args.hub_model_id, branch=args.hub_revision, token=args.hub_token, exist_ok=True)
+            upload(args, args.hub_model_id)
+            self.say(f"Pushed {self.output_dir} to {args.hub_model_id}")
+
+    # The estimate of memory and disk, which comes before the first stage.
+
     def response_length(self, model: Source, problems: Dataset) -> Bounds:
         """The tokens of the longest prompt with its response, which may be empty or run to `max_new_tokens`."""
         prompts = heapq.nlargest(8, problems["prompt"], key=lambda prompt: len(str(prompt)))
@@ -355,8 +430,8 @@ class Pipeline:
         return replace(self.place, batch_size=min(sizes))
 
     def plan_judging(self, plan: Plan, problems: Dataset) -> None:
-        if isinstance(self.judge, RewardModel):
-            plan.judge(self.judge.source, self.response_length(self.start, problems), self.recipe.judging_batch_size)
+        if self.judge.model:
+            plan.judge(self.judge.model, self.response_length(self.start, problems), self.recipe.judging_batch_size)
 
     def plan_training(self, plan: Plan, args: Any, length: Bounds, rows: Bounds, whole: bool = True) -> None:
         """Of a model with the first one's shape, on rows of `length` tokens. The export is `whole`, or an adapter."""
@@ -375,61 +450,20 @@ class Pipeline:
         if not any(job.title.endswith(f"from {self.start.name}") for job in plan.jobs):
             plan.sample(self.start, self.response_length(self.start, problems), self.place.batch_size)
 
-    def adapter_options(self) -> dict[str, Any]:
-        return {"peft_config": get_peft_config(self.model), "quantization_config": get_quantization_config(self.model)}
-
-    def training_settings(self, args: Any) -> list[Any]:
-        changed = changed_settings(args)
-        if isinstance(args, SFTConfig):  # stored keys leave out TRL's default length, and ours differs from it
-            changed["max_length"] = args.max_length
-            changed = {k: v for k, v in sorted(changed.items()) if (k, v) != ("max_length", SFTConfig.max_length)}
-        settings = [changed, changed_settings(self.model), self.start.fingerprint]
-        return [*settings, args.export_dtype] if args.export_dtype else settings
-
-    def answers(self, problems: Dataset) -> Answers:
-        recipe = self.recipe
-        name = f"{label(recipe.eval_dataset_name or recipe.dataset_name)} (held out)"
-        prompting = {entry.name: getattr(recipe, entry.name) for entry in fields(PromptArguments)}
-        return _GradedOnce(
-            name, problems, self.sampling, recipe.eval_num_responses, self.judge, prompting, judged=self.judged
-        )
-
-    def publish(self, results: list[Result], by_difficulty: list[dict[str, Any]] | None = None) -> None:
-        self.say(f"\n{results_text(results)}")
-        if self.args.should_save:
-            evaluation = Evaluation.of(self.output_dir)
-            measured = {result.dataset for result in results}  # an earlier judge may have given other metrics
-            evaluation.results = [result for result in evaluation.results if result.dataset not in measured]
-            evaluation.add(results)
-            evaluation.by_difficulty = by_difficulty or []
-            publish_evaluation(self.output_dir, evaluation)
-
-    def _pushed_files(self) -> Inputs:
-        files = (file for file in self.output_dir.glob("[!_.]*") if file.is_file() and file.suffix != ".safetensors")
-        return {"the card, or another file beside the weights": digest_files(files)}
-
-    def _push(self, folder: Path) -> None:
-        args = self.args
-        if args.process_index == 0:
-            if args.hub_revision:
-                create_branch(args.hub_model_id, branch=args.hub_revision, token=args.hub_token, exist_ok=True)
-            upload(args, args.hub_model_id)
-            self.say(f"Pushed {self.output_dir} to {args.hub_model_id}")
-
 
 @contextmanager
 def counted_by_stage(build_pairs: Callable[..., Dataset]) -> Iterator[None]:
     """Some prompts give no pair in every run. The stage prints their count with its result, in place of a warning."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_shown(record: logging.LogRecord) -> bool:
         return "no pair" not in str(record.msg)
 
     library = logging.getLogger(build_pairs.__module__)
-    library.addFilter(is_news)
+    library.addFilter(is_shown)
     try:
         yield
     finally:
-        library.removeFilter(is_news)
+        library.removeFilter(is_shown)
 
 
 def _server(name: str, options: Any) -> Server:

@@ -1,5 +1,6 @@
-"""The stages of `recipes/infifpo_pipeline.py`."""
+"""InfiFPO from prompts alone."""
 
+import os
 import random
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 from datasets import Dataset
 from trl import ModelConfig
 
-from hf_optim.pipelines.base import WEIGHT_FILES, Pipeline, PipelineArguments, counted_by_stage
+from hf_optim.pipelines.base import WEIGHT_FILES, Pipeline, PipelineArguments, PipelineResult, counted_by_stage
 from hf_optim.pipelines.scoring import save_scored
 from hf_optim.pipelines.stages import TRAIN, Inputs, Stage
 from hf_optim.reporting.harness import HarnessTasks
@@ -29,12 +30,14 @@ from hf_optim.trainers.fit.memory import Bounds
 from hf_optim.trainers.fit.plan import Plan
 from hf_optim.utils.options import DECAY_RATE, option
 
-PIVOT = "pivot"
+_PIVOT = "pivot"
 _TASK_OPTIONS = ("include_path", "allow_code_execution", "limit", "num_fewshot", "apply_chat_template")
 
 
 @dataclass
-class FusionPipelineArguments(PipelineArguments, FusionArguments):
+class InfiFPOPipelineArguments(PipelineArguments, FusionArguments):
+    """The settings of `run_infifpo`, beside those of the trainer. In Python, `judge` may also be a function."""
+
     source_num_responses: int = option(4, "From each source, to each prompt.")
     pivot_num_responses: int = option(8, "From the pivot, to each prompt.")
     warm_up_share: float = option(0.5, "The share of the pairs for the supervised stage; 0 leaves that out.")
@@ -44,31 +47,61 @@ class FusionPipelineArguments(PipelineArguments, FusionArguments):
     )
 
 
+def run_infifpo(
+    model: str | os.PathLike[str] | ModelConfig,
+    args: InfiFPOConfig,
+    pipeline_args: InfiFPOPipelineArguments,
+    train_dataset: Dataset | None = None,
+    eval_dataset: Dataset | None = None,
+) -> PipelineResult:
+    """Run InfiFPO from prompts alone, as `hf-optim infifpo_pipeline` does.
+
+    The stages are sample, judge, pair, warm_up, score, train, evaluate and push. It prints a line as each begins.
+    A stage that is up to date is skipped, so a stopped run goes on.
+
+    Args:
+        model: The pivot: a Hub id or a folder, or TRL's `ModelConfig`, which can ask for LoRA.
+        args: The settings of the stage `train`, and `output_dir`.
+        pipeline_args: The settings of the other stages.
+        train_dataset: Rows with a `prompt`. By default the rows that `pipeline_args.dataset_name` names.
+        eval_dataset: Held-out rows of the same form, for the stage `evaluate`.
+    """
+    return FusionPipeline(model, args, pipeline_args, train_dataset, eval_dataset).run()
+
+
 class FusionPipeline(Pipeline):
-    recipe: FusionPipelineArguments
+    recipe: InfiFPOPipelineArguments
     args: InfiFPOConfig
 
-    def __init__(self, recipe: FusionPipelineArguments, args: InfiFPOConfig, model: ModelConfig) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | ModelConfig,
+        args: InfiFPOConfig,
+        recipe: InfiFPOPipelineArguments,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | None = None,
+    ) -> None:
         DECAY_RATE.check("warm_up_share", recipe.warm_up_share)
         if recipe.sft_kwargs and not recipe.warm_up_share:
             raise ValueError("`sft_kwargs` has no effect with `warm_up_share=0`. Remove it.")
-        super().__init__(recipe, args, model)
-        self.start.name, self._sources = PIVOT, resolve_sources(recipe.sources(), args.trust_remote_code)
+        super().__init__(model, args, recipe)
+        self.start.name = _PIVOT
+        self._sources = resolve_sources(recipe.sources(), args.trust_remote_code)
         self._models = {source.name: (source, recipe.source_num_responses) for source in self._sources}
-        if not self._models or PIVOT in self._models:
-            raise ValueError(f"Set `source_models` to one or more models, none of them with the name {PIVOT!r}.")
-        self._models[PIVOT] = self.start, recipe.pivot_num_responses
+        if not self._models or _PIVOT in self._models:
+            raise ValueError(f"Set `source_models` to one or more models, none of them with the name {_PIVOT!r}.")
+        self._models[_PIVOT] = self.start, recipe.pivot_num_responses
         self.check_servers(list(self._models))
-        self._problems = self.load_problems()
+        self._problems = self.load_problems(train_dataset, eval_dataset)
         for source in self._sources:
             for rows in self._problems.values():
-                Sampler(source, rows, self.sampling)
+                Sampler(source, rows, self.sampling)  # which refuses a prompt that it cannot take
         if args.eval_strategy != "no" and "test" not in self._problems:
             raise ValueError("`eval_strategy` needs held-out prompts. Give `eval_dataset_name` or `test_split_size`.")
         options = as_mapping("task_kwargs", recipe.task_kwargs)
         if options and (not recipe.tasks or not set(options) <= set(_TASK_OPTIONS)):
             raise ValueError(f"`task_kwargs` needs `tasks`, and takes only {list(_TASK_OPTIONS)}; got {list(options)}.")
-        evaluates = "evaluate" in (recipe.stages or ["evaluate"])
+        evaluates = self.is_asked_for("evaluate")
         self._tasks = [HarnessTasks(recipe.tasks, **options)] if recipe.tasks and evaluates else []
 
     def stages(self) -> list[Stage]:
@@ -88,10 +121,13 @@ class FusionPipeline(Pipeline):
                 plan=self._plan_sample,
             ),
             self.judging_stage(
-                "judge", self._judge, self.judge_settings(), ["sample"], plan=lambda p: self.plan_judging(p, prompts)
+                "judge", self._judge, self.judge.settings, ["sample"], plan=lambda p: self.plan_judging(p, prompts)
             ),
             Stage("pair", self._pair, [args._sides, args.seed, recipe.warm_up_share], ["judge"]),
-            *([self._warm_up_stage()] if recipe.warm_up_share else []),
+        ]
+        if recipe.warm_up_share:
+            stages.append(self._warm_up_stage())
+        stages += [
             Stage(
                 "score",
                 self._score,
@@ -132,12 +168,12 @@ class FusionPipeline(Pipeline):
         return {
             **self.model_inputs(self.start, self.output_dir),
             "the held-out prompts": digest([vars(self.sampling), None if test is None else digest_rows(test)]),
-            "the tasks' files": digest([self._tasks[0]._own_files, version("lm_eval")]) if self._tasks else None,
+            "the tasks' files": digest([self._tasks[0].own_files, version("lm_eval")]) if self._tasks else None,
         }
 
     def _plan_sample(self, plan: Plan) -> None:
         for name, (model, _) in self._models.items():
-            self.plan_sampling(plan, name, model, self._problems["train"], is_source=name != PIVOT)
+            self.plan_sampling(plan, name, model, self._problems["train"], is_source=name != _PIVOT)
 
     def _plan_score(self, plan: Plan) -> None:
         length = self.row_length(self._problems["train"], len(self.args._sides))
@@ -176,7 +212,7 @@ class FusionPipeline(Pipeline):
                 self.say(f"There will be no held-out preference accuracy. {error}")
 
     def _pairs(self, split: str) -> Dataset:
-        pivot = PIVOT if "chosen_pivot" in self.args._sides else None
+        pivot = _PIVOT if "chosen_pivot" in self.args._sides else None
         with counted_by_stage(build_ranked_pairs):
             pairs = build_ranked_pairs(self.read("judge", split), pivot=pivot, seed=self.args.seed)
         prompts = len(self._problems[split])

@@ -1,5 +1,6 @@
-"""The stages of `recipes/hybrid_cot.py`."""
+"""Hybrid chain of thought, from a reasoning model and problems with answers."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from functools import partial
@@ -11,18 +12,14 @@ from trl import ModelConfig
 
 from hf_optim.data.demo import demo_problems
 from hf_optim.data.load import load_rows, renamed
-from hf_optim.pipelines.base import WEIGHT_FILES, Pipeline, PipelineArguments, counted_by_stage
-from hf_optim.pipelines.problems import as_problems
+from hf_optim.pipelines.base import WEIGHT_FILES, Pipeline, PipelineArguments, PipelineResult, counted_by_stage
 from hf_optim.pipelines.stages import TRAIN, Stage
 from hf_optim.reporting.card import label
 from hf_optim.reporting.results import (
     DIFFICULTY_PICTURE,
     EVALUATION_NAME,
-    aligned,
     by_difficulty,
-    difficulty_table,
     draw_difficulty,
-    summary,
 )
 from hf_optim.reporting.suites import in_one_dtype
 from hf_optim.scoring.fingerprint import digest_rows
@@ -30,9 +27,9 @@ from hf_optim.scoring.reasoning import ReasoningEncoder
 from hf_optim.scoring.sources import Source
 from hf_optim.scripts.arguments import column_mapping
 from hf_optim.scripts.training import train_and_save
-from hf_optim.synthesis.judging import RewardModel
 from hf_optim.synthesis.merging import write_merge
 from hf_optim.synthesis.pairs import STYLES, build_bilevel_pairs
+from hf_optim.synthesis.problems import as_problems
 from hf_optim.trainers import HybridCoTConfig, HybridCoTTrainer
 from hf_optim.trainers.fit.memory import Bounds
 from hf_optim.trainers.fit.plan import Plan
@@ -42,7 +39,9 @@ _DIFFICULTY_COLUMNS = ("difficulty", "level")
 
 
 @dataclass
-class HybridArguments(PipelineArguments):
+class HybridCoTPipelineArguments(PipelineArguments):
+    """The settings of `run_hybrid_cot`, beside those of the trainer. In Python, `judge` may also be a function."""
+
     short_model_name_or_path: str | None = option(
         None, "A model that answers briefly, or a LoRA adapter on the long one."
     )
@@ -59,11 +58,40 @@ class HybridArguments(PipelineArguments):
     )
 
 
+def run_hybrid_cot(
+    model: str | os.PathLike[str] | ModelConfig,
+    args: HybridCoTConfig,
+    pipeline_args: HybridCoTPipelineArguments,
+    train_dataset: Dataset | None = None,
+    eval_dataset: Dataset | None = None,
+) -> PipelineResult:
+    """Teach a reasoning model to think at length only where that helps, as `hf-optim hybrid_cot` does.
+
+    The stages are short, merge, sample, judge, train, evaluate and push. It prints a line as each begins.
+    A stage that is up to date is skipped, so a stopped run goes on.
+
+    Args:
+        model: The long model: a Hub id or a folder, or TRL's `ModelConfig`, which can ask for LoRA.
+        args: The settings of the stage `train`, and `output_dir`.
+        pipeline_args: The settings of the other stages.
+        train_dataset: Rows of `prompt` and `answer`. By default the rows that `pipeline_args.dataset_name` names.
+        eval_dataset: Held-out rows of the same form, for the stage `evaluate`.
+    """
+    return HybridPipeline(model, args, pipeline_args, train_dataset, eval_dataset).run()
+
+
 class HybridPipeline(Pipeline):
-    recipe: HybridArguments
+    recipe: HybridCoTPipelineArguments
     args: HybridCoTConfig
 
-    def __init__(self, recipe: HybridArguments, args: HybridCoTConfig, model: ModelConfig) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | ModelConfig,
+        args: HybridCoTConfig,
+        recipe: HybridCoTPipelineArguments,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | None = None,
+    ) -> None:
         if (recipe.short_model_name_or_path is None) == (recipe.short_dataset_name is None):
             raise ValueError(
                 "Set either `short_model_name_or_path`, or `short_dataset_name` to train a short model on."
@@ -71,14 +99,14 @@ class HybridPipeline(Pipeline):
         if recipe.sft_kwargs and recipe.short_dataset_name is None:
             raise ValueError("`sft_kwargs` has no effect beside `short_model_name_or_path`. Remove it.")
         SHARE.check("merge_weight", recipe.merge_weight)
-        super().__init__(recipe, args, model)
-        if isinstance(self.judge, RewardModel):
+        super().__init__(model, args, recipe)
+        if self.judge.model:
             raise ValueError(
                 "Responses must be graded right or wrong. As `judge`, give `math`, `last_number` or a function."
             )
         self.start.name = "long"
         self.check_servers(list(STYLES))
-        self._problems = self.load_problems(drop_choices=True)
+        self._problems = self.load_problems(train_dataset, eval_dataset, drop_choices=True)
         columns = self._problems["test"].column_names if "test" in self._problems else []
         self._difficulty = recipe.difficulty_column or next((c for c in _DIFFICULTY_COLUMNS if c in columns), None)
         if self._difficulty not in (None, *columns):
@@ -109,7 +137,7 @@ class HybridPipeline(Pipeline):
                 is_cached=lambda: self.has_cached_samples([self.start, self._short()], problems["train"]),
                 plan=self._plan_sample,
             ),
-            self.judging_stage("judge", self._judge, self.judge_settings(), ["sample"]),
+            self.judging_stage("judge", self._judge, self.judge.settings, ["sample"]),
             Stage(
                 TRAIN,
                 self._train,
@@ -127,7 +155,7 @@ class HybridPipeline(Pipeline):
         evaluate = self.judging_stage(
             "evaluate",
             self._evaluate,
-            [settings, self.judge_settings()],
+            [settings, self.judge.settings],
             [TRAIN],
             inputs=partial(self.model_inputs, *both, merged, self.output_dir),
             outputs=[EVALUATION_NAME],
@@ -159,11 +187,10 @@ class HybridPipeline(Pipeline):
 
     def _short_stage(self) -> Stage:
         name = str(self.recipe.short_dataset_name)
-        rows = (
-            demo_problems("solutions")
-            if name == "generated:problems"
-            else load_rows(name, encoding=self.recipe.dataset_encoding)
-        )
+        if name == "generated:problems":
+            rows = demo_problems("solutions")
+        else:
+            rows = load_rows(name, encoding=self.recipe.dataset_encoding)
         mapping = column_mapping(self.recipe.dataset_columns) or {}
         rows = renamed(rows, {ours: yours for ours, yours in mapping.items() if yours in rows.column_names}, name)
         if "completion" not in rows.column_names:
@@ -221,6 +248,7 @@ class HybridPipeline(Pipeline):
         models = in_one_dtype(self.start, self._short(), self.source(self.folder("merge"), "merged"), trained)
         suite, place = self.answers(problems), self.place_for(models, problems)
         graded = {model.name: _right_or_wrong(suite.graded(model, place)) for model in models}
+        # All models are compared on the problems that the judge graded for each of them.
         count = self.recipe.eval_num_responses
         ungraded = {i // count for own in graded.values() for i, right in enumerate(own["correct"]) if right is None}
         kept = [index for index in range(len(problems)) if index not in ungraded]
@@ -231,9 +259,7 @@ class HybridPipeline(Pipeline):
         rows = by_difficulty({name: own.select(responses) for name, own in graded.items()}, levels, len(kept))
         if self.args.should_save and find_spec("matplotlib"):
             draw_difficulty(rows, self.output_dir / DIFFICULTY_PICTURE)
-        self.say(f"\n{aligned(difficulty_table(rows))}")
         self.publish(suite.compare(models[0], models[-1], place), rows)
-        self.say(summary(rows))
 
 
 def _right_or_wrong(judged: Dataset) -> Dataset:

@@ -1,16 +1,11 @@
-"""Stages of a long recipe. Each is skipped while its settings, its inputs and its output are unchanged."""
+"""The stages of a pipeline. Each is skipped while its settings, its inputs and its output are unchanged."""
 
 import gc
 import json
-import os
 import shutil
-import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
-from functools import cache, lru_cache, partial
-from importlib.util import source_from_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,94 +14,12 @@ from datasets import Dataset
 
 from hf_optim.data.errors import Row
 from hf_optim.data.store import store_rows
-from hf_optim.scoring.fingerprint import digest, digest_files, is_library_file
+from hf_optim.pipelines.judges import FileWatch, edited
+from hf_optim.scoring.fingerprint import digest, digest_files
 from hf_optim.trainers.fit.plan import Plan
 from hf_optim.utils.files import LaterFormatError, atomic_path, read_record, write_record
 from hf_optim.utils.folders import MODEL_FILES, check_inputs, existing, locked, occupied, remove, together
 from hf_optim.utils.ranks import gather_over_ranks
-
-# Which files a user's function depends on: the modules that it imports, and the data that it reads.
-
-_IGNORED = ("/proc", "/sys", "/dev")
-_active: list["FileWatch"] = []
-
-
-class FileWatch:
-    """Notes each file that Python opens within `watching`, with a digest of what it held then."""
-
-    def __init__(self) -> None:
-        self._opened: dict[str, str] = {}
-        self._at_start: set[str] = set()
-        self._imported: dict[str, str] = {}
-        self._new: set[str] = set()
-        self._written: set[str] = set()
-
-    @property
-    def files(self) -> dict[str, str]:
-        """A file that the function writes, such as its log, is not among its inputs."""
-        return {name: value for name, value in (self._imported | self._opened).items() if name not in self._written}
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        _listen()
-        _active.append(self)
-        try:
-            yield
-        finally:
-            _active.remove(self)
-        new, self._new = self._new - self._opened.keys(), set()
-        self._opened |= {name: digest_files([Path(name)]) for name in new if _counts(Path(name))}
-
-    def is_within(self, files: Mapping[str, str]) -> bool:
-        """Whether an earlier watch saw the code that was loaded now. The same import may find another folder's."""
-        return self._at_start <= set(files.values())
-
-    def finish_loading(self) -> None:
-        self._at_start = {value for name, value in self.files.items() if not is_library_file(Path(name))}
-        # A module that the script imported earlier is not opened again, but the function may use it too.
-        modules = [module for name, module in list(sys.modules.items()) if name not in ("__main__", "__mp_main__")]
-        names = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
-        files = [Path(name).absolute() for name in names if isinstance(name, str)]
-        own = [file for file in files if not is_library_file(file) and file.is_file()]
-        self._imported = {str(file): digest_files([file]) for file in own}
-
-    def note(self, name: Any, is_written: bool = False) -> None:
-        if isinstance(name, str | bytes | os.PathLike):  # and not a descriptor
-            name = os.fsdecode(name)
-            if not is_written:
-                with suppress(ValueError):
-                    name = source_from_cache(name)
-            (self._written if is_written else self._new).add(str(Path(name).absolute()))
-
-
-def edited(files: Mapping[str, str]) -> list[str]:
-    """Those of a watch's `files` that now hold something else."""
-    return [name for name, value in files.items() if not Path(name).is_file() or digest_files([Path(name)]) != value]
-
-
-def _counts(file: Path) -> bool:
-    is_pythons = file.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in file.parts
-    with suppress(OSError):  # an argument of a command may be no name at all
-        return not is_pythons and not any(map(file.is_relative_to, _IGNORED)) and file.is_file()
-    return False
-
-
-@cache
-def _listen() -> None:
-    """Python cannot remove an audit hook, so there is one, which is idle outside `watching`."""
-
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        for watch in _active:
-            if event == "open":
-                watch.note(arguments[0], is_written=bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
-            elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
-                for argument in arguments[1][1:]:  # such as a script that checks the answer
-                    watch.note(argument)
-
-    sys.addaudithook(hook)
-
-
-# Stages of a long recipe. Each is skipped while its settings, its inputs and its files are as they were.
 
 FORMAT_VERSION = 1
 # The underscore keeps it out of Hub uploads.
@@ -139,16 +52,16 @@ class Stage:
     _: KW_ONLY
     inputs: Callable[[], Inputs] = dict
     watch: FileWatch | None = None
-    is_cached: Callable[[], bool] = bool
+    is_cached: Callable[[], bool] = lambda: False
     outputs: Sequence[str] = ()
     plan: Callable[[Plan], None] | None = None
 
 
 class Stages:
-    """All ranks run every stage. Those that are `writer`s keep its record, `NAME.json`, beside its folder.
+    """All ranks run every stage. Those with `is_writer` keep its record, `NAME.json`, beside its folder.
 
-    A stage that is out of date runs again, but the model and the checkpoints in `output_dir` give way only with
-    `overwrite`. Without it, the run is refused as soon as it is known that they would have to.
+    A stage that is out of date runs again, but the model and the checkpoints in `output_dir` are replaced only with
+    `overwrite`. Without it, the run is refused as soon as it is known that they would have to be.
     """
 
     def __init__(
@@ -159,12 +72,16 @@ class Stages:
         self._is_writer, self._overwrite, self._say = is_writer, overwrite, say
         self._outputs: dict[str, str | None] = {}
 
-    def run(self, selected: Sequence[str] | None, reads: Sequence[str | None], plan: Plan | None = None) -> None:
-        """`reads` names the run's models and data. With an empty `plan`, first check that the stages will fit."""
+    def run(self, selected: Sequence[str] | None, reads: Sequence[str | None], plan: Plan | None = None) -> list[str]:
+        """Returns the names of the stages that did work.
+
+        `reads` names the run's models and data. With an empty `plan`, first check that the stages will fit.
+        """
         names = list(self._stages)
         if unknown := [name for name in selected or () if name not in names]:
             raise ValueError(f"`stages` names {unknown[0]!r}, but with these settings the stages are {names}.")
         stages = [stage for name, stage in self._stages.items() if not selected or name in selected]
+        worked = []
         examine = partial(self._examine, stages, reads)
         with locked(self._output_dir, examine, is_writer=self._is_writer, gather=gather_over_ranks):
             for stage in stages:
@@ -181,6 +98,8 @@ class Stages:
                     self._complete_record(stage)
                 else:
                     self._run(stage)
+                    worked.append(stage.name)
+        return worked
 
     def _examine(self, stages: list[Stage], reads: Sequence[str | None]) -> None:
         check_inputs(self._output_dir, reads, (*MODEL_FILES, _CHECKPOINTS, STAGES_FOLDER))
@@ -226,10 +145,11 @@ class Stages:
         if self._is_writer:
             if not is_resumed:
                 shutil.rmtree(folder, ignore_errors=True)
-                for checkpoint in self._output_dir.glob(_CHECKPOINTS) if stage.name == TRAIN else ():
-                    remove(checkpoint)
+                if stage.name == TRAIN:
+                    for checkpoint in self._output_dir.glob(_CHECKPOINTS):
+                        remove(checkpoint)
             self._write(stage, record)
-        gather_over_ranks(None)
+        gather_over_ranks(None)  # wait until the folder is cleared
         stage.work(folder)
         gc.collect()
         clear_device_cache()
@@ -309,6 +229,7 @@ def _content(files: Iterable[Path]) -> str:
 
 @lru_cache
 def _digest_once(stamped: tuple[tuple[Path, int], ...]) -> str:
+    """Weights are read once in a process. Their change times are in the key, so a rewritten file is read again."""
     return digest_files(file for file, _ in stamped)
 
 

@@ -5,12 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hf_optim.reporting.metrics import AnswerAccuracy, Perplexity, PreferenceAccuracy
+    from hf_optim.reporting.results import Estimate, Result
 
-__all__ = ["AnswerAccuracy", "Perplexity", "PreferenceAccuracy"]
+__all__ = ["AnswerAccuracy", "Estimate", "Perplexity", "PreferenceAccuracy", "Result"]
+
+# Trainers import this package, and need not wait for `evaluate` to load.
+_NAMES = {"metrics": ("AnswerAccuracy", "Perplexity", "PreferenceAccuracy"), "results": ("Estimate", "Result")}
 
 
 def __getattr__(name: str) -> Any:
-    """Trainers import this package, and need not wait for `evaluate` to load."""
-    if name in __all__:
-        return getattr(import_module(f"{__name__}.metrics"), name)
+    for module, names in _NAMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -19,51 +19,52 @@ from hf_optim.reporting.results import (
     EVALUATION_NAME,
     Evaluation,
     Result,
+    difficulty_summary,
     difficulty_table,
     results_table,
-    summary,
 )
 from hf_optim.utils.files import shipped, write_text
 from hf_optim.utils.secrets import HUB_ID, shareable, shareable_name
 
+_START, _END = "<!-- hf_optim evaluation -->", "<!-- end of hf_optim evaluation -->"
+_OURS = {"evaluator": "hf_optim"}
+_HEADLINE_METRICS = ("preference_accuracy", "rewards/accuracies", "accuracy", "map", "rare_f1", "loss")
+
 # Users' names in a card: as text, and without their local paths.
 
 
-class Markdown(str):
+class _Markdown(str):
     """Text that may be inserted as it is."""
 
 
-def escaped(value: Any) -> str:
+def _escaped(value: Any) -> str:
     """Whatever a user named a thing, it shows as text."""
-    if isinstance(value, Markdown):
+    if isinstance(value, _Markdown):
         return value
     text = f"{value:.4g}" if isinstance(value, float) else " ".join(shareable(str(value)).split())
     # An underscore inside a word is no emphasis, and escaping it would make names hard to search for.
     return re.sub(r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)
 
 
-def hub_id(name: str | None) -> str | None:
+def _hub_id(name: str | None) -> str | None:
     return name if name and HUB_ID.fullmatch(name) and not Path(name).exists() else None
 
 
 def label(name: str | None) -> str:
-    return hub_id(name) or Path(shareable_name(name or "")).name or "unnamed"
+    return _hub_id(name) or Path(shareable_name(name or "")).name or "unnamed"
 
 
-def link(name: str | None, kind: str = "") -> Markdown:
-    text = escaped(label(name))
-    return Markdown(f"[{text}](https://huggingface.co/{kind}{name})" if hub_id(name) else text)
+def _link(name: str | None, kind: str = "") -> _Markdown:
+    text = _escaped(label(name))
+    return _Markdown(f"[{text}](https://huggingface.co/{kind}{name})" if _hub_id(name) else text)
 
 
-def table(rows: list[list[str]]) -> str:
-    header, *body = ("| " + " | ".join(map(escaped, row)) + " |" for row in rows)
+def _table(rows: list[list[str]]) -> str:
+    header, *body = ("| " + " | ".join(map(_escaped, row)) + " |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
 # An evaluation in a model card, ours or anyone's: a section of the text, and entries in `model-index`.
-
-_START, _END = "<!-- hf_optim evaluation -->", "<!-- end of hf_optim evaluation -->"
-_OURS = {"evaluator": "hf_optim"}
 
 
 def read_card(folder: Path) -> tuple[dict[str, Any], str]:
@@ -73,7 +74,8 @@ def read_card(folder: Path) -> tuple[dict[str, Any], str]:
     block = REGEX_YAML_BLOCK.search(text)
     try:
         metadata = dict(yaml.safe_load(block[2]) or {}) if block else {}
-        _ = [entry["results"][:] for entry in metadata.get("model-index") or ()]
+        if not all(isinstance(entry["results"], list) for entry in metadata.get("model-index") or ()):
+            raise TypeError("the `results` in `model-index` must be a list")
     except (yaml.YAMLError, TypeError, ValueError, KeyError) as error:
         raise ValueError(f"The metadata of {card} is not valid ({error!r:.200}). Correct it, or remove it.") from error
     return metadata, text[block.end() :] if block else text
@@ -85,6 +87,7 @@ def publish_evaluation(folder: Path, evaluation: Evaluation) -> None:
     metadata, text = read_card(folder)
     written = re.search(f"{_START}\n(.*)\n{_END}\n?", text, flags=re.DOTALL)
     if written and not (file.exists() and _is_unedited(written[1], Evaluation.load(file), folder)):
+        # The user has edited our section, so it stays above the new one.
         text = text.replace(written[0], f"{written[1]}\n\n{_START}\n{_END}\n")
     index = metadata.get("model-index") or [{"name": name, "results": []}]
     others = [entry for entry in index[0]["results"] if entry.get("dataset", {}).get("args") != _OURS]
@@ -93,7 +96,7 @@ def publish_evaluation(folder: Path, evaluation: Evaluation) -> None:
     text, replaced = re.subn(f"{_START}.*{_END}\n?", lambda _: section, text, flags=re.DOTALL)
     if not replaced:
         text = text.replace("## Results\n\nThese weights have not been evaluated.\n\n", "")
-        before, heading, after = (text or f"\n# {escaped(name)}\n").partition("\n## Settings\n")
+        before, heading, after = (text or f"\n# {_escaped(name)}\n").partition("\n## Settings\n")
         text = f"{before}\n{section}{heading}{after}"
     block = REGEX_YAML_BLOCK.search(card.read_text(encoding="utf-8")) if card.exists() else None
     write_text(card, f"---\n{_with_index(block[2] if block else '', metadata, index)}---\n{text}")
@@ -121,7 +124,7 @@ def _entries(results: list[Result]) -> list[dict[str, Any]]:
     return [
         {
             "task": {"type": "text-generation"},
-            "dataset": {"name": name, "type": name if "/" in name and hub_id(name) else "custom", "args": dict(_OURS)},
+            "dataset": {"name": name, "type": name if "/" in name and _hub_id(name) else "custom", "args": dict(_OURS)},
             "metrics": [{"type": r.metric, "value": r.after.value} for r in results if r.dataset == name],
         }
         for name in dict.fromkeys(result.dataset for result in results)
@@ -131,22 +134,22 @@ def _entries(results: list[Result]) -> list[dict[str, Any]]:
 def _section(evaluation: Evaluation, folder: Path) -> str:
     parts = ["## Evaluation"]
     for before in dict.fromkeys(result.before_model for result in evaluation.results):
-        parts += [f'"Before" is {link(before)}.'] if before else []
-        parts.append(table(results_table([result for result in evaluation.results if result.before_model == before])))
+        if before:
+            parts.append(f'"Before" is {_link(before)}.')
+        parts.append(_table(results_table([result for result in evaluation.results if result.before_model == before])))
     parts.append(f"Brackets hold 95% confidence intervals. `{EVALUATION_NAME}` has the settings.")
     if evaluation.by_difficulty:
         parts += [
             "### By difficulty",
-            summary(evaluation.by_difficulty),
-            table(difficulty_table(evaluation.by_difficulty)),
+            difficulty_summary(evaluation.by_difficulty),
+            _table(difficulty_table(evaluation.by_difficulty)),
         ]
-        parts += [f"![By difficulty]({DIFFICULTY_PICTURE})"] * (folder / DIFFICULTY_PICTURE).exists()
+        if (folder / DIFFICULTY_PICTURE).exists():
+            parts.append(f"![By difficulty]({DIFFICULTY_PICTURE})")
     return "\n\n".join(parts)
 
 
-# Model cards, from a run's record and the templates in `model_cards/`.
-
-_HEADLINE_METRICS = ("preference_accuracy", "rewards/accuracies", "accuracy", "map", "rare_f1", "loss")
+# The card of one of our runs.
 
 
 def write_card(
@@ -161,7 +164,7 @@ def write_card(
     record = record.cleaned()
     name = name or (repo_id or folder.resolve().name).split("/")[-1]
     results = {prefix: result for prefix, result in record.results.items() if result["step"] == record.steps}
-    base_model, dataset = hub_id(record.base_model), hub_id(record.dataset)
+    base_model, dataset = _hub_id(record.base_model), _hub_id(record.dataset)
     pipeline = record.details.get("pipeline", "text-generation") or None
     measured = [
         EvalResult(pipeline or "other", dataset or "custom", f"{label(record.dataset)} ({prefix})", metric, value)
@@ -181,14 +184,14 @@ def write_card(
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped("model_cards")),
         undefined=jinja2.StrictUndefined,
-        finalize=escaped,
+        finalize=_escaped,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(link=link, licence=_licence, verbatim=lambda text: Markdown(text.strip()))
+    environment.filters.update(link=_link, licence=_licence, verbatim=lambda text: _Markdown(text.strip()))
     usable_id = repo_id if repo_id and HUB_ID.fullmatch(repo_id) else "path/to/this/model"
     body = environment.get_template(f"{record.method}.md").render(
-        name=name, run=record, results=results, pipeline=pipeline, repo_id=Markdown(usable_id)
+        name=name, run=record, results=results, pipeline=pipeline, repo_id=_Markdown(usable_id)
     )
     write_text(folder / "README.md", f"---\n{metadata.to_yaml()}\n---\n\n{body}")
     if (folder / PICTURE_NAME).exists():
@@ -225,7 +228,7 @@ def _licence(model: str | None) -> str:
 
 
 def _card_of(model: str) -> Path:
-    if not hub_id(model):
+    if not _hub_id(model):
         return Path(model, "README.md")
     try:
         return Path(hf_hub_download(model, "README.md", local_files_only=True))

@@ -62,14 +62,14 @@ def draw_runs(runs: Mapping[str, History], file: Path) -> None:
             axes.set_xlim(0, 1.05 * last_step)
         _add_legend(figure, list(runs))
         with atomic_path(file) as scratch:
-            figure.savefig(scratch, dpi=100, **_signed(file))
+            figure.savefig(scratch, dpi=100, **_signature_options(file))
 
 
 def is_our_picture(file: Path) -> bool:
     return _SIGNATURE.encode() in file.read_bytes()
 
 
-def _signed(file: Path) -> dict[str, Any]:
+def _signature_options(file: Path) -> dict[str, Any]:
     """Each format has its own place for the name of the program."""
     if file.suffix.lower() == ".jpg":
         return {"pil_kwargs": {"comment": _SIGNATURE}}
@@ -85,7 +85,7 @@ def _draw_panel(axes: Any, histories: list[History], keys: list[str]) -> None:
         for run, history in enumerate(histories):
             colour = f"C{run if len(histories) > 1 else index}"
             for name, points in _curves(history, key).items():
-                steps, values = zip(*_thinned(points), strict=True)
+                steps, values = zip(*_smoothed(points), strict=True)
                 if name == key:
                     axes.plot(steps, values, line, color=colour, alpha=0.8, marker="." if len(points) == 1 else None)
                 else:
@@ -134,7 +134,7 @@ def _curves(history: History, key: str) -> dict[str, list[tuple[int, float]]]:
     return curves
 
 
-def _thinned(points: list[tuple[int, float]]) -> list[tuple[float, float]]:
+def _smoothed(points: list[tuple[int, float]]) -> list[tuple[float, float]]:
     """Means of neighbours, so that a long run shows its trend and not its noise."""
     size = math.ceil(len(points) / _MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))

@@ -70,7 +70,7 @@ class RunRecord:
         write_record(folder / RECORD_NAME, FORMAT_VERSION, vars(self.cleaned()))
 
     def cleaned(self) -> Self:
-        """As it may be written down. The user's settings pass the allow-list; the rest is of our own choosing."""
+        """As it may be written down. The user's settings pass the allow-list; we chose the other fields."""
         settings = {name: recordable(getattr(self, name)) for name in _SETTINGS}
         facts = safe_facts({name: value for name, value in vars(self).items() if name not in settings})
         if self.run_key:

@@ -19,13 +19,31 @@ from hf_optim.utils.files import atomic_path, read_record, write_record
 from hf_optim.utils.logging import STYLE
 from hf_optim.utils.secrets import safe_facts
 
-# Measurements over rows, with 95% confidence intervals.
+EVALUATION_NAME = "hf_optim_evaluation.json"
+FORMAT_VERSION = 1
+_MODEL_FILES = (
+    *("*config.json", "tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "*_tokens*.json"),
+    *("chat_template.*", "additional_chat_templates/*", "*.py"),
+)
+# Saving the same model again may change these.
+_IGNORED_KEYS = ("transformers_version", "peft_version", "use_cache", "is_local", "local_files_only")
+DIFFICULTY_PICTURE = "difficulty.png"
+ALL = "all"
+_REFLECTION = re.compile(r"\b(wait|recheck)\b", re.IGNORECASE)
+_MOST_LEVELS = 12
+_Z = 1.959963984540054  # 95% of a standard normal lies within it
 
-Z = 1.959963984540054
+Table = list[list[str]]
 
 
 class Estimate(NamedTuple):
-    """The bounds are None where a single row gives no spread."""
+    """A value with its 95% confidence interval.
+
+    Attributes:
+        value: What was measured.
+        low: The interval's lower end; None if there was a single row.
+        high: Its upper end.
+    """
 
     value: float
     low: float | None
@@ -49,11 +67,11 @@ class Observed:
             return _wilson(value, len(influences))
         if self.kind == "mean" or len(influences) < 2:
             return around(value, _standard_error(influences))
-        spread = math.exp(Z * (_standard_error(influences) or 0.0) / value)  # even on the scale of the loss
+        spread = math.exp(_Z * (_standard_error(influences) or 0.0) / value)  # symmetric on the scale of the loss
         return Estimate(value, value / spread, value * spread)
 
     def linearised(self) -> tuple[float, NDArray[np.float64]]:
-        """The value, and each row's influence on it."""
+        """The value, and each row's influence on it, which gives the standard error by the delta method."""
         values = np.asarray(self.values, dtype=np.float64)
         if len(values) == 0:
             raise ValueError("There is nothing to measure. Give at least one row.")
@@ -72,12 +90,12 @@ def change(before: Observed, after: Observed) -> Estimate:
     # Agresti and Min's two added rows: without them, a few rows that all agree would claim certainty.
     differences, count = influences + new - old, len(influences) + 2
     centre = differences.sum() / count
-    margin = Z * math.sqrt((((differences**2).sum() + 1) / count - centre**2) / count)
+    margin = _Z * math.sqrt((((differences**2).sum() + 1) / count - centre**2) / count)
     return Estimate(new - old, max(min(centre - margin, new - old), -1.0), min(max(centre + margin, new - old), 1.0))
 
 
 def around(value: float, error: float | None) -> Estimate:
-    return Estimate(value, None, None) if error is None else Estimate(value, value - Z * error, value + Z * error)
+    return Estimate(value, None, None) if error is None else Estimate(value, value - _Z * error, value + _Z * error)
 
 
 def preferences(chosen: ArrayLike, rejected: ArrayLike) -> Observed:
@@ -86,7 +104,7 @@ def preferences(chosen: ArrayLike, rejected: ArrayLike) -> Observed:
 
 
 def mean_relative_change(before: Sequence[float], after: Sequence[float]) -> float | None:
-    """Ada-R1's summary over benchmarks; None if one starts at 0."""
+    """Ada-R1's difficulty_summary over benchmarks; None if one starts at 0."""
     return float(np.mean(np.divide(after, before) - 1)) if all(before) else None
 
 
@@ -95,27 +113,31 @@ def _standard_error(influences: NDArray[np.float64]) -> float | None:
 
 
 def _wilson(share: float, count: int) -> Estimate:
-    centre = share + Z**2 / (2 * count)
-    margin = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2))
-    low, high = ((centre + sign * margin) / (1 + Z**2 / count) for sign in (-1, 1))
+    centre = share + _Z**2 / (2 * count)
+    margin = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    low, high = ((centre + sign * margin) / (1 + _Z**2 / count) for sign in (-1, 1))
     return Estimate(share, max(min(low, share), 0.0), min(max(high, share), 1.0))
 
 
-# `hf_optim_evaluation.json`: what was measured on a saved model, and how it reads as a table.
-
-EVALUATION_NAME = "hf_optim_evaluation.json"
-FORMAT_VERSION = 1
-_DECISIVE_FILES = (
-    *("*config.json", "tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "*_tokens*.json"),
-    *("chat_template.*", "additional_chat_templates/*", "*.py"),
-)
-# Saving the same model again may change these.
-_IDLE_KEYS = ("transformers_version", "peft_version", "use_cache", "is_local", "local_files_only")
-Table = list[list[str]]
+# The stored evaluation, and its table.
 
 
 @dataclass(frozen=True)
 class Result:
+    """One metric on one data set.
+
+    Attributes:
+        dataset: The name of the data or the task.
+        metric: The metric's name, such as `preference_accuracy`.
+        rows: How many were measured.
+        is_share: Whether the metric runs from 0 to 1.
+        after: The model's value.
+        before: That of the model that it is compared with, if any.
+        change: After less before; None if they do not compare.
+        before_model: The name of that other model.
+        settings: The options that the value depends on.
+    """
+
     dataset: str
     metric: str
     rows: int
@@ -166,7 +188,7 @@ def _digests(folder: Path) -> tuple[str, str | None]:
     safe = list(folder.glob("*.safetensors"))
     weights = digest_files(safe or folder.glob("*model*.bin"))
     parts: list[Any] = [weights]
-    for file in sorted(file for pattern in _DECISIVE_FILES for file in folder.glob(pattern)):
+    for file in sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern)):
         if not file.name.endswith("config.json"):
             parts.append(digest_files([file]))
             continue
@@ -174,7 +196,7 @@ def _digests(folder: Path) -> tuple[str, str | None]:
         base = config.get("base_model_name_or_path")
         if base and Path(base).is_dir() and not Path(base).samefile(folder):
             parts.append(_digests(Path(base))[0])
-        parts.append({key: _unordered(value) for key, value in sorted(config.items()) if key not in _IDLE_KEYS})
+        parts.append({key: _unordered(value) for key, value in sorted(config.items()) if key not in _IGNORED_KEYS})
     return digest(parts), weights if safe else None
 
 
@@ -187,8 +209,9 @@ def results_table(results: list[Result]) -> Table:
     compares = any(result.before for result in results)
     table = [["Data", "Metric", "Rows", *(["Before", "After", "Change"] if compares else ["Value"])]]
     for result in results:
-        cells = [_cell(result.before, result.is_share), _cell(result.after, result.is_share)]
-        cells = [*cells, _cell(result.change, result.is_share, "+")] if compares else cells[1:]
+        cells = [_cell(result.after, result.is_share)]
+        if compares:
+            cells = [_cell(result.before, result.is_share), *cells, _cell(result.change, result.is_share, "+")]
         table.append([result.dataset, result.metric, str(result.rows), *cells])
     return table
 
@@ -203,6 +226,10 @@ def difficulty_table(rows: list[dict[str, Any]]) -> Table:
     return [header, *([figure.format(**row) for figure in figures] for row in rows)]
 
 
+def difficulty_text(rows: list[dict[str, Any]]) -> str:
+    return f"{aligned(difficulty_table(rows))}\n\n{difficulty_summary(rows)}"
+
+
 def aligned(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
@@ -212,16 +239,13 @@ def _cell(estimate: Estimate | None, is_share: bool, sign: str = "") -> str:
     if estimate is None:
         return ""
     digits = 1 if is_share or abs(estimate.value) >= 100 else 2
-    value, low, high = (x if x is None else f"{x * (100 if is_share else 1):{sign}.{digits}f}" for x in estimate)
-    return f"{value}{'%' * (is_share and not sign)}" + (f" ({low} to {high})" if low else "")
+    value, low, high = estimate
+    scale, form = 100 if is_share else 1, f"{sign}.{digits}f"
+    text = f"{scale * value:{form}}{'%' if is_share and not sign else ''}"
+    return text if low is None or high is None else f"{text} ({scale * low:{form}} to {scale * high:{form}})"
 
 
 # Hybrid chain of thought's report: accuracy, tokens and the share of long answers, by difficulty.
-
-DIFFICULTY_PICTURE = "difficulty.png"
-ALL = "all"
-_REFLECTION = re.compile(r"\b(wait|recheck)\b", re.IGNORECASE)
-_MOST_LEVELS = 12
 
 
 def by_difficulty(graded: Mapping[str, Dataset], levels: Sequence[Any] | None, problems: int) -> list[dict[str, Any]]:
@@ -235,7 +259,7 @@ def by_difficulty(graded: Mapping[str, Dataset], levels: Sequence[Any] | None, p
 
     tokens = {name: grid(rows["num_tokens"]) for name, rows in graded.items()}
     right = {name: grid(map(bool, rows["correct"])) for name, rows in graded.items()}
-    is_long = {name: grid(thinks(text_of(text)) for text in rows["completion"]) for name, rows in graded.items()}
+    is_long = {name: grid(_is_reasoning(text_of(text)) for text in rows["completion"]) for name, rows in graded.items()}
     groups = _thirds(tokens["long"].mean(1)) if levels is None else _groups(levels)
     if is_long["long"].mean() - is_long["short"].mean() < 0.5:  # the two styles differ by length alone
         limits = np.zeros((problems, 1))
@@ -256,14 +280,15 @@ def by_difficulty(graded: Mapping[str, Dataset], levels: Sequence[Any] | None, p
     ]
 
 
-def thinks(completion: str) -> bool:
+def _is_reasoning(completion: str) -> bool:
     return bool(split_reasoning(completion)[0].strip() or _REFLECTION.search(completion))
 
 
-def summary(rows: list[dict[str, Any]]) -> str:
+def difficulty_summary(rows: list[dict[str, Any]]) -> str:
     """The trained model against the long one: over all problems, and as the paper averages."""
-    (*old, long), (*new, trained) = ([row for row in rows if row["model"] == name] for name in ("long", "trained"))
-    by_level = mean_relative_change(*([row["mean_tokens"] for row in side] for side in (old, new)))
+    *old, long = [row for row in rows if row["model"] == "long"]  # the last row is over all levels
+    *new, trained = [row for row in rows if row["model"] == "trained"]
+    by_level = mean_relative_change([row["mean_tokens"] for row in old], [row["mean_tokens"] for row in new])
     return (
         f"Against the long model: {trained['mean_tokens'] / long['mean_tokens'] - 1:+.1%} tokens ({by_level:+.1%} as "
         f"the mean over levels), {100 * (trained['accuracy'] - long['accuracy']):+.1f} points of accuracy."

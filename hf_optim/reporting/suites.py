@@ -26,6 +26,8 @@ logger = get_logger(__name__)
 
 @dataclass(frozen=True)
 class Workplace:
+    """Where models are measured, and how many rows at a time."""
+
     cache_dir: Path
     device: torch.device
     batch_size: int = BATCH_SIZE
@@ -87,10 +89,13 @@ class _RowSuite:
         return {}
 
     def _prepare(self, model: Source) -> Any:
-        try:
-            return [model.encoder.encode(self._example(row, index := number)) for number, row in enumerate(self.rows)]
-        except ValueError as error:
-            raise ValueError(f"{self.name}, row {index}: {error}") from error
+        encoded = []
+        for index, row in enumerate(self.rows):
+            try:
+                encoded.append(model.encoder.encode(self._example(row, index)))
+            except ValueError as error:
+                raise ValueError(f"{self.name}, row {index}: {error}") from error
+        return encoded
 
     def _scores(self, model: Source, place: Workplace) -> tuple[torch.Tensor, torch.Tensor]:
         score = model.scoring_pass(place.cache_dir, place.device, None)
@@ -168,8 +173,9 @@ def in_one_dtype(*models: Source) -> list[Source]:
 
 def _loading_dtype(model: Source) -> str:
     checkpoint = model.checkpoint
-    named = checkpoint._init_kwargs.get("dtype") or "auto"
-    dtype: Any = checkpoint.config.dtype or Dtypes.of_checkpoint(checkpoint).main if named == "auto" else named
+    dtype: Any = checkpoint._init_kwargs.get("dtype") or "auto"
+    if dtype == "auto":
+        dtype = checkpoint.config.dtype or Dtypes.of_checkpoint(checkpoint).main
     return dtype_name(dtype)
 
 

@@ -107,6 +107,24 @@ def load_splits(
     return train, held_out
 
 
+def given_or_loaded(
+    arguments: DataArguments, train: Dataset | None, held_out: Dataset | None, load: Callable[[], tuple[Any, Any]]
+) -> tuple[Dataset, Dataset | None]:
+    """For a call that takes rows, and otherwise loads those that its arguments name."""
+    if train is None:
+        train, named = load()
+        return train, named if held_out is None else held_out
+    if held_out is None and (arguments.test_split_size or arguments.eval_dataset_name):
+        raise ValueError(
+            "Beside `train_dataset`, pass `eval_dataset` in place of `test_split_size` or `eval_dataset_name`."
+        )
+    if not isinstance(train, Dataset) or not isinstance(held_out, Dataset | None):
+        raise ValueError(
+            "`train_dataset` and `eval_dataset` must each be one `Dataset`, and not a stream. For a file, set `dataset_name`."
+        )
+    return train, held_out
+
+
 def _is_scored_folder(name: str) -> bool:
     """Whether `hf-optim score` wrote it."""
     try:

@@ -1,4 +1,4 @@
-"""A `diffusers` model from the Hub or a folder, as a denoiser of grey or colour images that survives a kill."""
+"""A `diffusers` model from the Hub or a folder, as a denoiser of grey or colour images with a cache."""
 
 import json
 import math
@@ -78,8 +78,8 @@ class AnyChannels:
         return self._denoiser(z.expand(3, -1, -1), sigma * math.sqrt(3)).mean(0, keepdim=True)
 
 
-class Remembering:
-    """Stores each answer of a denoiser. The solvers are deterministic, so a rerun replays them up to the kill."""
+class CachedDenoiser:
+    """Stores each answer of a denoiser. The solvers are deterministic, so a rerun replays them up to where it stopped."""
 
     def __init__(self, denoiser: Any, key: str) -> None:
         self._denoiser, self.min_sigma = denoiser, denoiser.min_sigma
@@ -94,7 +94,7 @@ class Remembering:
             save_file({"denoised": denoised}, scratch)
         return denoised
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 

@@ -11,17 +11,23 @@ import torch
 from torch import Tensor
 
 from hf_optim.scoring.fingerprint import digest, digest_files
-from hf_optim.scripts.arguments import parse_recipe
 from hf_optim.solvers.denoiser_map import Blur, DiffusionDenoiser, prox, restore
 from hf_optim.tasks.image_files import Picture, mark_of, read_brightness, read_picture
-from hf_optim.tasks.image_prior import AnyChannels, Remembering, load_model, require_diffusers, run_key
+from hf_optim.tasks.image_prior import AnyChannels, CachedDenoiser, load_model, require_diffusers, run_key
 from hf_optim.utils.folders import check_inputs, locked, occupied
+from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import COUNT, DECAY_RATE, POSITIVE, Rule, one_of, option, optional
 
-# The flags of `restore_image`.
+logger = get_logger(__name__)
 
+_FORMAT_VERSION = 1
 # The tasks, and the passes that each makes by default.
 CALLS = {"denoise": 3, "deblur": 20, "inpaint": 20}
+# Chosen on the validation photograph of benchmarks/denoiser_map.py.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "deblur": {"inner_growth": 0, "estimate": "average", "momentum": 0.9},
+    "inpaint": {"inner_growth": 0, "estimate": "average", "initial_sigma": 0.3},
+}
 _TASK_OF = {"blur": "deblur", "kernel": "deblur", "mask": "inpaint"}
 _TEXT = Rule(lambda value: isinstance(value, str), "text")
 _NOISE = Rule(DECAY_RATE.holds, "a share of the range from black to white, such as 0.1 for 25 levels of 255")
@@ -29,6 +35,8 @@ _NOISE = Rule(DECAY_RATE.holds, "a share of the range from black to white, such 
 
 @dataclass
 class RestoreArguments:
+    """The image for `restore_image`, what is wrong with it, and the model that restores it."""
+
     image: str | None = option(None, "The file to restore. Without one, a generated picture is damaged and restored.")
     task: str | None = option(None, "denoise, deblur or inpaint. By default, what the other options imply.")
     noise: float | None = option(
@@ -48,6 +56,8 @@ class RestoreArguments:
 
     def __post_init__(self) -> None:
         for name in ("image", "kernel", "mask", "model_name_or_path", "model_revision", "output_dir"):
+            if isinstance(getattr(self, name), os.PathLike):
+                setattr(self, name, os.fspath(getattr(self, name)))
             optional(_TEXT).check(name, getattr(self, name))
         rules = {"noise": _NOISE, "blur": POSITIVE, "max_evaluations": COUNT, "batch_size": COUNT}
         for name, rule in rules.items():
@@ -67,13 +77,85 @@ class RestoreArguments:
             raise ValueError("To deblur, give the blur's width in pixels as `blur`, or a picture of it as `kernel`.")
 
 
-# Denoising, deblurring and inpainting, as problems for `solvers.denoiser_map`.
+@dataclass(frozen=True)
+class RestoredImage:
+    """What `restore_image` wrote. `print` sums it up.
 
-# Chosen on the validation photograph of benchmarks/denoiser_map.py.
-OPTIONS: dict[str, dict[str, Any]] = {
-    "deblur": {"inner_growth": 0, "estimate": "average", "momentum": 0.9},
-    "inpaint": {"inner_growth": 0, "estimate": "average", "initial_sigma": 0.3},
-}
+    Attributes:
+        path: The restored image.
+        noise: The level that was given or estimated, where black is 0 and white 1.
+        was_done: Whether an earlier run had already written it.
+        psnr: For the demo, in decibels before and after.
+    """
+
+    path: Path
+    noise: float
+    was_done: bool = False
+    psnr: tuple[float, float] | None = None
+
+    def __str__(self) -> str:
+        if self.was_done:
+            return f"Done before: {self.path}"
+        gain = f"PSNR went from {self.psnr[0]:.1f} dB to {self.psnr[1]:.1f} dB.\n" if self.psnr else ""
+        return f"{gain}Saved {self.path}, restored for a noise of {self.noise:.2g}."
+
+
+def restore_image(args: RestoreArguments) -> RestoredImage:
+    """Denoise, deblur or inpaint the image file that `args` names, as `hf-optim restore_image` does.
+
+    It needs the `diffusion` extra. Each pass is cached, so a stopped run goes on. For tensors, use
+    `hf_optim.solvers.denoiser_map`.
+    """
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError("An image is restored in one process. Start it with `python`, or with `--num_processes 1`.")
+    require_diffusers()
+    if args.image is None:
+        problem, original = demo_problem(args)
+    else:
+        problem, original = _make_problem(args, read_picture(Path(args.image))), None
+    picture, folder = problem.picture, Path(args.output_dir)
+    file = folder / f"{Path(args.image or 'demo').stem}_{problem.task}{picture.suffix}"
+    files = [file] if original is None else [file, file.with_stem(f"{file.stem}_input")]
+    check_inputs(folder, [args.image, args.kernel, args.mask], [glob.escape(each.name) for each in files])
+    unet, scheduler = load_model(args.model_name_or_path, args.model_revision)
+    mark = _mark(args, problem, run_key(unet, scheduler, picture.pixels, None))
+
+    def is_done() -> bool:
+        """A folder gathers the results of many images, so each file names the run that made it."""
+        others = [each for each in files if each.exists() and mark_of(each) != mark]
+        if others and not args.overwrite_output_dir:
+            raise occupied(folder, "a picture that another run made", others)
+        return not others and all(each.exists() for each in files)
+
+    with locked(folder, is_done) as was_done:
+        result = RestoredImage(file, problem.noise / 2, was_done)
+        if was_done:
+            return result
+        denoiser = _denoiser(args, unet, scheduler, picture.pixels, file)
+        tile = int(torch.tensor(unet.config.sample_size or 32).max())
+        restored = problem.solve(denoiser, margin=tile // 2)
+        restored.save(file, mark)
+        denoiser.clear()
+        if original is None:
+            return result
+        picture.save(files[1], mark)
+        return replace(result, psnr=(psnr(picture.pixels, original), psnr(restored.pixels, original)))
+
+
+def _mark(args: RestoreArguments, problem: Problem, model_and_pixels: str) -> str:
+    inputs = [name and digest_files([Path(name)]) for name in (args.image, args.kernel, args.mask)]
+    settings = [problem.task, args.noise, problem.calls, args.blur, args.overlap]
+    return f"hf_optim restore_image {_FORMAT_VERSION}:{digest([model_and_pixels, inputs, settings])}"
+
+
+def _denoiser(args: RestoreArguments, unet: Any, scheduler: Any, pixels: torch.Tensor, file: Path) -> CachedDenoiser:
+    device = None if args.use_cpu else torch.accelerator.current_accelerator(check_available=True)
+    network = DiffusionDenoiser(unet.to(device or "cpu"), scheduler, overlap=args.overlap, batch_size=args.batch_size)
+    key = run_key(unet, scheduler, pixels, [str(file.resolve()), args.overlap])
+    return CachedDenoiser(AnyChannels(network, unet.config.in_channels), key)
+
+
+# Denoising, deblurring and inpainting, as problems for `solvers.denoiser_map`.
 
 
 @dataclass(frozen=True)
@@ -102,7 +184,7 @@ class Problem:
             )
         result = prox(denoiser, y, variance=self.noise**2, max_steps=self.calls)
         if result.steps < self.calls:
-            print(f"At this noise the model has levels for only {result.steps} of the {self.calls} passes.")
+            logger.warning("At this noise the model has levels for only %d of the %d passes.", result.steps, self.calls)
         return replace(self.picture, pixels=result.denoised)
 
     def _inpaint(self, denoiser: Any, holes: Tensor, margin: int) -> Tensor:
@@ -117,9 +199,12 @@ class Problem:
         return pixels
 
 
-def make_problem(args: RestoreArguments, picture: Picture) -> Problem:
+def _make_problem(args: RestoreArguments, picture: Picture) -> Problem:
     task = str(args.task)
-    noise = 2 * args.noise if args.noise is not None else 0.0 if task == "inpaint" else estimate_noise(picture.pixels)
+    if args.noise is not None:
+        noise = 2 * args.noise
+    else:
+        noise = 0.0 if task == "inpaint" else estimate_noise(picture.pixels)
     problem = Problem(picture, task, noise, args.max_evaluations or CALLS[task])
     if args.kernel is not None:
         return replace(problem, blur=Blur(_kernel(args.kernel)))
@@ -151,8 +236,10 @@ def _holes(mask: str | None, picture: Picture) -> Tensor:
     else:
         raise ValueError("To inpaint, give a `mask` that is bright where to fill in, or make those pixels transparent.")
     if holes.shape != picture.pixels.shape[1:]:
-        sizes = (f"{shape[-1]} × {shape[-2]}" for shape in (holes.shape, picture.pixels.shape))
-        raise ValueError("The mask is {} pixels, but the image {}. They must match.".format(*sizes))
+        (height, width), (_, image_height, image_width) = holes.shape, picture.pixels.shape
+        raise ValueError(
+            f"The mask is {width} × {height} pixels, but the image {image_width} × {image_height}. They must match."
+        )
     if holes.all() or not holes.any():
         raise ValueError(
             f"{mask or 'The transparency'} marks {'every' if holes.any() else 'no'} pixel. Give a `mask` that is "
@@ -165,15 +252,11 @@ def filled(y: Tensor, known: Tensor) -> Tensor:
     """A start for inpainting: each hole takes the colours around it, from ever coarser copies of the image."""
     if known.all():
         return y
-    sums, shares = (
-        torch.nn.functional.adaptive_avg_pool2d(part, _halved(y)) for part in (y * known, 1.0 * known[None])
-    )
+    half = (y.shape[1] + 1) // 2, (y.shape[2] + 1) // 2
+    sums = torch.nn.functional.adaptive_avg_pool2d(y * known, half)
+    shares = torch.nn.functional.adaptive_avg_pool2d(known[None].float(), half)
     coarse = filled(sums / shares.clamp(min=1e-6), shares[0] > 0)
     return torch.where(known, y, torch.nn.functional.interpolate(coarse[None], y.shape[1:], mode="bilinear")[0])
-
-
-def _halved(y: Tensor) -> tuple[int, int]:
-    return (y.shape[1] + 1) // 2, (y.shape[2] + 1) // 2
 
 
 def estimate_noise(pixels: Tensor) -> float:
@@ -184,7 +267,7 @@ def estimate_noise(pixels: Tensor) -> float:
     return float(pixels.diff(n=2, dim=1).diff(n=2, dim=2).abs().median()) / (6 * 0.6745)
 
 
-# The default run's picture, and the measure of its result.
+# The demo.
 
 
 def demo_problem(args: RestoreArguments) -> tuple[Problem, Tensor]:
@@ -209,7 +292,7 @@ def demo_problem(args: RestoreArguments) -> tuple[Problem, Tensor]:
     alpha = torch.full((32, 32), 255, dtype=torch.uint8)
     alpha[16:26, 4:12] = 0
     needs_hole = args.task == "inpaint" and args.mask is None
-    problem = make_problem(replace(args, **unset), Picture(original, alpha=alpha.numpy() if needs_hole else None))
+    problem = _make_problem(replace(args, **unset), Picture(original, alpha=alpha.numpy() if needs_hole else None))
     damaged = problem.blur(original) if problem.blur else original
     damaged = damaged + problem.noise * torch.randn(original.shape, generator=torch.Generator().manual_seed(0))
     damaged = damaged if problem.holes is None else damaged * ~problem.holes
@@ -219,62 +302,3 @@ def demo_problem(args: RestoreArguments) -> tuple[Problem, Tensor]:
 def psnr(estimate: Tensor, original: Tensor) -> float:
     """In decibels, of what a file would hold."""
     return 10 * math.log10(4 / max(float((estimate.clamp(-1, 1) - original).square().mean()), 1e-20))
-
-
-# `hf-optim restore_image`: denoise, deblur or inpaint an image file, with a diffusion model as the prior.
-
-_FORMAT_VERSION = 1
-
-
-def main(argv: list[str]) -> None:
-    (args,) = parse_recipe(argv, "restore_image", (RestoreArguments,))
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ValueError("This recipe runs in one process. Start it with `python`, or with `--num_processes 1`.")
-    require_diffusers()
-    if args.image is None:
-        problem, original = demo_problem(args)
-    else:
-        problem, original = make_problem(args, read_picture(Path(args.image))), None
-    picture, folder = problem.picture, Path(args.output_dir)
-    file = folder / f"{Path(args.image or 'demo').stem}_{problem.task}{picture.suffix}"
-    files = [file] if original is None else [file, file.with_stem(f"{file.stem}_input")]
-    check_inputs(folder, [args.image, args.kernel, args.mask], [glob.escape(each.name) for each in files])
-    unet, scheduler = load_model(args.model_name_or_path, args.model_revision)
-    mark = _mark(args, problem, run_key(unet, scheduler, picture.pixels, None))
-
-    def is_done() -> bool:
-        """A folder gathers the results of many images, so each file names the run that made it."""
-        others = [each for each in files if each.exists() and mark_of(each) != mark]
-        if others and not args.overwrite_output_dir:
-            raise occupied(folder, "a picture that another run made", others)
-        return not others and all(each.exists() for each in files)
-
-    with locked(folder, is_done) as was_done:
-        if was_done:
-            print(f"Done before: {file}")
-            return
-        denoiser = _denoiser(args, unet, scheduler, picture.pixels, file)
-        _, height, width = picture.pixels.shape
-        passes = f"{problem.calls} pass{'es' * (problem.calls > 1)}"
-        print(f"To {problem.task}: {width} × {height} pixels with noise {problem.noise / 2:.2g}, {passes}.")
-        restored = problem.solve(denoiser, margin=int(torch.tensor(unet.config.sample_size or 32).max()) // 2)
-        restored.save(file, mark)
-        denoiser.forget()
-        if original is not None:
-            picture.save(files[1], mark)
-            before, after = (psnr(each.pixels, original) for each in (picture, restored))
-            print(f"PSNR went from {before:.1f} dB to {after:.1f} dB.")
-    print(f"Saved {file}")
-
-
-def _mark(args: RestoreArguments, problem: Problem, model_and_pixels: str) -> str:
-    inputs = [name and digest_files([Path(name)]) for name in (args.image, args.kernel, args.mask)]
-    settings = [problem.task, args.noise, problem.calls, args.blur, args.overlap]
-    return f"hf_optim restore_image {_FORMAT_VERSION}:{digest([model_and_pixels, inputs, settings])}"
-
-
-def _denoiser(args: RestoreArguments, unet: Any, scheduler: Any, pixels: torch.Tensor, file: Path) -> Remembering:
-    device = None if args.use_cpu else torch.accelerator.current_accelerator(check_available=True)
-    network = DiffusionDenoiser(unet.to(device or "cpu"), scheduler, overlap=args.overlap, batch_size=args.batch_size)
-    key = run_key(unet, scheduler, pixels, [str(file.resolve()), args.overlap])
-    return Remembering(AnyChannels(network, unet.config.in_channels), key)

@@ -1,15 +1,15 @@
-"""`hf-optim rank_models`: the equilibrium of models' win rates, from a matrix, a table of pairs or single matches."""
+"""Ranking models by the equilibrium of their win rates, from a matrix, a table of pairs or single matches."""
 
-import argparse
+import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass
 from itertools import chain, combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +17,16 @@ from numpy.typing import NDArray
 from hf_optim.data.columns import ColumnNames, Columns, to_number
 from hf_optim.data.errors import Place, Row, RowError, brief, error_at
 from hf_optim.data.load import encodings_of, locate, records_of
-from hf_optim.scripts.arguments import add_data_flags, command_parser, reading_options
+from hf_optim.solvers import quantum
 from hf_optim.solvers.common import check_size
-from hf_optim.solvers.quantum import EquilibriumResult, rank_models
 from hf_optim.solvers.quantum.games import MAX_STRATEGIES
 from hf_optim.utils.files import read_record, write_record
-from hf_optim.utils.folders import claim
+from hf_optim.utils.folders import Name, claim
+from hf_optim.utils.options import one_of
 
 _FORMAT_VERSION = 1
-COLUMNS = ("model_a", "model_b", "winner", "loser", "win_rate")
+_DEMO = "generated:matches"
+_COLUMNS = ("model_a", "model_b", "winner", "loser", "win_rate")
 # The share of the match that each verdict gives to `model_a`.
 _VERDICTS = {"model_a": 1.0, "a": 1.0, "model_b": 0.0, "b": 0.0}
 _VERDICTS |= dict.fromkeys(("tie", "draw", "tie_(bothbad)", "both_bad"), 0.5)
@@ -38,95 +39,109 @@ _LAYOUTS = (
 Records = Iterator[tuple[Place, Row]]
 
 
-class WinRates(NamedTuple):
+class _WinRates(NamedTuple):
     names: list[str]
     rates: NDArray[np.float64]  # of the row against the column; NaN where unknown
     description: str
 
 
-def main(argv: list[str]) -> None:
-    options = _parse(argv)
-    if options.dataset_name is None:
-        table = _generated_matches()
-    else:
-        table = _read_win_rates(options.dataset_name, options.cells or "rates", **reading_options(options))
-    print(f"{len(table.names)} models, from {table.description}{' (generated)' * (options.dataset_name is None)}.")
-    file = options.output_dir / "ranking.json"
-    solve = cache(lambda: rank_models(table.rates, table.names, unplayed=options.unplayed))
-    with claim(
-        options.output_dir,
-        "rank_models",
-        {"dataset_name": [table.names, table.rates.tolist()], "unplayed": options.unplayed},
-        results=[file.name],
-        inputs=[options.dataset_name],
-        overwrite=options.overwrite_output_dir,
-        recognise=lambda _: _holds(file, solve()),
-    ):
-        ranking = solve()
-        _show(rows := _standings(ranking))
-        write_record(file, _FORMAT_VERSION, {"gap": ranking.gap, "models": rows}, ensure_ascii=False)
-    print(f"\nNo model beats the mixture more than {0.5 + ranking.gap:.2%} of the time. Saved {file}")
+@dataclass(frozen=True)
+class ModelRanking:
+    """What `rank_models` found. `print` shows it as a table.
+
+    Attributes:
+        models: The best first, each with its name (`model`), its `weight` in the equilibrium, its win rate against that
+            mixture (`score`) and its `mean_win_rate`.
+        gap: No model beats the mixture more than 0.5 + `gap` of the time.
+        description: What the data was read as, and what was left out.
+    """
+
+    models: list[dict[str, Any]]
+    gap: float
+    description: str
+
+    def __str__(self) -> str:
+        # Control characters in a name must not reach the terminal.
+        names = [row["model"] if row["model"].isprintable() else ascii(row["model"]) for row in self.models]
+        width = max(len("Model"), *map(len, names))
+        lines = [f"{'Model':<{width}}  Weight  Against the mixture  Mean win rate"]
+        for name, row in zip(names, self.models, strict=True):
+            lines.append(
+                f"{name:<{width}}  {row['weight']:>6.1%}  {row['score']:>19.1%}  {row['mean_win_rate']:>13.1%}"
+            )
+        bound = f"No model beats the mixture more than {0.5 + self.gap:.2%} of the time."
+        return "\n\n".join([f"{len(names)} models, from {self.description}.", "\n".join(lines), bound])
 
 
-def _holds(file: Path, ranking: EquilibriumResult) -> bool:
+def rank_models(
+    data: Name | Iterable[Mapping[str, Any]],
+    *,
+    cells: Literal["rates", "percents", "wins"] = "rates",
+    unplayed: Literal["error", "even"] = "error",
+    dataset_kwargs: Mapping[str, Any] | None = None,
+    output_dir: Name | None = None,
+    overwrite_output_dir: bool = False,
+) -> ModelRanking:
+    """Rank models from their results against each other, as `hf-optim rank_models` does.
+
+    For an array of win rates, use `hf_optim.solvers.quantum.rank_models`.
+
+    Args:
+        data: Matches, pairs or a matrix: a file, a folder, a data set on the Hub, or rows such as a `Dataset`'s.
+        cells: What a matrix or the column `win_rate` holds: rates from 0 to 1, percents, or numbers of wins.
+        unplayed: What a pair that never met counts as.
+        dataset_kwargs: `load_feedback`'s `split`, `name`, `columns` and `encoding`.
+        output_dir: A folder that gets `ranking.json`.
+        overwrite_output_dir: Replace a ranking of other data there.
+    """
+    one_of("rates", "percents", "wins").check("cells", cells)
+    if isinstance(data, str) and data == _DEMO:
+        data = _generated_matches()
+    path = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+    source = path or "The data"
+    table = _read_win_rates(_records(data, source, **dataset_kwargs or {}), source, cells)
+    found = quantum.rank_models(table.rates, table.names, unplayed=unplayed)
+    columns = {"weight": found.weights, "score": found.scores, "mean_win_rate": found.mean_win_rates}
+    models = [
+        {"model": name, **{key: float(values[found.names.index(name)]) for key, values in columns.items()}}
+        for name in found.order
+    ]
+    if output_dir is not None:
+        file = Path(output_dir, "ranking.json")
+        with claim(
+            output_dir,
+            "rank_models",
+            {"dataset_name": [table.names, table.rates.tolist()], "unplayed": unplayed},
+            results=[file.name],
+            inputs=[path],
+            overwrite=overwrite_output_dir,
+            recognise=lambda _: _holds(file, models),
+        ):
+            write_record(file, _FORMAT_VERSION, {"gap": found.gap, "models": models}, ensure_ascii=False)
+    return ModelRanking(models, found.gap, table.description)
+
+
+def _holds(file: Path, models: list[dict[str, Any]]) -> bool:
     with suppress(ValueError), read_record(file, _FORMAT_VERSION) as stored:
         means = {row["model"]: round(row["mean_win_rate"], 9) for row in stored["models"]}
-        return means == {row["model"]: round(row["mean_win_rate"], 9) for row in _standings(ranking)}
+        return means == {row["model"]: round(row["mean_win_rate"], 9) for row in models}
     return False
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = command_parser("rank_models")
-    parser.add_argument("--dataset_name", help="a file, a folder or a data set on the Hub; by default, a demo")
-    parser.add_argument(
-        "--cells", choices=["rates", "percents", "wins"], help="what a matrix or `win_rate` holds (default: rates)"
-    )
-    parser.add_argument(
-        "--unplayed", choices=["error", "even"], default="error", help="what a pair that never met counts as"
-    )
-    parser.add_argument("--output_dir", type=Path, default=Path("runs/rank_models"), help="gets ranking.json")
-    parser.add_argument("--overwrite_output_dir", action="store_true", help="replace another run's ranking there")
-    add_data_flags(parser, columns=f"ours: {', '.join(COLUMNS)}")
-    options = parser.parse_args(argv)
-    if options.dataset_name is None and (options.cells or any(reading_options(options).values())):
-        raise ValueError("These options say how to read a file. Name one with `--dataset_name`.")
-    return options
-
-
-def _generated_matches(per_pair: int = 400) -> WinRates:
-    """Three strong models beat each other in a cycle. A fourth loses to each of them, but routs the weak ones."""
+def _generated_matches() -> list[Row]:
+    """Three strong models beat each other in a cycle. A fourth loses to each of them, but beats the weak ones."""
     names = ["careful", "concise", "creative", "bully", "small", "tiny"]
     rates = {("careful", "concise"): 0.65, ("concise", "creative"): 0.6, ("careful", "creative"): 0.4}
     rates |= {(name, "bully"): 0.57 for name in names[:3]} | {("bully", name): 0.97 for name in names[4:]}
     rng = np.random.default_rng(0)
-    rows = (
+    return [
         {"model_a": first, "model_b": second, "winner": first if won else second}
         for first, second in combinations(names, 2)
-        for won in rng.random(per_pair) < rates.get((first, second), 0.65)
-    )
-    return _from_matches((("generated match", index), row) for index, row in enumerate(rows))
-
-
-def _standings(ranking: EquilibriumResult) -> list[dict[str, Any]]:
-    columns = {"weight": ranking.weights, "score": ranking.scores, "mean_win_rate": ranking.mean_win_rates}
-    return [
-        {"model": name, **{key: float(values[ranking.names.index(name)]) for key, values in columns.items()}}
-        for name in ranking.order
+        for won in rng.random(400) < rates.get((first, second), 0.65)
     ]
 
 
-def _show(rows: list[dict[str, Any]]) -> None:
-    # Control characters in a name must not reach the terminal.
-    names = [row["model"] if row["model"].isprintable() else ascii(row["model"]) for row in rows]
-    width = max(len("Model"), *map(len, names))
-    print(f"\n{'Model':<{width}}  Weight  Against the mixture  Mean win rate")
-    for name, row in zip(names, rows, strict=True):
-        print(f"{name:<{width}}  {row['weight']:>6.1%}  {row['score']:>19.1%}  {row['mean_win_rate']:>13.1%}")
-
-
-def _read_win_rates(source: str, cells: str, **reading: Any) -> WinRates:
-    """`cells` says what a matrix or `win_rate` holds: "rates" from 0 to 1, "percents", or numbers of "wins"."""
-    records = _records(source, **reading)
+def _read_win_rates(records: Records, source: str, cells: str) -> _WinRates:
     if (first := next(records, None)) is None:
         raise ValueError(f"{source} has no rows. {_LAYOUTS}")
     found, records = first[1].keys(), chain([first], records)
@@ -139,23 +154,23 @@ def _read_win_rates(source: str, cells: str, **reading: Any) -> WinRates:
         return _naming_unread(table, found - {"model_a", "model_b", "win_rate"})
     if {"model_a", "model_b", "winner"} <= found or {"winner", "loser"} <= found:
         if cells != "rates":
-            raise ValueError(f"{source} holds single matches, to which `--cells` does not apply. Leave it out.")
+            raise ValueError(f"{source} holds single matches, to which `cells` does not apply. Leave it out.")
         read = {"model_a", "model_b", "winner"} if "model_a" in found else {"winner", "loser"}
-        for column in sorted(name for name in found - read if _COUNTS_OR_DRAWS.fullmatch(name.strip())):
+        if counts := sorted(name for name in found - read if _COUNTS_OR_DRAWS.fullmatch(name.strip())):
             raise ValueError(
-                f"{source} has the column {column!r}, but each row would count as one decided match. Write a row for "
-                "each match, with `winner` as tie for a draw; or give pairs with a `win_rate`; or remove the column."
+                f"{source} has the column {counts[0]!r}, but each row would count as one decided match. Write a row "
+                "for each match, with `winner` as tie for a draw; or give pairs with a `win_rate`; or remove it."
             )
         return _naming_unread(_from_matches(records), found - read)
     return _from_entries(_matrix_entries(list(records), source), cells, "a matrix of each row against each column")
 
 
-def _naming_unread(table: WinRates, columns: set[str]) -> WinRates:
-    note = f"; each row counts once, and the columns {brief(sorted(columns))} were not read" * bool(columns)
-    return table._replace(description=table.description + note)
+def _naming_unread(table: _WinRates, columns: set[str]) -> _WinRates:
+    note = f"; each row counts once, and the columns {brief(sorted(columns))} were not read"
+    return table._replace(description=table.description + note) if columns else table
 
 
-def _from_matches(records: Records) -> WinRates:
+def _from_matches(records: Records) -> _WinRates:
     """A draw is half a win for each side."""
     wins: dict[tuple[str, str], float] = {}
     skipped = 0
@@ -172,24 +187,35 @@ def _from_matches(records: Records) -> WinRates:
     names, table = _square(wins)
     met = (table + table.T)[~np.isnan(table)]
     description = f"{met.sum() / 2:,.0f} matches, at least {met.min():,.0f} for each pair that met"
-    description += f"; left out {skipped:,} of a model against itself" * bool(skipped)
-    return WinRates(names, table / (table + table.T), description)
+    if skipped:
+        description += f"; left out {skipped:,} of a model against itself"
+    return _WinRates(names, table / (table + table.T), description)
 
 
 def _records(
-    source: str, split: str | None, name: str | None, columns: Columns | None, encoding: str | None
+    data: Any,
+    source: str,
+    split: str | None = None,
+    name: str | None = None,
+    columns: Columns | None = None,
+    encoding: str | None = None,
 ) -> Records:
     columns = columns or {}
-    if unknown := [ours for ours in columns if ours not in COLUMNS]:
-        raise ValueError(f"`--dataset_columns` maps ours=yours, and {unknown} are not ours. Choose from {COLUMNS}.")
-    names = ColumnNames({ours: ours for ours in COLUMNS if ours not in columns.values()} | dict(columns))
-    found = locate(source, split, name, False, encoding)
-    if isinstance(found, list):
+    if unknown := [ours for ours in columns if ours not in _COLUMNS]:
+        raise ValueError(f"`--dataset_columns` maps ours=yours, and {unknown} are not ours. Choose from {_COLUMNS}.")
+    names = ColumnNames({ours: ours for ours in _COLUMNS if ours not in columns.values()} | dict(columns))
+    is_named = isinstance(data, str | os.PathLike)
+    if not is_named and (split or name or encoding):
+        raise ValueError("The split, configuration and encoding say how to read a file. Name one, or remove them.")
+    found = locate(data, split, name, False, encoding) if is_named else data
+    if is_named and isinstance(found, list):
         records = records_of(encodings_of(found, source, encoding), names)
     else:
         records = (((f"{source}, row", index), row) for index, row in enumerate(found))
     for place, row in records:
         try:
+            if not isinstance(row, Mapping):
+                raise RowError("it is not a mapping. Pass rows, such as a data frame's `to_dict('records')`.")
             renamed = names.rename(row)
             if missing := [theirs for ours, theirs in columns.items() if theirs and ours not in renamed]:
                 raise RowError(f"there is no column {missing[0]!r}. Choose from {brief(list(row))}.")
@@ -202,10 +228,10 @@ def _name(row: Row, column: str) -> str:
     value = row.get(column)
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
         raise RowError(f"`{column}` is {brief(value)}. Write a model's name.")
-    return _tidy(str(value))
+    return _normalised(str(value))
 
 
-def _tidy(name: str) -> str:
+def _normalised(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).split())
 
 
@@ -241,17 +267,17 @@ def _matrix_entries(records: list[tuple[Place, Row]], source: str) -> Iterator[t
         models = []
     # The file readers put some headings, such as "Output", in lower case.
     spelling = {model.casefold(): model for model in models} | {model: model for model in models}
-    opponents = [spelling.get(label, spelling.get(label.casefold(), label)) for label in map(_tidy, header[1:])]
+    opponents = [spelling.get(label, spelling.get(label.casefold(), label)) for label in map(_normalised, header[1:])]
     if not models or Counter(opponents) != Counter(models):
         odd = (Counter(models) - Counter(opponents)) + (Counter(opponents) - Counter(models))
-        hint = f" As a matrix, its rows and columns differ in {brief(list(odd))}." * bool({*models} & {*opponents})
+        hint = f" As a matrix, its rows and columns differ in {brief(list(odd))}." if {*models} & {*opponents} else ""
         raise ValueError(f"{source} has the columns {brief(header)}.{hint} {_LAYOUTS}")
     for (place, row), model in zip(records, models, strict=True):
         for column, opponent in zip(header[1:], opponents, strict=True):
             yield place, model, opponent, row.get(column)
 
 
-def _from_entries(entries: Iterator[tuple[Place, str, str, Any]], cells: str, description: str) -> WinRates:
+def _from_entries(entries: Iterator[tuple[Place, str, str, Any]], cells: str, description: str) -> _WinRates:
     numbers: dict[tuple[str, str], float] = {}
     for place, model, opponent, cell in entries:
         try:
@@ -264,7 +290,7 @@ def _from_entries(entries: Iterator[tuple[Place, str, str, Any]], cells: str, de
     if cells == "wins":
         table = np.nan_to_num(table)
         table = np.divide(table, table + table.T, out=np.full_like(table, np.nan), where=table + table.T > 0)
-    return WinRates(names, table, description)
+    return _WinRates(names, table, description)
 
 
 def _number(cell: Any, what: str, cells: str) -> float:

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_optim.reporting.harness import TASK_LISTS
 from hf_optim.reporting.results import EVALUATION_NAME, Evaluation
+from hf_optim.tasks import evaluate_model
 from tests import tiny
 from tests.formats import runs
 
@@ -56,6 +57,15 @@ def test_before_and_after_match_plain_passes_and_reach_the_card(hf_optim, traine
     indexed = {(entry.dataset_name, entry.metric_type): entry.metric_value for entry in card.data.eval_results}
     assert {key: result.after.value for key, result in results.items()}.items() < indexed.items()
     assert card.text.count("## Evaluation") == 1 and "| a\\|b.txt |" in card.text and str(tmp_path) not in card.content
+
+
+def test_rows_in_memory_give_what_their_file_gives(saved, tmp_path, capsys):
+    rows = tiny.pairs(4)
+    rows.to_json(tmp_path / "pairs.jsonl")
+    evaluation = evaluate_model(saved["pivot"], preferences=[rows, tmp_path / "pairs.jsonl", rows])
+    assert [result.dataset for result in evaluation.results] == ["dataset", "pairs.jsonl", "dataset 3"]
+    assert len({result.after for result in evaluation.results}) == 1
+    assert (evaluation.before, evaluation.card, capsys.readouterr().out) == (None, None, "")
 
 
 def test_results_last_as_long_as_their_weights(hf_optim, config, trained, tmp_path):
@@ -189,8 +199,8 @@ def test_lm_eval_has_the_shipped_tasks():
         (["--answers", "data"], "no `answer`"),
         (["--perplexity", "data"], "perplexity needs"),
         (["--preferences", "data", "--limit", 0], "limit"),
-        (["--preferences", "data", "--num_fewshot", 0], "--tasks"),
-        (["--preferences", "data", "--temperature", 1], "`--temperature` applies to `--answers`"),
+        (["--preferences", "data", "--num_fewshot", 0], "num_fewshot.*`tasks`"),
+        (["--preferences", "data", "--temperature", 1], "temperature.*`answers`"),
     ],
 )
 def test_bad_input_is_refused(hf_optim, saved, config, tmp_path, monkeypatch, flags, message):

@@ -13,11 +13,11 @@ def inspect(hf_optim, saved, tmp_path):
 
 
 def test_counts_and_the_rendered_row(inspect):
-    thumb = {"prompt": "the cat", "completion": " sees", "label": True}
+    liked = {"prompt": "the cat", "completion": " sees", "label": True}
     rows = [
         {"prompt": "the", "chosen": " cat and the dog and the cat", "rejected": " dog"},
-        *[thumb] * 3,
-        {**thumb, "label": False},
+        *[liked] * 3,
+        {**liked, "label": False},
         {"prompt": "the cat " * 9, "completions": ["a", "a"], "scores": [2, 7]},
     ]
     printed = inspect(rows, "--max_length", 7)

@@ -11,9 +11,13 @@ from datasets import Dataset
 from huggingface_hub import ModelCard, constants, hf_api
 from safetensors.torch import load_file
 
-from hf_optim.pipelines.problems import check_plain_numbers, last_number, with_readable_answers
+from hf_optim import InfiFPOConfig
+from hf_optim.data.load import load_rows
+from hf_optim.pipelines import InfiFPOPipelineArguments, run_infifpo
+from hf_optim.pipelines.judges import check_plain_numbers, last_number
 from hf_optim.reporting.results import EVALUATION_NAME, Evaluation
 from hf_optim.synthesis import judge_responses
+from hf_optim.synthesis.problems import with_readable_answers
 from hf_optim.trainers.fit.disk import Machine
 from tests import tiny
 from tests.cli import hub
@@ -285,6 +289,28 @@ def test_a_pipeline_refuses_a_folder_that_is_not_its_own_before_any_stage(recipe
     with pytest.raises(SystemExit, match="which this run reads"):
         recipe(name, model_name_or_path=str(out), overwrite_output_dir=True)
     assert not (out / "_stages").exists()
+
+
+def test_the_call_and_the_command_share_their_stages_and_a_function_judges_in_every_run(recipe, saved, tmp_path):
+    options = {**SMALL, "source_models": [saved["qwen"]], "warm_up_share": 0, "sft_kwargs": None}
+    recipe("infifpo_pipeline", "--stages", "sample", **options)
+    splits = [load_rows(str(tmp_path / "problems"), split=split) for split in ("train", "test")]
+    args, sign = InfiFPOConfig(**tiny.settings(tmp_path)), [1]
+
+    def length(completions, **columns):
+        return [sign[0] * len(completion[0]["content"]) for completion in completions]
+
+    settings = InfiFPOPipelineArguments(judge=length, **options)
+    first, second = (run_infifpo(saved["pivot"], args, settings, *splits) for _ in range(2))
+    assert (first.stages, second.stages) == (["judge", "pair", "score", "train", "evaluate"], ["judge", "evaluate"])
+    assert "mean_reward" in [result.metric for result in first.results] and args.model_init_kwargs is None
+    sign[0] = -1
+    with pytest.raises(ValueError, match="overwrite_output_dir"):
+        run_infifpo(saved["pivot"], args, settings, *splits)
+    with pytest.raises(ValueError, match="test_split_size"):
+        run_infifpo(
+            saved["pivot"], args, InfiFPOPipelineArguments(test_split_size=0.5, judge=length, **options), splits[0]
+        )
 
 
 def test_an_interrupted_training_stage_goes_on_without_the_flag(recipe, saved, tmp_path, monkeypatch):

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from datasets import Dataset
 
+from hf_optim.tasks import rank_models
 from tests.processes import ROOT
 
 RECIPE = ROOT / "recipes" / "rank_models.py"
@@ -58,6 +60,15 @@ def weights_of(record):
 )
 def test_the_recipe_reads_each_layout(recipe, text, flags):
     assert weights_of(recipe(text, *flags.split())) == pytest.approx(WEIGHTS, abs=1e-6)
+
+
+def test_rows_in_memory_are_ranked_without_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = Dataset.from_dict({"left": list("xzy"), "model_b": list("yxz"), "win_rate": [0.7, 0.6, 0.8]})
+    ranking = rank_models(rows, dataset_kwargs={"columns": {"model_a": "left"}})
+    assert weights_of(vars(ranking)) == pytest.approx(WEIGHTS, abs=1e-6) and not list(tmp_path.iterdir())
+    with pytest.raises(ValueError, match="to_dict"):
+        rank_models(rows.to_pandas())
 
 
 @pytest.mark.parametrize("form", ["json", "parquet", "excel"])

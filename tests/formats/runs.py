@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl import ModelConfig
 
 import hf_optim
-from hf_optim.pipelines.fusion import FusionPipeline, FusionPipelineArguments
-from hf_optim.pipelines.hybrid_cot import HybridArguments, HybridPipeline
+from hf_optim.pipelines.fusion import FusionPipeline, InfiFPOPipelineArguments
+from hf_optim.pipelines.hybrid_cot import HybridCoTPipelineArguments, HybridPipeline
 from hf_optim.scoring.fingerprint import digest
 from hf_optim.scripts.arguments import parse_recipe
 from hf_optim.synthesis import judge_responses, sample_responses
@@ -250,15 +250,20 @@ def stage_settings():
     recipes = {
         "infifpo_pipeline": (
             FusionPipeline,
-            FusionPipelineArguments,
+            InfiFPOPipelineArguments,
             hf_optim.InfiFPOConfig,
             {"source_models": ["model"]},
         ),
-        "hybrid_cot": (HybridPipeline, HybridArguments, hf_optim.HybridCoTConfig, {"short_dataset_name": short}),
+        "hybrid_cot": (
+            HybridPipeline,
+            HybridCoTPipelineArguments,
+            hf_optim.HybridCoTConfig,
+            {"short_dataset_name": short},
+        ),
     }
     digests = {}
     for name, (pipeline, arguments, config, own) in recipes.items():
         Path("run.yaml").write_text(yaml.safe_dump(settings | own))
-        parsed = parse_recipe(["--config", "run.yaml"], name, (arguments, config, ModelConfig))
-        digests[name] = {stage.name: digest(stage.settings) for stage in pipeline(*parsed).stages()}
+        recipe, args, model = parse_recipe(["--config", "run.yaml"], name, (arguments, config, ModelConfig))
+        digests[name] = {stage.name: digest(stage.settings) for stage in pipeline(model, args, recipe).stages()}
     return digests

@@ -14,7 +14,7 @@ import xxhash
 from hf_optim import load_feedback
 from hf_optim.data.store import open_arrow
 from hf_optim.scoring.engine import Engine
-from hf_optim.tasks.image_prior import Remembering
+from hf_optim.tasks.image_prior import CachedDenoiser
 from tests import tiny
 from tests.formats import FIXTURES, runs
 from tests.formats.runs import PAIRS
@@ -120,7 +120,7 @@ def test_converted_data():
 
 def test_denoiser_passes(only_from):
     with only_from("denoised_v1"):
-        denoiser = Remembering(SimpleNamespace(min_sigma=0), "key")
+        denoiser = CachedDenoiser(SimpleNamespace(min_sigma=0), "key")
         assert denoiser(torch.ones(1, 1, 2), 0.5).tolist() == [[[0.75, 0.75]]]
 
 

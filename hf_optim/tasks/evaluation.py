@@ -1,0 +1,238 @@
+"""Measuring a model beside the one that it was trained from."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from hf_optim.data import load_feedback
+from hf_optim.data.demo import GENERATED
+from hf_optim.data.errors import MissingColumnError, MissingSplitError
+from hf_optim.data.layouts import standardize
+from hf_optim.data.load import load_rows, renamed
+from hf_optim.reporting.card import label, publish_evaluation, read_card
+from hf_optim.reporting.harness import HarnessTasks
+from hf_optim.reporting.record import RunRecord, is_ours
+from hf_optim.reporting.results import EVALUATION_NAME, Evaluation, Result, results_text
+from hf_optim.reporting.suites import Answers, Preferences, Suite, Texts, Workplace, measure
+from hf_optim.scoring.sources import Source, SourceModel
+from hf_optim.synthesis.decoding import Sampling
+from hf_optim.synthesis.problems import PromptArguments, as_problems, with_readable_answers
+from hf_optim.synthesis.sampling import BATCH_SIZE
+from hf_optim.synthesis.work import process_device
+from hf_optim.utils.cache import cache_root
+from hf_optim.utils.folders import OccupiedFolderError, locked
+from hf_optim.utils.logging import get_logger
+from hf_optim.utils.options import COUNT, optional
+from hf_optim.utils.ranks import gather_over_ranks, rank_and_world_size
+
+logger = get_logger(__name__)
+
+Name = str | os.PathLike[str]
+Data = Name | Dataset | Sequence[Name | Dataset] | Mapping[str, Name | Dataset] | None
+
+# A demo's own held-out rows are measured by the first of these columns that they have.
+_DEMO_KINDS = {"chosen": "preferences", "answer": "answers", "completion": "perplexity", "text": "perplexity"}
+
+
+@dataclass(frozen=True)
+class ModelEvaluation:
+    """What `evaluate_model` measured. `print` shows it as a table.
+
+    Attributes:
+        model: The model's name.
+        before: The name of the model that it was compared with, if any.
+        results: One for each metric on each data set.
+        card: The model card that got the results, if any.
+    """
+
+    model: str
+    before: str | None
+    results: list[Result]
+    card: Path | None
+
+    def __str__(self) -> str:
+        title = f"Before: {self.before}\nAfter:  {self.model}" if self.before else self.model
+        return f"{title}\n\n{results_text(self.results)}"
+
+
+def evaluate_model(
+    model: Name,
+    *,
+    before: Name | bool = True,
+    preferences: Data = None,
+    answers: Data = None,
+    perplexity: Data = None,
+    tasks: Sequence[str] = (),
+    limit: int | None = None,
+    dataset_kwargs: Mapping[str, Any] | None = None,
+    answer_kwargs: Mapping[str, Any] | None = None,
+    task_kwargs: Mapping[str, Any] | None = None,
+    output: Name | None = None,
+    update_card: bool = True,
+    overwrite_output_dir: bool = False,
+    batch_size: int = BATCH_SIZE,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+    cache_dir: Name | None = None,
+) -> ModelEvaluation:
+    """Measure a model beside the one that it was trained from, as `hf-optim evaluate` does.
+
+    Each kind of data is a `Dataset`, a file, a folder or a name on the Hub; a list of those; or a mapping from the
+    names that the table should show. With no data, a demo's model is measured on that demo's held-out rows.
+
+    Args:
+        model: A Hub id or a folder.
+        before: The model to compare with. True is the one that `model` was trained from, if known. False is none.
+        preferences: Pairs, for `preference_accuracy`.
+        answers: Rows of `prompt` and `answer`, for `answer_accuracy` and `mean_tokens`. It needs the `math` extra.
+        perplexity: Rows of `text`, or of `prompt` and `completion`.
+        tasks: Tasks of `lm-eval`. "infifpo" stands for that paper's.
+        limit: Take the first rows of each data set and task.
+        dataset_kwargs: `load_feedback`'s `split` (by default "test", or the only one), `name`, `columns`, `encoding`.
+        answer_kwargs: `temperature` (0), `top_p`, `top_k`, `max_new_tokens`, `seed`, `num_responses`, `chat_prompts`,
+            `system_prompt` and `instruction`.
+        task_kwargs: `include_path`, `num_fewshot`, `apply_chat_template` and `allow_code_execution`.
+        output: A JSON file for the results.
+        update_card: Add the results to the card in the model's folder, if one of our trainers saved it.
+        overwrite_output_dir: Also write into any other model's card, and over any file at `output`.
+        batch_size: For generating, and for tasks.
+        dtype: By default the models' own, or float32 if they differ.
+        trust_remote_code: Run the code that comes with the models.
+        cache_dir: For scores and samples.
+    """
+    optional(COUNT).check("limit", limit)
+    COUNT.check("batch_size", batch_size)
+    folder = Path(model)
+    record = RunRecord.load(folder) if folder.is_dir() else None
+
+    data = {"preferences": _named(preferences), "answers": _named(answers), "perplexity": _named(perplexity)}
+    if not tasks and not any(data.values()):
+        data |= _demo_data(record)
+    for kind, is_given, options in (("answers", data["answers"], answer_kwargs), ("tasks", tasks, task_kwargs)):
+        # `seed` may stay, since scripts pass it to every command.
+        idle = [name for name in options or () if name != "seed"]
+        if idle and not is_given:
+            raise ValueError(f"`{idle[0]}` applies only to `{kind}`. Remove it.")
+
+    loading = {"trust_remote_code": trust_remote_code, **({"dtype": dtype} if dtype else {})}
+    after = Source.of(SourceModel(os.fspath(model), model_init_kwargs=loading))
+    role = "`before` model"
+    if before is True:
+        before, role = record.base_model if record else False, "base model (`before` names another, or none)"
+    baseline = Source.of(SourceModel(os.fspath(before), model_init_kwargs=loading), role) if before else None
+
+    rows = _read(data, dataset_kwargs or {}, limit)
+    suites: list[Suite] = [Preferences(name, pairs) for name, pairs in rows["preferences"].items()]
+    suites += [_answers(name, problems, after, answer_kwargs or {}) for name, problems in rows["answers"].items()]
+    suites += [_texts(name, texts) for name, texts in rows["perplexity"].items()]
+    if tasks:
+        suites.append(HarnessTasks([tasks] if isinstance(tasks, str) else tasks, limit=limit, **task_kwargs or {}))
+    if output:
+        _check_output(Path(output), overwrite_output_dir)
+
+    update_card = update_card and folder.is_dir() and (is_ours(folder) or overwrite_output_dir)
+    is_first = rank_and_world_size()[0] == 0
+    # The lock also keeps a run from replacing the weights while they are measured.
+    with locked(folder, is_writer=is_first, gather=gather_over_ranks) if update_card else nullcontext():
+        evaluation = Evaluation.of(folder) if update_card else Evaluation(after.fingerprint)
+        if update_card:
+            read_card(folder)  # a damaged card is refused before the work
+        results = measure(suites, baseline, after, Workplace(cache_root(cache_dir), process_device(), batch_size))
+        if is_first and output:
+            Evaluation(evaluation.weights, results).save(Path(output))
+        if is_first and update_card:
+            evaluation.add(results)
+            publish_evaluation(folder, evaluation)
+    card = folder / "README.md" if update_card else None
+    return ModelEvaluation(os.fspath(model), os.fspath(before) if before else None, results, card)
+
+
+def _named(data: Data) -> dict[str, Name | Dataset]:
+    """Each data set under its name in the table."""
+    if data is None or isinstance(data, Mapping):
+        return dict(data or {})
+    named: dict[str, Name | Dataset] = {}
+    for number, source in enumerate([data] if isinstance(data, str | os.PathLike | Dataset) else data, start=1):
+        name = "dataset" if isinstance(source, Dataset) else label(os.fspath(source))
+        if name in named and not isinstance(source, Dataset):
+            name = f"{Path(source).parent.name} {name}"
+        named[f"{name} {number}" if name in named else name] = source
+    return named
+
+
+def _demo_data(record: RunRecord | None) -> dict[str, dict[str, Name | Dataset]]:
+    if record and record.dataset in GENERATED:
+        columns = GENERATED[record.dataset]("test").column_names
+        for column, kind in _DEMO_KINDS.items():
+            if column in columns:
+                return {kind: _named(record.dataset)}
+    raise ValueError("There is nothing to measure. Give `preferences`, `answers`, `perplexity` or `tasks`.")
+
+
+def _read(
+    data: dict[str, dict[str, Name | Dataset]], options: Mapping[str, Any], limit: int | None
+) -> dict[str, dict[str, Dataset]]:
+    found: dict[str, dict[str, Dataset]] = {kind: {} for kind in data}
+    for kind, sources in data.items():
+        for name, source in sources.items():
+            try:
+                rows = _load(source, kind == "preferences", **options)
+            except MissingColumnError:
+                if sum(map(len, data.values())) == 1:
+                    raise
+                logger.warning("The column mapping does not fit %s, so that is read as it is.", name)
+                rows = _load(source, kind == "preferences", **{**options, "columns": None})
+            found[kind][name] = rows.select(range(min(limit or len(rows), len(rows))))
+    return found
+
+
+def _load(source: Name | Dataset, is_feedback: bool, split: str | None = None, **options: Any) -> Dataset:
+    if isinstance(source, Dataset):
+        columns = options.get("columns")
+        return standardize(source, columns) if is_feedback else renamed(source, columns, "The dataset")
+    path = os.fspath(source)
+    if path in GENERATED:
+        return GENERATED[path]("test")
+    load: Callable[..., Dataset] = load_feedback if is_feedback else load_rows
+    try:
+        return load(path, split=split or "test", **options)
+    except MissingSplitError as error:
+        if split or len(error.available) > 1:
+            raise
+        return load(path, **options)
+
+
+def _answers(name: str, rows: Dataset, model: Source, options: Mapping[str, Any]) -> Answers:
+    options = {"temperature": 0, **options}
+    num_responses = options.pop("num_responses", 1)
+    COUNT.check("num_responses", num_responses)
+    prompting = PromptArguments(**{key: options.pop(key) for key in vars(PromptArguments()) if key in options})
+    problems = with_readable_answers(as_problems(rows, name, prompting, model.tokenizer), name)
+    return Answers(name, problems, Sampling(**options), num_responses, prompting=vars(prompting))
+
+
+def _texts(name: str, rows: Dataset) -> Texts:
+    columns = rows.column_names
+    if "text" not in columns and not {"prompt", "completion"} <= set(columns):
+        raise ValueError(
+            f"{name} has the columns {columns}, but perplexity needs `text`, or `prompt` and `completion`."
+        )
+    return Texts(name, rows)
+
+
+def _check_output(file: Path, overwrite: bool) -> None:
+    """Only an earlier `output` is replaced unasked."""
+    if file.is_dir():
+        raise ValueError(f"`output` ({file}) is a folder. Name a JSON file.")
+    if file.exists() and not overwrite:
+        with suppress(ValueError):
+            if file.name != EVALUATION_NAME and Evaluation.load(file):
+                return
+        raise OccupiedFolderError(
+            f"`output` ({file}) holds something else. Name another file, or set `overwrite_output_dir` to replace it."
+        )
