@@ -120,7 +120,7 @@ def given_or_loaded(
         )
     if not isinstance(train, Dataset) or not isinstance(held_out, Dataset | None):
         raise ValueError(
-            "`train_dataset` and `eval_dataset` must each be one `Dataset`, and not a stream. For a file, set `dataset_name`."
+            "`train_dataset` and `eval_dataset` take a `Dataset`, and no stream. For a file, set `dataset_name`."
         )
     return train, held_out
 

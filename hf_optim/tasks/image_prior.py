@@ -79,7 +79,7 @@ class AnyChannels:
 
 
 class CachedDenoiser:
-    """Stores each answer of a denoiser. The solvers are deterministic, so a rerun replays them up to where it stopped."""
+    """Stores each answer of a denoiser. The solvers are deterministic, so a stopped run can replay them."""
 
     def __init__(self, denoiser: Any, key: str) -> None:
         self._denoiser, self.min_sigma = denoiser, denoiser.min_sigma

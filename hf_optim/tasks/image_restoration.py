@@ -142,19 +142,6 @@ def restore_image(args: RestoreArguments) -> RestoredImage:
         return replace(result, psnr=(psnr(picture.pixels, original), psnr(restored.pixels, original)))
 
 
-def _mark(args: RestoreArguments, problem: Problem, model_and_pixels: str) -> str:
-    inputs = [name and digest_files([Path(name)]) for name in (args.image, args.kernel, args.mask)]
-    settings = [problem.task, args.noise, problem.calls, args.blur, args.overlap]
-    return f"hf_optim restore_image {_FORMAT_VERSION}:{digest([model_and_pixels, inputs, settings])}"
-
-
-def _denoiser(args: RestoreArguments, unet: Any, scheduler: Any, pixels: torch.Tensor, file: Path) -> CachedDenoiser:
-    device = None if args.use_cpu else torch.accelerator.current_accelerator(check_available=True)
-    network = DiffusionDenoiser(unet.to(device or "cpu"), scheduler, overlap=args.overlap, batch_size=args.batch_size)
-    key = run_key(unet, scheduler, pixels, [str(file.resolve()), args.overlap])
-    return CachedDenoiser(AnyChannels(network, unet.config.in_channels), key)
-
-
 # Denoising, deblurring and inpainting, as problems for `solvers.denoiser_map`.
 
 
@@ -201,10 +188,11 @@ class Problem:
 
 def _make_problem(args: RestoreArguments, picture: Picture) -> Problem:
     task = str(args.task)
+    noise = 0.0
     if args.noise is not None:
         noise = 2 * args.noise
-    else:
-        noise = 0.0 if task == "inpaint" else estimate_noise(picture.pixels)
+    elif task != "inpaint":
+        noise = estimate_noise(picture.pixels)
     problem = Problem(picture, task, noise, args.max_evaluations or CALLS[task])
     if args.kernel is not None:
         return replace(problem, blur=Blur(_kernel(args.kernel)))
@@ -302,3 +290,19 @@ def demo_problem(args: RestoreArguments) -> tuple[Problem, Tensor]:
 def psnr(estimate: Tensor, original: Tensor) -> float:
     """In decibels, of what a file would hold."""
     return 10 * math.log10(4 / max(float((estimate.clamp(-1, 1) - original).square().mean()), 1e-20))
+
+
+# What identifies a run, and its denoiser.
+
+
+def _mark(args: RestoreArguments, problem: Problem, model_and_pixels: str) -> str:
+    inputs = [name and digest_files([Path(name)]) for name in (args.image, args.kernel, args.mask)]
+    settings = [problem.task, args.noise, problem.calls, args.blur, args.overlap]
+    return f"hf_optim restore_image {_FORMAT_VERSION}:{digest([model_and_pixels, inputs, settings])}"
+
+
+def _denoiser(args: RestoreArguments, unet: Any, scheduler: Any, pixels: torch.Tensor, file: Path) -> CachedDenoiser:
+    device = None if args.use_cpu else torch.accelerator.current_accelerator(check_available=True)
+    network = DiffusionDenoiser(unet.to(device or "cpu"), scheduler, overlap=args.overlap, batch_size=args.batch_size)
+    key = run_key(unet, scheduler, pixels, [str(file.resolve()), args.overlap])
+    return CachedDenoiser(AnyChannels(network, unet.config.in_channels), key)

@@ -116,9 +116,9 @@ def test_the_demo_gives_no_weight_to_the_highest_mean_win_rate(recipe):
     assert {row["model"] for row in record["models"][:3]} == {"careful", "concise", "creative"}
 
 
-def test_the_recipe_imports_no_model_library():
+def test_the_call_imports_no_model_library():
     """Follows the import statements, since a fresh interpreter would take seconds."""
-    seen, files = set(), [RECIPE]
+    seen, files = set(), [ROOT / "hf_optim" / "tasks" / "model_ranking.py"]
     while files:
         for node in ast.walk(ast.parse(files.pop().read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
