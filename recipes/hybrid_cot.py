@@ -20,7 +20,7 @@ ARGUMENTS = HybridCoTPipelineArguments, HybridCoTConfig, ModelConfig
 def main(argv: list[str]) -> None:
     pipeline_args, training_args, model_args = parse_recipe(argv, "hybrid_cot", ARGUMENTS)
 
-    # The rows keep their own columns, so a `.map` can go here. They need a `prompt` and an `answer`.
+    # Rows need a `prompt` and an `answer`. For another schema, add `transform=lambda rows: rows.map(...)`.
     train_dataset, eval_dataset = load_splits(pipeline_args, training_args.seed, feedback=False)
 
     result = run_hybrid_cot(model_args, training_args, pipeline_args, train_dataset, eval_dataset)

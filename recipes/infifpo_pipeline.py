@@ -20,7 +20,7 @@ ARGUMENTS = InfiFPOPipelineArguments, InfiFPOConfig, ModelConfig
 def main(argv: list[str]) -> None:
     pipeline_args, training_args, model_args = parse_recipe(argv, "infifpo_pipeline", ARGUMENTS)
 
-    # The rows keep their own columns, so a `.map` can go here. They need a `prompt`, and what the judge reads.
+    # Rows need a `prompt`, and what the judge reads. For another schema, add `transform=lambda rows: rows.map(...)`.
     train_dataset, eval_dataset = load_splits(pipeline_args, training_args.seed, feedback=False)
 
     result = run_infifpo(model_args, training_args, pipeline_args, train_dataset, eval_dataset)

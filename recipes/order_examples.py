@@ -14,7 +14,7 @@ ARGUMENTS = (OrderArguments,)
 def main(argv: list[str]) -> None:
     (args,) = parse_recipe(argv, "order_examples", ARGUMENTS)
 
-    # The rows keep their own columns, so a `.map` can go here. The template, if any, is applied afterwards.
+    # For data in another schema, pass `transform=lambda rows: rows.map(...)`. It runs before the template.
     train_dataset, eval_dataset = args.load_splits()
 
     result = order_examples(args, train_dataset, eval_dataset)

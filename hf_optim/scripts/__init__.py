@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hf_optim.scripts.arguments import DataArguments, FusionArguments, RecipeArguments, parse_recipe
+    from hf_optim.scripts.arguments import DataArguments, FusionArguments, RecipeArguments, column_mapping, parse_recipe
     from hf_optim.scripts.console import launch
     from hf_optim.scripts.splits import ClassificationArguments, load_splits, prompted_splits, template_for, text_splits
     from hf_optim.scripts.training import (
@@ -22,6 +22,7 @@ __all__ = [
     "FusionArguments",
     "RecipeArguments",
     "checkpoint_to_resume",
+    "column_mapping",
     "is_done",
     "launch",
     "load_splits",

@@ -326,7 +326,7 @@ def reading_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def column_mapping(columns: list[str] | Mapping[str, str | None] | None) -> dict[str, str | None] | None:
-    """`load_feedback`'s `columns` from YAML, or from flags such as `prompt=question` and `rank=None`."""
+    """`load_feedback`'s `columns`, from a YAML mapping or from flags such as `prompt=question` and `rank=None`."""
     if columns is None or isinstance(columns, Mapping):
         return dict(columns) if columns else None
     if not all("=" in entry for entry in columns):

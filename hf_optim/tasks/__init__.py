@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hf_optim.tasks.evaluation import ModelEvaluation, evaluate_model
     from hf_optim.tasks.exact_head import (
         LabelledTextArguments,
         LabelledTexts,
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
         load_text_classifier,
         tokenize_labelled_texts,
     )
+    from hf_optim.tasks.example_order import ExampleOrder, OrderArguments, order_examples
+    from hf_optim.tasks.image_restoration import RestoreArguments, RestoredImage, restore_image
+    from hf_optim.tasks.inspection import FeedbackSummary, inspect_feedback
+    from hf_optim.tasks.model_ranking import ModelRanking, rank_models
     from hf_optim.tasks.multilabel import (
         MultiLabelArguments,
         MultiLabelData,
@@ -21,43 +26,38 @@ if TYPE_CHECKING:
         make_multilabel_model,
     )
     from hf_optim.tasks.pretraining import ArchitectureArguments, make_llama, make_tokenizer
-    from hf_optim.tasks.evaluation import ModelEvaluation, evaluate_model
-    from hf_optim.tasks.example_order import ExampleOrder, OrderArguments, order_examples
-    from hf_optim.tasks.image_restoration import RestoreArguments, RestoredImage, restore_image
-    from hf_optim.tasks.inspection import FeedbackSummary, inspect_feedback
-    from hf_optim.tasks.model_ranking import ModelRanking, rank_models
     from hf_optim.tasks.training_curves import RunsPlot, plot_runs
 
 __all__ = [
     "ArchitectureArguments",
+    "ExampleOrder",
+    "FeedbackSummary",
     "LabelledTextArguments",
     "LabelledTexts",
+    "ModelEvaluation",
+    "ModelRanking",
     "MultiLabelArguments",
     "MultiLabelData",
     "NetworkArguments",
+    "OrderArguments",
+    "RestoreArguments",
+    "RestoredImage",
+    "RunsPlot",
     "describe_exact_head",
     "describe_multilabel",
+    "evaluate_model",
+    "inspect_feedback",
     "load_labelled_texts",
     "load_multilabel_data",
     "load_text_classifier",
     "make_llama",
     "make_multilabel_model",
     "make_tokenizer",
-    "tokenize_labelled_texts",
-    "ExampleOrder",
-    "FeedbackSummary",
-    "ModelEvaluation",
-    "ModelRanking",
-    "OrderArguments",
-    "RestoreArguments",
-    "RestoredImage",
-    "RunsPlot",
-    "evaluate_model",
-    "inspect_feedback",
     "order_examples",
     "plot_runs",
     "rank_models",
     "restore_image",
+    "tokenize_labelled_texts",
 ]
 
 # Each task needs other libraries, so each name is loaded on first use.

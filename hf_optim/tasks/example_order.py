@@ -26,7 +26,7 @@ from hf_optim.scoring.fingerprint import digest
 from hf_optim.scoring.rendering import Encoded, Encoder, Example, Text, template_kwargs_of
 from hf_optim.scoring.sources import Source, SourceModel
 from hf_optim.scripts.arguments import column_mapping
-from hf_optim.scripts.splits import ClassificationArguments, given_or_loaded, load_splits, template_of
+from hf_optim.scripts.splits import ClassificationArguments, Transform, given_or_loaded, load_splits, template_of
 from hf_optim.solvers import birkhoff
 from hf_optim.synthesis.work import process_device
 from hf_optim.trainers.pazo.text_tasks import NO_LABEL, label_index
@@ -83,15 +83,15 @@ class OrderArguments(ClassificationArguments):
             raise ValueError("All rows of `examples` are used, so remove `num_fewshot`.")
         self.refuse_streaming("Rows are drawn from all of the data")
 
-    def load_splits(self) -> tuple[Dataset, Dataset | None]:
-        """The rows that these arguments name, in their own columns, and the held-out rows or None."""
+    def load_splits(self, transform: Transform | None = None) -> tuple[Dataset, Dataset | None]:
+        """The rows that these arguments name, and the held-out rows or None. `transform` maps each as it is read."""
         template = template_of(self)
 
         def keys(rows: Dataset) -> list[str]:
             """Rows that the template turns into the same prompt stay on one side of a split."""
             return prompt_keys(rows if template is None else template.apply(rows, "train"))
 
-        return load_splits(self, self.seed, feedback=False, keys=keys)
+        return load_splits(self, self.seed, transform=transform, feedback=False, keys=keys)
 
 
 @dataclass(frozen=True)
