@@ -137,7 +137,9 @@ class Pipeline:
     ) -> None:
         if not isinstance(model, ModelConfig):
             model = ModelConfig(os.fspath(model))
-        recipe, args = copy.copy(recipe), copy.copy(args)  # both are changed below
+        # The stages change these, and a second call with the caller's own must be the same run.
+        recipe, args = copy.copy(recipe), copy.copy(args)
+        args.accelerator_config = copy.copy(args.accelerator_config)
         loading = {
             "revision": model.model_revision,
             "attn_implementation": model.attn_implementation,
