@@ -63,7 +63,8 @@ def run_infifpo(
         model: The pivot: a Hub id or a folder, or TRL's `ModelConfig`, which can ask for LoRA.
         args: The settings of the stage `train`, and `output_dir`.
         pipeline_args: The settings of the other stages.
-        train_dataset: Rows with a `prompt`. By default the rows that `pipeline_args.dataset_name` names.
+        train_dataset: Rows with a `prompt`. By default they are read as the `dataset_*`
+            fields of `pipeline_args` say.
         eval_dataset: Held-out rows of the same form, for the stage `evaluate`.
     """
     return FusionPipeline(model, args, pipeline_args, train_dataset, eval_dataset).run()

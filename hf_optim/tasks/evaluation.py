@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from datasets import Dataset
 
@@ -25,15 +25,14 @@ from hf_optim.synthesis.problems import PromptArguments, as_problems, with_reada
 from hf_optim.synthesis.sampling import BATCH_SIZE
 from hf_optim.synthesis.work import process_device
 from hf_optim.utils.cache import cache_root
-from hf_optim.utils.folders import OccupiedFolderError, locked
+from hf_optim.utils.folders import Name, OccupiedFolderError, locked
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import COUNT, optional
 from hf_optim.utils.ranks import gather_over_ranks, rank_and_world_size
 
 logger = get_logger(__name__)
 
-Name = str | os.PathLike[str]
-Data = Name | Dataset | Sequence[Name | Dataset] | Mapping[str, Name | Dataset] | None
+Data: TypeAlias = Name | Dataset | Sequence[Name | Dataset] | Mapping[str, Name | Dataset] | None
 
 # A demo's own held-out rows are measured by the first of these columns that they have.
 _DEMO_KINDS = {"chosen": "preferences", "answer": "answers", "completion": "perplexity", "text": "perplexity"}
@@ -94,6 +93,7 @@ def evaluate_model(
         tasks: Tasks of `lm-eval`. "infifpo" stands for that paper's.
         limit: Take the first rows of each data set and task.
         dataset_kwargs: `load_feedback`'s `split` (by default "test", or the only one), `name`, `columns`, `encoding`.
+            Only `columns` applies to a `Dataset`.
         answer_kwargs: `temperature` (0), `top_p`, `top_k`, `max_new_tokens`, `seed`, `num_responses`, `chat_prompts`,
             `system_prompt` and `instruction`.
         task_kwargs: `include_path`, `num_fewshot`, `apply_chat_template` and `allow_code_execution`.
@@ -121,10 +121,11 @@ def evaluate_model(
 
     loading = {"trust_remote_code": trust_remote_code, **({"dtype": dtype} if dtype else {})}
     after = Source.of(SourceModel(os.fspath(model), model_init_kwargs=loading))
-    role = "`before` model"
     if before is True:
-        before, role = record.base_model if record else False, "base model (`before` names another, or none)"
-    baseline = Source.of(SourceModel(os.fspath(before), model_init_kwargs=loading), role) if before else None
+        before_name, role = record.base_model if record else None, "base model (`before` names another, or none)"
+    else:
+        before_name, role = os.fspath(before) if before else None, "`before` model"
+    baseline = Source.of(SourceModel(before_name, model_init_kwargs=loading), role) if before_name else None
 
     rows = _read(data, dataset_kwargs or {}, limit)
     suites: list[Suite] = [Preferences(name, pairs) for name, pairs in rows["preferences"].items()]
@@ -149,7 +150,7 @@ def evaluate_model(
             evaluation.add(results)
             publish_evaluation(folder, evaluation)
     card = folder / "README.md" if update_card else None
-    return ModelEvaluation(os.fspath(model), os.fspath(before) if before else None, results, card)
+    return ModelEvaluation(os.fspath(model), before_name or None, results, card)
 
 
 def _named(data: Data) -> dict[str, Name | Dataset]:

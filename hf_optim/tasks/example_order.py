@@ -138,7 +138,7 @@ def order_examples(
     Args:
         args: The model, and the settings of the search.
         train_dataset: Rows with a `prompt` and either a `completion` or `choices` and a `label`, or with the columns of
-            the template. By default the rows that `args.dataset_name` names.
+            the template. By default they are read as the `dataset_*` fields of `args` say.
         eval_dataset: The rows that judge the result. By default further rows of `train_dataset`.
         progress: Show bars.
     """
