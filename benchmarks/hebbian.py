@@ -16,7 +16,7 @@ from _common import Results, print_table
 from numpy.typing import NDArray
 
 from hf_optim.solvers import hebbian
-from hf_optim.solvers.hebbian.rule import corner_distance
+from hf_optim.solvers.hebbian import corner_distance
 
 RATES, RUNS = np.array([10, 7.5, 5]), 1000
 SHARES = RATES / RATES.sum()

@@ -17,8 +17,6 @@ from tqdm.auto import tqdm
 from hf_optim.utils.imports import require
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, SWITCH, Rule, optional
 
-# Checks of the arrays that solvers are given, and of what their callables return.
-
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -32,10 +30,13 @@ SCALE_OR_ZERO = Rule(
     lambda value: NOT_NEGATIVE.holds(value) and (not value or SCALE.holds(value)),
     "a number of at least 0, and unless it is 0 from 1e-30 to 1e30",
 )
+Curves = dict[str, NDArray[Any]]
+# A benchmark may count processor time instead.
+clock = time.perf_counter
 
 
-def off_torch(value: Any) -> Any:
-    """A tensor as a float64 array, and anything else as it is."""
+def to_numpy(value: Any) -> Any:
+    """Convert a tensor to a float64 array. Anything else is returned unchanged."""
     return value.detach().cpu().double().numpy() if hasattr(value, "detach") else value
 
 
@@ -44,7 +45,7 @@ def as_array(name: str, value: Any, shape: Shape | None = None) -> Array:
     if hasattr(value, "toarray"):
         raise ValueError(f"`{name}` is a sparse matrix. Pass `{name}.toarray()`.")
     try:
-        array = np.asarray(off_torch(value), dtype=np.float64)
+        array = np.asarray(to_numpy(value), dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be an array of numbers: {error}") from None
     _check_shape(name, array.shape, shape)
@@ -58,7 +59,8 @@ def as_tensor(name: str, value: Any, shape: Shape | None = None) -> "Tensor":
     import torch
 
     if not isinstance(value, torch.Tensor):
-        return torch.tensor(np.ascontiguousarray(array := as_array(name, value, shape))).reshape(array.shape)
+        # The copy removes negative strides, which torch refuses.
+        return torch.from_numpy(as_array(name, value, shape).copy())
     _check_shape(name, tuple(value.shape), shape)
     if not value.isfinite().all():
         raise _not_finite(name, (~value.isfinite()).nonzero()[0].tolist())
@@ -82,7 +84,8 @@ def check_callable(name: str, value: Any, takes: str) -> None:
 
 
 def check_scale(name: str, array: Array) -> None:
-    if not SCALE_OR_ZERO.holds(largest := float(np.abs(array).max())):
+    largest = float(np.abs(array).max())
+    if not SCALE_OR_ZERO.holds(largest):
         raise ValueError(f"The largest entry of `{name}` is {largest:.3g}. Rescale it to between 1e-30 and 1e30.")
 
 
@@ -111,19 +114,14 @@ def _not_finite(name: str, index: list[int]) -> ValueError:
     return ValueError(f"`{name}` is not finite{f' at {index}' if index else ''}. Remove or replace that value.")
 
 
-# What every solver's result holds, and its picture.
-
-Curves = dict[str, NDArray[Any]]
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SolverResult:
     """The base of each solver's result.
 
     Attributes:
         history: By name, an array whose first axis runs over the recorded steps; "step" holds their numbers.
-        steps: How many were taken.
-        seconds: On the clock.
+        steps: The number of steps taken.
+        seconds: The wall-clock time of the run.
         stop_reason: The limit that was reached, such as "max_steps" or "max_seconds"; or "converged".
     """
 
@@ -167,17 +165,12 @@ class SolverResult:
 
 
 def axes(ax: Any) -> Any:
+    """The given axes, or those of a new figure."""
     return require("matplotlib.pyplot", extra="plot", purpose="Plotting").subplots()[1] if ax is None else ax
 
 
-# A solver's loop: its budget, its progress bar and its history.
-
-# A benchmark may count processor time instead.
-clock = time.perf_counter
-
-
 def progress_bar(name: str, total: int | None, progress: bool, *, leave: bool = True) -> Any:
-    """It appears only once the work has taken two seconds."""
+    """A bar that appears only after two seconds, so that short runs print nothing."""
     return tqdm(desc=name, total=total, delay=2.0, mininterval=0.5, leave=leave, disable=not progress)
 
 
@@ -202,7 +195,7 @@ class Run:
             raise ValueError("The run might never end. Set `max_steps` or `max_seconds`.")
         self._name, self._max_steps, self._max_seconds, self._progress = name, max_steps, max_seconds, progress
         self._history: dict[str, list[Any]] = {"step": []}
-        self._start, self._stop_reason = clock(), ""
+        self._start, self.stop_reason = clock(), ""
         self.steps = 0
 
     def __iter__(self) -> Iterator[int]:
@@ -215,7 +208,7 @@ class Run:
                     self.stop("max_steps")
                 elif self._max_seconds is not None and self.seconds >= self._max_seconds:
                     self.stop("max_seconds")
-                if self._stop_reason:
+                if self.stop_reason:
                     return
 
     @property
@@ -224,15 +217,15 @@ class Run:
 
     def stop(self, reason: str) -> None:
         """End after this step. The first reason given counts."""
-        self._stop_reason = self._stop_reason or reason
+        self.stop_reason = self.stop_reason or reason
 
     def record(self, **values: Any) -> None:
         """Add a row to the history, with the same names each time. Before the loop, its step is 0."""
         for name, value in {"step": self.steps, **values}.items():
-            copy = np.array(off_torch(value))
+            copy = np.array(to_numpy(value))
             self._history.setdefault(name, []).append(copy if copy.ndim else copy.item())
 
     def summary(self) -> dict[str, Any]:
         """The fields of `SolverResult`."""
         history = {name: np.array(values) for name, values in self._history.items()}
-        return {"history": history, "steps": self.steps, "seconds": self.seconds, "stop_reason": self._stop_reason}
+        return {"history": history, "steps": self.steps, "seconds": self.seconds, "stop_reason": self.stop_reason}

@@ -12,18 +12,23 @@ from hf_optim.solvers.common import Curves, Run, SolverResult, as_number, as_ten
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, POSITIVE_SHARE, SWITCH, WHOLE, one_of, optional
 
+__all__ = ["Maximum", "SIPResult", "minimize", "robust_loss", "worst_case_weights"]
+
 logger = get_logger(__name__)
+
+_KINDS = ("proportional", "two_sided", "decaying", "theory")
+# A shorter constraint gradient has no reliable direction, and λ would overflow.
+_MIN_NORM = 1e-12
+_DECAY = 1.001
+_RESIDUALS = ("stationarity", "infeasibility", "slackness")
+_DEFAULT_SHARE = 0.1
+
 
 # The dynamic barrier. Throughout, a is the objective's gradient, b the constraint's, and the step is −γ(a + λb).
 
-KINDS = ("proportional", "two_sided", "decaying", "theory")
-# A shorter b points nowhere, and λ would overflow.
-FLAT = 1e-12
-_DECAY = 1.001
-
 
 def inner(left: Sequence[Tensor], right: Sequence[Tensor]) -> float:
-    """Over all the tensors together, in float32 or better."""
+    """The inner product of two lists of tensors, in at least float32."""
     parts = []
     for u, v in zip(left, right, strict=True):
         dtype = torch.promote_types(u.dtype, torch.float32)
@@ -31,31 +36,33 @@ def inner(left: Sequence[Tensor], right: Sequence[Tensor]) -> float:
     return sum(torch.stack(parts).tolist())
 
 
-def multiplier(slope: float, norm: float, speed: float) -> float:
-    """The least λ ≥ 0 for which d = −a − λb has ⟨b, d⟩ ≤ −speed · ‖b‖, given `slope` = ⟨a, b⟩ and `norm` = ‖b‖."""
-    return max(0.0, speed * norm - slope) / norm**2 if norm > FLAT else 0.0
+def multiplier(alignment: float, norm: float, speed: float) -> float:
+    """The least λ ≥ 0 for which d = −a − λb has ⟨b, d⟩ ≤ −speed · ‖b‖, given `alignment` = ⟨a, b⟩ and `norm` = ‖b‖."""
+    return max(0.0, speed * norm - alignment) / norm**2 if norm > _MIN_NORM else 0.0
 
 
 def proportional_travel(violation: float, norm: float, share: float, most: float) -> float:
     """How far down b a step must go to remove `share` of the violation, to first order.
 
-    Inside the limit it is negative: the step may use up that share of the room.
+    Where the constraint holds it is negative: the step may use up that share of the slack.
     """
-    return min(most, share * violation / max(norm, FLAT))
+    return min(most, share * violation / max(norm, _MIN_NORM))
 
 
 @dataclass(frozen=True)
 class Barrier:
+    """The schedule of the dynamic barrier. `minimize` describes its four kinds."""
+
     kind: str
     speed: float
     share: float
     step_size: float
     horizon: int | None
 
-    def multiplier(self, step: int, violation: float, slope: float, norm: float) -> float:
+    def multiplier(self, step: int, violation: float, alignment: float, norm: float) -> float:
         if violation <= 0 and self.kind != "two_sided":
             return 0.0
-        return multiplier(slope, norm, self._speed_at(step, violation, norm))
+        return multiplier(alignment, norm, self._speed_at(step, violation, norm))
 
     def _speed_at(self, step: int, violation: float, norm: float) -> float:
         if self.kind in ("proportional", "two_sided"):
@@ -64,7 +71,7 @@ class Barrier:
         return self.speed * scale / (step + 2) ** _DECAY
 
 
-# An inner maximum that is followed by projected gradient ascent.
+# Inner maxima.
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +81,7 @@ class Maximum:
     Args:
         objective: Smooth, and strongly concave in y. Otherwise ascent may miss the worst case.
         init: The first y.
-        step_size: Of the ascent. At most 1/L, where L bounds the curvature in y.
+        step_size: The step size of the ascent. At most 1/L, where L bounds the curvature in y.
         project: Gives the nearest allowed y. By default every y is allowed.
         inner_steps: Ascent steps after step k of x (from 0): a number, or a function of k. By default the paper's
             2⌈ln(k + 2)⌉ for `f` and 10⌈ln(k + 2)⌉ for a `constraint`.
@@ -103,49 +110,46 @@ class Maximum:
             optional(COUNT).check("inner_steps", self.inner_steps)
 
 
-class Side:
+class _Term:
     """The objective or the constraint, with the worst case found so far if it is a `Maximum`."""
 
     def __init__(self, name: str, problem: Maximum | Callable[[Any], Tensor], steps_per_log: int) -> None:
         if not isinstance(problem, Maximum):
             check_callable(name, problem, "x, a `Maximum`")
         self._name, self._problem, self._steps_per_log = name, problem, steps_per_log
-        self.case: Tensor | None = None
+        self.case: Any = None
         if isinstance(problem, Maximum):
             self.case = _projected(problem, as_tensor("init", problem.init).detach().clone())
 
     def value_and_gradient(self, x: Any, leaves: list[Tensor]) -> tuple[float, list[Tensor]]:
         problem = self._problem
         with torch.enable_grad():
-            value = problem.objective(x, self._case) if isinstance(problem, Maximum) else problem(x)
+            value = problem.objective(x, self.case) if isinstance(problem, Maximum) else problem(x)
             return as_number(self._name, value), self._gradient(value, leaves, "x")
 
-    def follow(self, x: Any, step: int | None = None) -> None:
-        """Ascend at the x that `step` has reached; without one, settle."""
+    def ascend(self, x: Any, step: int | None = None) -> None:
+        """Update the worst case by gradient ascent at `x`. Without a `step`, take `settling_steps` steps."""
         problem = self._problem
         if not isinstance(problem, Maximum):
             return
-        case = ahead = self._case
-        for index in range(self._count(problem, step)):
+        case = ahead = self.case
+        for index in range(self._ascent_steps(problem, step)):
             ahead = ahead.detach().requires_grad_()
             with torch.enable_grad():
-                as_number(self._name, value := problem.objective(x, ahead))
+                value = problem.objective(x, ahead)
+                as_number(self._name, value)
                 (gradient,) = self._gradient(value, [ahead], "second argument")
             previous, case = case, _projected(problem, ahead.detach() + problem.step_size * gradient)
             ahead = case + index / (index + 3) * (case - previous) if problem.accelerated else case
         self.case = case
 
-    @property
-    def _case(self) -> Tensor:
-        assert self.case is not None
-        return self.case
-
-    def _count(self, problem: Maximum, step: int | None) -> int:
+    def _ascent_steps(self, problem: Maximum, step: int | None) -> int:
         if step is None:
             return problem.settling_steps
         if not callable(problem.inner_steps):
             return problem.inner_steps or self._steps_per_log * math.ceil(math.log(step + 2))
-        WHOLE.check(f"inner_steps({step})", count := problem.inner_steps(step))
+        count = problem.inner_steps(step)
+        WHOLE.check(f"inner_steps({step})", count)
         return count
 
     def _gradient(self, value: Any, leaves: list[Tensor], argument: str) -> list[Tensor]:
@@ -162,7 +166,7 @@ def _projected(problem: Maximum, case: Tensor) -> Tensor:
     return as_tensor("project(y)", problem.project(case), case.shape).detach()
 
 
-# The worst reweighting of a list of losses, in closed form.
+# The robust loss.
 
 
 def project_to_simplex(point: Tensor) -> Tensor:
@@ -207,10 +211,7 @@ def robust_loss(losses: Any, regularization: float) -> Tensor:
     return (weights * losses).sum() - regularization * count / 2 * (weights - 1 / count).square().sum()
 
 
-# The outer loop of iDB-PD.
-
-RESIDUALS = ("stationarity", "infeasibility", "slackness")
-_DEFAULT_SHARE = 0.1
+# The outer loop.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -244,7 +245,7 @@ class SIPResult(SolverResult):
     last_x: Any = field(repr=False)
 
     def _curves(self) -> Curves:
-        return self._recorded(*RESIDUALS)
+        return self._recorded(*_RESIDUALS)
 
 
 class _Iterate(NamedTuple):
@@ -253,11 +254,11 @@ class _Iterate(NamedTuple):
     cases: tuple[Tensor | None, Tensor | None]
     direction: list[Tensor]
     is_stuck: bool
-    numbers: dict[str, Any]
+    metrics: dict[str, Any]
 
     @property
     def residual(self) -> float:
-        return max(self.numbers[name] for name in RESIDUALS)
+        return max(self.metrics[name] for name in _RESIDUALS)
 
 
 def minimize(
@@ -280,7 +281,7 @@ def minimize(
     Where the constraint g holds, d is −a. The `barrier` sets α at step k, of T in all:
 
     - "proportional": min(`speed`, `share` · g / (`step_size` · ‖b‖)), so that a step removes `share` of the violation;
-    - "two_sided": the same, and inside the limit too, where a step may use up `share` of the room;
+    - "two_sided": the same, also where the constraint holds: there a step may use up `share` of the slack;
     - "decaying": `speed` / (k + 2)^1.001, as in the paper's experiments;
     - "theory": T^(1/3) times that, as in its theorem, which also wants a `step_size` of at most about T^(−1/3).
 
@@ -292,14 +293,14 @@ def minimize(
         step_size: γ.
         barrier: One of the four above.
         speed: The scale of α.
-        share: Of "proportional" and "two_sided"; by default 0.1.
+        share: The fraction of the violation that a step removes, for "proportional" and "two_sided". By default 0.1.
         tolerance: The run ends once no residual is above it. An answer that is more infeasible draws a warning.
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        progress: Show a bar on a long run.
+        progress: Show a progress bar on a long run.
     """
     POSITIVE.check("step_size", step_size)
-    one_of(*KINDS).check("barrier", barrier)
+    one_of(*_KINDS).check("barrier", barrier)
     POSITIVE.check("speed", speed)
     NOT_NEGATIVE.check("tolerance", tolerance)
     if share is not None:
@@ -310,36 +311,37 @@ def minimize(
         raise ValueError("`barrier='theory'` needs to know the number of steps. Set `max_steps`.")
     run = Run("iDB-PD", max_steps, max_seconds, progress)
     rule = Barrier(barrier, speed, share or _DEFAULT_SHARE, step_size, max_steps)
-    problem = _Problem(Side("f", f, 2), Side("constraint", constraint, 10), rule, init)
+    problem = _Problem(_Term("f", f, 2), _Term("constraint", constraint, 10), rule, init)
 
-    best = now = problem.visit(problem.start, 0, settle=True)
-    run.record(**now.numbers)
+    best = now = problem.evaluate(problem.start, 0, settle=True)
+    run.record(**now.metrics)
     has_warned = False
     for step in run:
         if now.is_stuck and not has_warned:
             logger.warning("After %d steps the constraint is violated but flat, so it cannot steer x.", step)
             has_warned = True
-        now = problem.visit([x + step_size * d for x, d in zip(now.point, now.direction, strict=True)], step + 1)
-        run.record(**now.numbers)
+        now = problem.evaluate([x + step_size * d for x, d in zip(now.point, now.direction, strict=True)], step + 1)
+        run.record(**now.metrics)
         best = min(best, now, key=lambda iterate: iterate.residual)
         if now.residual <= tolerance:
             run.stop("converged")
 
     # An ascent that lags would make the answer look better than it is.
     problem.objective.case, problem.constraint.case = best.cases
-    best = problem.visit(best.point, best.step, settle=True)
-    if best.numbers["infeasibility"] > tolerance:
+    best = problem.evaluate(best.point, best.step, settle=True)
+    if best.metrics["infeasibility"] > tolerance:
         logger.warning(
             "The answer violates the constraint by %.3g. Take more steps, raise `speed` or lower `step_size`; or no x "
             "may satisfy it.",
-            best.numbers["infeasibility"],
+            best.metrics["infeasibility"],
         )
     x, last_x, (y, w) = problem.shaped(best.point), problem.shaped(now.point), best.cases
-    return SIPResult(x=x, y=y, w=w, best_step=best.step, last_x=last_x, **best.numbers, **run.summary())
+    return SIPResult(x=x, y=y, w=w, best_step=best.step, last_x=last_x, **best.metrics, **run.summary())
 
 
 class _Problem:
-    def __init__(self, objective: Side, constraint: Side, barrier: Barrier, init: Any) -> None:
+    def __init__(self, objective: _Term, constraint: _Term, barrier: Barrier, init: Any) -> None:
+        """Holds x as a list of tensors, whether `init` is one tensor or a mapping."""
         self.objective, self.constraint, self._barrier = objective, constraint, barrier
         self._names = list(init) if isinstance(init, Mapping) else None
         if self._names == []:
@@ -354,9 +356,9 @@ class _Problem:
     def shaped(self, point: list[Tensor]) -> Any:
         return dict(zip(self._names, point, strict=True)) if self._names else point[0]
 
-    def visit(self, point: list[Tensor], step: int, settle: bool = False) -> _Iterate:
+    def evaluate(self, point: list[Tensor], step: int, settle: bool = False) -> _Iterate:
         for side in (self.objective, self.constraint):
-            side.follow(self.shaped(point), None if settle else step - 1)
+            side.ascend(self.shaped(point), None if settle else step - 1)
         leaves = [part.detach().requires_grad_() for part in point]
         value, a = self.objective.value_and_gradient(self.shaped(leaves), leaves)
         violation, b = self.constraint.value_and_gradient(self.shaped(leaves), leaves)
@@ -368,10 +370,7 @@ class _Problem:
             raise FloatingPointError(
                 f"A gradient is not finite after {step} steps. Lower `step_size`, or make the functions smooth there."
             )
-        numbers = {"value": value, "constraint": violation, "multiplier": multiplier, "stationarity": stationarity}
-        numbers |= {"infeasibility": max(violation, 0.0), "slackness": abs(multiplier * violation)}
+        metrics = {"value": value, "constraint": violation, "multiplier": multiplier, "stationarity": stationarity}
+        metrics |= {"infeasibility": max(violation, 0.0), "slackness": abs(multiplier * violation)}
         cases = self.objective.case, self.constraint.case
-        return _Iterate(step, point, cases, direction, violation > 0 and norm <= FLAT, numbers)
-
-
-__all__ = ["Maximum", "SIPResult", "minimize", "robust_loss", "worst_case_weights"]
+        return _Iterate(step, point, cases, direction, violation > 0 and norm <= _MIN_NORM, metrics)

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hf_optim.solvers import hebbian
-from hf_optim.solvers.hebbian import learning, rule
-from hf_optim.solvers.hebbian.rule import corner_distance
+from hf_optim.solvers.hebbian import corner_distance
 
 RATES = np.array([10, 7.5, 5])
 SHARES = RATES / RATES.sum()
@@ -42,7 +41,8 @@ def test_uniform_subsets_are_critical_and_only_the_corners_are_minima():
 @pytest.mark.parametrize("mirror", [False, True])
 def test_weights_and_probabilities_take_the_same_path_under_the_same_draws(mirror, monkeypatch):
     signals = []
-    monkeypatch.setattr(learning, "draw_signal", lambda *a: signals.append(rule.draw_signal(*a)) or signals[-1])
+    draw = hebbian.draw_signal
+    monkeypatch.setattr(hebbian, "draw_signal", lambda *a: signals.append(draw(*a)) or signals[-1])
     result = hebbian.learn(RATES, init=[1, 2, 3], step_size=0.1, mirror=mirror, runs=4, max_steps=50)
     w = np.tile([1.0, 2, 3], (4, 1))
     p = RATES * w / (RATES @ w[0])
@@ -56,10 +56,10 @@ def test_weights_and_probabilities_take_the_same_path_under_the_same_draws(mirro
 
 def test_triggers_are_one_hot_and_the_noise_is_uniform():
     rng, drive = np.random.default_rng(0), np.repeat([[0.0], [3], [0], [1], [0]], 20_000, axis=1)
-    spikes = rule.draw_signal(rng, drive, 0)
+    spikes = hebbian.draw_signal(rng, drive, 0)
     assert (spikes.sum(0) == 1).all() and not spikes[::2].any()
     assert spikes[1].mean() == pytest.approx(0.75, abs=0.01)
-    noise = rule.draw_signal(rng, drive, 0.5)[::2]
+    noise = hebbian.draw_signal(rng, drive, 0.5)[::2]
     assert_allclose(np.quantile(noise, [0, 0.25, 0.5, 1]), [-0.5, -0.25, 0, 0.5], atol=0.01)
 
 
@@ -150,7 +150,7 @@ def test_the_spiking_neuron_matches_a_plain_simulation():
             time, potential = time + pause, potential * math.exp(-pause) + weights[source]
             spikes.append((source, time))
         expected.append([sum(math.exp(at - time) - math.exp(-at) for j, at in spikes if j == i) for i in range(3)])
-    found = rule.signal_of_next_spike(rng, RATES, np.repeat(weights[:, None], 20_000, axis=1), 1.0)
+    found = hebbian.signal_of_next_spike(rng, RATES, np.repeat(weights[:, None], 20_000, axis=1), 1.0)
     assert_allclose(found.mean(1), np.mean(expected, 0), atol=0.008)
     assert_allclose(np.cov(found), np.cov(np.transpose(expected)), atol=0.002)
 
@@ -163,7 +163,7 @@ def test_spikes_teach_the_fastest_input():
 def test_the_joint_step_matches_the_algorithm_written_out():
     rng = np.random.default_rng(0)
     weights, changes = rng.random((3, 4, 5)) ** 4, rng.normal(0, 0.05, (3, 4, 5))
-    found = rule.joint_step(weights, changes)
+    found = hebbian.joint_step(weights, changes)
     assert not found.all()
     for run in range(5):
         w = weights[..., run]

@@ -17,19 +17,24 @@ from hf_optim.solvers.common import as_array, as_number, as_tensor, check_callab
 from hf_optim.utils.imports import compiled
 from hf_optim.utils.options import COUNT, WHOLE, Rule, optional
 
-# Checks of permutations, masks and square matrices.
-
 Permutation = NDArray[np.int64]
 Matrix = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
-MAX_ITEMS = 2_000
+_MAX_ITEMS = 2_000
 # One term alone has no gradient.
 TERMS = Rule(lambda value: COUNT.holds(value) and value >= 2, "a whole number of at least 2")
+Integers = NDArray[np.int64]
+# What a subtraction leaves below this is rounding error.
+_ZERO = 1e-12
+_FREE = -1
+Objective = Callable[[Permutation], Any]
+_MAX_ITEMS_IN_FULL = 100
+_SUM_TOLERANCE = 1e-3
 
 
 def check_items(n: int) -> None:
-    check_size("The number of items", n, MAX_ITEMS, "Split the problem, or use a solver that is made for it.")
+    check_size("The number of items", n, _MAX_ITEMS, "Split the problem, or use a solver that is made for it.")
 
 
 def as_square(name: str, value: Any, n: int | None = None, *, signed: bool = True) -> Matrix:
@@ -51,7 +56,7 @@ def as_permutation(name: str, value: Any, n: int) -> Permutation:
     raise ValueError(f"`{name}` must hold each of the numbers 0 to {n - 1} once, got {items!r:.120}.")
 
 
-def as_mask(value: Any, n: int) -> Mask:
+def _as_mask(value: Any, n: int) -> Mask:
     mask = as_square("mask", value, n)
     if not np.isin(mask, (0, 1)).all():
         raise ValueError("`mask` must hold only True, for the cells that a permutation may use, and False.")
@@ -60,51 +65,45 @@ def as_mask(value: Any, n: int) -> Mask:
 
 # The method's inner loops, compiled by Numba. Nothing here checks its input.
 
-Integers = NDArray[np.int64]
-
-# What a subtraction leaves below this is rounding error.
-_ZERO = 1e-12
-FREE = -1
-
 
 @compiled
-def complete(cost: Matrix, columns: Permutation, prices: Matrix) -> bool:
+def _complete(cost: Matrix, columns: Permutation, prices: Matrix) -> bool:
     """Give each free row a column by a shortest augmenting path, in place. False if the finite cells allow none.
 
     Each assigned row must hold the column where its `cost − prices` is lowest, and that stays so. A higher cost in
     another cell does not disturb it, so the next term of a decomposition takes O(n²) and not O(n³).
     """
     n = len(cost)
-    owners, came_from, waiting, distances = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n), np.empty(n)
+    owners, came_from, unvisited, distances = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n), np.empty(n)
     for column in range(n):
-        owners[column] = FREE
+        owners[column] = _FREE
     for row in range(n):
-        if columns[row] != FREE:
+        if columns[row] != _FREE:
             owners[columns[row]] = row
     for start in range(n):
-        if columns[start] != FREE:
+        if columns[start] != _FREE:
             continue
         for column in range(n):
-            distances[column], waiting[column] = np.inf, 1.0
-        row, offset, nearest, end = start, 0.0, 0.0, FREE
-        while row != FREE:
+            distances[column], unvisited[column] = np.inf, 1.0
+        row, offset, nearest, end = start, 0.0, 0.0, _FREE
+        while row != _FREE:
             nearest = np.inf
             for column in range(n):
-                if waiting[column]:
+                if unvisited[column]:
                     distance = offset + cost[row, column] - prices[column]
                     if distance < distances[column]:
                         distances[column], came_from[column] = distance, row
-                    if distances[column] < nearest or (distances[column] == nearest and owners[column] == FREE):
+                    if distances[column] < nearest or (distances[column] == nearest and owners[column] == _FREE):
                         nearest, end = distances[column], column
             if nearest == np.inf:
                 return False
-            waiting[end], row = 0.0, owners[end]
-            if row != FREE:
+            unvisited[end], row = 0.0, owners[end]
+            if row != _FREE:
                 offset = nearest - cost[row, end] + prices[end]
         for column in range(n):
-            if not waiting[column]:
+            if not unvisited[column]:
                 prices[column] += distances[column] - nearest
-        while end != FREE:
+        while end != _FREE:
             row = came_from[end]
             owners[end] = row
             columns[row], end = end, columns[row]
@@ -121,12 +120,12 @@ def peel(matrix: Matrix, score: Matrix, permutations: Integers, weights: Matrix,
     n = len(matrix)
     left, cost, columns, prices = np.empty((n, n)), np.empty((n, n)), np.empty(n, np.int64), np.empty(n)
     for row in range(n):
-        columns[row], prices[row] = FREE, 0.0
+        columns[row], prices[row] = _FREE, 0.0
         for column in range(n):
             left[row, column] = matrix[row, column]
             cost[row, column] = -score[row, column] if matrix[row, column] > _ZERO else np.inf
     for term in range(len(weights)):
-        if not complete(cost, columns, prices):
+        if not _complete(cost, columns, prices):
             return term
         weights[term] = np.inf
         for row in range(n):
@@ -136,7 +135,7 @@ def peel(matrix: Matrix, score: Matrix, permutations: Integers, weights: Matrix,
         for row in range(n):
             left[row, columns[row]] -= weights[term]
             if left[row, columns[row]] <= _ZERO:
-                cost[row, columns[row]], columns[row] = np.inf, FREE
+                cost[row, columns[row]], columns[row] = np.inf, _FREE
     return len(weights)
 
 
@@ -156,10 +155,10 @@ def backward(permutations: Integers, weights: Matrix, pivots: Integers, values: 
         for column in range(n):
             gradient[row, column] = 0.0
     for term in range(len(values) - 1, -1, -1):
-        slope = (values[term] - mean) / total
+        weight_gradient = (values[term] - mean) / total
         for row in range(n):
-            slope -= gradient[row, permutations[term, row]]
-        gradient[pivots[term], permutations[term, pivots[term]]] = slope
+            weight_gradient -= gradient[row, permutations[term, row]]
+        gradient[pivots[term], permutations[term, pivots[term]]] = weight_gradient
     return mean
 
 
@@ -169,10 +168,10 @@ def frank_wolfe_step(matrix: Matrix, gradient: Matrix, barrier: Matrix, step_siz
     n = len(matrix)
     cost, columns, prices = np.empty((n, n)), np.empty(n, np.int64), np.empty(n)
     for row in range(n):
-        columns[row], prices[row] = FREE, 0.0
+        columns[row], prices[row] = _FREE, 0.0
         for column in range(n):
             cost[row, column] = gradient[row, column] + barrier[row, column]
-    if complete(cost, columns, prices):
+    if _complete(cost, columns, prices):
         for row in range(n):
             for column in range(n):
                 matrix[row, column] *= 1 - step_size
@@ -194,7 +193,7 @@ def rescore(score: Matrix, anchor: Permutation, blame: Matrix, noise: Matrix) ->
 
 @compiled
 def add_blame(blame: Matrix, permutations: Integers, values: Matrix, tie: float) -> None:
-    """Of each term and the first, the worse has the difference shared among the cells that only it uses."""
+    """Compare each term with the first, and spread the difference over the cells that only the worse one uses."""
     n = len(blame)
     for term in range(1, len(values)):
         moved, excess = 0, values[term] - values[0]
@@ -205,7 +204,7 @@ def add_blame(blame: Matrix, permutations: Integers, values: Matrix, tie: float)
                 blame[row, permutations[term if excess > 0 else 0, row]] += (abs(excess) or tie) / moved
 
 
-# The decomposition that a score makes continuous, and the scores and matrices to use it on.
+# The decomposition.
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,15 +236,15 @@ class Terms(NamedTuple):
 
 def cheapest(cost: Matrix) -> Permutation:
     """The permutation of the least total cost. A cell that costs ∞ is forbidden."""
-    columns = np.full(len(cost), FREE, np.int64)
-    if not complete(np.ascontiguousarray(cost, np.float64), columns, np.zeros(len(cost))):
+    columns = np.full(len(cost), _FREE, np.int64)
+    if not _complete(np.ascontiguousarray(cost, np.float64), columns, np.zeros(len(cost))):
         raise ValueError("`mask` allows no permutation. Allow more cells.")
     return columns
 
 
 def barrier_of(mask: Any, n: int) -> Matrix:
     """0 where `mask` allows a cell, and ∞ elsewhere."""
-    barrier = np.where(as_mask(mask, n), 0, np.inf)
+    barrier = np.where(_as_mask(mask, n), 0, np.inf)
     cheapest(barrier)
     return barrier
 
@@ -268,12 +267,7 @@ def balanced(matrix: Matrix, sweeps: int) -> Matrix:
     return rows[:, None] * matrix * columns
 
 
-# The extension of a function of permutations to doubly stochastic matrices, as a torch loss, and its rounding.
-
-Objective = Callable[[Permutation], Any]
-
-_MAX_ITEMS_IN_FULL = 100
-_SUM_TOLERANCE = 1e-3
+# The extension and its rounding.
 
 
 def score_matrix(n: int, *, near: Any = None, seed: int = 0) -> Matrix:
@@ -282,7 +276,7 @@ def score_matrix(n: int, *, near: Any = None, seed: int = 0) -> Matrix:
     Args:
         n: The number of items.
         near: A permutation that ranks first, before those that differ least from it.
-        seed: Of the noise that breaks ties.
+        seed: Random seed for the noise that breaks ties.
     """
     COUNT.check("n", n)
     WHOLE.check("seed", seed)
@@ -380,13 +374,15 @@ def _terms(matrix: Any, score: Any, max_terms: int | None) -> Terms:
     if max_terms is None:
         check_size("For the full decomposition, n", len(matrix), _MAX_ITEMS_IN_FULL, "Set `max_terms`.")
         for name, sums in (("Row", matrix.sum(1)), ("Column", matrix.sum(0))):
-            if abs(sums[worst := np.abs(sums - 1).argmax()] - 1) > _SUM_TOLERANCE:
+            worst = np.abs(sums - 1).argmax()
+            if abs(sums[worst] - 1) > _SUM_TOLERANCE:
                 raise ValueError(
                     f"{name} {worst} of `matrix` sums to {sums[worst]:.4g}, not to 1. Balance it with `sinkhorn`, or "
                     "set `max_terms`."
                 )
     terms = Terms.empty(len(matrix), max_terms)
-    if not (count := peel(matrix, score, *terms)):
+    count = peel(matrix, score, *terms)
+    if not count:
         raise ValueError("No permutation lies on the positive entries of `matrix`. Pass a doubly stochastic one.")
     return Terms._make(part[:count] for part in terms)
 

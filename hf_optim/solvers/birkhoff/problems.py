@@ -8,7 +8,7 @@ import math
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,20 @@ from hf_optim.solvers.common import as_array
 from hf_optim.utils.imports import require
 from hf_optim.utils.options import COUNT
 
-# Classic objectives on permutations.
+_KEYWORD = re.compile(r"\s*([A-Za-z_]+)\s*:(.*)")
+_SECTION = re.compile(r"\s*(\w+_SECTION|EOF)\b\s*:?(.*)", re.IGNORECASE)
+# A symmetric matrix's triangle, read by columns, is the other one read by rows.
+_TRIANGLES = {
+    "UPPER_ROW": (np.triu_indices, 1),
+    "LOWER_COL": (np.triu_indices, 1),
+    "UPPER_DIAG_ROW": (np.triu_indices, 0),
+    "LOWER_DIAG_COL": (np.triu_indices, 0),
+    "LOWER_ROW": (np.tril_indices, -1),
+    "UPPER_COL": (np.tril_indices, -1),
+    "LOWER_DIAG_ROW": (np.tril_indices, 0),
+    "UPPER_DIAG_COL": (np.tril_indices, 0),
+}
+_METRICS = ("EUC_2D", "EUC_3D", "MAN_2D", "MAN_3D", "MAX_2D", "MAX_3D", "CEIL_2D", "ATT", "GEO")
 
 
 class Problem(ABC):
@@ -98,20 +111,6 @@ class FeedbackArcSet(Problem):
 
 # QAPLIB's and TSPLIB's files.
 
-_KEYWORD = re.compile(r"\s*([A-Za-z_]+)\s*:(.*)")
-_SECTION = re.compile(r"\s*(\w+_SECTION|EOF)\b\s*:?(.*)", re.IGNORECASE)
-# A symmetric matrix's triangle, read by columns, is the other one read by rows.
-_TRIANGLES = {
-    "UPPER_ROW": (np.triu_indices, 1),
-    "LOWER_COL": (np.triu_indices, 1),
-    "UPPER_DIAG_ROW": (np.triu_indices, 0),
-    "LOWER_DIAG_COL": (np.triu_indices, 0),
-    "LOWER_ROW": (np.tril_indices, -1),
-    "UPPER_COL": (np.tril_indices, -1),
-    "LOWER_DIAG_ROW": (np.tril_indices, 0),
-    "UPPER_DIAG_COL": (np.tril_indices, 0),
-}
-
 
 def read_qaplib(path: str | os.PathLike[str]) -> QuadraticAssignment:
     """The problem in the QAPLIB `.dat` file at `path`: n, the flows and the distances, separated by any whitespace."""
@@ -144,7 +143,7 @@ def read_tsplib(path: str | os.PathLike[str]) -> TravellingSalesman:
     table = np.reshape(numbers, (n, width))
     if missing := set(range(1, n + 1)).difference(table[:, 0]):
         raise ValueError(f"{path}: city {min(missing)} is missing. Number the cities from 1 to {n}.")
-    distances = _METRICS[metric](table[table[:, 0].argsort(), 1:])
+    distances = _distances(metric, table[table[:, 0].argsort(), 1:])
     np.fill_diagonal(distances, 0)
     return TravellingSalesman(distances)
 
@@ -185,12 +184,15 @@ def _explicit(numbers: list[float], layout: str | None, n: int, path: str | os.P
     return distances
 
 
-def _norms(points: Matrix, order: float = 2) -> Matrix:
-    return np.linalg.norm(points[:, None] - points, order, axis=-1)
-
-
-def _rounded(order: float) -> Callable[[Matrix], Matrix]:
-    return lambda points: np.floor(_norms(points, order) + 0.5)
+def _distances(metric: str, points: Matrix) -> Matrix:
+    """The distances between all cities, rounded as TSPLIB prescribes for each metric."""
+    if metric == "GEO":
+        return _on_the_globe(points)
+    offsets = points[:, None] - points
+    if metric == "ATT":
+        return np.ceil(np.sqrt(np.square(offsets).sum(-1) / 10))
+    norms = np.linalg.norm(offsets, {"MAN": 1, "MAX": np.inf}.get(metric[:3], 2), axis=-1)
+    return np.ceil(norms) if metric == "CEIL_2D" else np.floor(norms + 0.5)
 
 
 def _on_the_globe(points: Matrix) -> Matrix:
@@ -200,14 +202,6 @@ def _on_the_globe(points: Matrix) -> Matrix:
     across = np.cos(longitude[:, None] - longitude)
     cosine = (1 + across) * np.cos(latitude[:, None] - latitude) - (1 - across) * np.cos(latitude[:, None] + latitude)
     return np.floor(6378.388 * np.arccos(np.clip(cosine / 2, -1, 1)) + 1)
-
-
-_METRICS: dict[str, Callable[[Matrix], Matrix]] = {
-    **{f"{name}_{d}D": _rounded(order) for name, order in (("EUC", 2), ("MAN", 1), ("MAX", np.inf)) for d in (2, 3)},
-    "CEIL_2D": lambda points: np.ceil(_norms(points)),
-    "ATT": lambda points: np.ceil(np.sqrt(np.square(points[:, None] - points).sum(-1) / 10)),
-    "GEO": _on_the_globe,
-}
 
 
 def _lines(path: str | os.PathLike[str]) -> list[tuple[str, str]]:
@@ -233,7 +227,8 @@ def _number(word: str | float) -> float:
 
 
 def _size(word: str | float, what: str) -> int:
-    if not ((size := _number(word)).is_integer() and size >= 1):
+    size = _number(word)
+    if not (size.is_integer() and size >= 1):
         raise ValueError(f"{what} must be the number of items, got {word}.")
     check_items(int(size))
     return int(size)
@@ -340,7 +335,8 @@ class SteinerTree(Problem):
         self._terminals = given.astype(np.int64)
         self._distances, self._before = _on_graph("shortest_path", self._lengths, return_predecessors=True)
         first = self._terminals[0]
-        if (apart := self._terminals[np.isinf(self._distances[first, self._terminals])]).size:
+        apart = self._terminals[np.isinf(self._distances[first, self._terminals])]
+        if apart.size:
             raise ValueError(f"No path joins the terminals {first} and {apart[0]}. Add an edge, or drop one of them.")
         self.mask = tree_mask(len(self._terminals))
         self.n = len(self.mask)

@@ -36,8 +36,6 @@ from hf_optim.solvers.birkhoff.problems import Problem
 from hf_optim.solvers.common import Curves, Run, SolverResult, as_number, as_tensor, check_callable, check_size
 from hf_optim.utils.options import COUNT, DECAY_RATE, NUMBER, POSITIVE, WHOLE, optional
 
-# Frank-Wolfe with dynamic scores, as generators that yield a permutation and are sent its value.
-
 Proposals = Generator[Permutation, float, None]
 
 _STEPS_PER_MATRIX = 10
@@ -47,16 +45,24 @@ _PATIENCE = 0.25  # steps without a gain that end a descent, in units of n²
 _ESCAPES = 2  # descents without a gain before a fresh start, in units of n
 _FREED = (0.15, 0.5)  # the share of rows that an escape draws anew
 _BLAME_KEPT = 0.5  # from one descent to the next
+_MAX_TERMS = 100
+_REMEMBERED = 1 << 19
+_REPEATS_BEFORE_STOPPING = 10_000
+_SINKHORN_SWEEPS = 10
+# A confident network that is not yet balanced may leave no permutation on its positive entries.
+_FLOOR = 1e-9
 
 
-class Anchor(NamedTuple):
+class _Anchor(NamedTuple):
     permutation: Permutation
     value: float
 
 
-class Search:
-    """The score ranks an anchor first, so the later terms are edits of it. The matrix, steered by the gradient, decides
-    which rows are edited, and the blame that cells have earned decides where they go.
+class _Search:
+    """Frank-Wolfe with dynamic scores, as generators that yield a permutation and are sent its value.
+
+    The score ranks an anchor first, so the later terms are edits of it. The gradient steps on the matrix decide which
+    rows are edited. Each cell's `blame`, the increase of f that was seen with it, decides where they go.
 
     `barrier` is 0 in the cells that a permutation may use, and ∞ elsewhere.
     """
@@ -66,7 +72,7 @@ class Search:
         self._terms = Terms.empty(self._n, max_terms)
         self._blame = np.zeros_like(barrier)
         # A mask takes many sweeps to balance, so that is done once.
-        self._even = balanced(np.exp(-barrier), _SWEEPS_OF_THE_MASK if barrier.any() else 1)
+        self._uniform = balanced(np.exp(-barrier), _SWEEPS_OF_THE_MASK if barrier.any() else 1)
 
     def proposals(self, init: Permutation | None) -> Proposals:
         """Descend, free part of the best permutation and descend again; start afresh once that stops helping."""
@@ -74,22 +80,23 @@ class Search:
             best = yield from self._descend(self._top(draw_score(self._n, None, self._rng)) if init is None else init)
             init, failures = None, 0
             while failures < _ESCAPES * self._n:
-                found = yield from self._descend(self._loosened(best.permutation))
+                found = yield from self._descend(self._perturbed(best.permutation))
                 failures = 0 if found.value < best.value else failures + 1
                 best = found if found.value <= best.value else best
 
-    def _descend(self, start: Permutation) -> Generator[Permutation, float, Anchor]:
-        anchor, idle_steps = Anchor(start, (yield start)), 0
+    def _descend(self, start: Permutation) -> Generator[Permutation, float, _Anchor]:
+        anchor, idle_steps = _Anchor(start, (yield start)), 0
         self._blame *= _BLAME_KEPT
         while idle_steps < _PATIENCE * self._n**2:
             found = yield from self._frank_wolfe(anchor)
-            anchor, idle_steps = found, 0 if found.value < anchor.value else idle_steps + _STEPS_PER_MATRIX
+            idle_steps = 0 if found.value < anchor.value else idle_steps + _STEPS_PER_MATRIX
+            anchor = found
         return anchor
 
-    def _frank_wolfe(self, anchor: Anchor) -> Generator[Permutation, float, Anchor]:
+    def _frank_wolfe(self, anchor: _Anchor) -> Generator[Permutation, float, _Anchor]:
         """A few steps from a new matrix. It is random, since in the uniform one all entries tie for the smallest."""
         noise, entries = self._rng.random((2, self._n, self._n))
-        matrix = balanced(self._even * entries, _SWEEPS)
+        matrix = balanced(self._uniform * entries, _SWEEPS)
         score, gradient, tie = np.empty_like(matrix), np.empty_like(matrix), self._blame.mean()
         permutations = self._terms.permutations
         for _ in range(_STEPS_PER_MATRIX):
@@ -100,13 +107,13 @@ class Search:
                 values[index] = value = yield permutation
                 # Moving on a tie lets the search cross plateaus, such as the many numberings of one tree.
                 if value <= anchor.value:
-                    anchor = Anchor(permutation, value)
+                    anchor = _Anchor(permutation, value)
             add_blame(self._blame, permutations, values, tie)
             backward(*self._terms, values, gradient)
             frank_wolfe_step(matrix, gradient, self._barrier, self._step_size)
         return anchor
 
-    def _loosened(self, permutation: Permutation) -> Permutation:
+    def _perturbed(self, permutation: Permutation) -> Permutation:
         """The first choice of a score that has forgotten some rows of `permutation`."""
         count = min(self._n, max(3, round(self._n * self._rng.uniform(*_FREED))))
         rows, score = self._rng.choice(self._n, count, replace=False), draw_score(self._n, permutation, self._rng)
@@ -118,19 +125,12 @@ class Search:
 
 
 @cache
-def compile_kernels() -> None:
-    """Take a step on a toy, so that the seconds of compiling come out of no run's budget."""
-    proposals = Search(np.zeros((2, 2)), 2, 0.1, np.random.default_rng(0)).proposals(None)
+def _compile_kernels() -> None:
+    """Take a step on a tiny problem, so that the seconds of compiling come out of no run's budget."""
+    proposals = _Search(np.zeros((2, 2)), 2, 0.1, np.random.default_rng(0)).proposals(None)
     next(proposals)
     for _ in range(3):
         proposals.send(0.0)
-
-
-# `minimize`: the search, held to a budget of calls.
-
-_MAX_TERMS = 100
-_REMEMBERED = 1 << 19
-_REPEATS_BEFORE_STOPPING = 10_000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -172,13 +172,13 @@ def minimize(
         n: The number of items, at most 2,000.
         init: A permutation to improve. It is tried first, so the result is never worse.
         max_evaluations: The most calls of `f`, also beside `max_seconds`. With None, only that limits the search.
-        max_seconds: Looked at after each call.
+        max_seconds: Time limit, checked after each call.
         target: Stop at a value this low.
         mask: (n, n). `f` sees only permutations with `mask[i, p[i]]` true for every i. A tree problem brings its own.
         max_terms: Where each decomposition is cut, at most 100. Later terms lie further from the best permutation.
         step_size: The share of the matrix that a Frank-Wolfe step moves.
         seed: With the same values of `f`, the same seed gives the same calls.
-        progress: Show a bar on a long run.
+        progress: Show a progress bar on a long run.
     """
     check_callable("f", f, "a permutation")
     COUNT.check("n", n)
@@ -194,11 +194,12 @@ def minimize(
     barrier = _barrier(f, n, mask)
     init = None if init is None else _checked_init(init, n, barrier)
 
-    if is_exhaustive := max_evaluations is not None and math.factorial(n) <= max_evaluations:
-        source = _everything(init, barrier)
+    is_exhaustive = max_evaluations is not None and math.factorial(n) <= max_evaluations
+    if is_exhaustive:
+        source = _all_permutations(init, barrier)
     else:
-        compile_kernels()
-        source = Search(barrier, max_terms, step_size, np.random.default_rng(seed)).proposals(init)
+        _compile_kernels()
+        source = _Search(barrier, max_terms, step_size, np.random.default_rng(seed)).proposals(init)
     run = Run("Searching permutations", max_evaluations, max_seconds, progress)
 
     def is_late() -> bool:
@@ -228,21 +229,23 @@ def _without_repeats(proposals: Proposals, is_late: Callable[[], bool]) -> Propo
     known: dict[int, float] = {}
     permutation, repeats = next(proposals), 0
     while repeats < _REPEATS_BEFORE_STOPPING:
-        if (key := xxh3_128_intdigest(permutation.tobytes())) in known:
+        key = xxh3_128_intdigest(permutation.tobytes())
+        if key in known:
             if is_late():
                 return
             repeats += 1
         else:
             if len(known) == _REMEMBERED:
                 known.clear()
-            known[key], repeats = (yield permutation), 0
+            known[key] = yield permutation
+            repeats = 0
         try:
             permutation = proposals.send(known[key])
         except StopIteration:
             return
 
 
-def _everything(init: Permutation | None, barrier: Matrix) -> Proposals:
+def _all_permutations(init: Permutation | None, barrier: Matrix) -> Proposals:
     if init is not None:
         yield init
     for permutation in _completions([], [np.flatnonzero(row == 0).tolist() for row in barrier]):
@@ -268,16 +271,13 @@ def _barrier(f: Objective, n: int, mask: Any) -> Matrix:
 
 def _checked_init(init: Any, n: int, barrier: Matrix) -> Permutation:
     permutation = as_permutation("init", init, n).copy()
-    if (rows := barrier[np.arange(n), permutation].nonzero()[0]).size:
+    rows = barrier[np.arange(n), permutation].nonzero()[0]
+    if rows.size:
         raise ValueError(f"`init[{rows[0]}]` is {permutation[rows[0]]}, which the mask forbids. Change one of the two.")
     return permutation
 
 
 # A small network that learns to order items from the objective alone.
-
-_SINKHORN_SWEEPS = 10
-# A confident network that is not yet balanced may leave no permutation on its positive entries.
-_FLOOR = 1e-9
 
 
 class OrderingNetwork(nn.Module):
@@ -289,7 +289,7 @@ class OrderingNetwork(nn.Module):
         n: The number of items.
         in_features: The number of an item's features.
         hidden_size: The width of the layers.
-        seed: Of the first weights.
+        seed: Random seed for the first weights.
     """
 
     def __init__(self, n: int, in_features: int, *, hidden_size: int = 64, seed: int = 0) -> None:
@@ -355,13 +355,13 @@ def train_network(
     Args:
         network: The start, which is left as it is.
         sample: Draws an instance from the generator it is given: the items' features, and a function of their order.
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        seed: Of the instances and the noise.
+        seed: Random seed for the instances and the noise.
         batch_size: Instances in a step.
         max_terms: Where each decomposition is cut, and so the calls of each instance's function.
-        learning_rate: Adam's.
-        progress: Show a bar on a long run.
+        learning_rate: Adam's learning rate.
+        progress: Show a progress bar on a long run.
     """
     check_callable("sample", sample, "a random generator")
     COUNT.check("batch_size", batch_size)

@@ -26,11 +26,13 @@ from hf_optim.utils.options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, Ru
 
 logger = get_logger(__name__)
 
-# MMSE averaging: the proximal operator of a prior, from calls of its denoiser.
-
 Denoiser = Callable[[Tensor, float], Tensor]
-# Of a deviation or a variance. Its square, and the ratio of two, stay within float64.
+# The rule for a standard deviation or a variance. Its square, and the ratio of two, stay within float64.
 LEVEL = Rule(lambda value: POSITIVE.holds(value) and 1e-150 <= value <= 1e150, "a positive number from 1e-150 to 1e150")
+_MAX_EVALUATIONS = 1_000_000
+_GROWTH = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 10, "a number from 0 to 10")
+Operator = Callable[[Tensor], Tensor]
+_POWER_STEPS = 50
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -73,30 +75,31 @@ def prox(
     reason "min_sigma", where the denoiser has no lower level.
 
     Args:
-        denoiser: D, of the prior p.
+        denoiser: D, the denoiser of the prior p.
         y: The noisy point, of any shape.
-        variance: Of its noise.
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+        variance: The variance of its noise.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        progress: Show a bar on a long run.
+        progress: Show a progress bar on a long run.
 
     Examples:
         >>> prox(lambda z, sigma: z / (1 + sigma**2), [2.0], variance=1.0, max_steps=3).x.tolist()
         [1.25]
     """
     y = as_tensor("y", y).detach()
-    check_variance(denoiser, "variance", variance)
+    _check_variance(denoiser, "variance", variance)
     run, x, variance = Run("MMSE averaging", max_steps, max_seconds, progress), y, float(variance)
     for k in run:
-        previous, (x, denoised) = x, averaging_step(denoiser, x, y, variance, k)
+        previous = x
+        x, denoised = _averaging_step(denoiser, x, y, variance, k)
         run.record(sigma=math.sqrt(variance / (k + 1)), evaluations=run.steps, change=(x - previous).norm())
-        if run.steps == most_steps(denoiser, variance) != max_steps:
+        if run.steps == _max_inner_steps(denoiser, variance) and run.steps != max_steps:
             run.stop("min_sigma")
     return MAPResult(x=x, denoised=denoised, evaluations=run.steps, **run.summary())
 
 
 @torch.no_grad()
-def averaging_step(denoiser: Denoiser, x: Tensor, y: Tensor, variance: float, k: int) -> tuple[Tensor, Tensor]:
+def _averaging_step(denoiser: Denoiser, x: Tensor, y: Tensor, variance: float, k: int) -> tuple[Tensor, Tensor]:
     """The next iterate, and the denoiser's output."""
     sigma = math.sqrt(variance / (k + 1))
     denoised = denoiser(x.clone(), sigma)  # it may work in place
@@ -113,26 +116,23 @@ def min_sigma(denoiser: Denoiser) -> float:
     return float(getattr(denoiser, "min_sigma", 0.0))
 
 
-def most_steps(denoiser: Denoiser, variance: float) -> int:
+def _max_inner_steps(denoiser: Denoiser, variance: float) -> int:
     """How many steps the denoiser has levels for. Going on at its least level would change the target."""
     least = min_sigma(denoiser)
     return math.floor(min(variance / least / least * (1 + 1e-9), sys.maxsize)) if least else sys.maxsize
 
 
-def check_variance(denoiser: Denoiser, name: str, variance: float) -> None:
+def _check_variance(denoiser: Denoiser, name: str, variance: float) -> None:
     check_callable("denoiser", denoiser, "a tensor and sigma")
     LEVEL.check(name, variance)
-    if not most_steps(denoiser, variance):
+    if not _max_inner_steps(denoiser, variance):
         raise ValueError(
             f"`{name}` is {variance:.3g}, but the denoiser knows no variance below {min_sigma(denoiser) ** 2:.3g}. "
             "Raise it, or scale the data up."
         )
 
 
-# Proximal gradient descent, with MMSE averaging for its proximal steps.
-
-_MAX_EVALUATIONS = 1_000_000
-_GROWTH = Rule(lambda value: NOT_NEGATIVE.holds(value) and value <= 10, "a number from 0 to 10")
+# Proximal gradient descent.
 
 
 def minimize(
@@ -156,7 +156,7 @@ def minimize(
     `prox(denoiser, z, variance=step_size)`: at least one, and no more than the denoiser has levels for.
 
     Args:
-        denoiser: Of the prior p.
+        denoiser: The denoiser of the prior p.
         f: The negative log-likelihood, convex and differentiable by torch.
         init: The start.
         step_size: At most 1 / L, where L bounds the curvature of f. One found to exceed 2 / L gets a warning.
@@ -167,12 +167,12 @@ def minimize(
         initial_sigma: Starts the proximal steps at this noise level, and lowers it geometrically to √step_size over
             the budget. The prior then weighs more at first, and fills in what f says nothing about. A level
             below √step_size has no effect.
-        max_evaluations: Of the denoiser, at most a million. A step that no longer fits is not begun.
+        max_evaluations: The most calls of the denoiser, up to a million. A step that no longer fits is not begun.
         max_seconds: Checked after each outer step.
-        progress: Show a bar on a long run.
+        progress: Show a progress bar on a long run.
     """
     x = previous = as_tensor("init", init).detach()
-    check_variance(denoiser, "step_size", step_size)
+    _check_variance(denoiser, "step_size", step_size)
     check_callable("f", f, "a tensor")
     SCALE.check("inner_steps", inner_steps)
     _GROWTH.check("inner_growth", inner_growth)
@@ -184,10 +184,10 @@ def minimize(
     step_size = float(step_size)
     # A start below the final level leaves nothing to anneal.
     first_variance = max(float(initial_sigma or 0) ** 2, step_size)
-    counts = inner_counts(inner_steps, inner_growth, most_steps(denoiser, first_variance), max_evaluations)
+    counts = _inner_counts(inner_steps, inner_growth, _max_inner_steps(denoiser, first_variance), max_evaluations)
 
     run, evaluations = Run("MAP estimation", len(counts), max_seconds, progress), 0
-    check_step = _StepCheck(step_size)
+    check_step = _StepSizeWarning(step_size)
     for n in run:
         ahead = x + momentum * (x - previous)
         value, gradient = _value_and_gradient(f, ahead)
@@ -195,8 +195,8 @@ def minimize(
         previous, anchor = x, ahead - step_size * gradient
         variance = step_size * (first_variance / step_size) ** ((len(counts) - 1 - n) / max(len(counts) - 1, 1))
         average = anchor
-        for k in range(min(counts[n], most_steps(denoiser, variance))):
-            average, denoised = averaging_step(denoiser, average, anchor, variance, k)
+        for k in range(min(counts[n], _max_inner_steps(denoiser, variance))):
+            average, denoised = _averaging_step(denoiser, average, anchor, variance, k)
             evaluations += 1
         x = average if estimate == "average" else denoised
         run.record(sigma=math.sqrt(variance), evaluations=evaluations, data_term=value, change=(x - previous).norm())
@@ -205,7 +205,7 @@ def minimize(
     return MAPResult(x=x, denoised=denoised, evaluations=evaluations, **run.summary())
 
 
-def inner_counts(scale: float, growth: float, most: int, budget: int) -> list[int]:
+def _inner_counts(scale: float, growth: float, most: int, budget: int) -> list[int]:
     """The calls of each outer step. Only the first is ever cut to fit: a short last one would undo the accuracy."""
     counts: list[int] = []
     for n in count(1):
@@ -217,7 +217,7 @@ def inner_counts(scale: float, growth: float, most: int, budget: int) -> list[in
     return counts or [budget]
 
 
-class _StepCheck:
+class _StepSizeWarning:
     """Warns once if two gradients in a row prove the step too long. A strong prior may still hold the run together."""
 
     def __init__(self, step_size: float) -> None:
@@ -231,7 +231,8 @@ class _StepCheck:
         distance = (x - last[0]).norm()
         if distance <= torch.finfo(x.dtype).eps ** 0.5 * x.norm():  # rounding would pass for curvature
             return
-        if (curvature := float((gradient - last[1]).norm() / distance)) * self._step_size > 2:
+        curvature = float((gradient - last[1]).norm() / distance)
+        if curvature * self._step_size > 2:
             self._has_warned = True
             logger.warning(
                 "The run may diverge, as `f` has a curvature of %.3g or more. Lower `step_size` to at most %.3g.",
@@ -254,10 +255,7 @@ def _value_and_gradient(f: Callable[[Tensor], Tensor], x: Tensor) -> tuple[float
     return value, gradient
 
 
-# Linear inverse problems: the data term, its step size and a start.
-
-Operator = Callable[[Tensor], Tensor]
-_POWER_STEPS = 50
+# Linear inverse problems.
 
 
 def restore(denoiser: Denoiser, y: Any, operator: Any, *, noise: float, init: Any = None, **options: Any) -> MAPResult:
@@ -266,7 +264,7 @@ def restore(denoiser: Denoiser, y: Any, operator: Any, *, noise: float, init: An
     This is `minimize` on f(x) = ‖A x − y‖² / (2 · noise²), with step_size = noise² / ‖A‖².
 
     Args:
-        denoiser: Of the prior.
+        denoiser: The denoiser of the prior.
         y: The measurement.
         operator: A, as a matrix that acts on the last axis, or as a linear function that torch can differentiate.
         noise: The standard deviation. If the denoiser has a `min_sigma`, at least 2 · min_sigma · ‖A‖ is assumed,
@@ -283,7 +281,8 @@ def restore(denoiser: Denoiser, y: Any, operator: Any, *, noise: float, init: An
     if not noise and not min_sigma(denoiser):
         raise ValueError("`noise` is 0, which makes the step size 0. Give a small value, and an `initial_sigma`.")
     start = None if init is None else as_tensor("init", init).detach().to(y)
-    apply, norm, start = (_from_function if callable(operator) else _from_matrix)(operator, y, start)
+    prepare = _from_function if callable(operator) else _from_matrix
+    apply, norm, start = prepare(operator, y, start)
     if not norm:
         raise ValueError("`operator` is zero, so `y` says nothing about x. Check the mask or kernel.")
     if not SCALE.holds(norm):
@@ -310,9 +309,9 @@ def _from_matrix(operator: Any, y: Tensor, start: Tensor | None) -> tuple[Operat
 def _from_function(operator: Operator, y: Tensor, start: Tensor | None) -> tuple[Operator, float, Tensor]:
     start = y if start is None else start
     # The offset is close to the leading direction of a blur, where the spectrum has no gap to speed the search.
-    probe = (torch.randn(start.shape, generator=torch.Generator().manual_seed(0)) + 1).to(start).requires_grad_()
+    test_input = (torch.randn(start.shape, generator=torch.Generator().manual_seed(0)) + 1).to(start).requires_grad_()
     try:
-        image = operator(probe)
+        image = operator(test_input)
     except (RuntimeError, TypeError, IndexError) as error:
         raise ValueError(
             f"`operator` failed on a tensor of the shape {tuple(start.shape)}. It must use torch operations, and "
@@ -325,9 +324,9 @@ def _from_function(operator: Operator, y: Tensor, start: Tensor | None) -> tuple
             f"`operator` turns the shape {tuple(start.shape)} into {tuple(image.shape)}, but `y` has "
             f"{tuple(y.shape)}. Give an `init` of the shape of x."
         )
-    if not (operator(-2 * probe) + 2 * image).norm() <= 1e-2 * image.norm():
+    if not (operator(-2 * test_input) + 2 * image).norm() <= 1e-2 * image.norm():
         raise ValueError("`operator` must be linear and finite. For another data term, use `minimize`.")
-    return operator, _spectral_norm(operator, probe), start
+    return operator, _spectral_norm(operator, test_input), start
 
 
 def _spectral_norm(operator: Operator, direction: Tensor) -> float:

@@ -14,9 +14,9 @@ from hf_optim.solvers.denoiser_map.descent import LEVEL
 from hf_optim.utils.options import COUNT, DECAY_RATE, POSITIVE, SWITCH, one_of, optional
 from hf_optim.utils.patching import in_eval_mode
 
-# Priors whose denoiser has a closed form.
-
 _MAX_ENTRIES = 2**26
+_PIXELS_IN_A_BATCH = 2**14
+_MAX_WIDTH = 100
 
 
 class MixtureDenoiser:
@@ -58,9 +58,9 @@ class MixtureDenoiser:
         means, variances = self._means[:, None], self._variances[:, None]
         offsets = (z.to(means).reshape(-1, d) - means) @ self._axes  # (components, points, d)
         spreads = variances + sigma**2
-        log_shares = self._log_weights[:, None] - (offsets.square() / spreads + spreads.log()).sum(2) / 2
+        log_responsibilities = self._log_weights[:, None] - (offsets.square() / spreads + spreads.log()).sum(2) / 2
         estimates = means + (offsets * variances / spreads) @ self._axes.mT
-        return (log_shares.softmax(0)[..., None] * estimates).sum(0).reshape(z.shape).to(z)
+        return (log_responsibilities.softmax(0)[..., None] * estimates).sum(0).reshape(z.shape).to(z)
 
 
 class GaussianDenoiser(MixtureDenoiser):
@@ -76,10 +76,7 @@ class GaussianDenoiser(MixtureDenoiser):
         super().__init__([1.0], mean[None], as_tensor("covariance", covariance, (len(mean), len(mean)))[None])
 
 
-# A function on images of one size, applied to images of any size.
-
-
-def in_tiles(
+def _in_tiles(
     function: Callable[[Tensor], Tensor],
     images: Tensor,
     size: tuple[int, int],
@@ -90,7 +87,7 @@ def in_tiles(
     """Blend the results on overlapping tiles. An image that is smaller than a tile is mirrored to fill it."""
     height, width = images.shape[-2:]
     rows, columns = range(max(height, size[0])), range(max(width, size[1]))
-    padded = mirrored(images.reshape(-1, *images.shape[-3:]), rows, columns)
+    padded = _mirrored(images.reshape(-1, *images.shape[-3:]), rows, columns)
     places = [
         (image, slice(None), slice(top, top + size[0]), slice(left, left + size[1]))
         for image, top, left in product(
@@ -110,7 +107,7 @@ def in_tiles(
     return (total / weights)[..., :height, :width].reshape(images.shape)
 
 
-def mirrored(images: Tensor, rows: range, columns: range) -> Tensor:
+def _mirrored(images: Tensor, rows: range, columns: range) -> Tensor:
     """These rows and columns of the images, which are reflected at their edges as often as it takes."""
     for axis, wanted in ((-2, rows), (-1, columns)):
         period = 2 * images.shape[axis]
@@ -127,11 +124,6 @@ def _starts(length: int, size: int, overlap: float) -> list[int]:
 def _tent(size: int) -> Tensor:
     rising = torch.arange(1, size + 1)
     return torch.minimum(rising, rising.flip(0)) / size
-
-
-# A diffusion model in pixel space, as a denoiser.
-
-_PIXELS_IN_A_BATCH = 2**14
 
 
 class DiffusionDenoiser:
@@ -167,7 +159,7 @@ class DiffusionDenoiser:
         SWITCH.check("progress", progress)
         _check_network(unet)
         self._log_sigmas = _log_sigmas(scheduler)
-        self._prediction_type = _setting(scheduler, "prediction_type")
+        self._prediction_type = _config_value(scheduler, "prediction_type")
         one_of("epsilon", "v_prediction", "sample").check("scheduler.config.prediction_type", self._prediction_type)
         self._unet, self._overlap, self._batch_size, self._progress = unet, overlap, batch_size, progress
         self.min_sigma, self.max_sigma = math.exp(self._log_sigmas[0]), math.exp(self._log_sigmas[-1])
@@ -181,17 +173,17 @@ class DiffusionDenoiser:
                 f"The model knows noise levels from {self.min_sigma:.3g} to {self.max_sigma:.3g}, but was asked for "
                 f"{sigma:.3g}. Images and their noise must be on the scale of −1 to 1."
             )
-        channels = _setting(self._unet, "in_channels")
+        channels = _config_value(self._unet, "in_channels")
         if z.ndim < 3 or channels not in (None, z.shape[-3]) or not z.is_floating_point():
             raise ValueError(
                 f"The model takes floats of the shape (..., {channels or 'channels'}, height, width), got {z.dtype} "
                 f"of the shape {tuple(z.shape)}."
             )
-        size = _setting(self._unet, "sample_size") or z.shape[-2:]
+        size = _config_value(self._unet, "sample_size") or z.shape[-2:]
         height, width = (size, size) if isinstance(size, int) else size
         batch_size = self._batch_size or max(_PIXELS_IN_A_BATCH // (height * width), 1)
         with in_eval_mode(self._unet):
-            return in_tiles(
+            return _in_tiles(
                 lambda tiles: self._denoise(tiles, sigma), z, (height, width), self._overlap, batch_size, self._progress
             )
 
@@ -210,18 +202,18 @@ class DiffusionDenoiser:
         return prediction
 
 
-def _setting(owner: Any, name: str) -> Any:
+def _config_value(owner: Any, name: str) -> Any:
     return getattr(getattr(owner, "config", None), name, None)
 
 
 def _check_network(unet: Any) -> None:
     if not isinstance(unet, nn.Module):
         raise ValueError(f"`unet` must be a torch module, such as a pipeline's `.unet`, got {type(unet).__name__}.")
-    if any(_setting(unet, name) for name in ("cross_attention_dim", "num_class_embeds", "class_embed_type")):
+    if any(_config_value(unet, name) for name in ("cross_attention_dim", "num_class_embeds", "class_embed_type")):
         raise ValueError("The model needs a prompt or a class. Choose an unconditional one that works on pixels.")
-    if _setting(unet, "time_embedding_type") not in (None, "positional"):
+    if _config_value(unet, "time_embedding_type") not in (None, "positional"):
         raise ValueError("The model cannot take fractional timesteps. Choose one with a positional time embedding.")
-    taken, given = _setting(unet, "in_channels"), _setting(unet, "out_channels")
+    taken, given = _config_value(unet, "in_channels"), _config_value(unet, "out_channels")
     if taken and given and given not in (taken, 2 * taken):
         raise ValueError(f"The model turns {taken} channels into {given}. Choose one that takes an image alone.")
 
@@ -234,11 +226,6 @@ def _log_sigmas(scheduler: Any) -> np.ndarray:
         raise ValueError("`scheduler.alphas_cumprod` must start between 0 and 1, and fall.")
     alphas = alphas[alphas > 0]  # a schedule may end in pure noise
     return np.log((1 - alphas) / alphas) / 2
-
-
-# Blurring, as a linear operator for `restore`.
-
-_MAX_WIDTH = 100
 
 
 class Blur:
@@ -274,6 +261,6 @@ class Blur:
         columns = range(-((width - 1) // 2), images.shape[-1] + width // 2)
         size = len(rows), len(columns)
         # The FFT has no half precision.
-        padded = mirrored(images, rows, columns).to(torch.promote_types(images.dtype, torch.float32))
+        padded = _mirrored(images, rows, columns).to(torch.promote_types(images.dtype, torch.float32))
         spectrum = torch.fft.rfft2(padded) * torch.fft.rfft2(self._kernel.to(padded), size)
         return torch.fft.irfft2(spectrum, size)[..., height - 1 :, width - 1 :].to(images)

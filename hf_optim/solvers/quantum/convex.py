@@ -20,9 +20,18 @@ from hf_optim.solvers.common import (
 )
 from hf_optim.utils.options import POSITIVE, one_of
 
-# Convex sets. Calling one projects a point onto it.
+_MAX_SQUARABLE = 1e150
+Gradient = Callable[[Array], Array]
+StepSize = float | Callable[[int], float] | None
+NONSMOOTH = ("subgradient", "mirror_descent", "dual_averaging")
+_SMOOTH = ("gradient", "mirror_prox")
+_FIRST_DISTANCE = 1e-4
+_DIVERGED = 1e100
+_MAX_GRADIENT = 1e150  # whose square is still finite
+_SMOOTH_GROWTH = 1e9
 
-_SQUARABLE = 1e150
+
+# Convex sets. Calling one projects a point onto it.
 
 
 def project_simplex(point: Array, total: float = 1.0) -> Array:
@@ -39,7 +48,7 @@ class Simplex:
         """The nearest point to `x` in the set."""
         return project_simplex(_as_point(x))
 
-    def _reach(self, x: Array) -> float:
+    def _max_distance(self, x: Array) -> float:
         return math.sqrt(x @ x + 1 - 2 * x.min())
 
 
@@ -64,10 +73,10 @@ class Box:
 
     def __call__(self, x: Any) -> Array:
         """The nearest point to `x` in the set."""
-        _check_length("box", self._lower, x := _as_point(x))
+        x = _as_point(x, "box", self._lower)
         return np.clip(x, self._lower, self._upper)
 
-    def _reach(self, x: Array) -> float:
+    def _max_distance(self, x: Array) -> float:
         return float(np.linalg.norm(np.maximum(x - self._lower, self._upper - x)))
 
 
@@ -87,58 +96,47 @@ class Ball:
 
     def __call__(self, x: Any) -> Array:
         """The nearest point to `x` in the set."""
-        _check_length("ball", self._center, x := _as_point(x))
+        x = _as_point(x, "ball", self._center)
         offset = x - self._center
-        if (largest := np.abs(offset).max()) > _SQUARABLE:  # so far out, only the direction matters
-            offset = offset * (_SQUARABLE / largest)
+        if (largest := np.abs(offset).max()) > _MAX_SQUARABLE:  # so far out, only the direction matters
+            offset = offset * (_MAX_SQUARABLE / largest)
         return self._center + offset * (self._radius / max(float(np.linalg.norm(offset)), self._radius))
 
-    def _reach(self, x: Array) -> float:
+    def _max_distance(self, x: Array) -> float:
         return self._radius + float(np.linalg.norm(x - self._center))
 
 
-def reach(domain: object, x: Array) -> float:
-    """The distance from `x` to the farthest point of the set; infinite where that is not known."""
-    return domain._reach(x) if isinstance(domain, Simplex | Box | Ball) else math.inf
+def _as_point(x: Any, domain: str = "set", parameter: Array | None = None) -> Array:
+    """`x` as a vector, of the same length as the domain's `parameter` if that is a vector too."""
+    # The solvers' own points skip the conversion, which costs more than a projection.
+    point = x if isinstance(x, np.ndarray) and x.ndim == 1 else as_array("x", x, ("d",))
+    if parameter is not None and parameter.ndim and len(parameter) != len(point):
+        raise ValueError(f"The {domain} has {len(parameter)} coordinates, but `x` has {len(point)}. Make them agree.")
+    return point
 
 
-def _as_point(x: Any) -> Array:
-    # The solvers' own points skip the checks, which cost more than a projection.
-    return x if isinstance(x, np.ndarray) and x.ndim == 1 else as_array("x", x, ("d",))
-
-
-def _check_length(name: str, own: Array, x: Array) -> None:
-    if own.ndim and len(own) != len(x):
-        raise ValueError(f"The {name} has {len(own)} coordinates, but the point has {len(x)}. Make them agree.")
-
-
-# The first-order methods, as endless sequences of points over any gradient source and geometry.
-
-Gradient = Callable[[Array], Array]
-StepSize = float | Callable[[int], float] | None
-NONSMOOTH = ("subgradient", "mirror_descent", "dual_averaging")
-SMOOTH = ("gradient", "mirror_prox")
-_FIRST_DISTANCE = 1e-4
+# First-order methods.
 
 
 class Geometry(NamedTuple):
-    """A mirror map. A step takes the state to `settle(state − η·g)`, and `point` reads the iterate from a state."""
+    """A mirror map. A step takes the state to `project(state − η·g)`, and `point` reads the iterate from a state."""
 
     start: Array
-    settle: Callable[[Array], Array]
+    project: Callable[[Array], Array]
     point: Callable[[Array], Array]
     dual_norm: Callable[[Array], Any]
-    reach: float  # √(2 · the largest Bregman distance from the start)
+    radius: float  # √(2 · the largest Bregman distance from the start)
 
 
 def euclidean(start: Array, project: Callable[[Array], Array]) -> Geometry:
-    return Geometry(start, project, lambda state: state, np.linalg.norm, reach(project, start))
+    radius = project._max_distance(start) if isinstance(project, Simplex | Box | Ball) else math.inf
+    return Geometry(start, project, lambda state: state, np.linalg.norm, radius)
 
 
 def entropic(start: Array) -> Geometry:
     """On the simplex. The state holds logarithms, so a weight that underflows can come back."""
     logits = np.log(start)
-    return Geometry(logits, lambda state: state - state.max(), _softmax, _largest, math.sqrt(-2 * logits.min()))
+    return Geometry(logits, lambda state: state - state.max(), _softmax, _max_norm, math.sqrt(-2 * logits.min()))
 
 
 def entropic_ball(radius: float, free: Any) -> Geometry:
@@ -151,7 +149,9 @@ def entropic_ball(radius: float, free: Any) -> Geometry:
         return y
 
     vertices = len(free) + free.sum() + 1
-    return Geometry(np.zeros(len(free)), lambda state: state, point, _largest, radius * math.sqrt(2 * np.log(vertices)))
+    return Geometry(
+        np.zeros(len(free)), lambda state: state, point, _max_norm, radius * math.sqrt(2 * np.log(vertices))
+    )
 
 
 def iterates(method: str, gradient: Gradient, geometry: Geometry, step_size: StepSize) -> Iterator[Array]:
@@ -160,16 +160,16 @@ def iterates(method: str, gradient: Gradient, geometry: Geometry, step_size: Ste
     state, total = geometry.start, np.zeros_like(geometry.start)
     while True:
         point = geometry.point(state)
-        slope = gradient(point)
-        length = rule(point, slope)
+        grad = gradient(point)
+        length = rule(point, grad)
         if method == "mirror_prox":
-            point = geometry.point(geometry.settle(state - length * slope))
-            slope = gradient(point)
+            point = geometry.point(geometry.project(state - length * grad))
+            grad = gradient(point)
         if method == "dual_averaging":
-            total = total + slope
-            state = geometry.settle(geometry.start - length * total)
+            total = total + grad
+            state = geometry.project(geometry.start - length * total)
         else:
-            state = geometry.settle(state - length * slope)
+            state = geometry.project(state - length * grad)
         yield geometry.point(state) if method == "gradient" else point
 
 
@@ -180,15 +180,17 @@ class _StepRule:
         self._step_size, self._geometry, self._step, self._squares = step_size, geometry, 0, 0.0
         self._travelled = _FIRST_DISTANCE * (1 + float(np.linalg.norm(geometry.start)))
 
-    def __call__(self, point: Array, slope: Array) -> float:
+    def __call__(self, point: Array, grad: Array) -> float:
         self._step += 1
         if callable(self._step_size):
-            POSITIVE.check(f"step_size({self._step})", length := self._step_size(self._step))
+            length = self._step_size(self._step)
+            POSITIVE.check(f"step_size({self._step})", length)
             return float(length)
         if self._step_size is not None:
             return float(self._step_size)
-        self._squares += self._geometry.dual_norm(slope) ** 2
-        if math.isinf(distance := self._geometry.reach):
+        self._squares += self._geometry.dual_norm(grad) ** 2
+        distance = self._geometry.radius
+        if math.isinf(distance):
             distance = self._travelled = max(self._travelled, float(np.linalg.norm(point - self._geometry.start)))
         return distance / math.sqrt(self._squares) if self._squares else 0.0
 
@@ -203,15 +205,11 @@ def _softmax(logits: Array) -> Array:
     return weights / weights.sum()
 
 
-def _largest(slope: Array) -> float:
-    return np.abs(slope).max()
+def _max_norm(grad: Array) -> float:
+    return np.abs(grad).max()
 
 
-# Convex minimisation over any gradient source.
-
-_DIVERGED = 1e100
-_STEEPEST = 1e150  # whose square is still finite
-_SMOOTH_GROWTH = 1e9
+# The driver.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -262,18 +260,19 @@ def minimize(
         domain: A `Simplex`, `Box` or `Ball`, or a function that projects onto a convex set. None is all of space.
         f: The function itself, on one point. It only fills in `value` and the history, and is not counted.
         step_size: η, or a function from the step's number (from 1) to η. The two methods for smooth functions need it:
-            use 1 / L. The others default to R / √Σ‖g‖², with R the domain's reach from `init`, or where that is
-            unknown the distance travelled.
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+            use 1 / L. The others default to R / √Σ‖g‖², with R the largest distance from `init` within the domain,
+            or where that is unknown the distance travelled.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        progress: Show a bar on a long run.
+        progress: Show a progress bar on a long run.
     """
-    one_of(*SMOOTH, *NONSMOOTH).check("method", method)
+    one_of(*_SMOOTH, *NONSMOOTH).check("method", method)
     check_step_size(step_size)
-    if step_size is None and method in SMOOTH:
+    if step_size is None and method in _SMOOTH:
         raise ValueError(f"method={method!r} needs `step_size`. Pass 1 / L, where L bounds the curvature of f.")
-    for name, function in {"gradient": gradient, "domain": domain, "f": f}.items():
-        if function is not None or name == "gradient":
+    check_callable("gradient", gradient, "an array")
+    for name, function in (("domain", domain), ("f", f)):
+        if function is not None:
             check_callable(name, function, "an array")
     start = as_array("init", init, ("d",))
     check_not_huge("init", start)
@@ -283,13 +282,14 @@ def minimize(
     for step, point in zip(run, iterates(method, source, geometry, step_size), strict=False):
         if not np.abs(point).max() < limit:
             raise FloatingPointError(f"The run diverged at step {step + 1}. Lower `step_size`, or bound the `domain`.")
-        if not step and method in SMOOTH:  # a step of 1 / L makes no later move much longer than the first
+        if not step and method in _SMOOTH:  # a step of 1 / L makes no later move much longer than the first
             limit = min(limit, _SMOOTH_GROWTH * (1 + np.abs(point).max() + np.abs(geometry.start).max()))
         x = point if method == "gradient" else x + (point - x) / (step + 1)
         if f is None:
             run.record(queries=source.queries)
         else:
-            run.record(queries=source.queries, value=(value := as_number("f", f(x.copy()))))
+            value = as_number("f", f(x.copy()))
+            run.record(queries=source.queries, value=value)
     return ConvexResult(x=x, value=value, queries=source.queries, evaluations=source.evaluations, **run.summary())
 
 
@@ -301,7 +301,7 @@ def _geometry(method: str, init: Array, domain: Callable[[Array], Any]) -> Geome
     if (distance := np.abs(start - init).max()) > 1e-6 * (1 + np.abs(init).max()):
         raise ValueError(f"`init` lies {distance:.3g} outside the domain. Pass `domain(init)`, its projection.")
     if not isinstance(domain, Simplex) or method in ("gradient", "subgradient"):
-        return euclidean(start, domain)._replace(settle=checked)
+        return euclidean(start, domain)._replace(project=checked)
     if init.min() <= 0:
         raise ValueError(f"`init` is 0 at {init.argmin()}, where entropy steps would stay. Start from equal weights.")
     return entropic(init / init.sum())
@@ -316,10 +316,10 @@ class _Counted:
 
     def __call__(self, point: Array) -> Array:
         self._calls += 1
-        slope = as_array("gradient(x)", self._source(point.copy()), point.shape)
-        if (largest := np.abs(slope).max()) > _STEEPEST:
+        grad = as_array("gradient(x)", self._source(point.copy()), point.shape)
+        if (largest := np.abs(grad).max()) > _MAX_GRADIENT:
             raise FloatingPointError(f"`gradient` returned {largest:.3g}. Lower `step_size`, or scale f down.")
-        return slope
+        return grad
 
     @property
     def queries(self) -> int:

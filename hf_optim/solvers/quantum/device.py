@@ -11,6 +11,11 @@ from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import COUNT, POSITIVE, SWITCH, WHOLE, optional
 
 logger = get_logger(__name__)
+_MAX_BITS = 32
+_MAX_SHOTS = 10_000
+# In radians. It bounds the total variation between the outcome laws with and without the error.
+_PHASE_TOLERANCE = 0.1
+_WITHIN_ONE_OUTCOME = 8 / math.pi**2
 
 # The outcomes of Jordan's gradient circuit. Phases are in turns, and a frequency is in turns per grid point.
 
@@ -20,24 +25,24 @@ def grid(size: int) -> Array:
     return (np.arange(size) + 0.5) / size - 0.5
 
 
-def wrap(frequencies: Array) -> Array:
+def _wrap(frequencies: Array) -> Array:
     """Into [−½, ½)."""
     return (frequencies + 0.5) % 1 - 0.5
 
 
 def probabilities(phases: Array) -> Array:
-    """Of each outcome, when the uniform state gets these phases and each axis an inverse quantum Fourier transform."""
+    """The outcome probabilities of the uniform state with these phases, after an inverse QFT on each axis."""
     return np.abs(np.fft.fftn(np.exp(2j * np.pi * phases), norm="forward")) ** 2
 
 
-def sample_state(phases: Array, shift: Array, rng: np.random.Generator) -> Array:
+def _sample_state(phases: Array, shift: Array, rng: np.random.Generator) -> Array:
     """One shot's outcome on each axis, with the frequency `shift[axis]` taken out of the phases first."""
     ramps = sum(np.ix_(*np.outer(shift, np.arange(len(phases)))))
     outcome = _draw(probabilities(phases - ramps).ravel(), rng)
     return np.array(np.unravel_index(outcome, phases.shape), dtype=float)
 
 
-def sample_product(phases: Array, shift: Array, rng: np.random.Generator) -> Array:
+def _sample_product(phases: Array, shift: Array, rng: np.random.Generator) -> Array:
     """The same where the phase is a sum over the axes, whose terms are the rows of `phases`."""
     amplitudes = np.exp(2j * np.pi * (phases - np.outer(shift, np.arange(phases.shape[1]))))
     return _draw(np.abs(np.fft.fft(amplitudes, norm="forward")) ** 2, rng)
@@ -51,23 +56,18 @@ def sample_affine(frequencies: Array, bits: int, rng: np.random.Generator) -> Ar
     """
     outcomes, scaled = np.zeros_like(frequencies), frequencies * 2**bits
     for bit in range(bits):
-        chance_of_zero = np.cos((scaled - outcomes) * (np.pi / 2 ** (bit + 1))) ** 2
-        outcomes += 2**bit * (rng.random(frequencies.shape) >= chance_of_zero)
+        probability_of_zero = np.cos((scaled - outcomes) * (np.pi / 2 ** (bit + 1))) ** 2
+        outcomes += 2**bit * (rng.random(frequencies.shape) >= probability_of_zero)
     return outcomes
 
 
-def _draw(chances: Array, rng: np.random.Generator) -> Any:
-    """An index along the last axis."""
-    cumulative = chances.cumsum(-1)
-    return (cumulative < rng.random((*chances.shape[:-1], 1)) * cumulative[..., -1:]).sum(-1)
+def _draw(probs: Array, rng: np.random.Generator) -> Any:
+    """Sample an index along the last axis."""
+    cumulative = probs.cumsum(-1)
+    return (cumulative < rng.random((*probs.shape[:-1], 1)) * cumulative[..., -1:]).sum(-1)
 
 
-# The simulated device: its settings, and how its shots become one estimate.
-
-MAX_BITS = 32
-MAX_SHOTS = 10_000
-# In radians. It bounds the total variation between the outcome laws with and without the error.
-PHASE_TOLERANCE = 0.1
+# The simulated device.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +97,8 @@ class Device:
         rules = {"bits": COUNT, "shots": COUNT, "box": SCALE, "radius": SCALE_OR_ZERO, "noise": SCALE_OR_ZERO}
         for name, rule in {**rules, "central": SWITCH, "random_shift": SWITCH}.items():
             rule.check(name, getattr(self, name))
-        check_size("`bits`", self.bits, MAX_BITS, "Finer outcomes are lost in float64's rounding.")
-        check_size("`shots`", self.shots, MAX_SHOTS, "The median's failure rate falls exponentially: use fewer.")
+        check_size("`bits`", self.bits, _MAX_BITS, "Finer outcomes are lost in float64's rounding.")
+        check_size("`shots`", self.shots, _MAX_SHOTS, "The median's failure rate falls exponentially: use fewer.")
 
 
 class Readout:
@@ -116,8 +116,8 @@ class Readout:
     def centre(self, x: Array) -> Array:
         return x + self.rng.uniform(-self.device.radius, self.device.radius, x.shape)
 
-    def turns(self, lipschitz: float) -> float:
-        """Of phase, for each unit of f."""
+    def turns_per_unit(self, lipschitz: float) -> float:
+        """The phase, in turns, that one unit of f adds."""
         return self.size / (3 * lipschitz * self.device.box)
 
     def from_state(self, values: Array, lipschitz: float) -> Array:
@@ -126,27 +126,30 @@ class Readout:
         outcomes = []
         for shift in shifts:
             errors = self.rng.uniform(-noise, noise, (self._values_per_phase, *values.shape)).mean(0) if noise else 0
-            outcomes.append(sample_state((values + errors) * self.turns(lipschitz), shift, self.rng))
+            outcomes.append(_sample_state((values + errors) * self.turns_per_unit(lipschitz), shift, self.rng))
         return self._median(np.array(outcomes), shifts, lipschitz)
 
     def from_axes(self, values: Array, lipschitz: float) -> Array:
         """An estimate from f along each axis, a row for each."""
         shifts = self._shifts(len(values))
-        outcomes = np.array([sample_product(values * self.turns(lipschitz), shift, self.rng) for shift in shifts])
+        outcomes = np.array(
+            [_sample_product(values * self.turns_per_unit(lipschitz), shift, self.rng) for shift in shifts]
+        )
         return self._median(self._dephased(outcomes, lipschitz), shifts, lipschitz)
 
-    def from_slope(self, slope: Array, lipschitz: float) -> Array:
+    def from_gradient(self, gradient: Array, lipschitz: float) -> Array:
         """An estimate for an affine f."""
-        shifts = self._shifts(len(slope))
-        outcomes = sample_affine(slope / (3 * lipschitz) - shifts, self.device.bits, self.rng)
+        shifts = self._shifts(len(gradient))
+        outcomes = sample_affine(gradient / (3 * lipschitz) - shifts, self.device.bits, self.rng)
         return self._median(self._dephased(outcomes, lipschitz), shifts, lipschitz)
 
     def check_phase(self, error: float, lipschitz: float, cause: str, remedy: str) -> None:
         """Warn, once for each cause, if an error of this size in f changes the outcomes."""
-        if (phase := 2 * np.pi * self.turns(lipschitz) * error) > PHASE_TOLERANCE and cause not in self._warned:
+        phase = 2 * np.pi * self.turns_per_unit(lipschitz) * error
+        if phase > _PHASE_TOLERANCE and cause not in self._warned:
             self._warned.add(cause)
             logger.warning(
-                "%s moves the phase by %.2g radians; the limit is %g. %s", cause, phase, PHASE_TOLERANCE, remedy
+                "%s moves the phase by %.2g radians; the limit is %g. %s", cause, phase, _PHASE_TOLERANCE, remedy
             )
 
     def _shifts(self, dimension: int) -> Array:
@@ -157,19 +160,17 @@ class Readout:
         if not self.device.noise:
             return outcomes
         count = self._values_per_phase
-        coherence = np.sinc(2 * self.turns(lipschitz) * self.device.noise / count) ** (2 * count)
+        coherence = np.sinc(2 * self.turns_per_unit(lipschitz) * self.device.noise / count) ** (2 * count)
         lost = self.rng.random((len(outcomes), 1)) >= coherence
         return np.where(lost, self.rng.integers(self.size, size=outcomes.shape), outcomes)
 
     def _median(self, outcomes: Array, shifts: Array, lipschitz: float) -> Array:
         self.check_phase(self.device.noise, lipschitz, "The oracle's `noise`", "Use a larger `box` or fewer `bits`.")
         self.queries += 2 * self._values_per_phase * self.device.shots
-        return 3 * lipschitz * np.median(wrap(outcomes / self.size + shifts), axis=0)
+        return 3 * lipschitz * np.median(_wrap(outcomes / self.size + shifts), axis=0)
 
 
-# What the paper's theorem asks of a real device.
-
-_WITHIN_ONE_OUTCOME = 8 / math.pi**2
+# Resource estimates.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from hf_optim.solvers.common import SCALE, SCALE_OR_ZERO, Array, as_array, as_number, check_callable, check_size
-from hf_optim.solvers.quantum import device as device_module
-from hf_optim.solvers.quantum.device import Device, Readout
+from hf_optim.solvers.quantum.device import Device, Readout, grid, probabilities
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import SWITCH, WHOLE, one_of
 
 logger = get_logger(__name__)
 
-# The user's function, evaluated at the points that an estimator needs.
-
 _BATCH_NUMBERS = 1 << 18
+_MAX_QUBITS = 22
+_AUTO_QUBITS = 12
+_DEFAULT_DEVICE = Device()
 
 
-class Oracle:
+class _Oracle:
     """Evaluates f at many points, in batches of bounded memory."""
 
     def __init__(self, f: Callable[[Array], Any], vectorized: bool) -> None:
@@ -41,7 +41,8 @@ class Oracle:
 
     @property
     def precision(self) -> float:
-        """Judged by the digits of the values so far, as `.item()` hides their type. Round numbers prove nothing."""
+        """The machine epsilon of f, guessed from the digits of its values, since `.item()` hides their dtype."""
+        # Values that also fit float16 are round numbers, which say nothing about the dtype.
         is_float32 = self._fits_float32 and not self._fits_float16
         return 2.0**-23 if is_float32 else 2.0**-52
 
@@ -65,11 +66,6 @@ class Oracle:
         return np.concatenate(batches).reshape(shape)
 
 
-MAX_QUBITS = 22
-_AUTO_QUBITS = 12
-_DEFAULT_DEVICE = Device()
-
-
 class QuantumGradient:
     """Jordan's estimator of a gradient or subgradient of `f`, simulated. Call it with a point to get an estimate.
 
@@ -84,9 +80,9 @@ class QuantumGradient:
             sum of one-variable terms, at dN. "affine" is exact where f is affine on the cube, or quadratic with
             `central`, at 2d. Those two test their assumption at one corner, and warn if it fails. "auto" is the state
             vector up to 12 qubits, and "affine" beyond.
-        gradient: A function that gives "affine" its slope. That emulates the device's output, and is not zeroth-order.
+        gradient: The exact gradient, for "affine" to use. That emulates the device's output, and is not zeroth-order.
         vectorized: `f` takes a batch of points, as rows, and returns a value for each.
-        seed: Of the centres, the noise and the measurements.
+        seed: Random seed for the centres, the noise and the measurements.
 
     Examples:
         >>> estimate = QuantumGradient(lambda x: 0.3 * x[0] + abs(x[1]), lipschitz=1, device=Device(bits=6))
@@ -109,7 +105,7 @@ class QuantumGradient:
         one_of("auto", "state_vector", "separable", "affine").check("simulator", simulator)
         if gradient is not None and not (callable(gradient) and simulator in ("auto", "affine")):
             raise ValueError("`gradient` must be a function, and only simulator='affine' uses it. Leave one out.")
-        self._oracle, self._readout = Oracle(f, vectorized), Readout(device, seed)
+        self._oracle, self._readout = _Oracle(f, vectorized), Readout(device, seed)
         self._device, self._lipschitz, self._gradient = device, float(lipschitz), gradient
         self._simulator = simulator if gradient is None else "affine"
 
@@ -134,48 +130,48 @@ class QuantumGradient:
         return self._separable(centre) if simulator == "separable" else self._affine(centre)
 
     def distribution(self, x: Any) -> tuple[Array, Array]:
-        """The law of one shot centred on `x`, from the state vector, without the noise and the random shift.
+        """The distribution of one shot centred on `x`, from the state vector, without the noise and the random shift.
 
         Returns:
             The N values that a coordinate can take, in ascending order.
             Their joint probabilities, with an axis for each coordinate.
         """
-        phases = self._on_grid(as_array("x", x, ("d",))) * self._readout.turns(self._lipschitz)
+        phases = self._on_grid(as_array("x", x, ("d",))) * self._readout.turns_per_unit(self._lipschitz)
         values = 3 * self._lipschitz * np.fft.fftshift(np.fft.fftfreq(self._readout.size))
-        return values, np.fft.fftshift(device_module.probabilities(phases))
+        return values, np.fft.fftshift(probabilities(phases))
 
     def _on_grid(self, centre: Array) -> Array:
         remedy = "Use fewer `bits`, or simulator='affine' or 'separable'."
-        check_size("The state vector's number of qubits", len(centre) * self._device.bits, MAX_QUBITS, remedy)
-        offsets, base = self._device.box * device_module.grid(self._readout.size), self._base(centre)
+        check_size("The state vector's number of qubits", len(centre) * self._device.bits, _MAX_QUBITS, remedy)
+        offsets, base = self._device.box * grid(self._readout.size), self._base(centre)
         values = self._oracle.on_grid(centre, offsets) - base
         self._check_rounding(centre, base)
-        rises = [(values.take(-1, axis) - values.take(0, axis)).mean() for axis in range(len(centre))]
-        self._check_slope(np.array(rises) / np.ptp(offsets))
+        differences = [(values.take(-1, axis) - values.take(0, axis)).mean() for axis in range(len(centre))]
+        self._check_range(np.array(differences) / np.ptp(offsets))
         return (values - np.flip(values)) / 2 if self._device.central else values
 
     def _separable(self, centre: Array) -> Array:
         remedy = "Use fewer `bits`, or simulator='affine'."
-        check_size("The number of points on the axes", len(centre) * self._readout.size, 2**MAX_QUBITS, remedy)
-        offsets, base = self._device.box * device_module.grid(self._readout.size), self._base(centre)
+        check_size("The number of points on the axes", len(centre) * self._readout.size, 2**_MAX_QUBITS, remedy)
+        offsets, base = self._device.box * grid(self._readout.size), self._base(centre)
         values = self._oracle.along_axes(centre, offsets) - base
         self._check_rounding(centre, base)
-        self._check_slope((values[:, -1] - values[:, 0]) / np.ptp(offsets))
+        self._check_range((values[:, -1] - values[:, 0]) / np.ptp(offsets))
         if self._device.central:
             values = (values - values[:, ::-1]) / 2
         self._check_model("separable", centre, base, values[:, [0, -1]], offsets[-1])
         return self._readout.from_axes(values, self._lipschitz)
 
     def _affine(self, centre: Array) -> Array:
-        reach, base = self._device.box / 2, self._base(centre)
+        half_side, base = self._device.box / 2, self._base(centre)
         if self._gradient is None:
-            slope = np.diff(self._oracle.along_axes(centre, np.array([-reach, reach])))[:, 0] / (2 * reach)
+            grad = np.diff(self._oracle.along_axes(centre, np.array([-half_side, half_side])))[:, 0] / (2 * half_side)
         else:
-            slope = as_array("gradient(x)", self._gradient(centre.copy()), centre.shape)
-        self._check_slope(slope)
-        self._check_model("affine", centre, base, np.outer(slope, [-reach, reach]), reach)
+            grad = as_array("gradient(x)", self._gradient(centre.copy()), centre.shape)
+        self._check_range(grad)
+        self._check_model("affine", centre, base, np.outer(grad, [-half_side, half_side]), half_side)
         self._check_rounding(centre, base)
-        return self._readout.from_slope(slope, self._lipschitz)
+        return self._readout.from_gradient(grad, self._lipschitz)
 
     def _base(self, centre: Array) -> float:
         """f at the centre, which is subtracted before any phase is formed."""
@@ -186,19 +182,19 @@ class QuantumGradient:
         remedy = "Use a larger `box` or fewer `bits`, and compute f in float64."
         self._readout.check_phase(rounding, self._lipschitz, "Rounding in f", remedy)
 
-    def _check_slope(self, slope: Array) -> None:
+    def _check_range(self, grad: Array) -> None:
         # A shot's shift and its likely error add two outcomes' width at most, which coarse registers cannot spare.
-        axis, limit = np.abs(slope).argmax(), max(1.5 - 6 / self._readout.size, 1.01) * self._lipschitz
-        if abs(slope[axis]) > limit:
+        axis, limit = np.abs(grad).argmax(), max(1.5 - 6 / self._readout.size, 1.01) * self._lipschitz
+        if abs(grad[axis]) > limit:
             raise ValueError(
-                f"f has the slope {slope[axis]:.4g} along axis {axis}, which would wrap round with `lipschitz` "
+                f"f has the slope {grad[axis]:.4g} along axis {axis}, which would wrap round with `lipschitz` "
                 f"{self._lipschitz:g}. Raise `lipschitz`; if f itself is noisy or in float32, enlarge `box`."
             )
 
-    def _check_model(self, name: str, centre: Array, base: float, ends: Array, reach: float) -> None:
+    def _check_model(self, name: str, centre: Array, base: float, ends: Array, half_side: float) -> None:
         """Compare f at a random corner with the sum of the model's values `ends[axis]` at the ends of each axis."""
         sides = self._readout.rng.integers(2, size=len(centre))
-        corner = (2 * sides - 1) * reach
+        corner = (2 * sides - 1) * half_side
         if self._device.central:
             actual = np.diff(self._oracle(centre + np.array([-corner, corner]))).item() / 2
         else:
@@ -220,7 +216,7 @@ class FiniteDifferences:
         noise: Each value gets an independent error, uniform in [−noise, noise].
         central: Use (f(x + h·eᵢ) − f(x − h·eᵢ)) / 2h, at 2d queries.
         vectorized: `f` takes a batch of points, as rows, and returns a value for each.
-        seed: Of the noise.
+        seed: Random seed for the noise.
     """
 
     def __init__(
@@ -237,7 +233,7 @@ class FiniteDifferences:
         SCALE_OR_ZERO.check("noise", noise)
         SWITCH.check("central", central)
         WHOLE.check("seed", seed)
-        self._oracle, self._rng = Oracle(f, vectorized), np.random.default_rng(seed)
+        self._oracle, self._rng = _Oracle(f, vectorized), np.random.default_rng(seed)
         self._spacing, self._noise, self._central = float(spacing), float(noise), central
         self._has_warned = False
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_optim.solvers.common import Array, Curves, Run, SolverResult, as_array, check_scale, check_size, off_torch
+from hf_optim.solvers.common import Array, Curves, Run, SolverResult, as_array, check_scale, check_size, to_numpy
 from hf_optim.solvers.quantum import convex, saddle
 from hf_optim.solvers.quantum.convex import Simplex, project_simplex
 from hf_optim.solvers.quantum.device import Device
@@ -16,9 +16,9 @@ from hf_optim.utils.options import one_of
 
 logger = get_logger(__name__)
 
-# Two-player zero-sum games.
-
 MAX_STRATEGIES = 4000
+# Two rates that were rounded to whole percents can miss a sum of 1 by this much.
+_ROUNDING = 0.0101
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -64,10 +64,10 @@ def solve_game(
         device: Pass each gradient through this device's outcome law. None uses exact gradients.
         tolerance: Stop when the gap is at most this share of max(A) − min(A).
         step_size: As in `minimize`; not for "mirror_prox".
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        seed: Of the device.
-        progress: Show a bar on a long run.
+        seed: Random seed for the device.
+        progress: Show a progress bar on a long run.
 
     Examples:
         >>> solve_game([[0, 2], [3, 1]]).x.round(3).tolist()
@@ -77,7 +77,7 @@ def solve_game(
     check_size("A player's number of strategies", max(matrix.shape), MAX_STRATEGIES, "Use a sparse LP solver.")
     check_scale("loss", matrix)
     run = Run("Solving the game", max_steps, max_seconds, progress)
-    best, fields = saddle.solve(_Game(matrix), run, saddle.Slopes(device, seed), method, step_size, tolerance)
+    best, fields = saddle.solve(_Game(matrix), run, saddle.Gradients(device, seed), method, step_size, tolerance)
     return GameResult(x=best.y, opponent=best.x, **fields)
 
 
@@ -102,16 +102,10 @@ class _Game(saddle.Saddle):
         return max(saddle.spectral_norm(centred - centred.mean(1, keepdims=True)), 1e-3 * self._spread)
 
     def error(self, x: Array, upper: float) -> float:
-        return self.figures(x, upper)["gap"] / self._spread
+        return self.metrics(x, upper)["gap"] / self._spread
 
-    def figures(self, x: Array, upper: float) -> dict[str, float]:
-        return {"value": upper, "gap": max(upper - float(self.slope_y(x).min()), 0.0)}
-
-
-# The equilibrium of a matrix of win rates between models.
-
-# Two rates that were rounded to whole percents can miss a sum of 1 by this much.
-_ROUNDING = 0.0101
+    def metrics(self, x: Array, upper: float) -> dict[str, float]:
+        return {"value": upper, "gap": max(upper - float(self.gradient_y(x).min()), 0.0)}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -161,9 +155,9 @@ def rank_models(
         names: By default a data frame's columns, or else the rows' numbers.
         unplayed: For a pair with no rate either way, "error" or "even", which takes ½.
         tolerance: As in `solve_game`. A run that ends short of it warns.
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        progress: Show a bar on a long run.
+        progress: Show a progress bar on a long run.
 
     Examples:
         >>> rank_models([[0.5, 0.7, 0.4], [0.3, 0.5, 0.8], [0.6, 0.2, 0.5]], "abc").weights.round(3).tolist()
@@ -196,7 +190,7 @@ def rank_models(
 def _as_rates(win_rates: Any) -> Array:
     """A square matrix that may hold NaN, with ½ on its diagonal."""
     try:
-        rates = np.array(off_torch(win_rates), float)
+        rates = np.array(to_numpy(win_rates), float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`win_rates` must be an array of numbers: {error}") from None
     as_array("win_rates", np.where(np.isnan(rates), 0, rates), ("n", "n"))

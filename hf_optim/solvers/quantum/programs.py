@@ -9,15 +9,15 @@ import numpy as np
 from hf_optim.solvers.common import SCALE, Array, Curves, Run, Shape, SolverResult, as_array, check_scale, check_size
 from hf_optim.solvers.quantum import saddle
 from hf_optim.solvers.quantum.device import Device
-from hf_optim.solvers.quantum.saddle import ConicProgram, Spectra, Weights, check_max_multipliers
+from hf_optim.solvers.quantum.saddle import ConicProgram, Spectra, Weights
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import optional
 
 logger = get_logger(__name__)
 
-MAX_CONSTRAINTS = 4000
-MAX_COEFFICIENTS = 50_000_000
-MAX_SIDE = 1000
+_MAX_CONSTRAINTS = 4000
+_MAX_COEFFICIENTS = 50_000_000
+_MAX_SIDE = 1000
 _REMEDY = "Use a sparse solver, such as HiGHS or SCS."
 
 
@@ -79,10 +79,10 @@ def solve_lp(
         max_multipliers: As in `solve_sdp`.
         tolerance: As in `solve_sdp`.
         step_size: As in `solve_sdp`.
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        seed: Of the device.
-        progress: Show a bar on a long run.
+        seed: Random seed for the device.
+        progress: Show a progress bar on a long run.
 
     Examples:
         >>> solve_lp([-1, -2], A_ub=[[1, 1], [0, 1]], b_ub=[4, 3], max_sum=10).x.round(3).tolist()
@@ -91,10 +91,10 @@ def solve_lp(
     costs = _as_data("c", c, ("n",))
     SCALE.check("max_sum", max_sum)
     rows, limits, free = _constraints(costs.shape, A_ub, b_ub, A_eq, b_eq)
-    check_max_multipliers(method, max_multipliers)
+    _check_max_multipliers(method, max_multipliers)
     problem = ConicProgram(costs, rows, limits, free, Weights(float(max_sum), False), -1, max_multipliers)
     run = Run("Solving the LP", max_steps, max_seconds, progress)
-    best, fields = saddle.solve(problem, run, saddle.Slopes(device, seed), method, step_size, tolerance)
+    best, fields = saddle.solve(problem, run, saddle.Gradients(device, seed), method, step_size, tolerance)
     if best.x.sum() >= 0.999 * max_sum:
         logger.warning("x reaches `max_sum`, %g. Raise it: the LP may have a better point, or be unbounded.", max_sum)
     _warn_if_capped(best.y, max_multipliers, fields["stop_reason"])
@@ -139,16 +139,16 @@ def solve_sdp(
             steps of "mirror_descent" and "dual_averaging" need it, and the other methods refuse it.
         tolerance: Stop when `value` and `bound` agree to this relative precision, and the constraints hold to it.
         step_size: As in `minimize`, for constraints scaled to the norm 1; not for "mirror_prox".
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        seed: Of the device.
-        progress: Show a bar on a long run.
+        seed: Random seed for the device.
+        progress: Show a progress bar on a long run.
 
     Raises:
         ValueError: Also where the run proves that no point meets the constraints.
     """
     gains = _as_data("C", C, ("n", "n"))
-    check_size("The side of `C`", len(gains), MAX_SIDE, _REMEDY)
+    check_size("The side of `C`", len(gains), _MAX_SIDE, _REMEDY)
     _check_symmetric("C", gains)
     if (trace is None) == (max_trace is None):
         raise ValueError("Pass exactly one of `trace`, for tr X = r, and `max_trace`, for tr X ≤ r.")
@@ -156,17 +156,27 @@ def solve_sdp(
     optional(SCALE).check("max_trace", max_trace)
     rows, limits, free = _constraints(gains.shape, A_ub, b_ub, A_eq, b_eq)
     xs = Spectra(float(trace or max_trace or 0), trace is not None, len(gains))
-    check_max_multipliers(method, max_multipliers)
+    _check_max_multipliers(method, max_multipliers)
     problem = ConicProgram(gains.ravel(), rows, limits, free, xs, 1, max_multipliers)
     run = Run("Solving the SDP", max_steps, max_seconds, progress)
-    best, fields = saddle.solve(problem, run, saddle.Slopes(device, seed), method, step_size, tolerance)
+    best, fields = saddle.solve(problem, run, saddle.Gradients(device, seed), method, step_size, tolerance)
     _warn_if_capped(best.y, max_multipliers, fields["stop_reason"])
     return ProgramResult(x=best.x.reshape(gains.shape), multipliers=best.y / problem.row_norms, **fields)
 
 
 def _as_data(name: str, value: Any, shape: Shape) -> Array:
-    check_scale(name, array := as_array(name, value, shape))
+    array = as_array(name, value, shape)
+    check_scale(name, array)
     return array
+
+
+def _check_max_multipliers(method: str, max_multipliers: float | None) -> None:
+    if method in ("mirror_descent", "dual_averaging"):
+        if max_multipliers is None:
+            raise ValueError(f"method={method!r} needs `max_multipliers`. Pass it, or use 'subgradient'.")
+        SCALE.check("max_multipliers", max_multipliers)
+    elif max_multipliers is not None:
+        raise ValueError("Only 'mirror_descent' and 'dual_averaging' use `max_multipliers`. Leave it out.")
 
 
 def _warn_if_capped(y: Array, limit: float | None, stop_reason: str) -> None:
@@ -189,8 +199,8 @@ def _constraints(shape: tuple[int, ...], A_ub: Any, b_ub: Any, A_eq: Any, b_eq: 
             free += [kind == "eq"] * len(stack)
     if not rows:
         raise ValueError("There is no constraint. Pass `A_ub` and `b_ub`, or `A_eq` and `b_eq`.")
-    check_size("The number of constraints", len(free), MAX_CONSTRAINTS, _REMEDY)
-    check_size("The number of their coefficients", sum(part.size for part in rows), MAX_COEFFICIENTS, _REMEDY)
+    check_size("The number of constraints", len(free), _MAX_CONSTRAINTS, _REMEDY)
+    check_size("The number of their coefficients", sum(part.size for part in rows), _MAX_COEFFICIENTS, _REMEDY)
     return np.concatenate(rows), np.concatenate(limits), np.array(free)
 
 

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_optim.solvers.common import SCALE, Array, Run
+from hf_optim.solvers.common import Array, Run
 from hf_optim.solvers.quantum import convex
 from hf_optim.solvers.quantum.convex import Box, project_simplex
 from hf_optim.solvers.quantum.device import Device, Readout
 from hf_optim.utils.imports import require
 from hf_optim.utils.options import NOT_NEGATIVE, WHOLE, one_of
 
-# The sets over which the maximising side of a game, an LP or an SDP ranges.
+_CHECK_EVERY = 20
+_SPARSE_FROM = 20_000
 
 
 class Weights:
@@ -64,10 +65,8 @@ def _assemble(values: Array, vectors: Array) -> Array:
 
 # What games, LPs and SDPs share: min over y of max over x of c·x + y·(b − Ax), and two ways to solve it.
 
-_CHECK_EVERY = 20
 
-
-class Pair(NamedTuple):
+class _Pair(NamedTuple):
     x: Array
     y: Array
 
@@ -79,38 +78,38 @@ class Saddle(ABC):
         self.c, self.matrix, self.b, self.xs, self.lipschitz = c, matrix, b, xs, lipschitz or 1.0
         self._transposed = matrix.T
 
-    def slope_x(self, y: Array) -> Array:
+    def gradient_x(self, y: Array) -> Array:
         return self.c - self._transposed @ y
 
-    def slope_y(self, x: Array) -> Array:
+    def gradient_y(self, x: Array) -> Array:
         return self.b - self.matrix @ x
 
     def upper(self, y: Array) -> float:
-        slope = self.slope_x(y)
-        return float(self.b @ y + slope @ self.xs.best(slope))
+        gradient = self.gradient_x(y)
+        return float(self.b @ y + gradient @ self.xs.best(gradient))
 
     @abstractmethod
     def project_y(self, y: Array) -> Array: ...
 
     @abstractmethod
     def geometry(self, method: str) -> convex.Geometry:
-        """Of y."""
+        """The mirror map on y."""
 
     @abstractmethod
     def coupling(self) -> float:
-        """How fast one side's slope changes with the other's point: the spectral norm of A on the feasible sets."""
+        """How fast one side's gradient changes with the other's point: the spectral norm of A on the feasible sets."""
 
     @abstractmethod
     def error(self, x: Array, upper: float) -> float:
         """How far `x` and the bound are from proving each other optimal, on the scale of `tolerance`."""
 
     @abstractmethod
-    def figures(self, x: Array, upper: float) -> dict[str, float]:
+    def metrics(self, x: Array, upper: float) -> dict[str, float]:
         """A row of the history, in the user's terms."""
 
 
-class Slopes:
-    """Passes on exact slopes, at a query each, or what a device would measure of them."""
+class Gradients:
+    """Counts gradient queries. With a device, it replaces each exact gradient by the device's measurement of it."""
 
     def __init__(self, device: Device | None, seed: int) -> None:
         WHOLE.check("seed", seed)
@@ -123,46 +122,46 @@ class Slopes:
     def centre(self, y: Array) -> Array:
         return y if self._readout is None else self._readout.centre(y)
 
-    def read(self, slope: Array, lipschitz: float) -> Array:
+    def read(self, gradient: Array, lipschitz: float) -> Array:
         self._calls += 1
-        return slope if self._readout is None else self._readout.from_slope(slope, lipschitz or 1.0)
+        return gradient if self._readout is None else self._readout.from_gradient(gradient, lipschitz or 1.0)
 
 
 def solve(
-    problem: Saddle, run: Run, slopes: Slopes, method: str, step_size: convex.StepSize, tolerance: float
-) -> tuple[Pair, dict[str, Any]]:
-    """The best x and y met, and the figures of that pair with the run's summary."""
+    problem: Saddle, run: Run, gradients: Gradients, method: str, step_size: convex.StepSize, tolerance: float
+) -> tuple[_Pair, dict[str, Any]]:
+    """The best x and y met, and the metrics of that pair with the run's summary."""
     one_of("mirror_prox", *convex.NONSMOOTH).check("method", method)
     NOT_NEGATIVE.check("tolerance", tolerance)
     convex.check_step_size(step_size)
-    if method == "mirror_prox" and step_size is not None:
-        raise ValueError("method='mirror_prox' finds its own step here. Leave `step_size` out, or change the method.")
     if method == "mirror_prox":
-        sequence = _restarted_mirror_prox(problem, slopes)
+        if step_size is not None:
+            raise ValueError("method='mirror_prox' finds its own step here. Remove `step_size`, or change the method.")
+        sequence = _restarted_mirror_prox(problem, gradients)
     else:
-        sequence = _descent(problem, slopes, method, step_size)
-    best: Pair | None = None
+        sequence = _descent(problem, gradients, method, step_size)
+    best: _Pair | None = None
     upper = error = math.inf
 
-    def review(candidates: list[Pair]) -> Pair:
+    def keep_best(candidates: list[_Pair]) -> _Pair:
         nonlocal upper, error
         known = [] if best is None else [best]
         bounds = [upper] * len(known) + [problem.upper(pair.y) for pair in candidates]
         pairs, upper = known + candidates, min(bounds)
         errors = [problem.error(pair.x, upper) for pair in pairs]
         x, error = pairs[np.argmin(errors)].x, min(errors)
-        run.record(queries=slopes.queries, **problem.figures(x, upper))
-        return Pair(x, pairs[np.argmin(bounds)].y)
+        run.record(queries=gradients.queries, **problem.metrics(x, upper))
+        return _Pair(x, pairs[np.argmin(bounds)].y)
 
     for step, candidates in zip(run, sequence, strict=False):
         if step % _CHECK_EVERY == 0:
-            best = review(candidates)
+            best = keep_best(candidates)
             if error <= tolerance:
                 run.stop("converged")
     if best is None or (run.steps - 1) % _CHECK_EVERY:
-        best = review(candidates)
+        best = keep_best(candidates)
     summary = run.summary() | ({"stop_reason": "converged"} if error <= tolerance else {})
-    return best, {**problem.figures(best.x, upper), "queries": slopes.queries, **summary}
+    return best, {**problem.metrics(best.x, upper), "queries": gradients.queries, **summary}
 
 
 def spectral_norm(matrix: Any) -> float:
@@ -170,22 +169,22 @@ def spectral_norm(matrix: Any) -> float:
     return math.sqrt(max(np.linalg.eigvalsh(gram if isinstance(gram, np.ndarray) else gram.toarray())[-1], 0))
 
 
-def _descent(problem: Saddle, slopes: Slopes, method: str, step_size: convex.StepSize) -> Iterator[list[Pair]]:
-    """Minimise f(y). The best reply x gives a subgradient, and the mean of the replies solves the other side."""
-    reply = np.zeros_like(problem.c)
+def _descent(problem: Saddle, gradients: Gradients, method: str, step_size: convex.StepSize) -> Iterator[list[_Pair]]:
+    """Minimise f(y). The best response x gives a subgradient, and the mean response solves the other side."""
+    response = np.zeros_like(problem.c)
 
     def subgradient(y: Array) -> Array:
-        nonlocal reply
-        reply = problem.xs.best(problem.slope_x(slopes.centre(y)))
-        return slopes.read(problem.slope_y(reply), problem.lipschitz)
+        nonlocal response
+        response = problem.xs.best(problem.gradient_x(gradients.centre(y)))
+        return gradients.read(problem.gradient_y(response), problem.lipschitz)
 
-    mean = Pair(reply, np.zeros_like(problem.b))
+    mean = _Pair(response, np.zeros_like(problem.b))
     for count, y in enumerate(convex.iterates(method, subgradient, problem.geometry(method), step_size), 1):
-        mean = _towards(mean, Pair(reply, y), 1 / count)
-        yield [mean, Pair(reply, y)]
+        mean = _running_mean(mean, _Pair(response, y), 1 / count)
+        yield [mean, _Pair(response, y)]
 
 
-def _restarted_mirror_prox(problem: Saddle, slopes: Slopes) -> Iterator[list[Pair]]:
+def _restarted_mirror_prox(problem: Saddle, gradients: Gradients) -> Iterator[list[_Pair]]:
     """Euclidean mirror prox on both sides, restarted from its mean or last point as the error falls.
 
     At a restart, the ratio of the two sides' steps moves towards the ratio of the distances that they travelled.
@@ -193,26 +192,27 @@ def _restarted_mirror_prox(problem: Saddle, slopes: Slopes) -> Iterator[list[Pai
     length, largest_c, largest_a = 0.9 / problem.coupling(), np.abs(problem.c).max(), abs(problem.matrix).max()
     balance = float(np.linalg.norm(problem.c) / np.linalg.norm(problem.b)) if problem.c.any() and problem.b.any() else 1
 
-    def advance(origin: Pair, at: Pair) -> Pair:
-        rise = slopes.read(problem.slope_x(at.y), largest_c + largest_a * np.abs(at.y).sum())
-        fall = slopes.read(problem.slope_y(at.x), problem.lipschitz)
-        return Pair(
-            problem.xs.project(origin.x + length / balance * rise),
-            problem.project_y(origin.y - length * balance * fall),
+    def advance(origin: _Pair, at: _Pair) -> _Pair:
+        ascent = gradients.read(problem.gradient_x(at.y), largest_c + largest_a * np.abs(at.y).sum())
+        descent = gradients.read(problem.gradient_y(at.x), problem.lipschitz)
+        return _Pair(
+            problem.xs.project(origin.x + length / balance * ascent),
+            problem.project_y(origin.y - length * balance * descent),
         )
 
-    point = anchor = mean = Pair(problem.xs.project(np.zeros_like(problem.c)), problem.geometry("subgradient").start)
+    point = anchor = mean = _Pair(problem.xs.project(np.zeros_like(problem.c)), problem.geometry("subgradient").start)
     anchor_error = last_error = math.inf
     steps = epoch = 0
     while True:
         steps, epoch = steps + 1, epoch + 1
         middle = advance(point, point)
-        point, mean = advance(point, middle), _towards(mean, middle, 1 / epoch)
+        point, mean = advance(point, middle), _running_mean(mean, middle, 1 / epoch)
         yield [mean, point]
         if (steps - 1) % _CHECK_EVERY or steps == 1:
             continue
         errors = [problem.error(pair.x, problem.upper(pair.y)) for pair in (mean, point)]
         error = min(errors)
+        # Restart after a large decrease, after a small one that has stalled, or when the epoch has grown long.
         if error <= 0.2 * anchor_error or last_error < error <= 0.8 * anchor_error or epoch >= 0.36 * steps:
             point = (mean, point)[np.argmin(errors)]
             moved_x, moved_y = (float(np.linalg.norm(new - old)) for new, old in zip(point, anchor, strict=True))
@@ -222,13 +222,8 @@ def _restarted_mirror_prox(problem: Saddle, slopes: Slopes) -> Iterator[list[Pai
         last_error = error
 
 
-def _towards(mean: Pair, pair: Pair, share: float) -> Pair:
-    return Pair(mean.x + share * (pair.x - mean.x), mean.y + share * (pair.y - mean.y))
-
-
-# An LP or an SDP as a saddle-point problem between its variables and its multipliers.
-
-_SPARSE_FROM = 20_000
+def _running_mean(mean: _Pair, pair: _Pair, share: float) -> _Pair:
+    return _Pair(mean.x + share * (pair.x - mean.x), mean.y + share * (pair.y - mean.y))
 
 
 class ConicProgram(Saddle):
@@ -271,19 +266,10 @@ class ConicProgram(Saddle):
         gap = abs(upper - value) / max(abs(upper), abs(value), self._value_floor)
         return max(gap, self._misses(x).max() / min(self._limit_scale, self.xs.total))
 
-    def figures(self, x: Array, upper: float) -> dict[str, float]:
+    def metrics(self, x: Array, upper: float) -> dict[str, float]:
         violation = float((self._misses(x) * self.row_norms).max())
         return {"value": self._sign * float(self.c @ x), "bound": self._sign * upper, "violation": violation}
 
     def _misses(self, x: Array) -> Array:
-        slack = self.slope_y(x)
+        slack = self.gradient_y(x)
         return np.where(self._free, np.abs(slack), np.maximum(-slack, 0))
-
-
-def check_max_multipliers(method: str, max_multipliers: float | None) -> None:
-    if method in ("mirror_descent", "dual_averaging"):
-        if max_multipliers is None:
-            raise ValueError(f"method={method!r} needs `max_multipliers`. Pass it, or use 'subgradient'.")
-        SCALE.check("max_multipliers", max_multipliers)
-    elif max_multipliers is not None:
-        raise ValueError("Only 'mirror_descent' and 'dual_averaging' use `max_multipliers`. Leave it out.")

@@ -33,9 +33,8 @@ from hf_optim.solvers.reduction.metric import (
 from hf_optim.utils.imports import require
 from hf_optim.utils.options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, WHOLE, one_of, optional
 
-# Geometrically preconditioned gradient descent on the reduced objective.
-
 _MAX_HALVINGS = 100
+_NOT_FINITE = "The Hessian is not finite at `x`. `f` and `mapping` must be twice differentiable there."
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -87,9 +86,9 @@ def minimize(
         max_cg_steps: As in `precondition`.
         cg_tolerance: As in `precondition`.
         tolerance: It has "converged" once ‖∇F‖ is at most this, and "stalled" once the search cannot lower F.
-        max_steps: The budget. With None, only `max_seconds` limits the run.
+        max_steps: Maximum number of steps. With None, only `max_seconds` limits the run.
         max_seconds: Stop after the step that passes this time.
-        progress: Show a bar on a long run.
+        progress: Show a progress bar on a long run.
 
     Examples:
         >>> f = lambda x, u: x**2 + 2 * (u - x) ** 2
@@ -150,26 +149,21 @@ def _check_mapping(before: _Point, after: _Point) -> None:
 
 
 def _backtrack(
-    evaluate: Callable[[Tensor], _Point], point: _Point, direction: Tensor, slope: Tensor, length: float
+    evaluate: Callable[[Tensor], _Point], point: _Point, direction: Tensor, decrease: Tensor, length: float
 ) -> tuple[_Point, float]:
-    """The first length that gains half of what the slope promises; or 0, once rounding would hide the gain."""
+    """Armijo line search for half of the predicted `decrease`. The length is 0 once rounding would hide it."""
     rounding = torch.finfo(point.value.dtype).eps * point.value.abs()
     for _ in range(_MAX_HALVINGS):
         try:
             trial = evaluate(point.x - length * direction)
-            if point.value - trial.value >= length * slope / 2 and trial.value < point.value:
+            if point.value - trial.value >= length * decrease / 2 and trial.value < point.value:
                 return trial, length
         except FloatingPointError:
             pass  # the step left the domain
         length /= 2
-        if length * slope <= rounding:
+        if length * decrease <= rounding:
             break
     return point, 0.0
-
-
-# The Hessian's eigenvalues before and after a reduction.
-
-_NOT_FINITE = "The Hessian is not finite at `x`. `f` and `mapping` must be twice differentiable there."
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,7 +215,7 @@ def curvature(
             Without it, x and Ψ(x) may have 4,096 entries together.
         zero_below: Eigenvalues under this share of the largest magnitude are flat directions, and do not count.
             By default, the square root of the precision of `x`.
-        seed: Of Lanczos' first vector.
+        seed: Random seed for Lanczos' first vector.
     """
     check_problem(f, mapping)
     optional(COUNT).check("top", top)
@@ -245,8 +239,9 @@ def curvature(
         largest = partial(_largest, top, seed)
         found = largest(joint, both), largest(hessian, point), largest(hessian, point, jacobian)
         return Curvature(*(Spectrum(values, float(values[-1]), np.nan, np.nan) for values in found))
-    matrix, slope = matrix_of(hessian, point).double(), jacobian.dense().double()
-    factor = torch.linalg.cholesky(torch.eye(len(point), device=point.device) + slope.T @ slope)
+    matrix, dense = matrix_of(hessian, point).double(), jacobian.dense().double()
+    # With R = LLᵀ, the generalised eigenvalues of (H, R) are the ordinary ones of L⁻¹HL⁻ᵀ.
+    factor = torch.linalg.cholesky(torch.eye(len(point), device=point.device) + dense.T @ dense)
     divide = partial(torch.linalg.solve_triangular, factor, upper=False)
     share = torch.finfo(point.dtype).eps ** 0.5 if zero_below is None else zero_below
     matrices = matrix_of(joint, both).double(), matrix, divide(divide(matrix).T)
@@ -279,7 +274,8 @@ def _largest(top: int, seed: int, hessian: Operator, like: Tensor, jacobian: Jac
         inverse = partial(Preconditioner("cg", 1000, precision / 10), jacobian)
         metric = {"M": wrapped(partial(metric_times, jacobian)), "Minv": wrapped(inverse)}
     start = np.random.default_rng(seed).normal(size=len(like))
-    if not (image := wrapped(hessian) @ start).any():  # which ARPACK refuses
+    image = wrapped(hessian) @ start
+    if not image.any():  # ARPACK refuses a zero operator
         return np.zeros(top)
     if not np.isfinite(image).all():
         raise FloatingPointError(_NOT_FINITE)

@@ -24,14 +24,13 @@ from hf_optim.solvers.reduction.metric import (
 )
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, SWITCH
 
-# The minimiser of an inner objective, as a twice differentiable function.
-
 _MAX_FACTORISED = 64
 _MAX_CG_STEPS = 1000
 _MAX_HALVINGS = 60
 _REMEDY = "The inner objective must be smooth, with a strict minimum: a small ridge term usually gives it one."
 
 Inner = Callable[[Tensor], Tensor]
+_MAX_GRAM = 16_384
 
 
 class InnerMinimum:
@@ -65,8 +64,8 @@ class InnerMinimum:
         def inner(u: Tensor) -> Tensor:
             return scalar("objective", self._objective(x, self._layout.unflatten(u)))
 
-        found = newton(inner, self._latest, self._max_steps)
-        image = differentiable(inner, found)
+        found = _newton(inner, self._latest, self._max_steps)
+        image = _differentiable(inner, found)
         if not image.requires_grad:  # otherwise its derivatives test the Hessian
             _check_minimum(inner, found)
         self._latest = found
@@ -74,7 +73,7 @@ class InnerMinimum:
 
 
 @torch.enable_grad()
-def newton(objective: Inner, u: Tensor, max_steps: int = 100) -> Tensor:
+def _newton(objective: Inner, u: Tensor, max_steps: int = 100) -> Tensor:
     """A minimiser, by truncated Newton steps with a line search."""
     eps, tolerance = torch.finfo(u.dtype).eps, 0.1
     for _ in range(max_steps):
@@ -88,9 +87,9 @@ def newton(objective: Inner, u: Tensor, max_steps: int = 100) -> Tensor:
         step = step if step.any() else gradient
         size = float(step.norm() / (1 + u.norm()))
         # Where u is tiny, a short step may still gain much.
-        is_spent = gradient @ step <= eps**0.5 * (1 + value.abs()) or step.norm() <= eps**0.5 * u.norm()
+        is_negligible = gradient @ step <= eps**0.5 * (1 + value.abs()) or step.norm() <= eps**0.5 * u.norm()
         # A loosely solved step may be short only because it has missed the flat directions.
-        if is_convex and is_spent and size <= eps**0.5 and tolerance <= 1e-3:
+        if is_convex and is_negligible and size <= eps**0.5 and tolerance <= 1e-3:
             return u - step
         tolerance = min(0.1, max(size, 1e-4))
         for _ in range(_MAX_HALVINGS):
@@ -101,7 +100,7 @@ def newton(objective: Inner, u: Tensor, max_steps: int = 100) -> Tensor:
     raise FloatingPointError(f"The inner minimisation has not converged in {max_steps} steps. {_REMEDY}")
 
 
-def differentiable(objective: Inner, minimiser: Tensor) -> Tensor:
+def _differentiable(objective: Inner, minimiser: Tensor) -> Tensor:
     """The minimiser, as a function of whatever else `objective` depends on.
 
     A Newton step from the minimiser goes nowhere, but has the derivative −H⁻¹·∂∇G of the implicit function theorem.
@@ -119,10 +118,10 @@ def differentiable(objective: Inner, minimiser: Tensor) -> Tensor:
 
 @torch.enable_grad()
 def _check_minimum(objective: Inner, u: Tensor) -> None:
-    """Newton's method also rests at a saddle or a maximum."""
-    probe = torch.randn(len(u), generator=torch.Generator().manual_seed(0)).to(u)
+    """Raise unless the Hessian is positive definite: Newton's method also stops at a saddle or a maximum."""
+    direction = torch.randn(len(u), generator=torch.Generator().manual_seed(0)).to(u)
     u = u.detach().requires_grad_()
-    _inverse(gradient_and_hessian(objective(u), u)[1], probe)(probe)
+    _inverse(gradient_and_hessian(objective(u), u)[1], direction)(direction)
 
 
 def _inverse(hessian: Operator, like: Tensor) -> Operator:
@@ -162,8 +161,6 @@ class _Symmetric(torch.autograd.Function):
 
 
 # Variable projection: the best linear head for given features.
-
-_MAX_GRAM = 16_384
 
 
 def head_loss(features: Any, head: Mapping[str, Tensor], targets: Any, *, ridge: float = 1e-3) -> Tensor:
@@ -260,10 +257,10 @@ def _logistic_regression(
         return loss + ridge / 2 * weight.square().sum() + pinned
 
     try:
-        minimiser = newton(lambda u: objective(features.detach(), u), start.reshape(-1))
+        minimiser = _newton(lambda u: objective(features.detach(), u), start.reshape(-1))
     except FloatingPointError:
         raise FloatingPointError(f"The head has not converged with `ridge={ridge}`. Raise it.") from None
-    solution = differentiable(lambda u: objective(features, u), minimiser).view_as(start)
+    solution = _differentiable(lambda u: objective(features, u), minimiser).view_as(start)
     return solution[:, :-1], solution[:, -1]
 
 
@@ -289,7 +286,8 @@ def _count_classes(targets: Tensor) -> int:
 def _checked_targets(targets: Any, features: Tensor) -> Tensor:
     """Classes of shape (rows,), or numbers of shape (rows, outputs)."""
     checked = as_tensor("targets", targets).to(features.device)
-    if targets.is_floating_point() if isinstance(targets, Tensor) else np.asarray(targets).dtype.kind == "f":
+    is_float = targets.is_floating_point() if isinstance(targets, Tensor) else np.asarray(targets).dtype.kind == "f"
+    if is_float:
         shape = (len(features),) if checked.ndim < 2 else (len(features), "outputs")
         return as_tensor("targets", checked, shape).reshape(len(features), -1)
     return as_tensor("targets", checked, (len(features),)).long()

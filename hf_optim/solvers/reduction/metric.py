@@ -11,11 +11,14 @@ from torch import Tensor
 from hf_optim.solvers.common import as_tensor, check_callable, check_size
 from hf_optim.utils.options import COUNT, POSITIVE, one_of, optional
 
-# Variables are a tensor, or tensors by name. The mathematics sees one flat vector.
-
 Variables = Tensor | dict[str, Tensor]
 Objective = Callable[[Any, Any], Tensor]
 Map = Callable[[Any], Any]
+Operator = Callable[[Tensor], Tensor]
+METHODS = ("cg", "woodbury", "dense")
+MAX_DENSE = 4096
+_MAX_ENTRIES = 2**27
+_CG_STEPS, _CG_TOLERANCE = 10, 1e-4
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def flatten(name: str, value: Any) -> tuple[Tensor, Layout]:
     return torch.cat([part.reshape(-1) for part in parts]), layout
 
 
-def mapped(mapping: Map, x: Variables) -> tuple[Tensor, Layout]:
+def _mapped(mapping: Map, x: Variables) -> tuple[Tensor, Layout]:
     """Ψ(x), flat."""
     image = mapping(x)
     parts = list(image.values()) if isinstance(image, Mapping) else [image]
@@ -76,13 +79,11 @@ def with_gradient(name: str, value: Tensor) -> Tensor:
 def reduced(f: Objective, mapping: Map, layout: Layout, x: Tensor) -> tuple[Tensor, Tensor, Layout]:
     """F(x) = f(x, Ψ(x)), with Ψ(x) and its layout."""
     variables = layout.unflatten(x)
-    u, its_layout = mapped(mapping, variables)
-    return with_gradient("f", scalar("f", f(variables, its_layout.unflatten(u)))), u, its_layout
+    u, other_layout = _mapped(mapping, variables)
+    return with_gradient("f", scalar("f", f(variables, other_layout.unflatten(u)))), u, other_layout
 
 
 # Derivatives as linear operators, and conjugate gradients.
-
-Operator = Callable[[Tensor], Tensor]
 
 
 def derivative(output: Tensor, x: Tensor, weights: Tensor | None = None, *, create_graph: bool = False) -> Tensor:
@@ -147,7 +148,8 @@ def conjugate_gradients(operator: Operator, target: Tensor, max_steps: int, tole
     first = squared = residual @ residual
     for _ in range(max_steps):
         image = operator(direction)
-        if not (curvature := direction @ image) > 0:
+        curvature = direction @ image
+        if not curvature > 0:  # NaN too
             return scale * solution, False
         solution = solution + squared / curvature * direction
         residual = residual - squared / curvature * image
@@ -159,11 +161,6 @@ def conjugate_gradients(operator: Operator, target: Tensor, max_steps: int, tole
 
 
 # The pullback metric R = I + JᵀJ, where J is the Jacobian of the mapping.
-
-METHODS = ("cg", "woodbury", "dense")
-MAX_DENSE = 4096
-_MAX_ENTRIES = 2**27
-_CG_STEPS, _CG_TOLERANCE = 10, 1e-4
 
 
 def metric_times(jacobian: Jacobian, vector: Tensor) -> Tensor:
@@ -233,9 +230,9 @@ def precondition(
     solve = Preconditioner(method, max_cg_steps, cg_tolerance)
     if isinstance(x, Mapping) and isinstance(gradient, Mapping) and x.keys() == gradient.keys():
         gradient = {name: gradient[name] for name in x}
-    (point, layout), (target, its_layout) = flatten("x", x), flatten("gradient", gradient)
-    if (its_layout.names, its_layout.shapes) != (layout.names, layout.shapes):
+    (point, layout), (target, other_layout) = flatten("x", x), flatten("gradient", gradient)
+    if (other_layout.names, other_layout.shapes) != (layout.names, layout.shapes):
         raise ValueError("`gradient` must have the shapes of `x`, and its names.")
     point = point.detach().requires_grad_()
-    jacobian = Jacobian(mapped(mapping, layout.unflatten(point))[0], point)
+    jacobian = Jacobian(_mapped(mapping, layout.unflatten(point))[0], point)
     return layout.unflatten(solve(jacobian, target.detach().to(point)))

@@ -13,7 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
-from hf_optim.solvers.common import as_array, as_tensor
+from hf_optim.solvers.common import Array, as_array, as_tensor
 from hf_optim.solvers.starshaped.fans import Fan, by_label, check_fan
 from hf_optim.solvers.starshaped.fitting import (
     SCORE_FLOOR,
@@ -25,10 +25,9 @@ from hf_optim.solvers.starshaped.fitting import (
 )
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, SWITCH, one_of, optional
 
-# The scikit-learn estimator.
-
-_LEAST_VARIANCE = 1e-6
+_MIN_VARIANCE = 1e-6
 _MUCH_NEARER = 0.75
+_LN_2 = math.log(2)
 
 
 class StarshapedClassifier(ClassifierMixin, BaseEstimator):
@@ -47,8 +46,8 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         rate: The likelihood's λ, to which the size of the fitted star is proportional.
             By default, the one with the fewest training errors.
         ridge: The likelihood's penalty ridge/2 · ‖λa‖². It draws the star outward, most where points are few.
-        max_steps: Of the fit. With None, only `max_seconds` limits it.
-        max_seconds: Of the fit. By default 60 for "zero_one", and no limit for the likelihood.
+        max_steps: Maximum number of steps of the fit. With None, only `max_seconds` limits it.
+        max_seconds: Time limit of the fit. By default 60 for "zero_one", and no limit for the likelihood.
         progress: Show a bar in a long fit.
 
     Attributes:
@@ -94,7 +93,8 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         self.whitening_ = _whitening(own, X.std(0)) if self.whiten else np.eye(X.shape[1])
         problem = self.fan_, (X - self.center_) @ self.whitening_, y != self.inside_
         budget: dict[str, Any] = {"max_steps": self.max_steps, "progress": self.progress}
-        budget |= {} if self.max_seconds is None else {"max_seconds": self.max_seconds}
+        if self.max_seconds is not None:  # otherwise each fit keeps its own default
+            budget["max_seconds"] = self.max_seconds
         self.result_: ExactResult | LikelihoodResult
         if self.loss == "zero_one":
             self.result_, self.rate_ = fit_exact(*problem, **budget), None
@@ -107,11 +107,11 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
             warnings.warn(f"The fit reached `{reason}` before its optimum. Raise it.", ConvergenceWarning, stacklevel=2)
         return self
 
-    def star_score(self, X: Any) -> NDArray[np.float64]:
+    def star_score(self, X: Any) -> Array:
         """f_a of each row of `X`: 0 at the centre and 1 on the boundary, and linear on each line from the centre."""
         return self._coefficients(X) @ self.a_
 
-    def decision_function(self, X: Any) -> NDArray[np.float64]:
+    def decision_function(self, X: Any) -> Array:
         """f_a − 1 of each row of `X`, negated if the second class is inside: positive stands for `classes_[1]`."""
         return (self.star_score(X) - 1) * (1 if self.inside_ == self.classes_[0] else -1)
 
@@ -120,11 +120,11 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         is_outside = self.star_score(X) > 1
         return self.classes_[(is_outside == (self.inside_ == self.classes_[0])).astype(int)]
 
-    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+    def predict_proba(self, X: Any) -> Array:
         """For each row of `X` and each class. The inside has 2^(−f_a), ½ on the boundary. It is not calibrated."""
         return self._in_class_order(np.exp2(-self.star_score(X)))
 
-    def likelihood_proba(self, X: Any) -> NDArray[np.float64]:
+    def likelihood_proba(self, X: Any) -> Array:
         """The model's own probabilities for each row of `X`, whatever the `rate`. The inside has exp(−λ·f_a)."""
         scores = self.star_score(X)
         if self.rate_ is None:
@@ -141,7 +141,7 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         X = validate_data(self, X, dtype=np.float64, reset=False)
         return self.fan_.coefficients((X - self.center_) @ self.whitening_)
 
-    def _in_class_order(self, inside: NDArray[np.float64]) -> NDArray[np.float64]:
+    def _in_class_order(self, inside: Array) -> Array:
         return np.where(self.classes_ == self.inside_, inside[:, None], 1 - inside[:, None])
 
     def _check_options(self) -> None:
@@ -164,8 +164,8 @@ def _two_classes(y: NDArray[Any], inside: Any) -> tuple[NDArray[Any], Any]:
     return classes, classes[0 if inside is None else classes.tolist().index(inside)]
 
 
-def _is_inverted(X: NDArray[np.float64], is_inside: NDArray[np.bool_], whiten: bool) -> bool:
-    """The order of the labels' names says nothing about which class surrounds the other."""
+def _is_inverted(X: Array, is_inside: NDArray[np.bool_], whiten: bool) -> bool:
+    """Whether the class taken as outside lies much nearer to the inside class's mean than that class itself."""
     points = X - X[is_inside].mean(0)
     distances = np.linalg.norm(points @ _whitening(X[is_inside], X.std(0)) if whiten else points, axis=1)
     return bool(np.median(distances[~is_inside]) < _MUCH_NEARER * np.median(distances[is_inside]))
@@ -174,8 +174,9 @@ def _is_inverted(X: NDArray[np.float64], is_inside: NDArray[np.bool_], whiten: b
 def _resolved_fan(fan: Any, dimension: int) -> Fan:
     if isinstance(fan, str):
         one_of("auto", "kite", "type_b").check("fan", fan)
-        is_plane = fan == "auto" and dimension == 2
-        return Fan.regular(8) if is_plane else Fan.type_b(dimension) if fan == "type_b" else Fan.kite(dimension)
+        if fan == "auto" and dimension == 2:
+            return Fan.regular(8)
+        return Fan.type_b(dimension) if fan == "type_b" else Fan.kite(dimension)
     if not isinstance(fan, Fan | int | np.integer):
         raise ValueError(f"`fan` must be a name, a number of rays or a Fan, such as `Fan(rays)`, got {fan!r:.80}.")
     fan = fan if isinstance(fan, Fan) else Fan.regular(int(fan))
@@ -184,33 +185,28 @@ def _resolved_fan(fan: Any, dimension: int) -> Fan:
     return fan
 
 
-def _resolved_center(center: Any, inside: NDArray[np.float64]) -> NDArray[np.float64]:
+def _resolved_center(center: Any, inside: Array) -> Array:
     if not isinstance(center, str):
         return as_array("center", center, inside.shape[1:]).copy()
     one_of("mean", "origin").check("center", center)
     return inside.mean(0) if center == "mean" else np.zeros(inside.shape[1])
 
 
-def _whitening(inside: NDArray[np.float64], overall: NDArray[np.float64]) -> NDArray[np.float64]:
+def _whitening(inside: Array, overall: Array) -> Array:
     """Scales each feature, then applies the symmetric inverse root of their correlations."""
-    spread = np.maximum(inside.std(0), _LEAST_VARIANCE**0.5 * overall)
+    spread = np.maximum(inside.std(0), _MIN_VARIANCE**0.5 * overall)
     spread[spread <= 1e-14 * np.abs(inside).max(0)] = 1
     scaled = (inside - inside.mean(0)) / spread
     variances, axes = np.linalg.eigh(scaled.T @ scaled / len(inside))
     # A direction in which the class does not vary is left as it is.
-    return axes / np.sqrt(np.where(variances > _LEAST_VARIANCE, variances, 1)) @ axes.T / spread[:, None]
-
-
-# The torch head.
-
-_LN_2 = math.log(2)
+    return axes / np.sqrt(np.where(variances > _MIN_VARIANCE, variances, 1)) @ axes.T / spread[:, None]
 
 
 class StarshapedHead(nn.Module):
     """A layer that gives each point's score f_a, which is above 1 outside the star. Its loss is not convex.
 
     Args:
-        fan: Of dimension d.
+        fan: A fan in d dimensions.
         in_features: If given, a learned linear `projection` takes that many features to d.
         rate: The λ of `loss`. The default, ln 2, puts the boundary at a probability of ½.
 

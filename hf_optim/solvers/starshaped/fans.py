@@ -11,17 +11,18 @@ from scipy.sparse import csr_array
 from scipy.spatial import ConvexHull, QhullError
 from torch import Tensor
 
-from hf_optim.solvers.common import as_array, check_size
+from hf_optim.solvers.common import Array, as_array, check_size
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, SHARE, SWITCH, Rule
 
-# Making and checking the cones of a complete simplicial fan. A cone is a row of indices of rays.
-
-MAX_CONES = 50_000
+_MAX_CONES = 50_000
 _MAX_HULL_DIMENSION = 6
-_FLAT = 1e-10
+_MIN_SINGULAR_VALUE = 1e-10
+_MAX_RAYS = 4096
+_CHUNK_ENTRIES = 2**22
+_CONFIDENCE = Rule(lambda value: NOT_NEGATIVE.holds(value) and 0 < value < 1, "above 0 and below 1")
 
 
-def cones_over_hull(directions: NDArray[np.float64]) -> NDArray[np.int64]:
+def _cones_over_hull(directions: Array) -> NDArray[np.int64]:
     """The facets of the convex hull of unit vectors."""
     count, dimension = directions.shape
     if dimension == 1:
@@ -38,19 +39,20 @@ def cones_over_hull(directions: NDArray[np.float64]) -> NDArray[np.int64]:
     return hull.simplices.astype(np.int64)
 
 
-def checked_cones(cones: Any, directions: NDArray[np.float64]) -> NDArray[np.int64]:
+def _checked_cones(cones: Any, directions: Array) -> NDArray[np.int64]:
     """Cones tile the space if each wall has exactly one on either side, and some point lies in only one."""
     count, dimension = directions.shape
     given = as_array("cones", cones, ("cones", dimension))
-    check_size("The number of cones", len(given), MAX_CONES, "Use fewer rays.")
+    check_size("The number of cones", len(given), _MAX_CONES, "Use fewer rays.")
     if (given != given.round()).any() or given.min() < 0 or given.max() >= count:
         raise ValueError(f"`cones` must hold indices of rays, from 0 to {count - 1}.")
     cones = np.sort(given.astype(np.int64))
     if unused := sorted(set(range(count)) - set(cones.ravel().tolist())):
         raise ValueError(f"Ray {unused[0]} is in no cone. Remove it, or any other ray in the same direction.")
     bases = directions[cones]
-    for cone in np.flatnonzero(np.linalg.svd(bases, compute_uv=False)[:, -1] < _FLAT):
-        raise ValueError(f"The rays {cones[cone].tolist()} are not independent, so they span no cone. Replace it.")
+    degenerate = cones[np.linalg.svd(bases, compute_uv=False)[:, -1] < _MIN_SINGULAR_VALUE]
+    if len(degenerate):
+        raise ValueError(f"The rays {degenerate[0].tolist()} are not independent, so they span no cone. Replace it.")
     sides: dict[tuple[int, ...], list[int]] = {}
     signs = np.linalg.slogdet(bases).sign.astype(int).tolist()
     for (cone, sign), left_out in itertools.product(zip(cones.tolist(), signs, strict=True), range(dimension)):
@@ -61,15 +63,10 @@ def checked_cones(cones: Any, directions: NDArray[np.float64]) -> NDArray[np.int
                 f"The cones must tile the space, but the wall {list(wall)} lacks exactly one on each side."
             )
     inner = np.random.default_rng(0).uniform(1, 2, dimension) @ bases[0]
-    if (covers := int((inner @ np.linalg.inv(bases) >= 0).all(1).sum())) != 1:
+    covers = int((inner @ np.linalg.inv(bases) >= 0).all(1).sum())
+    if covers != 1:
         raise ValueError(f"The cones must tile the space, but cover it {covers} times. Remove those that overlap.")
     return cones
-
-
-# Fans, and the coefficients [x] of a point on their rays.
-
-MAX_RAYS = 4096
-_CHUNK_ENTRIES = 2**22
 
 
 class Fan:
@@ -89,13 +86,13 @@ class Fan:
     """
 
     def __init__(self, rays: Any, cones: Any = None) -> None:
-        self.rays: NDArray[np.float64] = as_array("rays", rays, ("rays", "dimension")).copy()
+        self.rays: Array = as_array("rays", rays, ("rays", "dimension")).copy()
         _check_rays(len(self.rays))
         lengths = np.linalg.norm(self.rays, axis=1, keepdims=True)
         if not lengths.all():
             raise ValueError(f"Ray {lengths.argmin()} is zero, and has no direction. Remove it.")
         directions = self.rays / lengths
-        self._cones = checked_cones(cones_over_hull(directions) if cones is None else cones, directions)
+        self._cones = _checked_cones(_cones_over_hull(directions) if cones is None else cones, directions)
         self._inverses = np.linalg.inv(self.rays[self._cones])
         self._cone_count = len(self._cones)
 
@@ -171,7 +168,7 @@ class _TypeB(Fan):
 
 
 def _check_rays(count: int) -> None:
-    check_size("The number of rays", count, MAX_RAYS, "Use fewer rays, or project the points to fewer dimensions.")
+    check_size("The number of rays", count, _MAX_RAYS, "Use fewer rays, or project the points to fewer dimensions.")
 
 
 def check_fan(fan: Any) -> None:
@@ -185,15 +182,10 @@ def by_label(fan: Fan, points: Any, labels: Any) -> tuple[csr_array, csr_array]:
     return rows[~is_outside], rows[is_outside]
 
 
-def typical_coefficients(inside: csr_array, outside: csr_array) -> NDArray[np.float64]:
+def typical_coefficients(inside: csr_array, outside: csr_array) -> Array:
     """For each ray, the mean of its nonzero coefficients: the unit in which the fits work."""
     sums, counts = inside.sum(0) + outside.sum(0), (inside > 0).sum(0) + (outside > 0).sum(0)
     return np.where(counts > 0, sums / np.maximum(counts, 1), sums.sum() / counts.sum() if counts.any() else 1.0)
-
-
-# How much the stars of a fan can overfit.
-
-_CONFIDENCE = Rule(lambda value: NOT_NEGATIVE.holds(value) and 0 < value < 1, "above 0 and below 1")
 
 
 def vc_bound(fan: Fan, *, free_center: bool = False) -> int:
@@ -233,7 +225,7 @@ def error_bound(
     unless it is `free_center`.
 
     Args:
-        fan: Of the stars.
+        fan: The fan of the stars.
         sample_size: m, the number of training points.
         training_error: From 0 to 1.
         confidence: The probability with which the bound holds.

@@ -13,17 +13,25 @@ from scipy.optimize import Bounds, LinearConstraint, linprog, milp, minimize
 from scipy.sparse import csr_array
 from tqdm.auto import tqdm
 
-from hf_optim.solvers.common import Curves, Run, SolverResult, check_size
+from hf_optim.solvers.common import Array, Curves, Run, SolverResult, check_size
 from hf_optim.solvers.starshaped.fans import Fan, by_label, typical_coefficients
 from hf_optim.utils.options import SWITCH
 
-# The concave fit: P(outside | x) = 1 − exp(−λ·f_a(x)).
-
 # Added to each score, so that an outside point at the centre has a finite likelihood.
 SCORE_FLOOR = 1e-12
-# Of λ·a, in the unit of `typical_coefficients`.
+# Bounds on λ·a, in the unit of `typical_coefficients`.
 _LOWEST, _HIGHEST = 1e-9, 1e6
 _TOLERANCE = 1e-9
+_MAX_POINTS = 1000
+# The proof covers the stars in which each outside point that is right has f_a ≥ 1 + this.
+_MARGIN = 1e-4
+_MIN_MARGIN = 1e-7
+_LOWEST_EXACT = 1e-12
+_TITLE = "Fitting the star exactly"
+_TICK_SECONDS = 2.0
+
+
+# The concave fit: P(outside | x) = 1 − exp(−λ·f_a(x)).
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +67,12 @@ class LikelihoodResult(SolverResult):
         uniqueness: Whether another a could do as well.
     """
 
-    x: NDArray[np.float64]
+    x: Array
     value: float
     uniqueness: Uniqueness
 
 
-def log_likelihood(inside_scores: NDArray[np.float64], outside_scores: NDArray[np.float64]) -> Any:
+def log_likelihood(inside_scores: Array, outside_scores: Array) -> Any:
     """From the scores λ·f_a, whose first axis runs over the points."""
     return np.log(-np.expm1(-outside_scores - SCORE_FLOOR)).sum(0) - inside_scores.sum(0)
 
@@ -98,14 +106,15 @@ def fit_likelihood(
     run = Run("Fitting the star", max_steps, max_seconds, progress)
     inside, outside = by_label(fan, points, labels)
     uniqueness = _uniqueness(inside, outside)
-    unit, pull, count = typical_coefficients(inside, outside), inside.sum(0), inside.shape[0] + outside.shape[0]
+    unit, count = typical_coefficients(inside, outside), inside.shape[0] + outside.shape[0]
+    inside_gradient = inside.sum(0)
 
-    def objective(scaled: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+    def objective(scaled: Array) -> tuple[float, Array]:
         a = scaled / unit
         scores = outside @ a
-        push = outside.T @ (np.exp(-scores) / -np.expm1(-scores - SCORE_FLOOR))
-        value = log_likelihood(pull * a, scores) - ridge / 2 * a @ a
-        return -value / count, -(push - pull - ridge * a) / unit / count
+        outside_gradient = outside.T @ (np.exp(-scores) / -np.expm1(-scores - SCORE_FLOOR))
+        value = log_likelihood(inside_gradient * a, scores) - ridge / 2 * a @ a
+        return -value / count, -(outside_gradient - inside_gradient - ridge * a) / unit / count
 
     lowest = np.full(len(unit), _LOWEST)
     if not ridge:
@@ -122,7 +131,7 @@ def fit_likelihood(
     value, before = objective(scaled)[0], np.inf
     run.record(value=-value * count)
     # Next to the pole of the logarithm its line search can give up early, and a restart gets it going again.
-    while value < before - 1e-12 and not run.summary()["stop_reason"]:
+    while value < before - 1e-12 and not run.stop_reason:
         options = {"gtol": _TOLERANCE, "ftol": 1e-15, "maxiter": 2**30, "maxfun": 2**30, "maxls": 50}
         bounds = Bounds(lowest, highest)
         minimize(objective, scaled.copy(), jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options)
@@ -133,8 +142,11 @@ def fit_likelihood(
 
 def _uniqueness(inside: csr_array, outside: csr_array) -> Uniqueness:
     inside_rank, outside_rank, count = _rank(inside), _rank(outside), inside.shape[1]
-    pulled, pushed = inside.sum(0) > 0, outside.sum(0) > 0
-    rays = (np.flatnonzero(mask).tolist() for mask in (pushed & ~pulled, pulled & ~pushed, ~pulled & ~pushed))
+    has_inside, has_outside = inside.sum(0) > 0, outside.sum(0) > 0
+    rays = (
+        np.flatnonzero(mask).tolist()
+        for mask in (has_outside & ~has_inside, has_inside & ~has_outside, ~has_inside & ~has_outside)
+    )
     return Uniqueness(outside_rank == count, inside_rank == outside_rank == count, inside_rank, outside_rank, *rays)
 
 
@@ -144,7 +156,7 @@ def _rank(rows: csr_array) -> int:
     return int((np.linalg.eigvalsh(gram / norms / norms[:, None]) > 1e-11).sum())
 
 
-def best_threshold(inside_scores: NDArray[np.float64], outside_scores: NDArray[np.float64]) -> float:
+def best_threshold(inside_scores: Array, outside_scores: Array) -> float:
     """The positive λ at which "outside if score > λ" errs least, between two scores; of equals, the middle one."""
     levels = np.unique(np.r_[0, inside_scores, outside_scores])
     # Scores that differ only by rounding are no place for a boundary.
@@ -154,21 +166,15 @@ def best_threshold(inside_scores: NDArray[np.float64], outside_scores: NDArray[n
     return float(candidates[best[(len(best) - 1) // 2]])
 
 
-def count_errors(inside_scores: NDArray[np.float64], outside_scores: NDArray[np.float64], thresholds: Any) -> Any:
+def count_errors(inside_scores: Array, outside_scores: Array, thresholds: Any) -> Any:
     """For each threshold, the inside points left out (false positives) and the outside points let in (negatives)."""
-    kept, let_in = (np.searchsorted(np.sort(scores), thresholds, "right") for scores in (inside_scores, outside_scores))
-    return len(inside_scores) - kept, let_in
+    kept, false_negatives = (
+        np.searchsorted(np.sort(scores), thresholds, "right") for scores in (inside_scores, outside_scores)
+    )
+    return len(inside_scores) - kept, false_negatives
 
 
 # The fewest errors, by linear and mixed-integer programming.
-
-_MAX_POINTS = 1000
-# The proof covers the stars in which each outside point that is right has f_a ≥ 1 + this.
-_MARGIN = 1e-4
-_LEAST_MARGIN = 1e-7
-_LOWEST_EXACT = 1e-12
-_TITLE = "Fitting the star exactly"
-_TICK_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -181,7 +187,7 @@ class ExactResult(SolverResult):
         lower_bound: No star misclassifies fewer, of those that give each right outside point f_a ≥ 1.0001.
     """
 
-    x: NDArray[np.float64]
+    x: Array
     value: int
     lower_bound: int
 
@@ -215,10 +221,10 @@ def fit_exact(
     count = inside.shape[0] + outside.shape[0]
     check_size("The number of points", count, _MAX_POINTS, "Use the likelihood, or fit a sample of them.")
 
-    def errors(a: NDArray[np.float64]) -> int:
+    def errors(a: Array) -> int:
         return int(sum(count_errors(inside @ a, outside @ a, 1.0)))
 
-    best = _widest(inside, outside)[0]
+    best = _widest_margin(inside, outside)[0]
     if best is None:
         best = fit_likelihood(fan, points, labels, progress=False).x * unit
         best /= best_threshold(inside @ best, outside @ best)
@@ -227,13 +233,13 @@ def fit_exact(
         if errors(best) > lower_bound:
             seconds = None if max_seconds is None else max(max_seconds - run.seconds, 0)
             with _clock_bar(seconds) if progress else nullcontext():
-                right, bound, is_finished = _fewest_errors(inside, outside, _MARGIN, conflicts, seconds)
+                correct, bound, is_finished = _fewest_errors(inside, outside, conflicts, seconds)
             lower_bound = max(lower_bound, bound)
-            if right is not None:
+            if correct is not None:
                 # The programme's tolerances can pass a point that is wrong, so the claim is checked.
-                a, conflict = _widest(inside[right[: inside.shape[0]]], outside[right[inside.shape[0] :]])
+                a, conflict = _widest_margin(inside[correct[: inside.shape[0]]], outside[correct[inside.shape[0] :]])
                 if a is None:
-                    conflicts.append(np.isin(np.arange(count), np.flatnonzero(right)[conflict]))
+                    conflicts.append(np.isin(np.arange(count), np.flatnonzero(correct)[conflict]))
                 elif errors(a) <= errors(best):
                     best = a
             if not is_finished and errors(best) > lower_bound:
@@ -256,7 +262,8 @@ def _clock_bar(seconds: float | None) -> Iterator[None]:
             while not done.wait(_TICK_SECONDS):
                 bar.update(min(_TICK_SECONDS, seconds - bar.n) if seconds else _TICK_SECONDS)
 
-    (thread := Thread(target=tick, daemon=True)).start()
+    thread = Thread(target=tick, daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -264,14 +271,14 @@ def _clock_bar(seconds: float | None) -> Iterator[None]:
         thread.join()
 
 
-def _in_units(fan: Fan, points: Any, labels: Any) -> tuple[sparse.csr_array, sparse.csr_array, NDArray[np.float64]]:
-    """The solver's tolerances are absolute."""
+def _in_units(fan: Fan, points: Any, labels: Any) -> tuple[csr_array, csr_array, Array]:
+    """The coefficients, scaled to about 1 because the solver's tolerances are absolute, and their scale."""
     inside, outside = by_label(fan, points, labels)
     unit = typical_coefficients(inside, outside)
     return inside @ sparse.diags_array(1 / unit), outside @ sparse.diags_array(1 / unit), unit
 
 
-def _widest(inside: sparse.csr_array, outside: sparse.csr_array) -> tuple[Any, NDArray[np.bool_]]:
+def _widest_margin(inside: csr_array, outside: csr_array) -> tuple[Any, NDArray[np.bool_]]:
     """Maximise δ ≤ 1 with f ≤ 1 inside and f ≥ 1 + δ outside.
 
     Returns a with the boundary in the middle of the gap, or None if there is no gap; and the points that limit δ.
@@ -282,28 +289,24 @@ def _widest(inside: sparse.csr_array, outside: sparse.csr_array) -> tuple[Any, N
     if not found.success:
         raise FloatingPointError(f"The linear programme failed: {found.message} Rescale the points.")
     gap = found.x[-1]
-    a = np.maximum(found.x[:-1], _LOWEST_EXACT) / (1 + gap / 2) if gap > _LEAST_MARGIN else None
+    a = np.maximum(found.x[:-1], _LOWEST_EXACT) / (1 + gap / 2) if gap > _MIN_MARGIN else None
     return a, found.ineqlin.marginals != 0
 
 
 def _fewest_errors(
-    inside: sparse.csr_array,
-    outside: sparse.csr_array,
-    margin: float,
-    conflicts: list[NDArray[np.bool_]],
-    seconds: float | None,
+    inside: csr_array, outside: csr_array, conflicts: list[NDArray[np.bool_]], seconds: float | None
 ) -> tuple[NDArray[np.bool_] | None, int, bool]:
     """Which points to get right (inside ones first), a bound on the errors, and whether the search finished.
 
     A binary z for each point lifts its constraint: f ≤ 1 + M·z inside, and f ≥ (1 + margin)(1 − z) outside.
     """
-    entries, (_, rays) = outside.tocoo(), outside.shape
+    entries, rays = outside.tocoo(), outside.shape[1]
     # Once a ray alone shuts out every outside point that touches it, a larger a gains nothing. That bounds M.
     highest = np.zeros(rays)
-    np.maximum.at(highest, entries.col, (1 + margin) / entries.data)
-    lifts = np.r_[np.maximum(inside @ highest - 1, 0), np.full(outside.shape[0], 1 + margin)]
+    np.maximum.at(highest, entries.col, (1 + _MARGIN) / entries.data)
+    lifts = np.r_[np.maximum(inside @ highest - 1, 0), np.full(outside.shape[0], 1 + _MARGIN)]
     rows = sparse.hstack([sparse.vstack([inside, -outside]), -sparse.diags_array(lifts)])
-    constraints = [LinearConstraint(rows, ub=np.r_[np.ones(inside.shape[0]), np.full(outside.shape[0], -1 - margin)])]
+    constraints = [LinearConstraint(rows, ub=np.r_[np.ones(inside.shape[0]), np.full(outside.shape[0], -1 - _MARGIN)])]
     constraints += [LinearConstraint(np.r_[np.zeros(rays), conflict], lb=1) for conflict in conflicts]
     is_flag = np.r_[np.zeros(rays), np.ones(len(lifts))]
     options = {"mip_rel_gap": 0} | ({} if seconds is None else {"time_limit": seconds})
