@@ -1,7 +1,6 @@
 """One config and one thin trainer per method."""
 
-from hf_optim.trainers.constrained.barrier import ConstrainedConfig
-from hf_optim.trainers.constrained.trainer import ConstrainedTrainer
+from hf_optim.trainers.constrained import ConstrainedConfig, ConstrainedTrainer
 from hf_optim.trainers.dpo import DPOConfig, DPOTrainer
 from hf_optim.trainers.exact_head import ExactHeadConfig, ExactHeadTrainer
 from hf_optim.trainers.hybrid_cot import HybridCoTConfig, HybridCoTTrainer

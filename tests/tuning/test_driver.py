@@ -42,8 +42,7 @@ class Net(nn.Module):
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    for name in ("_tune_freeze_thaw", "_tune_max_ucb"):
-        monkeypatch.setattr(f"hf_optim.tuning.{name}.draw_study", lambda *args: None)  # the command's tests draw
+    monkeypatch.setattr("hf_optim.tuning.searches.draw_study", lambda *args: None)  # the command's tests draw
 
     def make(params, **changes):
         args = TrainingArguments(**tiny.settings(tmp_path, **{"num_train_epochs": 3, **params, **changes}))

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,8 +17,12 @@ from hf_optim.utils.logging import get_logger
 from hf_optim.utils.ranks import gather_over_ranks
 
 logger = get_logger(__name__)
-
-# Bandits that each pick one option and learn from one shared reward. They know nothing of training.
+# A gain of this size earns three quarters of its term.
+_LARGE_GAIN = 0.01
+_STATE_NAME = "mat_agent.json"
+_FALLBACK_NAME = "mat_agent_fallback.safetensors"
+_FORMAT_VERSION = 1
+_MAX_CONSECUTIVE_DIVERGENCES = 10
 
 
 @dataclass(frozen=True)
@@ -32,33 +36,33 @@ class Rates:
 
 class Arm(NamedTuple):
     value: float = 0.0
-    pulls: float = 0.0  # they fade, so that an option left alone looks uncertain again
+    pulls: float = 0.0  # they decay, so that an option left alone looks uncertain again
     is_tried: bool = False
 
 
-def upper_bounds(arms: Mapping[str, Arm], weight: float) -> dict[str, float]:
+def _upper_bounds(arms: Mapping[str, Arm], weight: float) -> dict[str, float]:
     log_total = math.log1p(math.fsum(arm.pulls for arm in arms.values()))
     return {
-        name: arm.value + weight * math.sqrt(log_total / max(arm.pulls, 1e-300))  # pulls may fade to 0
+        name: arm.value + weight * math.sqrt(log_total / max(arm.pulls, 1e-300))  # pulls may decay to 0
         for name, arm in arms.items()
     }
 
 
-def choose(arms: Mapping[str, Arm], rates: Rates, generator: random.Random) -> str:
+def _choose(arms: Mapping[str, Arm], rates: Rates, generator: random.Random) -> str:
     """An untried option if any; else any option with probability ε; else the one with the highest upper bound."""
     untried = [name for name, arm in arms.items() if not arm.is_tried]
     if untried or generator.random() < rates.epsilon:
         names = untried or list(arms)
         return names[int(generator.random() * len(names))]  # only `random()` is the same in every Python
-    bounds = upper_bounds(arms, rates.ucb_weight)
+    bounds = _upper_bounds(arms, rates.ucb_weight)
     return max(bounds, key=bounds.__getitem__)
 
 
-def credit(arms: Mapping[str, Arm], chosen: str, advantage: float, rates: Rates) -> dict[str, Arm]:
-    """The fast average. Only the chosen option's value moves."""
-    faded = {name: arm._replace(pulls=rates.count_decay * arm.pulls) for name, arm in arms.items()}
-    value, pulls, _ = faded[chosen]
-    return faded | {chosen: Arm(value + rates.fast_rate * (advantage - value), pulls + 1, True)}
+def _update_arms(arms: Mapping[str, Arm], chosen: str, advantage: float, rates: Rates) -> dict[str, Arm]:
+    """Decay all counts, and move the chosen option's value towards `advantage` (the fast average)."""
+    decayed = {name: arm._replace(pulls=rates.count_decay * arm.pulls) for name, arm in arms.items()}
+    value, pulls, _ = decayed[chosen]
+    return decayed | {chosen: Arm(value + rates.fast_rate * (advantage - value), pulls + 1, True)}
 
 
 class Agents:
@@ -72,7 +76,7 @@ class Agents:
 
     def ask(self) -> dict[str, str]:
         return {
-            agent: choose(arms, self.rates, random.Random(f"{self.seed}/{agent}/{self.decisions}"))
+            agent: _choose(arms, self.rates, random.Random(f"{self.seed}/{agent}/{self.decisions}"))
             for agent, arms in self.arms.items()
         }
 
@@ -81,12 +85,14 @@ class Agents:
             raise ValueError(f"The reward must be finite, got {reward}.")
         baseline = reward if self.baseline is None else self.baseline
         advantage = reward - baseline
-        self.arms = {agent: credit(self.arms[agent], name, advantage, self.rates) for agent, name in self.ask().items()}
+        self.arms = {
+            agent: _update_arms(self.arms[agent], name, advantage, self.rates) for agent, name in self.ask().items()
+        }
         self.baseline = baseline + self.rates.slow_rate * advantage
         self.decisions += 1
 
     def state_dict(self) -> dict[str, Any]:
-        """Made of JSON's types."""
+        """The agents as plain values that are fit for JSON."""
         arms = {agent: {name: arm._asdict() for name, arm in arms.items()} for agent, arms in self.arms.items()}
         return {**vars(self), "rates": asdict(self.rates), "arms": arms}
 
@@ -98,14 +104,11 @@ class Agents:
         return agents
 
 
-# The reward for one interval of training.
-
-# A gain of this size earns three quarters of its term.
-_LARGE_GAIN = 0.01
+# The reward.
 
 
 class Measurement(NamedTuple):
-    """On the validation rows."""
+    """The metrics of the validation set."""
 
     map: float
     rare_f1: float
@@ -120,7 +123,7 @@ class Weights(NamedTuple):
     penalty: float = 0.2
 
 
-def has_diverged(after: Measurement, batch_losses: Sequence[float] = ()) -> bool:
+def _has_diverged(after: Measurement, batch_losses: Sequence[float] = ()) -> bool:
     return not all(map(math.isfinite, (*after, *batch_losses)))
 
 
@@ -132,7 +135,7 @@ def stability(batch_losses: Sequence[float]) -> float:
 
 
 def convergence(before: float, after: float) -> float:
-    """The relative fall of the loss, within ±1."""
+    """The relative decrease of the loss, within ±1."""
     return max((before - after) / before, -1.0) if before else -float(after > 0)
 
 
@@ -140,7 +143,7 @@ def reward(
     before: Measurement, after: Measurement, batch_losses: Sequence[float], cost: float, weights: Weights
 ) -> float:
     """Always finite: one NaN would freeze the agents for good."""
-    if has_diverged(after, batch_losses):
+    if _has_diverged(after, batch_losses):
         return -weights.penalty * (cost + 1)
     return (
         weights.map * math.tanh((after.map - before.map) / _LARGE_GAIN)
@@ -151,15 +154,13 @@ def reward(
     )
 
 
-# What a run must remember beyond Trainer's own checkpoint.
-
-STATE_NAME = "mat_agent.json"
-FALLBACK_NAME = "mat_agent_fallback.safetensors"
-FORMAT_VERSION = 1
+# The stored state.
 
 
 @dataclass
 class RunState:
+    """What a checkpoint must hold beyond Trainer's own files."""
+
     agents: Agents
     before: Measurement | None = None  # of the weights with which this interval began
     batch_losses: list[float] = field(default_factory=list)  # this interval's, from all ranks
@@ -167,27 +168,29 @@ class RunState:
     decisions: list[dict[str, Any]] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
-        write_record(folder / STATE_NAME, FORMAT_VERSION, {**vars(self), "agents": self.agents.state_dict()}, indent=1)
+        write_record(
+            folder / _STATE_NAME, _FORMAT_VERSION, {**vars(self), "agents": self.agents.state_dict()}, indent=1
+        )
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        file = folder / STATE_NAME
+        file = folder / _STATE_NAME
         if not file.exists():
-            raise ValueError(f"{folder} has no {STATE_NAME}, so it is not MAT-Agent's. Start a new run from it.")
-        with read_record(file, FORMAT_VERSION, "Resume from an earlier checkpoint.") as content:
+            raise ValueError(f"{folder} has no {_STATE_NAME}, so it is not MAT-Agent's. Start a new run from it.")
+        with read_record(file, _FORMAT_VERSION, "Resume from an earlier checkpoint.") as content:
             agents, before = Agents.from_state_dict(content.pop("agents")), content.pop("before")
             return cls(agents, before and Measurement(*before), **content)
 
 
-class Fallback:
+class _Snapshot:
     """A copy, on the CPU, of all that training changes in a model."""
 
     def __init__(self, model: nn.Module, checkpoint: Path | None = None) -> None:
-        """Of the model as it is, unless the checkpoint holds an earlier one."""
+        """Copy the model, or load the copy that `checkpoint` holds from the start of its interval."""
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._model, self._names = model, [*trained, *dict(model.named_buffers())]
-        if checkpoint is not None and (checkpoint / FALLBACK_NAME).exists():
-            self._copies = load_file(checkpoint / FALLBACK_NAME)
+        if checkpoint is not None and (checkpoint / _FALLBACK_NAME).exists():
+            self._copies = load_file(checkpoint / _FALLBACK_NAME)
         else:
             self._copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self._live()}
 
@@ -197,23 +200,21 @@ class Fallback:
             tensor.copy_(self._copies[name])
 
     def save(self, folder: Path) -> None:
-        save_file(self._copies, folder / FALLBACK_NAME)
+        save_file(self._copies, folder / _FALLBACK_NAME)
 
     def _live(self) -> list[tuple[str, Tensor]]:
         tensors = {**dict(self._model.named_parameters()), **dict(self._model.named_buffers())}
         return [(name, tensors[name]) for name in self._names]
 
 
-# The callback that ends an interval, rewards the agents and applies their next choice.
+class SwitchingCallback(TrainerCallback):
+    """Ends an interval, rewards the agents and applies their next choice.
 
-_MOST_DIVERGENCES_IN_A_ROW = 10
+    A decision is made within the evaluation at an interval's last step, so a checkpoint of that step holds it.
+    """
 
-
-class Switching(TrainerCallback):
-    """A decision is made within the evaluation at an interval's last step, so a checkpoint of that step holds it."""
-
-    def __init__(self, trainer: Trainer, run: RunState) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, run: RunState, on_weights_changed: Callable[[], None]) -> None:
+        self._trainer, self._on_weights_changed = trainer, on_weights_changed
         self.start(run)
 
     def start(self, run: RunState, checkpoint: Path | None = None) -> None:
@@ -222,7 +223,7 @@ class Switching(TrainerCallback):
         self._is_due = False
         self._evaluated_at: int | None = None
 
-    def note(self, loss: Tensor) -> None:
+    def record_loss(self, loss: Tensor) -> None:
         self._losses.append(loss.detach())
 
     def gather_losses(self) -> None:
@@ -234,17 +235,17 @@ class Switching(TrainerCallback):
     def save(self, folder: Path, resumable: bool) -> None:
         self.run.save(folder)
         if resumable and self.run.batch_losses:  # between intervals the model is its own fallback
-            self._fallback.save(folder)
+            self._snapshot.save(folder)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._fallback = Fallback(self._trainer.model, self._checkpoint)
+        self._snapshot = _Snapshot(self._trainer.model, self._checkpoint)
         self._apply()
         self._is_due = self.run.before is None
         if self._is_due and not args.eval_on_start:
             self._trainer.evaluate()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._trainer._thresholds = None
+        self._on_weights_changed()
         is_over = state.global_step % args.decision_steps == 0 if args.decision_steps else state.epoch % 1 == 0
         if is_over or state.global_step >= state.max_steps:
             self._is_due = control.should_evaluate = True
@@ -262,11 +263,11 @@ class Switching(TrainerCallback):
         if not self._is_due:
             return
         self._is_due = False
-        # The first rank's, since unlike hosts may round differently, and must not choose differently.
+        # All ranks use rank 0's metrics: hosts may round differently, but must make the same choice.
         now = gather_over_ranks(Measurement(*(metrics[f"eval_{name}"] for name in Measurement._fields)))[0]
         if self.run.before is not None:
             self._decide(self.run.before, now)
-        elif has_diverged(now):
+        elif _has_diverged(now):
             raise FloatingPointError("The untrained model's logits on `eval_dataset` are not finite. Check for NaN.")
         else:
             self._keep(now)
@@ -275,13 +276,17 @@ class Switching(TrainerCallback):
         trainer, run, args = self._trainer, self.run, self._trainer.args
         self.gather_losses()
         cost = sum(args._costs().get(option, 0.0) for option in self.choice.values())
-        earned = reward(before, after, run.batch_losses, cost, args._reward_weights())
-        diverged = has_diverged(after, run.batch_losses)
-        run.agents.tell(earned)
-        run.decisions.append({"step": trainer.state.global_step, **self.choice, "reward": earned, "undone": diverged})
+        interval_reward = reward(before, after, run.batch_losses, cost, args._reward_weights())
+        diverged = _has_diverged(after, run.batch_losses)
+        run.agents.tell(interval_reward)
+        run.decisions.append(
+            {"step": trainer.state.global_step, **self.choice, "reward": interval_reward, "undone": diverged}
+        )
         run.batch_losses = []
         # Numbers only, as most trackers drop text.
-        trainer.log({"agents/reward": earned, **{f"agents/{agent}/{name}": 1 for agent, name in self.choice.items()}})
+        trainer.log(
+            {"agents/reward": interval_reward, **{f"agents/{agent}/{name}": 1 for agent, name in self.choice.items()}}
+        )
         if diverged:
             self._undo()
         else:
@@ -296,17 +301,17 @@ class Switching(TrainerCallback):
     def _keep(self, measurement: Measurement) -> None:
         scaler = self._trainer.accelerator.scaler
         self.run.before, self.run.scaler = measurement, scaler and scaler.state_dict()
-        self._fallback = Fallback(self._trainer.model)
+        self._snapshot = _Snapshot(self._trainer.model)
 
     def _undo(self) -> None:
         trainer, state = self._trainer, self._trainer.state
-        self._fallback.restore()
-        trainer.lr_scheduler.switching.forget()
-        trainer._thresholds = None
+        self._snapshot.restore()
+        trainer.lr_scheduler.switching.reset_state()
+        self._on_weights_changed()
         if trainer.accelerator.scaler and self.run.scaler:  # it has halved its scale at each bad step, perhaps to 0
             trainer.accelerator.scaler.load_state_dict(self.run.scaler)
-        latest = [decision["undone"] for decision in self.run.decisions[-_MOST_DIVERGENCES_IN_A_ROW:]]
-        if all(latest) and (len(latest) == _MOST_DIVERGENCES_IN_A_ROW or state.global_step >= state.max_steps):
+        latest = [decision["undone"] for decision in self.run.decisions[-_MAX_CONSECUTIVE_DIVERGENCES:]]
+        if all(latest) and (len(latest) == _MAX_CONSECUTIVE_DIVERGENCES or state.global_step >= state.max_steps):
             raise FloatingPointError(
                 f"The loss was not finite in each of the last {len(latest)} intervals. Lower `learning_rate`, use bf16 "
                 "for fp16, or check the training rows for NaN."

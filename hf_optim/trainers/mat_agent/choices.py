@@ -14,8 +14,6 @@ from hf_optim.optim.half_precision import MasterWeights
 from hf_optim.trainers.optimizers import layers_of
 from hf_optim.utils.imports import require
 
-# Augmentations of a whole batch, on its device. Each maps inputs and targets to new ones.
-
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 OFFERED = {
@@ -26,6 +24,14 @@ OFFERED = {
 _MIXUP_ALPHA = 0.4
 _NOISE = 0.3
 _MASKED_SHARE = 0.15
+_MOMENTUM = 0.9
+_TRUST_COEFFICIENT = 0.01
+# Each rate, as a multiple of Adam's.
+RATE_FACTORS = {"sgd": 100.0, "adam": 1.0, "adamw": 1.0, "radam": 1.0, "lars": 100.0}
+_ADAM_FAMILY = {"adam": Adam, "adamw": AdamW, "radam": RAdam}
+
+
+# Augmentations of a whole batch, on its device. Each maps inputs and targets to new ones.
 
 
 def augmented_input(batch: Mapping[str, Any]) -> tuple[str, str]:
@@ -41,7 +47,7 @@ def build_augmentations(names: Sequence[str] | None, kind: str) -> dict[str, Aug
     """Those named, or all that suit this kind of input."""
     if unsuited := [name for name in names or () if name not in OFFERED[kind]]:
         raise ValueError(f"`augmentations` has {unsuited}, but the inputs are {kind}. Choose from {OFFERED[kind]}.")
-    return {name: _PLAIN.get(name) or _from_kornia(name) for name in names or OFFERED[kind]}
+    return {name: _BUILT_IN.get(name) or _from_kornia(name) for name in names or OFFERED[kind]}
 
 
 def mixup(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,7 +66,7 @@ def masking(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return inputs.where(torch.rand_like(inputs) >= _MASKED_SHARE, inputs.mean(0)), targets
 
 
-_PLAIN: dict[str, Augmentation] = {
+_BUILT_IN: dict[str, Augmentation] = {
     "none": lambda inputs, targets: (inputs, targets),
     "mixup": mixup,
     "noise": noise,
@@ -72,13 +78,15 @@ def _from_kornia(name: str) -> Augmentation:
     kornia = require("kornia.augmentation", extra="vision", purpose=f"The augmentation {name!r}")
     if name == "cutmix":
         return partial(_cutmix, kornia.RandomCutMixV2(data_keys=["input"], use_correct_lambda=True))
-    builders = {
-        "basic": partial(kornia.RandomAffine, 0.0, translate=(0.1, 0.1), scale=(0.9, 1.1), p=1.0),
-        "cutout": partial(kornia.RandomErasing, scale=(0.02, 0.2)),
-        "randaugment": partial(kornia.auto.RandAugment, n=2, m=9),
-        "autoaugment": kornia.auto.AutoAugment,
-    }
-    return partial(_in_unit_range, builders[name]())
+    if name == "basic":
+        transform = kornia.RandomAffine(0.0, translate=(0.1, 0.1), scale=(0.9, 1.1), p=1.0)
+    elif name == "cutout":
+        transform = kornia.RandomErasing(scale=(0.02, 0.2))
+    elif name == "randaugment":
+        transform = kornia.auto.RandAugment(n=2, m=9)
+    else:
+        transform = kornia.auto.AutoAugment()
+    return partial(_in_unit_range, transform)
 
 
 def _in_unit_range(transform: Callable[[Tensor], Tensor], images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,13 +107,7 @@ def _cutmix(transform: Callable[[Tensor], Tensor], images: Tensor, targets: Tens
     return mixed[:, :-1].to(images.dtype), (areas / origins.shape[1] @ targets).clamp(max=1)
 
 
-# One optimizer to Trainer, Accelerate and the gradient scaler, and several inside.
-
-_MOMENTUM = 0.9
-_TRUST = 0.01
-# Each rate, as a multiple of Adam's.
-RATE_FACTORS = {"sgd": 100.0, "adam": 1.0, "adamw": 1.0, "radam": 1.0, "lars": 100.0}
-_ADAM_FAMILY = {"adam": Adam, "adamw": AdamW, "radam": RAdam}
+# Optimizers.
 
 
 class LARS(SGD):
@@ -114,11 +116,13 @@ class LARS(SGD):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
                 update = weight.grad.add(weight, alpha=group["weight_decay"])
                 if weight.ndim > 1:
                     size, length = weight.norm(), update.norm()
-                    update *= torch.where((size > 0) & (length > 0), _TRUST * size / length, 1.0)
+                    update *= torch.where((size > 0) & (length > 0), _TRUST_COEFFICIENT * size / length, 1.0)
                 state = self.state[weight]
                 if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(weight)
@@ -156,7 +160,7 @@ class SwitchingOptimizer(Optimizer):
         MasterWeights(inner).step()  # which changes nothing for float32 weights
         return loss
 
-    def forget(self) -> None:
+    def reset_state(self) -> None:
         """Drop the state of the optimizer in use."""
         self._inner[self.active].state.clear()
 
@@ -186,7 +190,7 @@ class SwitchingOptimizer(Optimizer):
             optimizer.state = self._inner[self._owner(name)].state
 
 
-# Learning-rate schedules as functions of the whole run's progress, so that any can take over at any time.
+# Learning-rate schedules.
 
 
 def _cosine(progress: float) -> float:
@@ -197,6 +201,7 @@ def _one_cycle(progress: float) -> float:
     return 1 - 0.96 * _cosine(progress / 0.3) if progress < 0.3 else _cosine((progress - 0.3) / 0.7)
 
 
+# Functions of the whole run's progress from 0 to 1, so that any schedule can take over at any step.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "step": lambda progress: 0.5 ** int(4 * progress),
     "multi_step": lambda progress: 0.1 ** ((progress >= 0.6) + (progress >= 0.85)),

@@ -1,6 +1,5 @@
-"""Multi-label training without agents: labels, metrics, a network for tables, and the trainer."""
+"""Multi-label classification: its metrics, the checks of its labels, and a network for tables."""
 
-import inspect
 import math
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -8,21 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from peft import PeftModel
 from torch import Tensor, nn
 from tqdm.auto import tqdm
-from transformers import PreTrainedConfig, PreTrainedModel, Trainer
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_optim.losses.multilabel import binary_cross_entropy
-from hf_optim.trainers.upstream import keep_columns, prepared_inputs
 from hf_optim.utils.imports import require
 from hf_optim.utils.logging import get_logger
 
 logger = get_logger(__name__)
 
-# mAP and F1 of multi-label logits. Labels with no positive row have neither, and are left out of the means.
-
-NAMES = ("map", "rare_map", "micro_f1", "macro_f1", "rare_f1")
+_NAMES = ("map", "rare_map", "micro_f1", "macro_f1", "rare_f1")
 
 
 def scikit_metrics() -> Any:
@@ -47,10 +41,11 @@ def measure(
 ) -> tuple[dict[str, float], np.ndarray | None]:
     """The metrics, and the thresholds on the logits: those given, or else the ones with the best F1 on these rows.
 
-    At a probability of one half a rare label's F1 is nearly always 0, which would tell the agents nothing.
+    At a probability of one half a rare label's F1 is nearly always 0, which would tell the agents nothing. Labels with
+    no positive row are left out of the means.
     """
     if not np.isfinite(logits).all():
-        return dict.fromkeys(NAMES, math.nan), thresholds
+        return dict.fromkeys(_NAMES, math.nan), thresholds
     scikit, labels = scikit_metrics(), labels.astype(np.int8)
     present = labels.sum(0) > 0
     precisions, best = np.zeros(len(present)), np.zeros(len(present))
@@ -63,11 +58,14 @@ def measure(
     predicted = (logits >= thresholds).astype(np.int8)
     f1 = scikit.f1_score(labels, predicted, average=None, zero_division=0)
     micro_f1 = float(scikit.f1_score(labels, predicted, average="micro", zero_division=0))
-    values = (
-        *(_mean(precisions[present]), _mean(precisions[present & rare])),
-        *(micro_f1, _mean(f1[present]), _mean(f1[present & rare])),
-    )
-    return dict(zip(NAMES, values, strict=True)), thresholds
+    metrics = {
+        "map": _mean(precisions[present]),
+        "rare_map": _mean(precisions[present & rare]),
+        "micro_f1": micro_f1,
+        "macro_f1": _mean(f1[present]),
+        "rare_f1": _mean(f1[present & rare]),
+    }
+    return metrics, thresholds
 
 
 def _mean(values: np.ndarray) -> float:
@@ -97,7 +95,7 @@ def count_labels(rows: Any, name: str, width: int | None = None) -> np.ndarray:
 
 
 def check_validation(training: np.ndarray, validation: np.ndarray) -> None:
-    """Takes the counts of both."""
+    """From the label counts of both sets: the rare labels must be measurable."""
     rare = rare_labels(training)
     if not rare.any():
         raise ValueError("No row of `train_dataset` has any label. Check its `labels`.")
@@ -122,9 +120,6 @@ def _labels_of(rows: Any, name: str) -> Iterator[Any]:
     return (rows[index]["labels"] for index in tqdm(range(len(rows)), "Counting labels", delay=2, leave=False))
 
 
-# The model that the recipe builds for a table: small enough for its card to spell out in plain torch.
-
-
 class FeatureNetworkConfig(PreTrainedConfig):
     model_type = "hf_optim_feature_network"
 
@@ -142,7 +137,7 @@ class FeatureNetworkConfig(PreTrainedConfig):
 
 
 class FeatureNetwork(PreTrainedModel):
-    """One hidden layer on standardised features."""
+    """One hidden layer on standardised features: small enough for its card to spell out in plain torch."""
 
     config_class = FeatureNetworkConfig
     main_input_name = "features"
@@ -157,7 +152,7 @@ class FeatureNetwork(PreTrainedModel):
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Torch's own suit it."""
+        """Keep torch's default initialisation."""
 
     def standardise_like(self, features: Tensor) -> None:
         spread = features.std(0, correction=0)
@@ -166,104 +161,3 @@ class FeatureNetwork(PreTrainedModel):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.classifier(self.dropout(self.hidden((features - self.mean) / self.scale).relu()))
-
-
-# Trainer for multi-label rows: the call to the model, the metrics, and the thresholds behind F1.
-
-
-class MultiLabelTrainer(Trainer):
-    """The model never sees the labels, and only has to give logits."""
-
-    _label_counts: np.ndarray
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._thresholds: np.ndarray | None = None  # None once the weights have changed
-        self._is_validating = False
-        self.label_names = ["labels"]
-        self.model_accepts_loss_kwargs = False  # so Trainer averages over accumulated batches
-        bare = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
-        self._parameters = list(inspect.signature(bare.forward).parameters)
-        inputs = [name for name in self.eval_dataset[0] if name != "labels"]
-        if not set(inputs) & set(self._parameters):
-            stored = [name for name in getattr(self.eval_dataset, "column_names", inputs) if name != "labels"]
-            keep_columns(self, [*self._parameters, "labels", *(stored if len(stored) == 1 else ["features"])])
-
-    @property
-    def thresholds(self) -> np.ndarray:
-        """For each label, the logit from which to predict it: the one with the best F1 on `eval_dataset`."""
-        if self._thresholds is None:
-            self._measure_quietly()
-        if self._thresholds is None:
-            raise FloatingPointError("The model's logits on `eval_dataset` are not finite. Check the rows for NaN.")
-        return self._thresholds
-
-    def _measure_quietly(self) -> None:
-        was_validating, self._is_validating = self._is_validating, True
-        try:
-            MultiLabelTrainer.evaluation_loop(self, self.get_eval_dataloader(), "Fitting thresholds")
-        finally:
-            self._is_validating = was_validating
-
-    def _first_batch(self) -> Mapping[str, Any]:
-        with torch.random.fork_rng(devices=[]):
-            loader = self.get_eval_dataloader()
-            batch = loader.collate_fn([loader.dataset[0]])
-        if "labels" not in batch or len(batch) < 2:
-            raise ValueError(
-                f"A batch holds only {list(batch)}, but needs `labels` and the model's inputs. Name the columns after "
-                f"the parameters of its `forward`, {self._parameters}, or name its only input `features`."
-            )
-        return batch
-
-    def _logits(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
-        inputs = {name: value for name, value in batch.items() if name != "labels"}
-        is_positional = len(inputs) == 1 and next(iter(inputs)) not in self._parameters
-        outputs = model(*inputs.values()) if is_positional else model(**inputs)
-        logits = outputs[0] if isinstance(outputs, tuple | list) else outputs
-        logits = logits.get("logits") if isinstance(logits, Mapping) else logits
-        if not isinstance(logits, Tensor) or logits.shape[1:] != self._label_counts.shape:
-            raise ValueError(
-                f"The model must give logits of shape (rows, {len(self._label_counts)}), one for each label, but gave "
-                f"{tuple(logits.shape) if isinstance(logits, Tensor) else 'none'}. Check its last layer."
-            )
-        return logits.float()
-
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
-    ) -> Any:
-        inputs = prepared_inputs(self, inputs)
-        with torch.no_grad(), self.compute_loss_context_manager():
-            logits = self._logits(model, inputs)
-        labels = inputs.get("labels")
-        return None if labels is None else binary_cross_entropy(logits, labels.float()).mean(), logits, labels
-
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
-        was_validating = self._is_validating
-        self._is_validating = eval_dataset is None or eval_dataset is self.eval_dataset
-        try:
-            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-        finally:
-            self._is_validating = was_validating
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: Any = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        # A data loader draws a seed, which would make training depend on how often it was evaluated.
-        with torch.random.fork_rng(devices=[]):
-            output = super().evaluation_loop(dataloader, description, False, ignore_keys, metric_key_prefix)
-        if output.label_ids is None:
-            return output
-        logits, labels, rare = output.predictions, output.label_ids, rare_labels(self._label_counts)
-        if self._is_validating:
-            metrics, self._thresholds = measure(logits, labels, rare)
-        else:
-            metrics, _ = measure(logits, labels, rare, self.thresholds if np.isfinite(logits).all() else None)
-        metrics["loss"] = cross_entropy(logits, labels)  # Trainer's mean would count a short last batch as a full one
-        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
-        return output

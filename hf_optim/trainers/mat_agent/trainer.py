@@ -1,9 +1,11 @@
 """Multi-label training in which agents choose the augmentation, optimizer, schedule and loss."""
 
+# ruff: noqa: RUF009  (`option` is `field`)
 import copy
+import inspect
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -12,17 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from peft import PeftConfig, get_peft_model
+from peft import PeftConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from hf_optim.losses.multilabel import asymmetric, binary_cross_entropy, class_balanced, focal, squared_error
 from hf_optim.scoring.architecture import is_transformers_model
 from hf_optim.scoring.checkpoints import Checkpoint
 from hf_optim.trainers.arguments import CheckedArguments, as_mapping, default_output_dir, loading_options
 from hf_optim.trainers.base import RunMixin
-from hf_optim.trainers.checks import check_adapter, refuse
-from hf_optim.trainers.mat_agent.agents import Agents, Rates, RunState, Switching, Weights
+from hf_optim.trainers.checks import check_adapter
+from hf_optim.trainers.mat_agent.agents import Agents, Rates, RunState, SwitchingCallback, Weights
 from hf_optim.trainers.mat_agent.choices import (
     OFFERED,
     RATE_FACTORS,
@@ -34,21 +36,19 @@ from hf_optim.trainers.mat_agent.choices import (
 )
 from hf_optim.trainers.mat_agent.multilabel import (
     FeatureNetwork,
-    MultiLabelTrainer,
     check_validation,
     count_labels,
+    cross_entropy,
+    measure,
     rare_labels,
     scikit_metrics,
 )
 from hf_optim.trainers.sharding import refuse_sharding
+from hf_optim.trainers.upstream import keep_columns, prepared_inputs
 from hf_optim.utils.options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, one_of, option, optional
+from hf_optim.utils.patching import replaced
 from hf_optim.utils.ranks import gather_over_ranks
 from hf_optim.utils.shards import is_sharded
-
-# MAT-Agent's config.
-
-# ruff: noqa: RUF009  (`option` is `field`)
-
 
 _LOSSES: dict[str, Any] = {"bce": binary_cross_entropy, "focal": focal, "asl": asymmetric, "mse": squared_error}
 _OPTIONS = {
@@ -73,6 +73,8 @@ _UNSUPPORTED = {
     "eval_delay": "the agents need an evaluation after every interval",
     "parallelism_config": "only DDP is supported",
 }
+_HEADS = ("classifier", "score")
+_PIPELINES = {"images": "image-classification", "tokens": "text-classification"}
 
 
 @dataclass
@@ -122,7 +124,10 @@ class MATAgentConfig(CheckedArguments, TrainingArguments):
             rule.check(name, getattr(self, name))
         for name, known in _OPTIONS.items():
             _check_options(name, getattr(self, name), known)
-        self._learning_rates(), self._reward_weights(), self._costs()
+        # Each of these checks the mapping that it reads.
+        self._learning_rates()
+        self._reward_weights()
+        self._costs()
 
     def _is_set(self, name: str) -> bool:
         """An empty mapping is how a flag or Transformers says "nothing"."""
@@ -172,19 +177,14 @@ def _check_options(name: str, given: Any, known: list[str]) -> None:
         one_of(*known).check(name, choice)
 
 
-def as_mat_agent_config(args: TrainingArguments) -> MATAgentConfig:
+def _as_mat_agent_config(args: TrainingArguments) -> MATAgentConfig:
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"`args` must be a `MATAgentConfig` or `TrainingArguments`, not {type(args).__name__}.")
     return args if isinstance(args, MATAgentConfig) else MATAgentConfig._adopt(args)
 
 
-# Loading a classifier by name, and adding an adapter to it.
-
-_HEADS = ("classifier", "score")
-
-
-def load_classifier(name: str, args: MATAgentConfig, num_labels: int, quantization_config: Any = None) -> nn.Module:
-    """Of images or else of text, in float32 unless told otherwise. A head of another size is made anew."""
+def _load_classifier(name: str, args: MATAgentConfig, num_labels: int, quantization_config: Any = None) -> nn.Module:
+    """An image or else a text classifier, in float32 by default. A head of another size is reinitialised."""
     options = loading_options(args)
     config = Checkpoint(name, options, causal=False).config
     is_vision = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
@@ -198,7 +198,7 @@ def load_classifier(name: str, args: MATAgentConfig, num_labels: int, quantizati
     return auto.from_pretrained(name, **{"dtype": "float32", **head, **options})
 
 
-def with_adapter(model: nn.Module, peft_config: PeftConfig, seed: int) -> nn.Module:
+def _with_adapter(model: nn.Module, peft_config: PeftConfig, seed: int) -> nn.Module:
     """The head is trained too: it is usually new."""
     config = copy.deepcopy(peft_config)
     heads = [name for name, _ in model.named_children() if name in _HEADS]
@@ -208,10 +208,7 @@ def with_adapter(model: nn.Module, peft_config: PeftConfig, seed: int) -> nn.Mod
     return get_peft_model(model, config)
 
 
-_PIPELINES = {"images": "image-classification", "tokens": "text-classification"}
-
-
-class MATAgentTrainer(RunMixin, MultiLabelTrainer):
+class MATAgentTrainer(RunMixin, Trainer):
     """`transformers.Trainer` for multi-label classification, which chooses its own recipe as it trains.
 
     A row holds the model's inputs, and `labels`: a 0 or 1 for each label. After every epoch the model is measured on
@@ -236,6 +233,8 @@ class MATAgentTrainer(RunMixin, MultiLabelTrainer):
     optimizer: Any
     lr_scheduler: Any
     _resumed: Path | None = None
+    _thresholds: np.ndarray | None = None  # None once the weights have changed
+    _is_validating = False
 
     def __init__(
         self,
@@ -257,43 +256,84 @@ class MATAgentTrainer(RunMixin, MultiLabelTrainer):
         peft_config: PeftConfig | None = None,
         quantization_config: Any = None,
     ) -> None:
-        config = as_mat_agent_config(args or MATAgentConfig(default_output_dir(model or "", "MAT-Agent")))
+        config = _as_mat_agent_config(args or MATAgentConfig(default_output_dir(model or "", "MAT-Agent")))
         config._check()
         scikit_metrics()
         check_adapter(model, peft_config, quantization_config)
-        problems = {
-            "`optimizers` is not supported: agents choose them. Set the config's `optimizers`.": any(optimizers),
-            "`optimizer_cls_and_kwargs` is not supported. Set the config's `optimizers`.": optimizer_cls_and_kwargs,
-            "`compute_loss_func` is not supported: an agent chooses the loss. Set `losses`.": compute_loss_func,
-            "`preprocess_logits_for_metrics` is not supported: mAP needs the logits.": preprocess_logits_for_metrics,
-            "`peft_config` needs `model`. Call `get_peft_model` in `model_init`.": peft_config and model is None,
-            "A sharded `model` is not supported. Use DDP.": isinstance(model, nn.Module) and is_sharded(model),
-            "`train_dataset` is needed, to find the rare labels. Pass it.": train_dataset is None,
-            "`eval_dataset` is needed: the agents learn from it. Hold out some training rows.": eval_dataset is None,
-        }
-        refuse(problems)
+        if any(optimizers) or optimizer_cls_and_kwargs:
+            name = "optimizers" if any(optimizers) else "optimizer_cls_and_kwargs"
+            raise ValueError(f"`{name}` is not supported: an agent chooses them. Set the config's `optimizers`.")
+        if compute_loss_func:
+            raise ValueError("`compute_loss_func` is not supported: an agent chooses the loss. Set `losses`.")
+        if preprocess_logits_for_metrics:
+            raise ValueError("`preprocess_logits_for_metrics` is not supported: mAP needs the logits.")
+        if peft_config and model is None:
+            raise ValueError("`peft_config` needs `model`. Call `get_peft_model` in `model_init`.")
+        if isinstance(model, nn.Module) and is_sharded(model):
+            raise ValueError("A sharded `model` is not supported. Use DDP.")
+        if train_dataset is None:
+            raise ValueError("`train_dataset` is needed, to find the rare labels. Pass it.")
+        if eval_dataset is None:
+            raise ValueError("`eval_dataset` is needed: the agents learn from it. Hold out some training rows.")
         counts = self._label_counts = count_labels(train_dataset, "train_dataset")
         check_validation(counts, count_labels(eval_dataset, "eval_dataset", len(counts)))
         if test_dataset is not None:
             count_labels(test_dataset, "test_dataset", len(counts))
         if isinstance(model, str | os.PathLike):
-            model = load_classifier(os.fspath(model), config, len(counts), quantization_config)
+            model = _load_classifier(os.fspath(model), config, len(counts), quantization_config)
         if model is not None and peft_config is not None:
-            model = with_adapter(model, peft_config, config.seed)
+            model = _with_adapter(model, peft_config, config.seed)
         super().__init__(
             *(model, config, data_collator, train_dataset, eval_dataset, processing_class, model_init),
             compute_metrics=compute_metrics,
             callbacks=callbacks,
         )
         self._test_dataset = test_dataset
+        self.label_names = ["labels"]  # the model never sees them, and only has to give logits
+        self.model_accepts_loss_kwargs = False  # so Trainer averages over accumulated batches
+        bare = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        self._parameters = list(inspect.signature(bare.forward).parameters)
+        inputs = [name for name in eval_dataset[0] if name != "labels"]
+        if not set(inputs) & set(self._parameters):  # Trainer would drop the only input, which is passed by position
+            stored = [name for name in getattr(eval_dataset, "column_names", inputs) if name != "labels"]
+            keep_columns(self, [*self._parameters, "labels", *(stored if len(stored) == 1 else ["features"])])
         self._input, self._kind = augmented_input(self._first_batch())
-        self._switching = Switching(self, self._new_run())
+        self._switching = SwitchingCallback(self, self._new_run(), self._forget_thresholds)
         self.add_callback(self._switching)
+
+    @property
+    def thresholds(self) -> np.ndarray:
+        """For each label, the logit from which to predict it: the one with the best F1 on `eval_dataset`."""
+        if self._thresholds is None:
+            self._fit_thresholds()
+        if self._thresholds is None:
+            raise FloatingPointError("The model's logits on `eval_dataset` are not finite. Check the rows for NaN.")
+        return self._thresholds
 
     @property
     def decisions(self) -> list[dict[str, Any]]:
         """For each finished interval: its last `step`, each agent's choice, the `reward`, and if it was `undone`."""
         return [dict(decision) for decision in self._switching.run.decisions]
+
+    def _forget_thresholds(self) -> None:
+        self._thresholds = None
+
+    def _fit_thresholds(self) -> None:
+        """A pass over `eval_dataset` that is neither logged nor recorded."""
+        with torch.random.fork_rng(devices=[]):
+            output = Trainer.evaluation_loop(self, self.get_eval_dataloader(), "Fitting thresholds", False)
+        _, self._thresholds = measure(output.predictions, output.label_ids, rare_labels(self._label_counts))
+
+    def _first_batch(self) -> Mapping[str, Any]:
+        with torch.random.fork_rng(devices=[]):
+            loader = self.get_eval_dataloader()
+            batch = loader.collate_fn([loader.dataset[0]])
+        if "labels" not in batch or len(batch) < 2:
+            raise ValueError(
+                f"A batch holds only {list(batch)}, but needs `labels` and the model's inputs. Name the columns after "
+                f"the parameters of its `forward`, {self._parameters}, or name its only input `features`."
+            )
+        return batch
 
     def _new_run(self) -> RunState:
         args = self.args
@@ -313,7 +353,7 @@ class MATAgentTrainer(RunMixin, MultiLabelTrainer):
         self.optimizer = self.lr_scheduler = self._thresholds = None
         output = super().train(resume_from_checkpoint, *args, **kwargs)
         if self._best_step is not None or self._thresholds is None:
-            self._measure_quietly()  # for thresholds that suit the final weights
+            self._fit_thresholds()  # for thresholds that suit the final weights
         if self._test_dataset is not None:
             self.evaluate(self._test_dataset, metric_key_prefix="test")
         return output
@@ -344,10 +384,11 @@ class MATAgentTrainer(RunMixin, MultiLabelTrainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> SwitchingScheduler:
         """The agents start here too, when a hyperparameter search has already changed the config."""
         run = self._new_run()
-        if (checkpoint := self._resumed) is not None:
-            run, rates = RunState.load(checkpoint), run.agents.rates
+        if self._resumed is not None:
+            rates = run.agents.rates  # the config's, not the checkpoint's
+            run = RunState.load(self._resumed)
             run.agents.rates = rates
-        self._switching.start(run, checkpoint)
+        self._switching.start(run, self._resumed)
         warmup_steps = self.args.get_warmup_steps(num_training_steps)
         self.lr_scheduler = SwitchingScheduler(self.optimizer, num_training_steps, warmup_steps)
         return self.lr_scheduler
@@ -362,14 +403,55 @@ class MATAgentTrainer(RunMixin, MultiLabelTrainer):
             inputs = {**inputs, self._input: augmented}
         logits = self._logits(model, inputs)
         loss = self._losses[choice["loss"]](logits, targets).mean()
-        self._switching.note(loss)
+        self._switching.record_loss(loss)
         return (loss, {"logits": logits}) if return_outputs else loss
 
+    def _logits(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        is_positional = len(inputs) == 1 and next(iter(inputs)) not in self._parameters
+        outputs = model(*inputs.values()) if is_positional else model(**inputs)
+        logits = outputs[0] if isinstance(outputs, tuple | list) else outputs
+        logits = logits.get("logits") if isinstance(logits, Mapping) else logits
+        if not isinstance(logits, Tensor) or logits.shape[1:] != self._label_counts.shape:
+            raise ValueError(
+                f"The model must give logits of shape (rows, {len(self._label_counts)}), one for each label, but gave "
+                f"{tuple(logits.shape) if isinstance(logits, Tensor) else 'none'}. Check its last layer."
+            )
+        return logits.float()
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> Any:
+        inputs = prepared_inputs(self, inputs)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            logits = self._logits(model, inputs)
+        labels = inputs.get("labels")
+        return None if labels is None else binary_cross_entropy(logits, labels.float()).mean(), logits, labels
+
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
-        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        with replaced(self, _is_validating=eval_dataset is None or eval_dataset is self.eval_dataset):
+            metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
         if eval_dataset is None and metric_key_prefix == "eval":
             self._switching.evaluated(metrics)
         return metrics
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        if "prediction_loss_only" in kwargs:  # Trainer sets it when there is no `compute_metrics`
+            kwargs["prediction_loss_only"] = False
+        # A data loader draws a seed, which would make training depend on how often it was evaluated.
+        with torch.random.fork_rng(devices=[]):
+            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        if output.label_ids is None:
+            return output
+        logits, labels, rare = output.predictions, output.label_ids, rare_labels(self._label_counts)
+        if self._is_validating:
+            metrics, self._thresholds = measure(logits, labels, rare)
+        else:
+            metrics, _ = measure(logits, labels, rare, self.thresholds if np.isfinite(logits).all() else None)
+        metrics["loss"] = cross_entropy(logits, labels)  # Trainer's mean would count a short last batch as a full one
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        self._latest_result = {**(self._latest_result or {}), **metrics}  # for the card
+        return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         self._switching.gather_losses()

@@ -1,1 +1,0 @@
-"""Training under a limit on the loss of retained data."""
