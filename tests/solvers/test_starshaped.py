@@ -188,9 +188,9 @@ def test_the_exact_fit_handles_separable_and_contradictory_points():
 def test_a_false_claim_of_the_programme_is_cut_off(monkeypatch):
     solve, cuts = fitting._fewest_errors, []
 
-    def careless(inside, outside, margin, conflicts, seconds):
+    def careless(inside, outside, conflicts, seconds):
         cuts.append(len(conflicts))
-        return solve(inside, outside, margin, conflicts, seconds) if conflicts else (np.ones(8, bool), 0, True)
+        return solve(inside, outside, conflicts, seconds) if conflicts else (np.ones(8, bool), 0, True)
 
     monkeypatch.setattr(fitting, "_fewest_errors", careless)
     result = fit_exact(LINE, ON_LINE, [0, 1, 1, 1, 1, 1, 0, 0])
