@@ -36,6 +36,8 @@ class Arm:
 
 
 class ArmSearch:
+    """The loop of a MaxUCB search: the bandit picks an arm, and that arm's tuner picks its parameters."""
+
     def __init__(self, arms: Mapping[str, Arm], trials: int, alpha: float, burn_in: int, seed: int) -> None:
         is_mapping = isinstance(arms, Mapping) and len(arms) > 0
         if not is_mapping or not all(isinstance(name, str) and isinstance(arm, Arm) for name, arm in arms.items()):
@@ -57,10 +59,10 @@ class ArmSearch:
         for seen in observations:
             self._tell(seen)
         size = sum(space.size for space in self.spaces.values())
-        while (trial := len(observations)) < min(self._trials, size):
+        for trial in range(len(observations), int(min(self._trials, size))):
             number = self._bandit.ask()
             arm = self._names[number]
-            # The inner tuner should shun what failed, so that stands at the bottom.
+            # Failed trials get the lowest score, so that the inner tuner avoids them.
             lowest = min((seen.score for seen in observations if seen.score is not None), default=0.0)
             tried = [(s.point, lowest - 1 if s.score is None else s.score) for s in observations if s.arm == arm]
             point = self.spaces[arm].suggest(self._samplers[arm], (self._seed, number), tried)
@@ -73,7 +75,8 @@ class ArmSearch:
             recorder.record(seen, outcome)
             self._tell(seen)
             del outcome  # or its model would stay in memory during the next trial
-        return recorder.finish("every configuration has been tried" if trial >= size else "the budget is spent")
+        is_exhausted = len(observations) >= size
+        return recorder.finish("every configuration has been tried" if is_exhausted else "the budget is spent")
 
     def _tell(self, seen: Observation) -> None:
         number = self._names.index(str(seen.arm))

@@ -27,7 +27,8 @@ class Curves:
         pool, table = as_configs(configs), np.array(scores, dtype=float)
         if table.ndim != 2 or len(table) != len(pool) or not table.size:
             raise ValueError(f"`scores` must be [{len(pool)} configurations, segments], got shape {table.shape}.")
-        if len(outside := np.argwhere((table < 0) | (table > 1))):
+        outside = np.argwhere((table < 0) | (table > 1))
+        if len(outside):
             row, column = outside[0]
             raise ValueError(f"`scores[{row}, {column}]` is {table[row, column]}. Scale scores to [0, 1].")
         if initial_score is not None and not 0 <= initial_score <= 1:
@@ -38,7 +39,7 @@ class Curves:
 
 
 class Forecast(Protocol):
-    """A belief about every score of a study. Entries for segments that were already run are not read."""
+    """A distribution over every score of a study. Entries for segments that were already run are not read."""
 
     def moments(self) -> tuple[Array, Array]:
         """Each score's mean and standard deviation, [N, T]. They only draw up a shortlist, so rough ones do."""
@@ -52,7 +53,7 @@ class CurveSampler(Protocol):
     """A model of learning curves for `FreezeThaw`."""
 
     def forecast(self, curves: Curves, order: Array) -> Forecast:
-        """The belief about all scores. It must depend on the arguments alone, or a restored study will go astray.
+        """The forecast of all scores. It must depend on the arguments alone, or a resumed study will differ.
 
         Args:
             curves: The study so far.
@@ -68,7 +69,8 @@ def as_configs(configs: ArrayLike) -> Array:
     pool = np.array(configs, dtype=float)
     if pool.ndim != 2 or not pool.size:
         raise ValueError(f"`configs` must be [configurations, hyperparameters], got shape {pool.shape}.")
-    if not (inside := (pool >= -1e-9) & (pool <= 1 + 1e-9)).all():
+    inside = (pool >= -1e-9) & (pool <= 1 + 1e-9)
+    if not inside.all():
         row, column = np.argwhere(~inside)[0]
         raise ValueError(f"`configs[{row}, {column}]` is {pool[row, column]}. Scale each hyperparameter to [0, 1].")
     return pool

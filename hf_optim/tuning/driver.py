@@ -42,17 +42,17 @@ from hf_optim.utils.patching import replaced
 
 logger = get_logger(__name__)
 
-# Stopping a Trainer part of the way, at a checkpoint from which it goes on as if it had never stopped.
-
-# The more of these, the fewer optimizer steps there are to cut into segments.
+# Raising these shortens a run, so the check of its length uses their highest values.
 SHORTENING = ("per_device_train_batch_size", "gradient_accumulation_steps")
+Build = Callable[[Params], Trainer]
+_LOG_NAME = "output.log"
 
 
-def last_step(optimizer_steps: int, segment: int, segments: int) -> int:
+def _last_step(optimizer_steps: int, segment: int, segments: int) -> int:
     return math.ceil(optimizer_steps * segment / segments)
 
 
-class Pause(TrainerCallback):
+class _Pause(TrainerCallback):
     """Saves and stops after `segment` of `segments` equal ones. The schedule still spans the whole run."""
 
     def __init__(self, segment: int, segments: int) -> None:
@@ -60,10 +60,10 @@ class Pause(TrainerCallback):
         self._is_due = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        check_long_enough(state.max_steps, self._segments)
+        _check_long_enough(state.max_steps, self._segments)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        end = last_step(state.max_steps, self._segment, self._segments)
+        end = _last_step(state.max_steps, self._segment, self._segments)
         self._is_due = self._segment < self._segments and state.global_step >= end
         control.should_training_stop |= self._is_due
         # What happens at an epoch's end may draw random numbers, so it comes before the checkpoint only if it is real.
@@ -74,26 +74,20 @@ class Pause(TrainerCallback):
         control.should_evaluate &= not self._is_due or state.epoch.is_integer()
 
 
-def check_pausable(trainer: Trainer, segments: int) -> None:
+def _check_pausable(trainer: Trainer, segments: int) -> None:
     args = trainer.args
     for name in ("save_only_model", "ignore_data_skip"):
         if getattr(args, name):
             raise ValueError(f"With `{name}`, a paused trial would not go on where it stopped. Switch it off.")
-    check_long_enough(trainer.set_initial_training_values(args, trainer.get_train_dataloader())[-1], segments)
+    _check_long_enough(trainer.set_initial_training_values(args, trainer.get_train_dataloader())[-1], segments)
 
 
-def check_long_enough(optimizer_steps: int, segments: int) -> None:
+def _check_long_enough(optimizer_steps: int, segments: int) -> None:
     if optimizer_steps < segments:
         raise ValueError(
             f"A run has {optimizer_steps} optimizer steps, which cannot be cut into `segments={segments}`. Lower "
             "`segments` or the largest batch size, or train for longer."
         )
-
-
-# Running any Trainer for a searcher: checking it, training a trial, and keeping the best model.
-
-Build = Callable[[Params], Trainer]
-_LOG_NAME = "output.log"
 
 
 class Driver:
@@ -103,19 +97,17 @@ class Driver:
         self._folder, self._metric, self._seed = folder, metric, seed
 
     def probe(self, build: Build, params: Params, segments: int = 1) -> tuple[float, dict[str, Any]]:
-        """Refuse what cannot work. Returns the metric before training, and what identifies the run."""
-        trainer = self._built(build, params)
+        """Build and check one trainer before any trial. Returns its metric before training, and its identity."""
+        trainer = self._build(build, params)
         check_inputs(self._folder, [name_of(trainer.model)], RESULTS)
         if trainer.args.load_best_model_at_end:
             logger.warning("Trials are judged where they stop, so `load_best_model_at_end` is switched off for them.")
         if segments > 1:
-            check_pausable(trainer, segments)
+            _check_pausable(trainer, segments)
         held_out = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
         optimizer, tokenizer = trainer.optimizer, trainer.processing_class
-        splits, is_tokenizer = (
-            [trainer.train_dataset, *held_out.values()],
-            isinstance(tokenizer, PreTrainedTokenizerBase),
-        )
+        splits = [trainer.train_dataset, *held_out.values()]
+        is_tokenizer = isinstance(tokenizer, PreTrainedTokenizerBase)
         identity = {
             "class": type(trainer).__name__,
             "optimizer": [trainer.optimizer_cls_and_kwargs, optimizer and [type(optimizer), optimizer.defaults]],
@@ -123,11 +115,11 @@ class Driver:
             "model": digest([weights_key(trainer), adapter_key(trainer.model)]),
             "train_dataset": data_key(trainer.train_dataset),
             "eval_dataset": [data_key(rows) for rows in held_out.values()],
-            # Of rows outside a `Dataset`, the keys above say little.
+            # The keys above do not cover the contents of rows outside a `Dataset`.
             "rows": digest([row_digests(rows) for rows in splits if not isinstance(rows, Dataset)]),
             "tokenizer": digest(is_tokenizer and [digest_tokenizer(tokenizer), tokenizer.chat_template]),
         }
-        return self._evaluated(trainer), identity
+        return self._evaluate(trainer), identity
 
     def train(
         self, build: Build, params: Params, trial: int, report: Callable[[str], None], part: tuple[int, int] = (1, 1)
@@ -138,16 +130,16 @@ class Driver:
         """
         folder = self.trial_folder(trial)
         with _output_to(folder / _LOG_NAME):
-            trainer = self._built(build, params)
+            trainer = self._build(build, params)
             trainer.args.output_dir, trainer.args.save_total_limit = str(folder), None
             trainer.args.save_strategy, trainer.args.load_best_model_at_end = SaveStrategy.NO, False
-            trainer.args.overwrite_output_dir = True  # the study has judged the folder
-            trainer.add_callback(Pause(*part))
+            trainer.args.overwrite_output_dir = True  # the study has checked the folder
+            trainer.add_callback(_Pause(*part))
             trainer.add_callback(_Reporter(report))
             checkpoint = next(iter(self.checkpoints(trial)), None)
             with saving_live_names(trainer.model):
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-            return self._evaluated(trainer), partial(_save, trainer)
+            return self._evaluate(trainer), partial(_save, trainer)
 
     def trial_folder(self, trial: int) -> Path:
         return self._folder / "trials" / str(trial)
@@ -160,11 +152,11 @@ class Driver:
     def keep_checkpoint(self, trial: int, part: tuple[int, int] | None) -> None:
         """Delete all but the whole checkpoint at the end of `part`."""
         for checkpoint in self.checkpoints(trial):
-            if part is None or not _ends(checkpoint, *part):
+            if part is None or not _is_at_end_of(checkpoint, *part):
                 (checkpoint / TRAINER_STATE_NAME).unlink(missing_ok=True)  # first, so that half of one is not kept
                 shutil.rmtree(checkpoint)
 
-    def _built(self, build: Build, params: Params) -> Trainer:
+    def _build(self, build: Build, params: Params) -> Trainer:
         gc.collect()  # the last trainer's cycles hold a model
         set_seed(self._seed)  # a trial that is built again must start from the same weights
         trainer = build(dict(params))
@@ -184,7 +176,7 @@ class Driver:
             trainer._save = partial(_save_without_secrets, trainer, trainer._save)
         return trainer
 
-    def _evaluated(self, trainer: Trainer) -> float:
+    def _evaluate(self, trainer: Trainer) -> float:
         metrics = trainer.evaluate()
         if self._metric not in metrics:
             names = [name for name in metrics if name.startswith("eval_")]
@@ -212,17 +204,17 @@ def _save_without_secrets(trainer: Trainer, save: Callable[..., None], *args: An
         save(*args, **kwargs)
 
 
-def _ends(checkpoint: Path, segment: int, segments: int) -> bool:
+def _is_at_end_of(checkpoint: Path, segment: int, segments: int) -> bool:
     try:
         state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME))
     except (OSError, ValueError):
         return False
-    return state.global_step == last_step(state.max_steps, segment, segments)
+    return state.global_step == _last_step(state.max_steps, segment, segments)
 
 
 @contextmanager
 def _output_to(file: Path) -> Iterator[None]:
-    """The probe has shown the trainer's warnings once. From every trial, they would bury the progress bar."""
+    """Send a trial's output to a file. The first trainer has shown its warnings; repeats would bury the bar."""
     file.parent.mkdir(parents=True, exist_ok=True)
     libraries = [logging.getLogger(name) for name in (None, "transformers", "datasets", "huggingface_hub")]
     handlers = [

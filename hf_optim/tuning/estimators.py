@@ -23,13 +23,13 @@ from hf_optim.tuning.study import Study, resumed_or_new, sole_use_of
 from hf_optim.utils.options import WHOLE
 
 
-def _offered(method: str) -> Callable[["MaxUCBSearchCV"], bool]:
-    def is_offered(search: "MaxUCBSearchCV") -> bool:
+def _best_has(method: str) -> Callable[["MaxUCBSearchCV"], bool]:
+    def has_method(search: "MaxUCBSearchCV") -> bool:
         if hasattr(search, "best_estimator_"):
             return hasattr(search.best_estimator_, method)
         return all(hasattr(arm.candidate, method) for arm in search.arms.values())
 
-    return is_offered
+    return has_method
 
 
 class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
@@ -46,7 +46,7 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         output_dir: A folder for the journal, from which a killed fit resumes, and for the plot.
         overwrite_output_dir: Replace another study in `output_dir`. The same study resumes either way.
         progress: Whether to show a progress bar.
-        seed: Of the inner tuners.
+        seed: Random seed for the inner tuners.
 
     Attributes:
         best_arm_: The name of the winner's arm.
@@ -93,11 +93,11 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
             options = {"scoring": self.scoring, "cv": folds, "n_jobs": self.n_jobs, "error_score": "raise"}
             return float(cross_val_score(estimator, X, y, params=params, **options).mean())
 
-        # One wild score would stretch the bandit's scale until it hardly tells the other arms apart.
-        chance = score(DummyClassifier() if is_classifier(self) else DummyRegressor(), {})
+        # Rewards are floored at this. One very bad score would stretch the bandit's scale and blur the other arms.
+        dummy_score = score(DummyClassifier() if is_classifier(self) else DummyRegressor(), {})
         metric = self.scoring if isinstance(self.scoring, str) else "score"
         settings = {"metric": metric, "greater_is_better": True, "seed": self.seed, **search.settings}
-        study, folder = Study(settings, chance), None if self.output_dir is None else Path(self.output_dir)
+        study, folder = Study(settings, dummy_score), None if self.output_dir is None else Path(self.output_dir)
         with nullcontext() if folder is None else sole_use_of(folder, self.overwrite_output_dir):
             if folder is not None:
                 estimators = {name: plain(arm.candidate.get_params()) for name, arm in self.arms.items()}
@@ -113,7 +113,7 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
                 search.run(
                     recorder,
                     lambda arm, params, _: (score(self._estimator(arm, params)), None),
-                    lambda value: max(value, chance),
+                    lambda value: max(value, dummy_score),
                 )
             if folder is not None:
                 draw_study(study, folder)
@@ -134,12 +134,12 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         """The best estimator's predictions for the rows of `X`."""
         return self._fitted.predict(X)
 
-    @available_if(_offered("predict_proba"))
+    @available_if(_best_has("predict_proba"))
     def predict_proba(self, X: Any) -> Any:
         """The best estimator's probabilities for the rows of `X`, if it has any."""
         return self._fitted.predict_proba(X)
 
-    @available_if(_offered("decision_function"))
+    @available_if(_best_has("decision_function"))
     def decision_function(self, X: Any) -> Any:
         """The best estimator's decision function on the rows of `X`, if it has one."""
         return self._fitted.decision_function(X)

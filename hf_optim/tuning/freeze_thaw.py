@@ -20,10 +20,10 @@ from hf_optim.tuning.utility import Utility
 from hf_optim.utils.files import VERSION_KEY, check_version
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
 
-# The acquisition and the stopping rule of cost-sensitive freeze-thaw search, as pure functions.
-
-BETA = math.exp(-1)
-GAMMA = math.log2(5)
+_BETA = math.exp(-1)
+_GAMMA = math.log2(5)
+_SHORTLIST = 16
+_FORMAT_VERSION = 1
 
 
 def segment_charges(
@@ -31,9 +31,8 @@ def segment_charges(
 ) -> Array:
     """[N, T] charges, for configurations that have `done` segments behind them, at `segment_costs` each."""
     ahead = np.arange(1, segments + 1) - done[:, None]
-    charges = utility.cost((spent + np.maximum(ahead, 0) * segment_costs[:, None]) / budget) - utility.cost(
-        spent / budget
-    )
+    total = spent + np.maximum(ahead, 0) * segment_costs[:, None]
+    charges = utility.cost(total / budget) - utility.cost(spent / budget)
     return np.where(ahead > 0, charges, np.inf)
 
 
@@ -43,18 +42,18 @@ def acquisition(futures: Array, best: float, charges: Array) -> tuple[Array, Arr
     `futures` is [n, T, samples]. Gains are averaged over the samples first and maximised over the horizon second.
     """
     reached = np.full_like(futures[:, 0], best)
-    gains, chances = np.zeros((2, *charges.shape))
-    bars = (best + charges).astype(futures.dtype)
+    gains, probabilities = np.zeros((2, *charges.shape))
+    thresholds = (best + charges).astype(futures.dtype)
     ahead = np.isfinite(charges)
     for segment in np.flatnonzero(ahead.any(0)):
         np.maximum(reached, futures[:, segment], out=reached, where=ahead[:, segment, None])
-        margin = reached - bars[:, segment, None]
-        chances[:, segment] = (margin >= 0).sum(1, dtype=np.int32)
+        margin = reached - thresholds[:, segment, None]
+        probabilities[:, segment] = (margin >= 0).sum(1, dtype=np.int32)
         gains[:, segment] = np.maximum(margin, 0).sum(1)
-    return gains.max(1) / futures.shape[2], chances.max(1) / futures.shape[2]
+    return gains.max(1) / futures.shape[2], probabilities.max(1) / futures.shape[2]
 
 
-def promise(mean: Array, deviation: Array, best: float, charges: Array) -> Array:
+def _approximate_gain(mean: Array, deviation: Array, best: float, charges: Array) -> Array:
     """A cheap stand-in for the acquisition: the Gaussian expected gain at the one segment where it looks highest."""
     ahead = np.isfinite(charges)
     deviation = np.where(ahead, np.maximum(deviation, 1e-6), 1.0)
@@ -72,15 +71,9 @@ def estimated_regret(present: float, highest: float, lowest: float) -> float:
     return (highest - present) / (highest - lowest) if highest - lowest > 1e-12 else 0.0
 
 
-def stopping_threshold(chance: float, beta: float = BETA) -> float:
-    """The estimated regret to put up with, when going on has this chance of paying."""
-    return float(betainc(beta, beta, chance) ** GAMMA)
-
-
-# Cost-sensitive freeze-thaw Bayesian optimisation (Lee et al., NeurIPS 2025), as an ask/tell object.
-
-SHORTLIST = 16
-_FORMAT_VERSION = 1
+def stopping_threshold(probability: float, beta: float = _BETA) -> float:
+    """The estimated regret to tolerate, when more training improves the utility with this probability."""
+    return float(betainc(beta, beta, probability) ** _GAMMA)
 
 
 @dataclass(frozen=True)
@@ -91,7 +84,7 @@ class ScoredSegment:
         index: The configuration's row in the pool.
         segment: Counted from 1.
         score: After the segment; 0 for a failure.
-        cost: Of the segment.
+        cost: The segment's cost.
         utility: The whole study's, after the segment.
     """
 
@@ -157,9 +150,9 @@ class FreezeThaw:
         self._segments, self._budget, self._utility, self._unit, self._seed = segments, budget, utility, cost, seed
         self._sampler = GaussianProcessSampler() if sampler is None else sampler
         self._samples = samples
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         count = len(self._curves.configs)
         self._curves.scores.fill(np.nan)
         self._history: list[ScoredSegment] = []
@@ -192,13 +185,16 @@ class FreezeThaw:
         self.stop_reason = None
         if (self._failed | (self._done == self._segments)).all():
             self.stop_reason = "every configuration has finished or failed"
-        elif (proposal := self._propose()) is None:
+            return None
+        proposal = self._propose()
+        if proposal is None:
             self.stop_reason = "the budget is spent"
-        elif self._regret() > stopping_threshold(proposal[1]):
+            return None
+        index, probability = proposal
+        if self._regret() > stopping_threshold(probability):
             self.stop_reason = "more training is unlikely to be worth its cost"
-        else:
-            return proposal[0]
-        return None
+            return None
+        return index
 
     def tell(self, index: int, score: float | None, cost: float = 1.0) -> None:
         """Record the next segment of a run.
@@ -241,7 +237,7 @@ class FreezeThaw:
         check_version(state[VERSION_KEY], _FORMAT_VERSION, "This state of FreezeThaw")
         if changed := [name for name, value in self._fixed_options().items() if state["options"][name] != value]:
             raise ValueError(f"This state is of a FreezeThaw that differs in `{changed[0]}`. Build one with the same.")
-        self._forget()
+        self._reset()
         for entry in state["told"]:
             self.tell(**entry)
 
@@ -266,16 +262,16 @@ class FreezeThaw:
         if not len(candidates):
             return None
         forecast = self._sampler.forecast(self.curves, np.array([entry.index for entry in self._history], dtype=int))
-        # The order also breaks ties, as when no sample gains anything: by promise, and then by lot.
-        promises = promise(*forecast.moments(), self._best_score, charges)[candidates]
-        shortlist = candidates[np.argsort(-promises, kind="stable")[:SHORTLIST]]
+        # The order also breaks ties, as when no sample gains anything: by the estimate, and then at random.
+        estimates = _approximate_gain(*forecast.moments(), self._best_score, charges)[candidates]
+        shortlist = candidates[np.argsort(-estimates, kind="stable")[:_SHORTLIST]]
         futures = forecast.sample(shortlist, self._samples, rng)
         if futures.shape != (len(shortlist), self._segments, self._samples):
             raise ValueError(f"The sampler must give [configurations, segments, samples], got shape {futures.shape}.")
-        gains, chances = acquisition(futures, self._best_score, charges[shortlist])
+        gains, probabilities = acquisition(futures, self._best_score, charges[shortlist])
         if np.isnan(gains).any():
             raise ValueError(f"The sampler gave NaN for the future of configuration {shortlist[gains.argmax()]}.")
-        return int(shortlist[gains.argmax()]), float(chances[gains.argmax()])
+        return int(shortlist[gains.argmax()]), float(probabilities[gains.argmax()])
 
     def _regret(self) -> float:
         # Without a model to show, there is nothing to stop for.
@@ -289,16 +285,16 @@ class FreezeThaw:
             return np.ones(len(self._done))
         # A run that crashed at once says nothing of what a segment takes.
         timed = (self._paid > 0) & ~self._failed
-        return expected_costs(self._curves.configs, timed, self._paid[timed] / self._done[timed])
+        return _expected_costs(self._curves.configs, timed, self._paid[timed] / self._done[timed])
 
 
-def expected_costs(configs: Array, timed: Array, costs: Array) -> Array:
+def _expected_costs(configs: Array, timed: Array, costs: Array) -> Array:
     """`costs` where `timed`; elsewhere a ridge regression of their logarithm, within their range; 0 without any."""
     if not timed.any():
         return np.zeros(len(configs))
     centred, logs = configs - configs[timed].mean(0), np.log(costs)
     seen = centred[timed]
-    slopes = np.linalg.solve(seen.T @ seen + 0.1 * np.eye(configs.shape[1]), seen.T @ logs)
-    expected = np.exp(np.clip(logs.mean() + centred @ slopes, logs.min(), logs.max()))
+    coefficients = np.linalg.solve(seen.T @ seen + 0.1 * np.eye(configs.shape[1]), seen.T @ logs)
+    expected = np.exp(np.clip(logs.mean() + centred @ coefficients, logs.min(), logs.max()))
     expected[timed] = costs
     return expected

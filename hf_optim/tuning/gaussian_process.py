@@ -20,17 +20,31 @@ from scipy.spatial.distance import cdist
 
 from hf_optim.tuning.curves import Array, Curves, Forecast, check_past, resample
 
-# The covariance of learning curves, and the fitting of its parameters.
-
 # Typical variances, relative to a common size. Rows: common, similar, own. Columns: the shapes.
-SHARES = np.array([[1.0, 1.0, 0.3, 0.03], [0.5, 0.5, 0.1, 0.03], [0.05, 0.1, 0.03, 0.03]])
-NOISE_SHARE = 0.003
-SIZE = 0.07**2
-# Typical distances over which curves change: between configurations, and in `progress`.
-LENGTH, BEND = 1.0, 0.5
+_SHARES = np.array([[1.0, 1.0, 0.3, 0.03], [0.5, 0.5, 0.1, 0.03], [0.05, 0.1, 0.03, 0.03]])
+_NOISE_SHARE = 0.003
+_SIZE = 0.07**2
+# Typical distances over which curves change: between configurations, and in `_warped_time`.
+_LENGTH, _BEND = 1.0, 0.5
 # The standard deviations of the log-normal priors.
-SIZE_WIDTH, SHARE_WIDTH, LENGTH_WIDTH, FEATURE_WIDTH = 1.0, 1.0, 0.7, 0.5
+_SIZE_WIDTH, _SHARE_WIDTH, _LENGTH_WIDTH, _FEATURE_WIDTH = 1.0, 1.0, 0.7, 0.5
 JITTER = 1e-8
+# The width of `Squash`: this share of the best score's lead, and at least `_MIN_SQUASH_WIDTH`.
+_SQUASH, _MIN_SQUASH_WIDTH = 0.2, 0.03
+# Where most runs learn nothing, a fitted Gaussian concludes that none will, and stops looking. So after k runs, an
+# untried configuration strays further with probability odds / (k + 2 odds), by half the range of the scores so far,
+# within these bounds on the standard deviation.
+_ODDS, _SURPRISE_BOUNDS = 2.0, (0.01, 0.2)
+# Time is cubic in the observations, so beyond these counts the curves are thinned.
+_MAX_FITTED, _MAX_CONDITIONED = 320, 1000
+# The score that a run is expected to gain, before anything is known.
+_RISE = 0.05
+# What no past study explains starts at this share of their spread.
+_PAST_SPREAD = 0.5
+# Even where they all agree they may mislead, by this many widths of the `Squash`.
+_PAST_FLOOR = 0.7
+# The standard deviation of a new task's gain from training, relative to that of the past studies.
+_GAIN = 0.3
 
 
 class Prior(NamedTuple):
@@ -47,21 +61,21 @@ class Cells(NamedTuple):
     values: Array
 
 
-def progress(segments: int) -> Array:
-    """Time as learning curves feel it, from 0 before training to 1 at the end: early segments count for more."""
+def _warped_time(segments: int) -> Array:
+    """Logarithmic time, from 0 before training to 1 at the end: early segments count for more."""
     return np.log1p(10 * np.arange(1, segments + 1) / segments) / np.log(11)
 
 
 @lru_cache(4)
 def time_kernels(segments: int) -> Array:
     """[4, T, T]: a level, a steady rise, smooth bends (Matérn 3/2) and a drift (Brownian motion)."""
-    time = progress(segments)
-    bends, _ = matern(time[:, None] / BEND, time[:, None] / BEND)
+    time = _warped_time(segments)
+    bends, _ = _matern(time[:, None] / _BEND, time[:, None] / _BEND)
     return np.stack([np.ones_like(bends), np.outer(time, time), bends, np.minimum.outer(time, time)])
 
 
-def matern(left: Array, right: Array) -> tuple[Array, Array]:
-    """The kernel, and its derivative by minus half the squared distance."""
+def _matern(left: Array, right: Array) -> tuple[Array, Array]:
+    """The Matérn 3/2 kernel, and its derivative with respect to minus half the squared distance."""
     distance = np.sqrt(3) * cdist(left, right)
     decay = np.exp(-distance)
     return (1 + distance) * decay, 3 * decay
@@ -69,7 +83,7 @@ def matern(left: Array, right: Array) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class Kernel:
-    variances: Array  # as SHARES
+    variances: Array  # laid out like `_SHARES`
     noise: float
     feature_variance: float
     lengths: Array  # [d]
@@ -78,13 +92,13 @@ class Kernel:
     def at(cls, point: Array) -> "Kernel":
         """The kernel whose parameters lie `point` prior standard deviations from the typical ones."""
         size, noise, features = point[:3]
-        shares, lengths = np.split(point[3:], [SHARES.size])
-        size = SIZE * np.exp(SIZE_WIDTH * size)
+        shares, lengths = np.split(point[3:], [_SHARES.size])
+        size = _SIZE * np.exp(_SIZE_WIDTH * size)
         return cls(
-            size * SHARES * np.exp(SHARE_WIDTH * shares.reshape(SHARES.shape)),
-            size * NOISE_SHARE * np.exp(SHARE_WIDTH * noise),
-            np.exp(FEATURE_WIDTH * features),
-            LENGTH * np.exp(LENGTH_WIDTH * lengths),
+            size * _SHARES * np.exp(_SHARE_WIDTH * shares.reshape(_SHARES.shape)),
+            size * _NOISE_SHARE * np.exp(_SHARE_WIDTH * noise),
+            np.exp(_FEATURE_WIDTH * features),
+            _LENGTH * np.exp(_LENGTH_WIDTH * lengths),
         )
 
     def over_time(self, segments: int) -> Array:
@@ -108,9 +122,9 @@ class Evidence:
     def factor(self, kernel: Kernel) -> Array:
         """The lower Cholesky factor of the covariance."""
         common, similar, own = (part[self._segments][:, self._segments] for part in kernel.over_time(self._length))
-        likeness, _ = matern(self._configs / kernel.lengths, self._configs / kernel.lengths)
+        similarity, _ = _matern(self._configs / kernel.lengths, self._configs / kernel.lengths)
         identity = np.eye(len(self._run))
-        curves = common + likeness[self._run][:, self._run] * similar + self._same * own + kernel.noise * identity
+        curves = common + similarity[self._run][:, self._run] * similar + self._same * own + kernel.noise * identity
         covariance = self._spreads * curves + kernel.feature_variance * self._linear + JITTER * identity
         return cholesky(covariance, lower=True, check_finite=False)
 
@@ -125,36 +139,29 @@ class Evidence:
         by_covariance = (lower + np.tril(lower, -1).T - np.outer(weights, weights)) / 2
         by_curves = by_covariance * self._spreads
         scaled = self._configs / kernel.lengths
-        likeness, slope = (part[self._run][:, self._run] for part in matern(scaled, scaled))
+        similarity, derivative = (part[self._run][:, self._run] for part in _matern(scaled, scaled))
         at_segment = np.eye(self._length)[self._segments]
-        by_time = np.stack([at_segment.T @ (by_curves * scope) @ at_segment for scope in (1, likeness, self._same)])
+        by_time = np.stack([at_segment.T @ (by_curves * scope) @ at_segment for scope in (1, similarity, self._same)])
         shares = kernel.variances * np.tensordot(by_time, time_kernels(self._length), ((1, 2), (1, 2)))
         noise = kernel.noise * by_curves.trace()
         features = kernel.feature_variance * (by_covariance * self._linear).sum()
-        pull = by_curves * slope * kernel.over_time(self._length)[1][self._segments][:, self._segments]
+        weighted = by_curves * derivative * kernel.over_time(self._length)[1][self._segments][:, self._segments]
         x = scaled[self._run]
-        lengths = 2 * (pull.sum(1) @ x**2 - (x * (pull @ x)).sum(0))
-        head = [SIZE_WIDTH * (shares.sum() + noise), SHARE_WIDTH * noise, FEATURE_WIDTH * features]
-        return value, point + np.concatenate([head, SHARE_WIDTH * shares.ravel(), LENGTH_WIDTH * lengths])
+        lengths = 2 * (weighted.sum(1) @ x**2 - (x * (weighted @ x)).sum(0))
+        head = [_SIZE_WIDTH * (shares.sum() + noise), _SHARE_WIDTH * noise, _FEATURE_WIDTH * features]
+        return value, point + np.concatenate([head, _SHARE_WIDTH * shares.ravel(), _LENGTH_WIDTH * lengths])
 
 
 def fit_kernel(configs: Array, prior: Prior, cells: Cells) -> Kernel:
     """The most probable kernel, always sought from the typical one."""
-    point = np.zeros(3 + SHARES.size + configs.shape[1])
+    point = np.zeros(3 + _SHARES.size + configs.shape[1])
     if len(cells.rows):
         loss, bounds = Evidence(configs, prior, cells).loss, [(-5, 5)] * len(point)
         point = minimize(loss, point, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxfun": 20}).x
     return Kernel.at(point)
 
 
-# A Gaussian process over (configuration, segment), conditioned on what was observed.
-
-# The width of `Squash`: this share of the best score's lead, and at least NARROWEST.
-SQUASH, NARROWEST = 0.2, 0.03
-# Where most runs learn nothing, a fitted Gaussian concludes that none will, and stops looking. So after k runs, an
-# untried configuration strays further with chance ODDS / (k + 2 ODDS), by half the range of the scores so far, within
-# these bounds on the standard deviation.
-ODDS, SURPRISE_BOUNDS = 2.0, (0.01, 0.2)
+# The posterior.
 
 
 class Squash(NamedTuple):
@@ -166,7 +173,7 @@ class Squash(NamedTuple):
     @classmethod
     def of(cls, first_scores: Array, best: float) -> "Squash":
         pivot = float(np.median(first_scores))
-        return cls(pivot, max(SQUASH * (float(best) - pivot), NARROWEST))
+        return cls(pivot, max(_SQUASH * (float(best) - pivot), _MIN_SQUASH_WIDTH))
 
     def __call__(self, scores: Array) -> Array:
         shortfall = np.maximum(self.pivot - scores, 0)
@@ -197,20 +204,20 @@ class Posterior:
         self._whiten = lapack.dtrtri(evidence.factor(kernel), lower=True)[0] if len(cells.rows) else np.eye(0)
         weights = self._whiten.T @ (self._whiten @ evidence.residuals)
         started, self._run = np.unique(cells.rows, return_inverse=True)
-        self._likeness, _ = matern(configs / kernel.lengths, configs[started] / kernel.lengths)
+        self._similarity, _ = _matern(configs / kernel.lengths, configs[started] / kernel.lengths)
         self._untried = ~np.isin(np.arange(len(configs)), started)
-        self._surprise_chance = ODDS / (len(started) + 2 * ODDS)
+        self._surprise_chance = _ODDS / (len(started) + 2 * _ODDS)
         seen = np.ptp(squash.undo(cells.values.copy())) if len(started) else 1.0
-        self._surprise_shape = np.clip(seen / 2, *SURPRISE_BOUNDS) * progress(length)
+        self._surprise_shape = np.clip(seen / 2, *_SURPRISE_BOUNDS) * _warped_time(length)
         spread = prior.spread[cells.rows, cells.segments]
         self._features = kernel.feature_variance * prior.features[cells.rows, cells.segments]
         self._to_cells = self._over_time[:, :, cells.segments] * spread  # [3, T, cells]
 
         # The kernel is a sum of products, so the mean needs no [N T, cells] matrix.
-        pull = np.zeros((len(started), length))
-        pull[self._run, cells.segments] = weights * spread
-        common, similar, own = pull @ self._over_time
-        shift = common.sum(0) + self._likeness @ similar
+        weighted = np.zeros((len(started), length))
+        weighted[self._run, cells.segments] = weights * spread
+        common, similar, own = weighted @ self._over_time
+        shift = common.sum(0) + self._similarity @ similar
         shift[started] += own
         linear = prior.features.reshape(prior.mean.size, -1) @ (weights @ self._features)
         # At an observed cell, this is the score without its noise.
@@ -255,7 +262,7 @@ class Posterior:
     def _explained(self, indices: Array, segments: Array) -> Array:
         """[len(indices), len(segments), cells]: covariances with the whitened observations."""
         common, similar, own = self._to_cells[:, segments]
-        cross = self._likeness[indices][:, None, self._run] * similar
+        cross = self._similarity[indices][:, None, self._run] * similar
         cross += common
         row, cell = np.nonzero(indices[:, None] == self._cells.rows)
         cross[row, :, cell] += own.T[cell]
@@ -268,16 +275,6 @@ class Posterior:
 
 
 # The default curve sampler, and the prior that it takes from past studies.
-
-# Time is cubic in the observations, so beyond these counts the curves are thinned.
-MOST_FITTED, MOST_CONDITIONED = 320, 1000
-# The score that a run is expected to gain, before anything is known.
-RISE = 0.05
-# What no past study explains starts at this share of their spread.
-PAST_SPREAD = 0.5
-# Even where they all agree they may mislead, by this many widths of the `Squash`.
-PAST_FLOOR = 0.7
-GAIN = 0.3
 
 
 class GaussianProcessSampler:
@@ -295,10 +292,10 @@ class GaussianProcessSampler:
     def __init__(self, past: Iterable[Curves] = ()) -> None:
         self._past = tuple(past)
         check_past(self._past)
-        self._memory: dict[str, tuple[Hashable, Any]] = {}
+        self._cache: dict[str, tuple[Hashable, Any]] = {}
 
     def forecast(self, curves: Curves, order: Array) -> Forecast:
-        """The belief after `curves`, whose segments ran in `order`, as `CurveSampler.forecast` describes it."""
+        """The forecast after `curves`, whose segments ran in `order`, as `CurveSampler.forecast` describes it."""
         check_past(self._past, curves.configs.shape[1])
         configs, length = curves.configs, curves.scores.shape[1]
         cells = _in_order(curves.scores, order)
@@ -307,19 +304,19 @@ class GaussianProcessSampler:
 
         def fit() -> tuple[Prior, Squash, Kernel]:
             if self._past:
-                prior, squash = self._remember("prior", study, lambda: _past_prior(self._past, curves))
+                prior, squash = self._cached("prior", study, lambda: _past_prior(self._past, curves))
             else:
                 prior, squash = _plain_prior(len(configs), length, early, curves.initial_score)
-            return prior, squash, fit_kernel(configs, prior, _prepare(early, squash, MOST_FITTED))
+            return prior, squash, fit_kernel(configs, prior, _prepare(early, squash, _MAX_FITTED))
 
-        prior, squash, kernel = self._remember("fit", (study, early.rows.tobytes(), early.values.tobytes()), fit)
-        return Posterior(configs, prior, _prepare(cells, squash, MOST_CONDITIONED), kernel, squash)
+        prior, squash, kernel = self._cached("fit", (study, early.rows.tobytes(), early.values.tobytes()), fit)
+        return Posterior(configs, prior, _prepare(cells, squash, _MAX_CONDITIONED), kernel, squash)
 
-    def _remember(self, name: str, key: Hashable, compute: Callable[[], Any]) -> Any:
+    def _cached(self, name: str, key: Hashable, compute: Callable[[], Any]) -> Any:
         """`key` holds all that `compute` depends on, so this saves time and changes no result."""
-        if name not in self._memory or self._memory[name][0] != key:
-            self._memory[name] = key, compute()
-        return self._memory[name][1]
+        if name not in self._cache or self._cache[name][0] != key:
+            self._cache[name] = key, compute()
+        return self._cache[name][1]
 
 
 def complete(study: Curves, configs: Array) -> tuple[Array, Array]:
@@ -337,8 +334,8 @@ def complete(study: Curves, configs: Array) -> tuple[Array, Array]:
     rows, segments = np.nonzero(~np.isnan(study.scores))
     cells = Cells(rows, segments, study.scores[rows, segments])
     prior, squash = _plain_prior(len(pool), length, cells, study.initial_score)
-    kernel = fit_kernel(pool, prior, _prepare(cells, squash, MOST_FITTED))
-    posterior = Posterior(pool, prior, _prepare(cells, squash, MOST_CONDITIONED), kernel, squash)
+    kernel = fit_kernel(pool, prior, _prepare(cells, squash, _MAX_FITTED))
+    posterior = Posterior(pool, prior, _prepare(cells, squash, _MAX_CONDITIONED), kernel, squash)
     mean, deviation = (moment[matches] for moment in posterior.moments())
     return np.where(missing, squash.undo(mean), scores), missing * deviation
 
@@ -348,22 +345,22 @@ def _plain_prior(count: int, length: int, cells: Cells, initial_score: float | N
         squash = Squash.of(cells.values[np.unique(cells.rows, return_index=True)[1]], cells.values.max())
     else:
         squash = Squash.of(np.array([0.5 if initial_score is None else initial_score]), 0)
-    time = progress(length)
-    mean = np.broadcast_to(squash.pivot + RISE * (time - time[0]), (count, length))
+    time = _warped_time(length)
+    mean = np.broadcast_to(squash.pivot + _RISE * (time - time[0]), (count, length))
     return Prior(mean, np.ones_like(mean), np.zeros((count, length, 0))), squash
 
 
 def _past_prior(past: tuple[Curves, ...], curves: Curves) -> tuple[Prior, Squash]:
     completed = [[resample(part, curves.scores.shape[1]) for part in complete(study, curves.configs)] for study in past]
-    tables, doubts = np.stack(completed, axis=1)
+    tables, deviations = np.stack(completed, axis=1)
     squash = Squash.of(tables[:, :, 0], tables.max((1, 2)).mean())
     tables = squash(tables)
     mean = tables.mean(0)
     # A new task may also gain more or less from training than any past one did.
-    gain = GAIN * (mean - squash.pivot)
+    gain = _GAIN * (mean - squash.pivot)
     features = np.stack([*((tables - mean) / np.sqrt(len(past))), gain], axis=-1)
-    variance = (features**2).sum(-1) + (doubts**2).mean(0) + (PAST_FLOOR * squash.width) ** 2
-    return Prior(mean, PAST_SPREAD * np.sqrt(variance / SIZE), features), squash
+    variance = (features**2).sum(-1) + (deviations**2).mean(0) + (_PAST_FLOOR * squash.width) ** 2
+    return Prior(mean, _PAST_SPREAD * np.sqrt(variance / _SIZE), features), squash
 
 
 def _in_order(scores: Array, order: Array) -> Cells:
@@ -382,16 +379,16 @@ def _last_refit(count: int) -> int:
     return size
 
 
-def _prepare(cells: Cells, squash: Squash, most: int) -> Cells:
-    """Squash the scores and keep at most `most`: each run's latest, then its first, then ever finer grids."""
+def _prepare(cells: Cells, squash: Squash, limit: int) -> Cells:
+    """Squash the scores and keep at most `limit`: each run's latest, then its first, then ever finer grids."""
     keep = np.arange(len(cells.rows))
-    if len(keep) > most:
+    if len(keep) > limit:
         latest = np.zeros(cells.rows.max() + 1, dtype=int)
         np.maximum.at(latest, cells.rows, cells.segments)
         back = latest[cells.rows] - cells.segments
         coarseness = np.select([back == 0, cells.segments == 0], [2**31, 2**30], back & -back)
         # With very many runs, the latest segments alone would fill the quota and show nothing of a curve's shape.
         runs = np.random.default_rng(0).permutation(np.unique(cells.rows))
-        longest = runs[np.argsort(-latest[runs], kind="stable")[: most // 2]]
-        keep = np.sort(np.lexsort((-cells.values, -coarseness, ~np.isin(cells.rows, longest)))[:most])
+        longest = runs[np.argsort(-latest[runs], kind="stable")[: limit // 2]]
+        keep = np.sort(np.lexsort((-cells.values, -coarseness, ~np.isin(cells.rows, longest)))[:limit])
     return Cells(cells.rows[keep], cells.segments[keep], squash(cells.values[keep]))

@@ -13,20 +13,20 @@ _FORMAT_VERSION = 1
 _FLOOR, _SPAN = 0.01, 0.98
 
 
-def rescaled(reward: float | None, lowest: float, highest: float) -> float:
+def _rescaled(reward: float | None, lowest: float, highest: float) -> float:
     """Into [0.01, 0.99]. No reward, and rewards that are all equal, lie at the bottom."""
     if reward is None or highest <= lowest:
         return _FLOOR
     return _FLOOR + _SPAN * (reward - lowest) / (highest - lowest)
 
 
-def bonus(alpha: float, time: int, pulls: int) -> float:
+def _bonus(alpha: float, time: int, pulls: int) -> float:
     return (alpha * math.log(time) / pulls) ** 2
 
 
 @dataclass
 class _Arm:
-    burnt: int = 0
+    burnt: int = 0  # pulls during the burn-in; the name is stored
     pulls: int = 0  # after the burn-in, like `lowest` and `highest`
     lowest: float | None = None
     highest: float | None = None
@@ -81,8 +81,8 @@ class MaxUCB:
         active = {number: arm for number, arm in enumerate(self._arms) if not arm.is_retired}
         if not active:
             raise ValueError("Every arm is retired, so there is nothing left to pull.")
-        if burning := [number for number, arm in active.items() if arm.burnt < self._burn_in]:
-            return min(burning, key=lambda number: active[number].burnt)
+        if in_burn_in := [number for number, arm in active.items() if arm.burnt < self._burn_in]:
+            return min(in_burn_in, key=lambda number: active[number].burnt)
         if untried := [number for number, arm in active.items() if not arm.pulls]:
             return untried[0]
         seen = [reward for arm in self._arms for reward in (arm.lowest, arm.highest) if reward is not None] or [0.0]
@@ -90,7 +90,7 @@ class MaxUCB:
         if self._horizon is not None:
             time = max(self._horizon - sum(self.pulls), 1)
         index = {
-            number: rescaled(arm.highest, min(seen), max(seen)) + bonus(self._alpha, time, arm.pulls)
+            number: _rescaled(arm.highest, min(seen), max(seen)) + _bonus(self._alpha, time, arm.pulls)
             for number, arm in active.items()
         }
         return max(index, key=index.__getitem__)
@@ -133,7 +133,8 @@ class MaxUCB:
 
 
 def check_enough_pulls(name: str, pulls: int, n_arms: int, burn_in: int) -> None:
-    if pulls < (least := n_arms * (burn_in + 1)):
+    least = n_arms * (burn_in + 1)
+    if pulls < least:
         raise ValueError(
             f"`{name}={pulls}` is too few: {n_arms} arms with `burn_in={burn_in}` need {least} before any choice is "
             f"made. Raise `{name}`, or use fewer arms."

@@ -21,13 +21,12 @@ from hf_optim.utils.secrets import safe_text
 
 logger = get_logger(__name__)
 
-# What every search does around a trial: time it, survive its failure, journal it, and keep the best model.
-
-BEST_NAME, TIED_NAME = "best", "tied"
+_BEST_NAME, _TIED_NAME = "best", "tied"
 _FULL_DISK_BYTES = 2**24
+_PICTURE_NAME = "study.png"
 
 
-class Outcome(NamedTuple):
+class _Outcome(NamedTuple):
     """`save` writes the model to a folder."""
 
     value: float | None
@@ -37,29 +36,32 @@ class Outcome(NamedTuple):
 
 
 class Recorder:
-    """The journal is the truth. Files are written before it and deleted after it, so a kill anywhere loses nothing."""
+    """Times a trial, survives its failure, records it in `study.json` and keeps the best model.
+
+    Files are written before `study.json` names them and deleted only after that, so a kill anywhere loses nothing.
+    """
 
     def __init__(self, study: Study, folder: Path | None, bar: Any) -> None:
         self.study, self._folder, self._bar = study, folder, bar
-        self._doing = ""
+        self._activity = ""
         self._save()
 
-    def attempt(self, name: str, run: Callable[[], tuple[float, Callable[[Path], None] | None]]) -> Outcome:
-        self._doing, start = name, time.perf_counter()
+    def attempt(self, name: str, run: Callable[[], tuple[float, Callable[[Path], None] | None]]) -> _Outcome:
+        self._activity, start = name, time.perf_counter()
         self.report("")
         try:
             value, save = run()
             if not math.isfinite(value):
                 raise FloatingPointError(f"`{self.study.settings['metric']}` is {value}.")
         except Exception as error:
-            if self._is_the_disks_fault(error):
+            if self._is_disk_error(error):
                 raise
             message = safe_text(f"{type(error).__name__}: {error}".strip())
             logger.warning("%s failed, and the search goes on. %.300s", name.capitalize(), message)
-            return Outcome(None, time.perf_counter() - start, error=message)
-        return Outcome(value, time.perf_counter() - start, save)
+            return _Outcome(None, time.perf_counter() - start, error=message)
+        return _Outcome(value, time.perf_counter() - start, save)
 
-    def record(self, seen: Observation, outcome: Outcome) -> None:
+    def record(self, seen: Observation, outcome: _Outcome) -> None:
         self.study.observations.append(seen)
         if self._folder is not None and self.study._leader is seen and outcome.save is not None:
             outcome.save(self._pending())
@@ -68,7 +70,7 @@ class Recorder:
 
     def report(self, detail: str) -> None:
         best = self.study._leader
-        parts = [f"{self.study._superlative} {best.value:.4g}" if best else "", self._doing, detail]
+        parts = [f"{self.study._superlative} {best.value:.4g}" if best else "", self._activity, detail]
         self._bar.set_postfix_str(", ".join(filter(None, parts)), refresh=False)
         self._bar.update(0)
 
@@ -77,7 +79,7 @@ class Recorder:
         self._save()
         if self.study._leader is None:
             cause = next((f" The first error was {seen.error}" for seen in self.study.observations), "")
-            raise ValueError(f"No trial gave a result. Mend the space, and choose another `output_dir`.{cause}")
+            raise ValueError(f"No trial gave a result. Correct the space, and choose another `output_dir`.{cause}")
         if self.study.best is None:
             logger.warning(
                 "All trials scored the same `%s`, so there is no winner. Check that the parameters reach the model "
@@ -93,7 +95,8 @@ class Recorder:
         best = self.study.best
         if self.study._leader is not None:
             # In a tie the model is kept under another name, as a later trial may yet make it the winner.
-            place, other = (self._folder / name for name in (BEST_NAME, TIED_NAME)[:: 1 if best else -1])
+            place = self._folder / (_BEST_NAME if best else _TIED_NAME)
+            other = self._folder / (_TIED_NAME if best else _BEST_NAME)
             if self._pending().exists():
                 for earlier in (place, other):
                     shutil.rmtree(earlier, ignore_errors=True)
@@ -107,8 +110,8 @@ class Recorder:
             shown = {name: getattr(best, name) for name in ("arm", "params", "value", "trial", "segment")}
             shown["params"] = recordable_params(best.params)
             write_text(self._folder / "best.yaml", yaml.safe_dump(shown, sort_keys=False, allow_unicode=True))
-        for unjournalled in self._folder.glob("_best-*"):
-            shutil.rmtree(unjournalled)
+        for unrecorded in self._folder.glob("_best-*"):
+            shutil.rmtree(unrecorded)
 
     def _pending(self) -> Path:
         """Where the best model waits until the journal names it."""
@@ -116,8 +119,8 @@ class Recorder:
         assert self._folder is not None and best is not None
         return self._folder / f"_best-{best.trial}-{best.segment}"
 
-    def _is_the_disks_fault(self, error: BaseException | None) -> bool:
-        """Then every later trial would fail too, and be remembered as a bad configuration."""
+    def _is_disk_error(self, error: BaseException | None) -> bool:
+        """A full disk must end the search: every later trial would fail, and count as a bad configuration."""
         while error is not None and getattr(error, "errno", None) not in DISK_ERRORS:
             error = error.__cause__
         is_full = self._folder is not None and shutil.disk_usage(self._folder).free < _FULL_DISK_BYTES
@@ -134,8 +137,6 @@ def recording(study: Study, folder: Path | None, budget: float, unit: str, progr
 
 # `study.png`: what each trial reached, and what the search had gained at each cost.
 
-PICTURE_NAME = "study.png"
-
 
 def require_plotting() -> Any:
     return require("matplotlib", extra="tuning", purpose="Drawing a study")
@@ -150,16 +151,17 @@ def draw_study(study: Study, folder: Path, utilities: Sequence[float] | None = N
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(10, 3.8), layout="constrained")
         left, right = figure.subplots(1, 2)
-        (_draw_curves if study.pool else _draw_arms)(left, study)
+        draw_trials = _draw_curves if study.pool else _draw_arms
+        draw_trials(left, study)
         left.set_ylabel(study.settings["metric"])
-        _leave_out_outliers(left, study)
+        _clip_outliers(left, study)
         _draw_utility(right, study, utilities)
         for axes in (left, right):
             axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True))
             axes.grid(alpha=0.25)
             if axes.get_legend_handles_labels()[0]:
                 axes.legend(fontsize="small", framealpha=0.95)
-        with atomic_path(folder / PICTURE_NAME) as scratch:
+        with atomic_path(folder / _PICTURE_NAME) as scratch:
             figure.savefig(scratch, dpi=100)
 
 
@@ -189,11 +191,11 @@ def _draw_arms(axes: Any, study: Study) -> None:
     axes.set(title="Trials of each arm", xlabel="trial")
 
 
-def _leave_out_outliers(axes: Any, study: Study) -> None:
+def _clip_outliers(axes: Any, study: Study) -> None:
     """A diverged run would flatten all the others."""
     values = sorted(seen.value for seen in study.observations if seen.value is not None)
     sign = -1 if study.settings["greater_is_better"] else 1
-    best, worst = (values[0], values[-1])[::sign]
+    best, worst = (values[0], values[-1]) if sign > 0 else (values[-1], values[0])
     usual = max(abs(value - best) for value in (values[len(values) // 2], study.baseline or best))
     if usual and abs(worst - best) > 4 * usual:
         axes.set_ylim(sorted([best - sign * 0.2 * usual, best + sign * 4 * usual]))

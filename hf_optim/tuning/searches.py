@@ -26,8 +26,6 @@ from hf_optim.tuning.study import (
 from hf_optim.tuning.utility import Utility
 from hf_optim.utils.options import COUNT
 
-# Freeze-thaw search over real trainers.
-
 
 def tune_freeze_thaw(
     build: Build,
@@ -60,7 +58,7 @@ def tune_freeze_thaw(
         segments: A run is cut into so many equal parts. A trial is evaluated, and may pause, after each.
         pool_size: How many configurations are drawn from the space. Untried ones cost nothing.
         utility: What a score is worth at a given cost. The default spends the whole budget.
-        cost: "segments", or "seconds" on the clock, which include building, saving and evaluating.
+        cost: "segments", or wall-clock "seconds", which include building, saving and evaluating.
         sampler: The model of learning curves; by default `GaussianProcessSampler()`.
         max_checkpoints: The most paused trials kept on disk. The worst are dropped; one that is wanted again is
             trained anew to the same weights, and pays for that.
@@ -69,7 +67,7 @@ def tune_freeze_thaw(
         bounds: The metric's lowest and highest values that matter. Not needed for a share or a positive loss.
         overwrite_output_dir: Replace another study in `output_dir`. The same study resumes either way.
         progress: Whether to show a bar.
-        seed: Of the pool, the searcher, and whatever `build` draws at random.
+        seed: Random seed for the pool, the searcher, and whatever `build` draws at random.
 
     Returns:
         The study, whose `best` is the winner, or None if all trials scored the same.
@@ -136,7 +134,7 @@ def _segments_to_train(driver: Driver, study: Study, trial: int) -> int:
 
 
 def _keep_best_checkpoints(driver: Driver, study: Study, count: int) -> None:
-    """Those of the paused trials with the best latest scores. A killed segment's checkpoint goes too."""
+    """Keep the checkpoints of the `count` best paused trials. That of an interrupted segment is deleted too."""
     segments = study.settings["segments"]
     latest = {seen.trial: seen for seen in study.observations}
     paused = [seen for seen in latest.values() if seen.score is not None and seen.segment < segments]
@@ -146,9 +144,6 @@ def _keep_best_checkpoints(driver: Driver, study: Study, count: int) -> None:
     kept = {seen.trial: (seen.segment, segments) for seen in paused[:count]}
     for trial in range(len(study.pool)):
         driver.keep_checkpoint(trial, kept.get(trial))
-
-
-# MaxUCB over real trainers.
 
 
 def tune_max_ucb(
@@ -179,7 +174,7 @@ def tune_max_ucb(
         bounds: The metric's lowest and highest values that matter. Not needed for a share or a positive loss.
         overwrite_output_dir: Replace another study in `output_dir`. The same study resumes either way.
         progress: Whether to show a bar.
-        seed: Of the inner tuners, and whatever a candidate draws at random.
+        seed: Random seed for the inner tuners, and whatever a candidate draws at random.
 
     Returns:
         The study, whose `best` is the winner, or None if all trials scored the same.

@@ -51,11 +51,10 @@ class Space:
         kinds = _optuna().distributions
         entry = entry.choices if isinstance(entry, kinds.CategoricalDistribution) else entry
         if isinstance(entry, list | tuple | range | np.ndarray):
-            self._choices[name] = choices = [
-                as_number(choice) for choice in (entry.tolist() if isinstance(entry, np.ndarray) else entry)
-            ]
+            given = entry.tolist() if isinstance(entry, np.ndarray) else entry
+            self._choices[name] = choices = [as_number(choice) for choice in given]
             if len({repr(choice) for choice in choices}) < len(choices):
-                raise ValueError(f"a choice stands twice in {choices}.")
+                raise ValueError(f"a choice appears twice in {choices}.")
             entry = kinds.CategoricalDistribution(range(len(choices)))
         elif isinstance(entry, Mapping):
             entry = _range(entry)
@@ -73,7 +72,7 @@ class Space:
         }
 
     def file_digests(self) -> dict[str, str]:
-        """Of the files and folders among each parameter's choices, such as local models and data."""
+        """Digests of the files and folders among each parameter's choices, such as local models and data."""
         paths = {name: [Path(c) for c in choices if _is_path(c)] for name, choices in self._choices.items()}
         return {name: digest_files(_files_of(found)) for name, found in paths.items() if found}
 
@@ -133,9 +132,9 @@ class Space:
             if name in self._choices:
                 columns += [values == index for index in range(len(self._choices[name]))]
                 continue
-            low, high, values = map(
-                np.log if distribution.log else np.asarray, (distribution.low, distribution.high, values)
-            )
+            low, high = distribution.low, distribution.high
+            if distribution.log:
+                low, high, values = np.log(low), np.log(high), np.log(values)
             columns.append(np.clip((values - low) / ((high - low) or 1), 0, 1))
         return np.column_stack(columns).astype(np.float64)
 
@@ -173,7 +172,7 @@ def as_number(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """In JSON's types. Other objects stand as their `repr`, less any address."""
+    """Convert to JSON's types. Other objects become their `repr`, without a memory address."""
     return json.loads(json.dumps(value, default=lambda item: re.sub(r" at 0x\w+", "", repr(item))))
 
 
@@ -197,8 +196,10 @@ def _files_of(paths: Iterable[Path]) -> Iterator[Path]:
     """Cards, checkpoints and caches come and go beside a model or data, and do not change it."""
     for path in paths:
         for file in (path, *path.rglob("*")):
-            is_idle = any(re.match(r"[._]|checkpoint-|cache-|hf_optim_", part) for part in file.relative_to(path).parts)
-            if file.is_file() and not is_idle and (file == path or file.name not in ("README.md", "report.png")):
+            is_ignored = any(
+                re.match(r"[._]|checkpoint-|cache-|hf_optim_", part) for part in file.relative_to(path).parts
+            )
+            if file.is_file() and not is_ignored and (file == path or file.name not in ("README.md", "report.png")):
                 yield file
 
 

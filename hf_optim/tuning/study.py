@@ -10,19 +10,56 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hf_optim.reporting.record import RECORD_NAME
+from hf_optim.tuning.curves import Curves
 from hf_optim.tuning.space import Params, Point, Space, plain, recordable_params, reportable
 from hf_optim.utils.files import read_record, write_record
 from hf_optim.utils.folders import existing, locked, occupied, remove
 from hf_optim.utils.options import NUMBER, SWITCH, WHOLE, Rule, optional
 from hf_optim.utils.secrets import changed, recordable, safe_text
 
-# Metrics as scores between 0 and 1, where higher is better.
+_LOWER_IS_BETTER = (
+    "loss",
+    "nll",
+    "perplexity",
+    "ppl",
+    "error",
+    "wer",
+    "cer",
+    "mse",
+    "mae",
+    "rmse",
+    "brier",
+    "ece",
+    "runtime",
+)
+# Options that change what the loss is, and not only how low it gets.
+_LOSS_OPTIONS = (
+    *("beta", "alpha", "loss_type", "loss_weights", "fusion", "clip_probabilities", "label_smoothing", "ld_alpha"),
+    *("label_smoothing_factor", "desirable_weight", "undesirable_weight", "f_divergence_type"),
+)
+_SHARES = re.compile(r"accura|precision|recall|f1|auc|exact_match|_map$")
+_BOUNDS = Rule(
+    lambda pair: (
+        isinstance(pair, tuple | list) and len(pair) == 2 and all(map(NUMBER.holds, pair)) and pair[0] < pair[1]
+    ),
+    "two numbers, the lower one first",
+)
+_STUDY_NAME = "study.json"
+_FORMAT_VERSION = 1
+RESULTS = (_STUDY_NAME, "study.png", "best", "tied", "_best-*", "best.yaml", "best_config.yaml", "trials")
+# Names and digests that a study writes itself, so they hold no secret.
+_SAFE_SETTINGS = (
+    *("metric", "scoring", "searcher", "cost", "arms", "class"),
+    *("train_dataset", "eval_dataset", "data", "cv", "rows", "tokenizer"),
+)
+# The first release's studies lack these, and still resume.
+_ADDED_LATER = ("files", "class", "rows", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -68,25 +105,11 @@ class ScoreScale:
 
 # Which metric a study follows, and how it becomes a score.
 
-_FALLING = ("loss", "nll", "perplexity", "ppl", "error", "wer", "cer", "mse", "mae", "rmse", "brier", "ece", "runtime")
-# Options that change what the loss is, and not only how low it gets.
-_LOSS_OPTIONS = (
-    *("beta", "alpha", "loss_type", "loss_weights", "fusion", "clip_probabilities", "label_smoothing", "ld_alpha"),
-    *("label_smoothing_factor", "desirable_weight", "undesirable_weight", "f_divergence_type"),
-)
-_SHARES = re.compile(r"accura|precision|recall|f1|auc|exact_match|_map$")
-_BOUNDS = Rule(
-    lambda pair: (
-        isinstance(pair, tuple | list) and len(pair) == 2 and all(map(NUMBER.holds, pair)) and pair[0] < pair[1]
-    ),
-    "two numbers, the lower one first",
-)
-
 
 def metric_settings(
     metric: str | None, greater_is_better: bool | None, bounds: tuple[float, float] | None, seed: int
 ) -> dict[str, Any]:
-    """Checked, and as a study stores them."""
+    """Check the metric's options, and return them as a study stores them."""
     metric = "eval_loss" if metric is None else metric
     if not isinstance(metric, str):
         raise ValueError(f"`metric` must be a name such as 'eval_loss', got {metric!r}.")
@@ -94,7 +117,7 @@ def metric_settings(
     WHOLE.check("seed", seed)
     optional(_BOUNDS).check("bounds", bounds)
     if greater_is_better is None:
-        greater_is_better = metric.lower().replace("/", "_").rsplit("_", 1)[-1] not in _FALLING
+        greater_is_better = metric.lower().replace("/", "_").rsplit("_", 1)[-1] not in _LOWER_IS_BETTER
     metric = metric if metric.startswith("eval_") else f"eval_{metric}"
     return {"metric": metric, "greater_is_better": greater_is_better, "bounds": bounds, "seed": seed}
 
@@ -114,19 +137,16 @@ def unlike_losses() -> ValueError:
     )
 
 
-def scale_for(baseline: float | None, settings: dict[str, Any]) -> ScoreScale:
+def _scale_for(baseline: float | None, settings: dict[str, Any]) -> ScoreScale:
     """From the user's bounds, else from 0 and 1 for an accuracy, or from 0 and the untrained value for a loss."""
-    is_rising, bounds = settings["greater_is_better"], settings["bounds"]
+    greater_is_better, bounds = settings["greater_is_better"], settings["bounds"]
     if bounds is not None:
-        return ScoreScale(bounds, bounds, greater_is_better=is_rising)
+        return ScoreScale(bounds, bounds, greater_is_better=greater_is_better)
     # A margin is 0 before training too, and has no upper bound.
-    if (
-        baseline is not None
-        and is_rising
-        and (0 < baseline <= 1 or (baseline == 0 and _SHARES.search(settings["metric"])))
-    ):
-        return ScoreScale((0, 1), (0, 1))
-    if baseline is not None and not is_rising and baseline > 0:
+    if baseline is not None and greater_is_better:
+        if 0 < baseline <= 1 or (baseline == 0 and _SHARES.search(settings["metric"])):
+            return ScoreScale((0, 1), (0, 1))
+    elif baseline is not None and baseline > 0:
         return ScoreScale((0, baseline), (0, math.inf), greater_is_better=False)
     raise ValueError(
         f"`{settings['metric']}` is {'not finite' if baseline is None else f'{baseline:g}'} before training, which "
@@ -138,31 +158,7 @@ def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-# `study.json`: a search's settings and every observation, from which it resumes.
-
-if TYPE_CHECKING:
-    from hf_optim.tuning.curves import Curves
-
-STUDY_NAME = "study.json"
-FORMAT_VERSION = 1
-RESULTS = (STUDY_NAME, "study.png", "best", "tied", "_best-*", "best.yaml", "best_config.yaml", "trials")
-# The settings that a study words itself: names and digests.
-_OWN_TEXT = (
-    "metric",
-    "scoring",
-    "searcher",
-    "cost",
-    "arms",
-    "class",
-    "train_dataset",
-    "eval_dataset",
-    "data",
-    "cv",
-    "rows",
-    "tokenizer",
-)
-# The first release's studies lack these, and still resume.
-_ADDED_LATER = ("files", "class", "rows", "tokenizer")
+# The study and its file.
 
 
 @dataclass(frozen=True)
@@ -178,7 +174,7 @@ class Observation:
         value: The metric; None if the trial failed.
         score: The metric as the searcher saw it; None if the trial failed.
         cost: In the study's unit: segments, seconds or trials.
-        seconds: On the clock.
+        seconds: The wall-clock time.
         error: Why it failed.
     """
 
@@ -229,9 +225,10 @@ class Study:
 
     @property
     def _leader(self) -> Observation | None:
+        """The first observation with the best metric, also in a tie."""
         sign = 1 if self.settings["greater_is_better"] else -1
-        ranks = [-math.inf if seen.value is None else sign * seen.value for seen in self.observations]
-        return self.observations[ranks.index(max(ranks))] if max(ranks, default=-math.inf) > -math.inf else None
+        succeeded = [(sign * seen.value, seen) for seen in self.observations if seen.value is not None]
+        return max(succeeded, key=lambda pair: pair[0])[1] if succeeded else None
 
     @property
     def spent(self) -> float:
@@ -239,10 +236,8 @@ class Study:
         return sum(seen.cost for seen in self.observations)
 
     @property
-    def curves(self) -> "Curves":
+    def curves(self) -> Curves:
         """A freeze-thaw study as a past study, for a curve sampler to learn from."""
-        from hf_optim.tuning.curves import Curves
-
         if not self.pool:
             raise ValueError("Only a freeze-thaw study has learning curves; this one is MaxUCB's.")
         scores = np.full((len(self.pool), self.settings["segments"]), np.nan)
@@ -256,7 +251,7 @@ class Study:
 
     @property
     def _scale(self) -> ScoreScale:
-        return scale_for(self.baseline, self.settings)
+        return _scale_for(self.baseline, self.settings)
 
     @property
     def _initial_score(self) -> float | None:
@@ -265,10 +260,10 @@ class Study:
     @classmethod
     def load(cls, output_dir: str | os.PathLike[str]) -> Self:
         """The study whose journal is in `output_dir`."""
-        file = Path(output_dir, STUDY_NAME)
+        file = Path(output_dir, _STUDY_NAME)
         if not file.is_file():
-            raise FileNotFoundError(f"{output_dir} holds no {STUDY_NAME}. Give the `output_dir` of a study.")
-        with read_record(file, FORMAT_VERSION, "Restore it, or choose another `output_dir`.") as content:
+            raise FileNotFoundError(f"{output_dir} holds no {_STUDY_NAME}. Give the `output_dir` of a study.")
+        with read_record(file, _FORMAT_VERSION, "Restore it, or choose another `output_dir`.") as content:
             return cls(**{**content, "observations": [Observation(**seen) for seen in content["observations"]]})
 
     def _save(self, folder: Path) -> None:
@@ -277,7 +272,7 @@ class Study:
             for seen in self.observations
         ]
         content = asdict(replace(self, settings=_recordable(self.settings), observations=observations))
-        write_record(folder / STUDY_NAME, FORMAT_VERSION, content, indent=1)
+        write_record(folder / _STUDY_NAME, _FORMAT_VERSION, content, indent=1)
 
 
 @contextmanager
@@ -289,7 +284,7 @@ def sole_use_of(folder: Path, overwrite: bool = False) -> Iterator[None]:
 
     def examine() -> None:
         found = existing(folder, (*RESULTS, "sampler", "config.json", "adapter_config.json", RECORD_NAME))
-        if found and not overwrite and not (folder / STUDY_NAME).exists():
+        if found and not overwrite and not (folder / _STUDY_NAME).exists():
             raise occupied(folder, "something else than a study", found)
 
     with locked(folder, examine):
@@ -298,7 +293,7 @@ def sole_use_of(folder: Path, overwrite: bool = False) -> Iterator[None]:
 
 def is_new(folder: Path, overwrite: bool) -> bool:
     """A study that is under way is not held to checks that came after it began."""
-    return overwrite or not (folder / STUDY_NAME).exists()
+    return overwrite or not (folder / _STUDY_NAME).exists()
 
 
 def resumed_or_new(folder: Path, fresh: Study, spaces: Mapping[Any, Space], overwrite: bool) -> Study:
@@ -306,10 +301,10 @@ def resumed_or_new(folder: Path, fresh: Study, spaces: Mapping[Any, Space], over
     fresh.settings = plain(fresh.settings)
     files = {f"{arm}.{name}": d for arm, space in spaces.items() for name, d in space.file_digests().items()}
     fresh.settings |= {"files": {name.removeprefix("None."): value for name, value in files.items()}}
-    if (folder / STUDY_NAME).exists():
-        stored = _restated(Study.load(folder))
+    if (folder / _STUDY_NAME).exists():
+        stored = _upgraded(Study.load(folder))
         differences = list(_differences(_recordable(stored.settings), _recordable(fresh.settings)))
-        if not differences and not _starts_alike(stored, fresh):
+        if not differences and not _same_baseline(stored, fresh):
             differences = [f"how `{fresh.settings['metric']}` is measured ({stored.baseline} before training)"]
         if not differences:
             # The file may withhold a part of a choice, which the caller should get whole.
@@ -318,20 +313,20 @@ def resumed_or_new(folder: Path, fresh: Study, spaces: Mapping[Any, Space], over
         if not overwrite:
             raise occupied(folder, f"a study that differs in {', '.join(differences[:5])}", existing(folder, RESULTS))
     # Only with `overwrite` is anything here. The journal goes last, so that half a study is not taken for a stranger's.
-    for path in sorted(existing(folder, RESULTS), key=lambda path: path.name == STUDY_NAME):
+    for path in sorted(existing(folder, RESULTS), key=lambda path: path.name == _STUDY_NAME):
         remove(path)
     return fresh
 
 
 def first_release_defaults(folder: Path, arm: str | None) -> dict[str, Any]:
     """What a study of the first release had for the options whose defaults have changed since; else nothing."""
-    study = _restated(Study.load(folder))
+    study = _upgraded(Study.load(folder))
     args = _first_release_trainers(study).get(arm, {}).get("args", {})
     return {name: args[name] for name in ("max_length", "relative_lr") if args.get(name) is not None}
 
 
-def _restated(study: Study) -> Study:
-    """In today's terms, if the first release began it."""
+def _upgraded(study: Study) -> Study:
+    """Rename the settings of a study that the first release began."""
     for trainer in _first_release_trainers(study).values():
         args = trainer["args"]
         if trainer["class"] == "BaselineDPOTrainer":
@@ -351,18 +346,19 @@ def _first_release_trainers(study: Study) -> dict[str | None, dict[str, Any]]:
 
 def _recordable(settings: dict[str, Any]) -> dict[str, Any]:
     spaces = settings["space"].values() if "arms" in settings else [settings["space"]]
-    safe = [*_OWN_TEXT, *reportable(name for space in spaces for name in space)]
+    safe = [*_SAFE_SETTINGS, *reportable(name for space in spaces for name in space)]
     return recordable(settings | {"files": {}}, safe) | {"files": settings.get("files")}
 
 
-def _starts_alike(stored: Study, fresh: Study) -> bool:
-    """The metric before training shows an edit of the code that measures it. Another device changes it a little."""
+def _same_baseline(stored: Study, fresh: Study) -> bool:
+    """Another baseline means that the metric's code was edited. The tolerance allows for another device."""
     if stored.baseline is None or fresh.baseline is None or fresh.settings["metric"].endswith(("runtime", "second")):
         return True
     return math.isclose(stored.baseline, fresh.baseline, rel_tol=0.02, abs_tol=1e-3)
 
 
 def _differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    """The dotted names of the settings that differ."""
     if path[-1:] == ("args",) and isinstance(stored, dict) and isinstance(given, dict):
         # Training arguments come and go with the versions of Transformers.
         common = stored.keys() & given.keys()

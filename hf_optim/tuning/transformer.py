@@ -24,9 +24,19 @@ from hf_optim.tuning.gaussian_process import complete
 from hf_optim.utils.files import VERSION_KEY, atomic_path, check_version, read_record, write_record
 from hf_optim.utils.options import COUNT, POSITIVE, WHOLE, optional
 
-# The prior-fitted network: a transformer from observed cells to a distribution over the score of any other.
-
 Memory = list[tuple[Tensor, Tensor]]
+_MAX_CONFIGS = 2000
+_SYNTHETIC_CONFIGS = 200
+_FORMAT_VERSION = 1
+_MAX_CONTEXT, QUERIES, _TASKS_PER_STEP = 300, 256, 2
+SECONDS_BETWEEN_CHECKPOINTS = 30.0
+DrawTask = Callable[[np.random.Generator], Curves]
+_CONFIG_FILE, _WEIGHTS_FILE = "curve_sampler.json", "curve_sampler.safetensors"
+_HEADS = 4
+_GROUP = 5  # draws that are averaged into one sample
+_KNOTS = 3  # segments at which the moments are exact
+_QUANTILES = 256
+_CHUNK = 4096  # cells in one forward pass
 
 
 def _standardise(values: Tensor) -> Tensor:
@@ -44,7 +54,7 @@ class _Block(nn.Module):
         for parameter in (*self.attention_out.parameters(), *self.feed_out.parameters()):
             nn.init.zeros_(parameter)
 
-    def remember(self, context: Tensor) -> tuple[Tensor, Tensor]:
+    def keys_and_values(self, context: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.key_value(self.attention_norm(context)).chunk(2, -1)
         return self._split(keys), self._split(values)
 
@@ -90,7 +100,7 @@ class CurveNetwork(nn.Module):
         context = torch.cat([start, self.cell(_standardise(cells)) + self.score(_standardise(scores[:, None]))])
         memory: Memory = []
         for block in self.blocks:
-            memory.append(block.remember(context))  # type: ignore[operator]
+            memory.append(block.keys_and_values(context))  # type: ignore[operator]
             if len(memory) < len(self.blocks):
                 context = block(context, *memory[-1])
         return memory
@@ -110,16 +120,13 @@ class CurveNetwork(nn.Module):
 
 # Training tasks for the transformer: past studies under learning-curve mixup, or synthetic curves.
 
-MOST_CONFIGS = 2000
-SYNTHETIC_CONFIGS = 200
-
 
 def on_one_pool(past: tuple[Curves, ...]) -> list[Curves]:
     """Complete tables over the union of the pools, as mixup needs. A Gaussian process fills what was never run."""
     configs = past[0].configs
     if not all(np.array_equal(study.configs, configs) for study in past):
         configs = np.unique(np.concatenate([study.configs for study in past]), axis=0)
-        configs = np.random.default_rng(0).permutation(configs)[:MOST_CONFIGS]
+        configs = np.random.default_rng(0).permutation(configs)[:_MAX_CONFIGS]
     segments = max(study.scores.shape[1] for study in past)
     return [Curves(configs, resample(complete(study, configs)[0], segments), study.initial_score) for study in past]
 
@@ -151,7 +158,7 @@ def mixup(tables: list[Curves], rng: np.random.Generator) -> Curves:
 
 def synthetic(dimensions: int, rng: np.random.Generator) -> Curves:
     """A task from ifBO's prior: mixtures of four saturating shapes, whose parameters vary smoothly over the pool."""
-    configs = rng.random((SYNTHETIC_CONFIGS, dimensions))
+    configs = rng.random((_SYNTHETIC_CONFIGS, dimensions))
     hidden = (configs - 0.5) * np.sqrt(12)
     for width in (32, 32, 23):
         hidden = np.tanh(hidden) @ rng.normal(0, 1.5 / np.sqrt(hidden.shape[1]), (hidden.shape[1], width))
@@ -187,20 +194,14 @@ def _shapes(time: Array, strength: Array, normal: Array) -> Array:
         )
 
 
-# Training the prior-fitted network, with checkpoints.
-
-FORMAT_VERSION = 1
-MOST_CONTEXT, QUERIES, TASKS_PER_STEP = 300, 256, 2
-SECONDS_BETWEEN_CHECKPOINTS = 30.0
-
-DrawTask = Callable[[np.random.Generator], Curves]
+# Training.
 
 
-def as_cells(configs: Array, rows: Array, segments: Array, length: int) -> Tensor:
+def _as_cells(configs: Array, rows: Array, segments: Array, length: int) -> Tensor:
     return torch.tensor(np.column_stack([configs[rows], (segments + 1) / length]), dtype=torch.float32)
 
 
-def bin_borders(draw: DrawTask, bins: int, rng: np.random.Generator) -> Tensor:
+def _bin_borders(draw: DrawTask, bins: int, rng: np.random.Generator) -> Tensor:
     """Halfway between quantiles of the training scores and even spacing.
 
     Quantiles alone would leave a single wide bin for the rare high scores, which are the ones that a search is after.
@@ -219,10 +220,10 @@ def episode(task: Curves, rng: np.random.Generator) -> tuple[Tensor, Tensor, int
     those curves. Good configurations are drawn more often, by a random degree, as a search also does.
     """
     count, length = task.scores.shape
-    size = min(int((MOST_CONTEXT + 1) ** math.sqrt(rng.random())) - 1, task.scores.size - 1)
-    merit = task.scores.max(1)
-    merit = (merit - merit.mean()) / (merit.std() + 1e-9)
-    order = np.argsort(-(rng.random() * merit + rng.gumbel(size=count)))
+    size = min(int((_MAX_CONTEXT + 1) ** math.sqrt(rng.random())) - 1, task.scores.size - 1)
+    quality = task.scores.max(1)
+    quality = (quality - quality.mean()) / (quality.std() + 1e-9)
+    order = np.argsort(-(rng.random() * quality + rng.gumbel(size=count)))
     lengths = ((length + 1) ** rng.random(count) ** rng.uniform(1, 4)).astype(int).clip(1, length)
     seen = np.zeros((count, length), dtype=bool)
     seen[order] = np.arange(length) < np.diff(np.minimum(lengths.cumsum(), size), prepend=0)[:, None]
@@ -233,7 +234,7 @@ def episode(task: Curves, rng: np.random.Generator) -> tuple[Tensor, Tensor, int
     queries = [rng.choice(cells, QUERIES // 2) for cells in choices if len(cells)]
     rows, segments = np.divmod(np.concatenate([np.flatnonzero(seen), *queries]), length)
     scores = torch.tensor(task.scores[rows, segments], dtype=torch.float32)
-    return as_cells(task.configs, rows, segments, length), scores, int(seen.sum())
+    return _as_cells(task.configs, rows, segments, length), scores, int(seen.sum())
 
 
 def train(
@@ -258,7 +259,7 @@ def train(
         optimizer.param_groups[0]["lr"] = peak_rate * min((step + 1) / warmup, decay)
         rng = np.random.default_rng([seed, step])
         losses = []
-        for _ in range(TASKS_PER_STEP):
+        for _ in range(_TASKS_PER_STEP):
             task = draw(rng)
             cells, scores, known = episode(task, rng)
             # A study need not know its initial score.
@@ -280,7 +281,7 @@ def _save(file: Path, network: CurveNetwork, optimizer: torch.optim.Optimizer, s
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"{index}/{name}": tensor for name, tensor in state.items()}
     with atomic_path(file) as scratch:
-        save_file(tensors, scratch, {VERSION_KEY: str(FORMAT_VERSION), "stamp": stamp, "step": str(step)})
+        save_file(tensors, scratch, {VERSION_KEY: str(_FORMAT_VERSION), "stamp": stamp, "step": str(step)})
 
 
 def _restore(file: Path, network: CurveNetwork, optimizer: torch.optim.Optimizer, stamp: str) -> int:
@@ -289,7 +290,7 @@ def _restore(file: Path, network: CurveNetwork, optimizer: torch.optim.Optimizer
             metadata = stored.metadata() or {}
     except SafetensorError as error:
         raise ValueError(f"{file} is no checkpoint of a fit ({error}). Delete it, or name another file.") from error
-    check_version(int(metadata.get(VERSION_KEY, 0)), FORMAT_VERSION, file)
+    check_version(int(metadata.get(VERSION_KEY, 0)), _FORMAT_VERSION, file)
     if metadata.get("stamp") != stamp:
         raise ValueError(f"{file} is from a fit with other studies or settings. Delete it, or name another file.")
     parts: dict[str, dict[str, Tensor]] = {}
@@ -301,14 +302,7 @@ def _restore(file: Path, network: CurveNetwork, optimizer: torch.optim.Optimizer
     return int(metadata["step"])
 
 
-# The paper's curve sampler: a transformer trained beforehand on mixed-up past studies.
-
-CONFIG_FILE, WEIGHTS_FILE = "curve_sampler.json", "curve_sampler.safetensors"
-HEADS = 4
-GROUP = 5
-KNOTS = 3
-QUANTILES = 256
-CHUNK = 4096
+# The sampler.
 
 
 class TransformerSampler:
@@ -358,8 +352,8 @@ class TransformerSampler:
         optional(COUNT).check("dimensions", dimensions)
         POSITIVE.check("learning_rate", learning_rate)
         WHOLE.check("seed", seed)
-        if hidden_size % HEADS:
-            raise ValueError(f"`hidden_size` must be a multiple of {HEADS}, the number of heads; got {hidden_size}.")
+        if hidden_size % _HEADS:
+            raise ValueError(f"`hidden_size` must be a multiple of {_HEADS}, the number of heads; got {hidden_size}.")
         check_past(past, dimensions)
         if past:
             dimensions, draw = past[0].configs.shape[1], partial(mixup, on_one_pool(past))
@@ -370,8 +364,8 @@ class TransformerSampler:
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            network = CurveNetwork(dimensions, hidden_size, layers, HEADS, bins)
-        network.borders = bin_borders(draw, bins, np.random.default_rng(seed))
+            network = CurveNetwork(dimensions, hidden_size, layers, _HEADS, bins)
+        network.borders = _bin_borders(draw, bins, np.random.default_rng(seed))
         digest = hashlib.sha256(repr((network.sizes, max_steps, learning_rate, seed)).encode())
         for study in past:
             digest.update(study.configs.tobytes() + study.scores.tobytes() + repr(study.initial_score).encode())
@@ -389,8 +383,9 @@ class TransformerSampler:
         return cls(network.cpu())
 
     def forecast(self, curves: Curves, order: Array) -> Forecast:
-        """The belief after `curves`, as `CurveSampler.forecast` describes it. `order` does not matter here."""
-        if (columns := curves.configs.shape[1]) != (expected := self._network.sizes["dimensions"]):
+        """The forecast after `curves`, as `CurveSampler.forecast` describes it. `order` does not matter here."""
+        columns, expected = curves.configs.shape[1], self._network.sizes["dimensions"]
+        if columns != expected:
             raise ValueError(
                 f"This sampler was fitted to {expected} columns of hyperparameters, and the study has {columns}. "
                 "Fit one for this search space."
@@ -399,22 +394,22 @@ class TransformerSampler:
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write `curve_sampler.safetensors` and `curve_sampler.json` into `save_directory`."""
-        with atomic_path(Path(save_directory, WEIGHTS_FILE)) as scratch:
+        with atomic_path(Path(save_directory, _WEIGHTS_FILE)) as scratch:
             save_file(self._network.state_dict(), scratch)
-        write_record(Path(save_directory, CONFIG_FILE), FORMAT_VERSION, self._network.sizes)
+        write_record(Path(save_directory, _CONFIG_FILE), _FORMAT_VERSION, self._network.sizes)
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
         """The sampler that `save_pretrained` wrote into the local folder `path`."""
-        for name in (CONFIG_FILE, WEIGHTS_FILE):
+        for name in (_CONFIG_FILE, _WEIGHTS_FILE):
             if not Path(path, name).is_file():
                 raise FileNotFoundError(f"{path} holds no {name}. Give a folder that `save_pretrained` wrote.")
-        with read_record(Path(path, CONFIG_FILE), FORMAT_VERSION, "Save it again.") as sizes, torch.device("meta"):
+        with read_record(Path(path, _CONFIG_FILE), _FORMAT_VERSION, "Save it again.") as sizes, torch.device("meta"):
             network = CurveNetwork(**sizes)
         try:
-            network.load_state_dict(load_file(Path(path, WEIGHTS_FILE)), assign=True)
+            network.load_state_dict(load_file(Path(path, _WEIGHTS_FILE)), assign=True)
         except (RuntimeError, SafetensorError) as error:
-            raise ValueError(f"{Path(path, WEIGHTS_FILE)} is damaged ({error!r}). Save it again.") from error
+            raise ValueError(f"{Path(path, _WEIGHTS_FILE)} is damaged ({error!r}). Save it again.") from error
         return cls(network)
 
 
@@ -424,38 +419,36 @@ class _NetworkForecast:
         self._network, self._configs, self._length = network, curves.configs, curves.scores.shape[1]
         rows, segments = np.nonzero(~np.isnan(curves.scores))
         scores = torch.tensor(curves.scores[rows, segments], dtype=torch.float32)
-        self._memory = network.encode(
-            as_cells(self._configs, rows, segments, self._length), scores, curves.initial_score
-        )
+        cells = _as_cells(self._configs, rows, segments, self._length)
+        self._memory = network.encode(cells, scores, curves.initial_score)
         self._centres = (network.borders[1:] + network.borders[:-1]) / 2
 
     def moments(self) -> tuple[Array, Array]:
         """Exact at a few segments, and linear between them."""
-        knots = np.unique(np.linspace(0, 1, KNOTS) ** 2 * (self._length - 1) // 1).astype(int)
-        chances = self._chances(np.arange(len(self._configs)), knots)
-        mean = chances @ self._centres
-        deviation = ((chances @ self._centres**2 - mean**2).clamp(min=0) / GROUP).sqrt()
+        knots = np.unique(np.linspace(0, 1, _KNOTS) ** 2 * (self._length - 1) // 1).astype(int)
+        probabilities = self._probabilities(np.arange(len(self._configs)), knots)
+        mean = probabilities @ self._centres
+        deviation = ((probabilities @ self._centres**2 - mean**2).clamp(min=0) / _GROUP).sqrt()
         between = np.array([np.interp(np.arange(self._length), knots, row) for row in np.eye(len(knots))])
         return mean.numpy() @ between, deviation.numpy() @ between
 
     def sample(self, indices: Array, count: int, rng: np.random.Generator) -> Array:
         """Means of five draws: scores are drawn independently, and a jagged curve's maximum would be too high."""
-        cumulative = self._chances(indices, np.arange(self._length)).cumsum(-1).flatten(0, 1)
+        cumulative = self._probabilities(indices, np.arange(self._length)).cumsum(-1).flatten(0, 1)
         # A table of quantiles turns each of the millions of draws into one look-up.
-        levels = ((torch.arange(QUANTILES) + 0.5) / QUANTILES).repeat(len(cumulative), 1)
+        levels = ((torch.arange(_QUANTILES) + 0.5) / _QUANTILES).repeat(len(cumulative), 1)
         quantiles = self._centres[torch.searchsorted(cumulative, levels).clamp(max=len(self._centres) - 1)]
         table = np.ascontiguousarray(quantiles.numpy().reshape(len(indices), -1).T)
-        draws = (
-            rng.integers(QUANTILES, size=(GROUP, self._length, count)) + QUANTILES * np.arange(self._length)[:, None]
-        )
+        draws = rng.integers(_QUANTILES, size=(_GROUP, self._length, count))
+        draws += _QUANTILES * np.arange(self._length)[:, None]
         total = table.take(draws[0], axis=0)
         for draw in draws[1:]:
             total += table.take(draw, axis=0)
-        return np.ascontiguousarray(np.moveaxis(total, -1, 0)) / GROUP
+        return np.ascontiguousarray(np.moveaxis(total, -1, 0)) / _GROUP
 
     @torch.no_grad()
-    def _chances(self, indices: Array, segments: Array) -> torch.Tensor:
+    def _probabilities(self, indices: Array, segments: Array) -> torch.Tensor:
         """[len(indices), len(segments), bins]."""
-        cells = as_cells(self._configs, indices.repeat(len(segments)), np.tile(segments, len(indices)), self._length)
-        chances = [self._network(chunk, self._memory).softmax(-1) for chunk in cells.split(CHUNK)]
-        return torch.cat(chances).unflatten(0, (len(indices), len(segments)))
+        cells = _as_cells(self._configs, indices.repeat(len(segments)), np.tile(segments, len(indices)), self._length)
+        probabilities = [self._network(chunk, self._memory).softmax(-1) for chunk in cells.split(_CHUNK)]
+        return torch.cat(probabilities).unflatten(0, (len(indices), len(segments)))

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, astuple, dataclass, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,14 @@ from hf_optim.utils.files import write_text
 from hf_optim.utils.imports import require
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, WHOLE, one_of
 
-# What a score is worth once the compute that it took is paid for.
+_OCTAVES = 7
+Outcome = tuple[float, float]
+_POWERS = {"linear": [1.0], "quadratic": [2.0], "sqrt": [0.5], "staircase": [], "mixture": [1.0, 2.0, 0.5]}
+FORM = one_of(*_POWERS)
+# The paper fixes the larger one, at which a consistent user who minds cost only a little is fitted as not minding it.
+_TEMPERATURES = (0.001, 0.05)
+_EDGES = (0.2, 0.4, 0.6, 0.8)
+_NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Utility:
 
     Args:
         penalty: The score that the whole budget is worth. 0 means that compute is free.
-        power: 1 is linear, 2 forgives early spending, 0.5 resents it.
+        power: 1 is linear, 2 makes early spending cheap, and 0.5 makes it costly.
         stairs: `(edge, drop)` pairs. Spending more than the share `edge` costs `drop` more.
         terms: Further `(penalty, power)` pairs, added to the first. `Utility.mixture` fills them.
 
@@ -48,7 +56,8 @@ class Utility:
             POSITIVE.check("power", power)
         if any(not 0 <= edge < 1 for edge, _ in self.stairs):
             raise ValueError(f"The edges of `stairs` are shares of the budget, from 0 to below 1; got {self.stairs}.")
-        if (total := float(self.cost(1.0))) > 1 + 1e-9:
+        total = float(self.cost(1.0))
+        if total > 1 + 1e-9:
             raise ValueError(
                 f"The whole budget would cost {total:g}, but scores lie between 0 and 1. Lower `penalty` or the drops."
             )
@@ -93,16 +102,12 @@ def _pairs(name: str, given: Any, pair: str) -> tuple[tuple[float, float], ...]:
         pairs = tuple((first, second) for first, second in given)
     except (TypeError, ValueError):
         raise ValueError(f"`{name}` must be a list of {pair} pairs, got {given!r}.") from None
-    for number in (number for numbers in pairs for number in numbers):
+    for number in chain.from_iterable(pairs):
         NOT_NEGATIVE.check(name, number)
     return tuple((float(first), float(second)) for first, second in pairs)
 
 
-# A user's choices between outcomes, asked for in the terminal or read from a file.
-
-_OCTAVES = 7
-
-Outcome = tuple[float, float]
+# A user's choices.
 
 
 @dataclass(frozen=True)
@@ -136,7 +141,7 @@ def ask_choices(count: int = 20, *, path: str | os.PathLike[str] | None = None, 
     Args:
         count: The number of questions.
         path: A CSV file in which each answer is saved. Questions that it already answers are not asked again.
-        seed: Of the questions.
+        seed: Random seed for the questions.
 
     Returns:
         The answers, for `fit_utility`.
@@ -146,11 +151,11 @@ def ask_choices(count: int = 20, *, path: str | os.PathLike[str] | None = None, 
     if path is not None and Path(path).suffix != ".csv":
         raise ValueError(f"The answers are saved as CSV, so `path` must end in .csv; got {path}.")
     choices = read_choices(path) if path is not None and Path(path).exists() else []
-    for number, (cheap, dear) in list(enumerate(questions(count, seed), start=1))[len(choices) :]:
+    for number, (cheap, costly) in list(enumerate(questions(count, seed), start=1))[len(choices) :]:
         print(f"\nQuestion {number} of {count}. Scores run from 0 to 100.")
-        for label, (spent, score) in enumerate((cheap, dear), start=1):
+        for label, (spent, score) in enumerate((cheap, costly), start=1):
             print(f"  {label}: a score of {100 * score:.1f} for {spent:.0%} of the budget")
-        choices.append(Choice(*cheap, *dear) if _answer() == "1" else Choice(*dear, *cheap))
+        choices.append(Choice(*cheap, *costly) if _answer() == "1" else Choice(*costly, *cheap))
         if path is not None:
             rows = [_COLUMNS, *map(astuple, choices)]
             write_text(Path(path), "".join(",".join(map(str, row)) + "\n" for row in rows))
@@ -176,7 +181,7 @@ def read_choices(path: str | os.PathLike[str]) -> list[Choice]:
 
 
 def questions(count: int, seed: int) -> list[tuple[Outcome, Outcome]]:
-    """Cheap and dear outcomes. Their exchange rates are spread evenly in the logarithm, to resolve small penalties."""
+    """Pairs of a cheap and a costly outcome. Their exchange rates are log-spaced, to resolve small penalties."""
     rng = np.random.default_rng(seed)
     pairs = []
     for rate in rng.permutation(np.logspace(-_OCTAVES, 0, count, base=2)):
@@ -209,14 +214,7 @@ def _number(value: Any) -> Any:
         return value
 
 
-# The utility that best explains a user's choices between outcomes.
-
-_POWERS = {"linear": [1.0], "quadratic": [2.0], "sqrt": [0.5], "staircase": [], "mixture": [1.0, 2.0, 0.5]}
-FORM = one_of(*_POWERS)
-# The paper fixes the larger one, at which a consistent user who minds cost only a little is fitted as not minding it.
-_TEMPERATURES = (0.001, 0.05)
-_EDGES = (0.2, 0.4, 0.6, 0.8)
-_NEGLIGIBLE = 1e-6
+# Fitting a utility.
 
 
 def fit_utility(choices: Iterable[Choice], *, form: str = "linear", edges: Sequence[float] | None = None) -> Utility:
@@ -239,12 +237,12 @@ def fit_utility(choices: Iterable[Choice], *, form: str = "linear", edges: Seque
     extra_costs = np.array([part.cost(table[:, 0]) - part.cost(table[:, 2]) for part in parts]).T
     if not extra_costs.any():
         raise ValueError("No choice is between outcomes of different cost, so none says what cost is worth. Add some.")
-    weights = bradley_terry_weights(table[:, 1] - table[:, 3], extra_costs)
+    weights = _bradley_terry_weights(table[:, 1] - table[:, 3], extra_costs)
     weighted = {part: float(weight) for part, weight in zip(parts, weights, strict=True) if weight > _NEGLIGIBLE}
     return Utility.mixture({**weighted, Utility(): max(1 - sum(weighted.values()), 0.0)})
 
 
-def bradley_terry_weights(gains: NDArray[np.float64], extra_costs: NDArray[np.float64]) -> NDArray[np.float64]:
+def _bradley_terry_weights(gains: NDArray[np.float64], extra_costs: NDArray[np.float64]) -> NDArray[np.float64]:
     """The w ≥ 0 with Σw ≤ 1 that maximises the mean of ln sigmoid((gain − extra_cost·w)/τ).
 
     In x = (1, w)/τ this is a logistic regression, which is convex.
