@@ -16,11 +16,10 @@ if TYPE_CHECKING:
     from hf_optim.cooling.fmu import FMUPlant
     from hf_optim.cooling.layout import Layout
     from hf_optim.cooling.plant import Controls, HeatRecovery, Plant, Readings, ReducedOrderPlant
-    from hf_optim.cooling.plot import plot_days
     from hf_optim.cooling.policy import Policy
     from hf_optim.cooling.ppo import train_policy
     from hf_optim.cooling.rules import FixedSetpoints, Guideline36
-    from hf_optim.cooling.simulation import Controller, Day, simulate
+    from hf_optim.cooling.simulation import Controller, Day, plot_days, simulate
     from hf_optim.cooling.trees import TreePolicy
     from hf_optim.cooling.workload import Workload, generate_workload
     from hf_optim.cooling.workload_file import read_workload
@@ -60,11 +59,10 @@ _NAMES = {
     "fmu": ("FMUPlant",),
     "layout": ("Layout",),
     "plant": ("Controls", "HeatRecovery", "Plant", "Readings", "ReducedOrderPlant"),
-    "plot": ("plot_days",),
     "policy": ("Policy",),
     "ppo": ("train_policy",),
     "rules": ("FixedSetpoints", "Guideline36"),
-    "simulation": ("Controller", "Day", "simulate"),
+    "simulation": ("Controller", "Day", "plot_days", "simulate"),
     "trees": ("TreePolicy",),
     "workload": ("Workload", "generate_workload"),
     "workload_file": ("read_workload",),

@@ -17,9 +17,15 @@ from hf_optim.cooling.trees import SETPOINTS, Fidelity, Node, Score, Tree, TreeP
 from hf_optim.cooling.workload import Workload, generate_workload
 from hf_optim.utils.options import COUNT, WHOLE, Rule, optional
 
-# From scikit-learn's trees to ours.
-
-_SMALLEST_LEAF = 5
+_MIN_SAMPLES_LEAF = 5
+_GENERATED_DAYS = 28
+_CUTS = (0.7, 0.85)  # between the rows that fit, select and test
+_MIN_ROWS = 20
+_EPISODE_STEPS = 400
+_ROWS_PER_STEP = 3  # the most that a tree is fitted to, for each of `steps`
+_CAUTIONS = (0.0, 0.125, 0.25, 0.5)
+_POWER_TOLERANCE = 0.02
+_LEVELS = Rule(lambda value: WHOLE.holds(value) and value >= 2, "a whole number of at least 2")
 
 
 class Fit:
@@ -29,23 +35,23 @@ class Fit:
         self, setpoint: str, table: Array, values: Array, *, max_depth: int, levels: int | None, seed: int
     ) -> None:
         self._setpoint = setpoint
-        settings = {"max_depth": max_depth, "min_samples_leaf": _SMALLEST_LEAF, "random_state": seed}
+        settings = {"max_depth": max_depth, "min_samples_leaf": _MIN_SAMPLES_LEAF, "random_state": seed}
         tenths = np.rint(10 * table)  # whole numbers survive scikit-learn's float32
         if levels is None:
             self._nodes = DecisionTreeRegressor(**settings).fit(tenths, values).tree_
-            self._values, self._spreads = self._nodes.value[:, 0, 0], np.sqrt(self._nodes.impurity.clip(0))
+            self._values, self._deviations = self._nodes.value[:, 0, 0], np.sqrt(self._nodes.impurity.clip(0))
         else:
             low, high = SETPOINTS[setpoint].bounds
             spacing = (high - low) / (levels - 1)
             classifier = DecisionTreeClassifier(**settings).fit(tenths, np.rint((values - low) / spacing).astype(int))
             self._nodes = classifier.tree_
             self._values = low + spacing * classifier.classes_[self._nodes.value[:, 0].argmax(-1)]
-            self._spreads = np.zeros_like(self._values)
+            self._deviations = np.zeros_like(self._values)
 
     def tree(self, caution: float = 0.0) -> Tree:
         """A regression tree's leaves move to the colder side by `caution` standard deviations of their own data."""
         nodes, (_, bounds, names, colder) = self._nodes, SETPOINTS[self._setpoint]
-        leaves = np.clip(self._values + colder * caution * self._spreads, *bounds).round(2).tolist()
+        leaves = np.clip(self._values + colder * caution * self._deviations, *bounds).round(2).tolist()
 
         def node(index: int) -> Node:
             if nodes.children_left[index] < 0:
@@ -57,18 +63,6 @@ class Fit:
             return {"if": names[nodes.feature[index]], "at_most": threshold, "then": then, "else": otherwise}
 
         return Tree(self._setpoint, node(0))
-
-
-# Fitting trees to what a controller does, and then to what it would do where the trees go.
-
-_GENERATED_DAYS = 28
-_CUTS = (0.7, 0.85)  # between the rows that fit, select and test
-_FEWEST_ROWS = 20
-_EPISODE_STEPS = 400
-_ROWS_PER_STEP = 3  # the most that a tree is fitted to, for each of `steps`
-_CAUTIONS = (0.0, 0.125, 0.25, 0.5)
-_POWER_TOLERANCE = 0.02
-_LEVELS = Rule(lambda value: WHOLE.holds(value) and value >= 2, "a whole number of at least 2")
 
 
 class _Run(NamedTuple):
@@ -103,13 +97,13 @@ def distill(
         controller: The teacher. It is given batches of observations.
         workload: By default, four generated weeks.
         plant: By default a `ReducedOrderPlant`.
-        max_depth: The most questions that a tree may ask.
+        max_depth: The maximum depth of a tree.
         levels: None for regression trees. A number gives decision trees, which choose among so many evenly spaced
             values of each setpoint's range.
         rounds: 1 for no relabelling.
         steps: How many each round collects, in episodes of 400 that run side by side.
-        temperature_limit: Of a blade group, in °C.
-        seed: Of the generated workload, the episodes and the trees.
+        temperature_limit: The limit for a blade group, in °C.
+        seed: Random seed for the generated workload, the episodes and the trees.
         progress: Whether to show a bar.
     """
     check_controller(controller)
@@ -145,15 +139,15 @@ def distill(
             if score.share_over_limit <= goal.share_over_limit or score.power > (1 + _POWER_TOLERANCE) * goal.power:
                 break
     policy = min(candidates, key=lambda candidate: _distance(candidates[candidate], goal))
-    taught = run(testing, controller)
-    r2 = _r2(layout, taught.labels, policy.act(taught.observations))
-    policy.fidelity = Fidelity(r2, run(testing, policy).score, taught.score, float(temperature_limit))
+    teacher_run = run(testing, controller)
+    r2 = _r2(layout, teacher_run.labels, policy.act(teacher_run.observations))
+    policy.fidelity = Fidelity(r2, run(testing, policy).score, teacher_run.score, float(temperature_limit))
     return policy
 
 
 def _split_by_time(workload: Workload) -> list[Workload]:
-    if len(workload) < _FEWEST_ROWS:
-        raise ValueError(f"{len(workload)} rows are too few to split by time. Give `workload` {_FEWEST_ROWS} or more.")
+    if len(workload) < _MIN_ROWS:
+        raise ValueError(f"{len(workload)} rows are too few to split by time. Give `workload` {_MIN_ROWS} or more.")
     cuts = [round(share * len(workload)) for share in _CUTS]
     return list(map(Workload, np.split(workload.loads, cuts), np.split(workload.wet_bulb, cuts)))
 
@@ -161,7 +155,7 @@ def _split_by_time(workload: Workload) -> list[Workload]:
 def _run(
     site: Simulation, driver: Controller, teacher: Controller | None, limit: float, rng: np.random.Generator
 ) -> _Run:
-    """A batch of episodes. The labels are those of `teacher`, who looks on, or else the driver's."""
+    """A batch of episodes. `driver` acts, and the labels are the actions of `teacher`, or else of `driver`."""
     for controller in (driver, teacher):
         if controller is not None:
             controller.reset(site.layout)
@@ -186,10 +180,10 @@ def _samples(layout: Layout, runs: list[_Run], most: int, rng: np.random.Generat
     tables: dict[str, list[Array]] = {name: [] for name in SETPOINTS}
     values: dict[str, list[Array]] = {name: [] for name in SETPOINTS}
     for run in runs:
-        asked = features(layout, run.observations)
+        inputs = features(layout, run.observations)
         for name, chosen in targets(layout.decode(run.labels)).items():
             rows = rng.permutation(chosen.size)[: math.ceil(most / len(runs))]
-            tables[name].append(asked[name].reshape(chosen.size, -1)[rows])
+            tables[name].append(inputs[name].reshape(chosen.size, -1)[rows])
             values[name].append(chosen.ravel()[rows])
     return {name: (np.concatenate(tables[name]), np.concatenate(values[name])) for name in SETPOINTS}
 

@@ -16,33 +16,31 @@ from hf_optim.cooling.simulation import PENALTY, TEMPERATURE_LIMIT, Simulation
 from hf_optim.cooling.workload import Workload
 from hf_optim.utils.options import COUNT, optional
 
-# The site as a Gymnasium environment with one agent, alone and vectorised.
-
 # Observations are °C and kW, and stay far inside this.
-_REACH = 10_000.0
+_OBSERVATION_BOUND = 10_000.0
 
 
-def observation_space(size: int) -> Box:
-    return Box(-_REACH, _REACH, (size,), np.float32)
+def _observation_box(size: int) -> Box:
+    return Box(-_OBSERVATION_BOUND, _OBSERVATION_BOUND, (size,), np.float32)
 
 
-def action_space(size: int) -> Box:
+def _action_box(size: int) -> Box:
     return Box(-1.0, 1.0, (size,), np.float32)
 
 
-def as_action(name: str, action: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float64]:
+def _as_action(name: str, action: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float64]:
     array = np.asarray(action, dtype=np.float64)
     if array.shape != shape:
         raise ValueError(f"{name} must have the shape {shape} of its action space, got {array.shape}.")
     return array
 
 
-def refuse_options(options: Any) -> None:
+def _refuse_options(options: Any) -> None:
     if options:
         raise ValueError(f"`reset` takes no options, got {options!r}. Give them when you make the environment.")
 
 
-def refuse_rendering(render_mode: Any) -> None:
+def _refuse_rendering(render_mode: Any) -> None:
     if render_mode is not None:
         raise TypeError("There is no `render_mode`. Draw a run with `plot_days`.")
 
@@ -56,7 +54,7 @@ class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
     Args:
         plant: By default a `ReducedOrderPlant` with the workload's cabinets, or five.
         workload: By default generated, and the same each time.
-        reward: "energy" is less the kW of fans and pumps, and less `penalty` for each kelvin of each blade group above
+        reward: "energy" is minus the kW of fans and pumps, minus `penalty` for each kelvin of each blade group above
             `temperature_limit`. "published" is the sum of the paper's rewards, which put no price on pumping.
         temperature_limit: In °C.
         penalty: In kW for each kelvin, under "energy" only.
@@ -78,22 +76,22 @@ class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
         episode_steps: int | None = 200,
         render_mode: None = None,
     ) -> None:
-        refuse_rendering(render_mode)
+        _refuse_rendering(render_mode)
         options: dict[str, Any] = {"temperature_limit": temperature_limit, "penalty": penalty}
         self._site = Simulation(plant=plant, workload=workload, reward=reward, episode_steps=episode_steps, **options)
         self.layout = self._site.layout
-        self.observation_space = observation_space(self.layout.observation_size)
-        self.action_space = action_space(self.layout.action_size)
+        self.observation_space = _observation_box(self.layout.observation_size)
+        self.action_space = _action_box(self.layout.action_size)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """The first observation of an episode, whose row `seed` decides, and an empty `info`. It has no `options`."""
-        refuse_options(options)
+        _refuse_options(options)
         super().reset(seed=seed)
         return self._site.reset(self.np_random)[0], {}
 
     def step(self, action: ArrayLike) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Run `action` for 15 seconds. Returns the observation, the reward, False, the truncation and `info`."""
-        step = self._site.step(as_action("The action", action, (self.layout.action_size,))[None])
+        step = self._site.step(_as_action("The action", action, (self.layout.action_size,))[None])
         info = {name: values.item() for name, values in self._site.info(step.readings).items()}
         return step.observation[0], step.reward.item(), False, step.is_over, info
 
@@ -110,38 +108,35 @@ class LiquidCoolingVectorEnv(VectorEnv[Any, Any, Any]):
     def __init__(
         self, num_envs: int = 1, *, max_episode_steps: int | None = None, render_mode: None = None, **options: Any
     ) -> None:
-        refuse_rendering(render_mode)
+        _refuse_rendering(render_mode)
         optional(COUNT).check("max_episode_steps", max_episode_steps)
         self._site = Simulation(num_envs, **options)
         if max_episode_steps is not None:  # as the `TimeLimit` that `gymnasium.make` would add
             self._site.episode_steps = min(self._site.episode_steps, max_episode_steps)
         self.num_envs, self.layout, self._is_over = num_envs, self._site.layout, False
-        self.single_observation_space = observation_space(self.layout.observation_size)
-        self.single_action_space = action_space(self.layout.action_size)
+        self.single_observation_space = _observation_box(self.layout.observation_size)
+        self.single_action_space = _action_box(self.layout.action_size)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        refuse_options(options)
+        _refuse_options(options)
         super().reset(seed=seed)
         self._is_over = False
         return self._site.reset(self.np_random), {}
 
     def step(self, actions: ArrayLike) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        actions = as_action("The actions", actions, (self.num_envs, self.layout.action_size))
-        never = np.zeros(self.num_envs, dtype=bool)
+        actions = _as_action("The actions", actions, (self.num_envs, self.layout.action_size))
+        all_false = np.zeros(self.num_envs, dtype=bool)
         if self._is_over:
-            return self.reset()[0], np.zeros(self.num_envs), never, never.copy(), {}
+            return self.reset()[0], np.zeros(self.num_envs), all_false, all_false.copy(), {}
         step = self._site.step(actions)
         self._is_over, info = step.is_over, self._site.info(step.readings)
-        info |= {f"_{name}": ~never for name in info}  # Gymnasium's masks of who has each entry
-        return step.observation, step.reward, never, never | step.is_over, info
+        info |= {f"_{name}": ~all_false for name in info}  # Gymnasium's masks of who has each entry
+        return step.observation, step.reward, all_false, all_false | step.is_over, info
 
     def close_extras(self, **kwargs: Any) -> None:
         self._site.plant.close()
-
-
-# The site as a PettingZoo environment, with an agent for each cabinet and each tower.
 
 
 class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
@@ -169,11 +164,11 @@ class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
         self.layout, self._rng = self._site.layout, np.random.default_rng()
         self.possible_agents = self.layout.agents
         self.agents: list[str] = []
-        self.state_space = observation_space(self.layout.observation_size)
+        self.state_space = _observation_box(self.layout.observation_size)
         self._state = np.zeros(self.layout.observation_size, dtype=np.float32)
-        self.observation_spaces = {agent: observation_space(len(part)) for agent, part in self._observations().items()}
+        self.observation_spaces = {agent: _observation_box(len(part)) for agent, part in self._observations().items()}
         actions = self._by_agent(*self.layout.split_action(np.zeros(self.layout.action_size)))
-        self.action_spaces = {agent: action_space(len(part)) for agent, part in actions.items()}
+        self.action_spaces = {agent: _action_box(len(part)) for agent, part in actions.items()}
 
     def observation_space(self, agent: str) -> Box:
         """What `agent` observes, in °C and kW."""
@@ -198,11 +193,12 @@ class LiquidCoolingParallelEnv(ParallelEnv[str, Any, Any]):
 
     def step(self, actions: Mapping[str, ArrayLike]) -> tuple[Any, Any, Any, Any, Any]:
         """Run `actions` for 15 s. Returns observations, rewards, terminations, truncations and infos, by agent."""
-        if not (agents := self.agents):
+        agents = self.agents
+        if not agents:
             raise RuntimeError("No episode is under way. Call `reset`.")
         if set(actions) != set(agents):
             raise ValueError(f"Give one action for each of {agents}; got {list(actions)}.")
-        parts = [as_action(f"The action of {a}", actions[a], self.action_spaces[a].shape) for a in agents]
+        parts = [_as_action(f"The action of {a}", actions[a], self.action_spaces[a].shape) for a in agents]
         step = self._site.step(np.concatenate(parts)[None])
         self._state, self.agents = step.observation[0], [] if step.is_over else agents
         rewards = self._by_agent(step.cabinet_rewards[0].tolist(), step.tower_rewards[0].tolist())

@@ -17,120 +17,13 @@ from hf_optim.cooling.simulation import Day
 from hf_optim.cooling.trees import TreePolicy, index_below
 from hf_optim.utils.options import optional
 
-# What happened at a step, in plain sentences. Every number has a unit or names something, as the guard requires.
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _RECENT_STEPS = round(3600 / STEP_SECONDS)
 _NOTABLE_MISS = 1.0  # K by which water is warmer than its setpoint
-
-
-class Place(NamedTuple):
-    step: int
-    cabinet: int
-    group: int  # the cabinet's hottest
-    tower: int  # the busiest
-
-
-def locate(day: Day, step: int, cabinet: int | None) -> Place:
-    """By default, the cabinet with the hottest group."""
-    blades = day.readings.blades[step]
-    cabinet = int(blades.max(-1).argmax()) if cabinet is None else int(cabinet)
-    return Place(int(step), cabinet, int(blades[cabinet].argmax()), int(day.readings.fan_power[step].argmax()))
-
-
-def control_facts(day: Day, place: Place) -> list[str]:
-    step, cabinet, group, tower = place
-    supply, pressure, valves, offset = day.controls
-    load = day.layout.split_observation(day.observations[step])[0][cabinet, LOADS][group]
-    return [
-        f"The controller {_moved(supply[: step + 1, cabinet], 'the supply setpoint')} °C.",
-        f"It {_moved(pressure[: step + 1, cabinet], 'the pump pressure')} psi.",
-        f"It {_moved(100 * valves[: step + 1, cabinet, group], f'the valve of group {group}')} %, "
-        f"for a load of {load:.1f} kW.",
-        f"It {_moved(offset[: step + 1, tower], f'the setpoint of tower {tower}')} K above the wet bulb.",
-    ]
-
-
-def sensor_facts(day: Day, place: Place) -> list[str]:
-    step, cabinet, group, tower = place
-    readings = day.readings
-    return [
-        f"Group {group} is the hottest in cabinet {cabinet}, at {readings.blades[step, cabinet, group]:.1f} °C.",
-        f"The supply water is at {readings.supply[step, cabinet]:.1f} °C.",
-        f"The tower returns water at {readings.cold_water[step, tower]:.1f} °C, "
-        f"and the wet bulb is {_wet_bulb(day, place):.1f} °C.",
-    ]
-
-
-def maintenance_facts(day: Day, place: Place) -> list[str]:
-    step, cabinet, _, tower = place
-    controls, readings = day.controls, day.readings
-    recent = readings.blades[max(step + 1 - _RECENT_STEPS, 0) : step + 1, cabinet].max(-1)
-    over = int((recent > day.temperature_limit).sum())
-    how_long = f"was over the limit for {_minutes(over)}" if over else "was never over the limit"
-    findings = []
-    if (miss := readings.supply[step, cabinet] - controls.supply[step, cabinet]) > _NOTABLE_MISS:
-        findings.append(f"The supply water is {miss:.1f} K warmer than its setpoint.")
-    tower_setpoint = _wet_bulb(day, place) + controls.tower_offset[step, tower]
-    if (miss := readings.cold_water[step, tower] - tower_setpoint) > _NOTABLE_MISS:
-        findings.append(f"The tower's water is {miss:.1f} K warmer than its setpoint.")
-    if round(controls.pressure[step, cabinet], 1) >= PRESSURE_RANGE[1]:
-        findings.append("The pump is at its highest pressure, with nothing in reserve.")
-    return [
-        f"In the last {_minutes(len(recent))} the cabinet peaked at {recent.max():.1f} °C and {how_long}.",
-        *(findings or ["The water is as cold as its setpoints ask, or nearly, and the pump has pressure in reserve."]),
-    ]
-
-
-def display_facts(day: Day, place: Place) -> list[str]:
-    step, cabinet, group, _ = place
-    readings, limit = day.readings, day.temperature_limit
-    excess = readings.blades[step, cabinet, group] - limit
-    gap = f"{abs(excess):.1f} K" if abs(excess) >= 0.05 else "just"
-    return [
-        f"Cabinet {cabinet} is {gap} {'over' if excess > 0 else 'under'} the limit of {limit:g} °C.",
-        f"The site's fans draw {readings.fan_power[step].sum():.1f} kW "
-        f"and its pumps {readings.pump_power[step].sum():.1f} kW.",
-    ]
-
-
-def tree_path(day: Day, place: Place, tree: TreePolicy) -> list[str]:
-    """For the setpoints that `control_facts` names."""
-    tree = copy.copy(tree)
-    tree.reset(day.layout)
-    observation = day.observations[place.step]
-    decisions = tree.decision_path(observation, cabinet=place.cabinet, tower=place.tower)
-    names = "supply", "pressure", f"valve_{place.group}", "tower_offset"
-    path = [f"The tree gives {decisions[name]}." for name in names]
-    if not np.array_equal(tree.act(observation), day.actions[place.step]):
-        path.append("The tree was not in control: its reasons may not be the controller's.")
-    return path
-
-
-def _moved(history: Array, name: str) -> str:
-    now = round(history[-1], 1)
-    if len(history) == 1:
-        return f"set {name} to {now:.1f}"
-    before = round(history[-2], 1)
-    if now == before:
-        return f"held {name} at {now:.1f}"
-    return f"{'raised' if now > before else 'lowered'} {name} to {now:.1f}"
-
-
-def _wet_bulb(day: Day, place: Place) -> float:
-    towers = day.layout.split_observation(day.observations[place.step])[1]
-    return float(towers[place.tower, TOWER_FEATURES.index("wet_bulb")])
-
-
-def _minutes(steps: int) -> str:
-    minutes = steps * STEP_SECONDS / 60
-    return f"{minutes:g} {'minute' if minutes == 1 else 'minutes'}"
-
-
-# Lets a sentence through only if every number in it is a fact.
-
 # A number, with its unit or with what it names: (47.2, "°C"), (2, "cabinet").
 Number = tuple[Decimal, str]
-
 _UNITS = {
     "°C": r"° ?C(?:elsius)?|C|degrees? (?:Celsius|C)|degrees?(?! ?(?i:f\b|fahrenheit|k\b|kelvin))",
     "K": r"K|[Kk]elvins?",
@@ -169,6 +62,120 @@ _ROMAN = re.compile(r"(?=..)M*(?:C[MD]|D?C{0,3})(?:X[CL]|L?X{0,3})(?:I[XV]|V?I{0
 _READABLE = re.compile(r"[ -~°−\u2013—\u2018\u2019]*")
 _HEADING = re.compile(r"^[A-Za-z ]*:\s*$")
 _LIST_MARK = re.compile(r"^\s*(?:[0-9]{1,2}[.)]|[-•#]+)(?:\s+|$)")
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_UNGROUNDED = "Model text withheld: its numbers failed the check."
+_NO_FIGURES = "The model left out the figures."
+
+
+# What happened at a step, in plain sentences. Every number has a unit or names something, as the guard requires.
+
+
+class _Place(NamedTuple):
+    step: int
+    cabinet: int
+    group: int  # the cabinet's hottest
+    tower: int  # the busiest
+
+
+def _locate(day: Day, step: int, cabinet: int | None) -> _Place:
+    """By default, the cabinet with the hottest group."""
+    blades = day.readings.blades[step]
+    cabinet = int(blades.max(-1).argmax()) if cabinet is None else int(cabinet)
+    return _Place(int(step), cabinet, int(blades[cabinet].argmax()), int(day.readings.fan_power[step].argmax()))
+
+
+def _control_facts(day: Day, place: _Place) -> list[str]:
+    step, cabinet, group, tower = place
+    supply, pressure, valves, offset = day.controls
+    load = day.layout.split_observation(day.observations[step])[0][cabinet, LOADS][group]
+    return [
+        f"The controller {_moved(supply[: step + 1, cabinet], 'the supply setpoint')} °C.",
+        f"It {_moved(pressure[: step + 1, cabinet], 'the pump pressure')} psi.",
+        f"It {_moved(100 * valves[: step + 1, cabinet, group], f'the valve of group {group}')} %, "
+        f"for a load of {load:.1f} kW.",
+        f"It {_moved(offset[: step + 1, tower], f'the setpoint of tower {tower}')} K above the wet bulb.",
+    ]
+
+
+def _sensor_facts(day: Day, place: _Place) -> list[str]:
+    step, cabinet, group, tower = place
+    readings = day.readings
+    return [
+        f"Group {group} is the hottest in cabinet {cabinet}, at {readings.blades[step, cabinet, group]:.1f} °C.",
+        f"The supply water is at {readings.supply[step, cabinet]:.1f} °C.",
+        f"The tower returns water at {readings.cold_water[step, tower]:.1f} °C, "
+        f"and the wet bulb is {_wet_bulb(day, place):.1f} °C.",
+    ]
+
+
+def _maintenance_facts(day: Day, place: _Place) -> list[str]:
+    step, cabinet, _, tower = place
+    controls, readings = day.controls, day.readings
+    recent = readings.blades[max(step + 1 - _RECENT_STEPS, 0) : step + 1, cabinet].max(-1)
+    over = int((recent > day.temperature_limit).sum())
+    how_long = f"was over the limit for {_minutes(over)}" if over else "was never over the limit"
+    findings = []
+    miss = readings.supply[step, cabinet] - controls.supply[step, cabinet]
+    if miss > _NOTABLE_MISS:
+        findings.append(f"The supply water is {miss:.1f} K warmer than its setpoint.")
+    tower_setpoint = _wet_bulb(day, place) + controls.tower_offset[step, tower]
+    miss = readings.cold_water[step, tower] - tower_setpoint
+    if miss > _NOTABLE_MISS:
+        findings.append(f"The tower's water is {miss:.1f} K warmer than its setpoint.")
+    if round(controls.pressure[step, cabinet], 1) >= PRESSURE_RANGE[1]:
+        findings.append("The pump is at its highest pressure, with nothing in reserve.")
+    return [
+        f"In the last {_minutes(len(recent))} the cabinet peaked at {recent.max():.1f} °C and {how_long}.",
+        *(findings or ["The water is as cold as its setpoints ask, or nearly, and the pump has pressure in reserve."]),
+    ]
+
+
+def _display_facts(day: Day, place: _Place) -> list[str]:
+    step, cabinet, group, _ = place
+    readings, limit = day.readings, day.temperature_limit
+    excess = readings.blades[step, cabinet, group] - limit
+    gap = f"{abs(excess):.1f} K" if abs(excess) >= 0.05 else "just"
+    return [
+        f"Cabinet {cabinet} is {gap} {'over' if excess > 0 else 'under'} the limit of {limit:g} °C.",
+        f"The site's fans draw {readings.fan_power[step].sum():.1f} kW "
+        f"and its pumps {readings.pump_power[step].sum():.1f} kW.",
+    ]
+
+
+def _tree_path(day: Day, place: _Place, tree: TreePolicy) -> list[str]:
+    """For the setpoints that `_control_facts` names."""
+    tree = copy.copy(tree)
+    tree.reset(day.layout)
+    observation = day.observations[place.step]
+    decisions = tree.decision_path(observation, cabinet=place.cabinet, tower=place.tower)
+    names = "supply", "pressure", f"valve_{place.group}", "tower_offset"
+    path = [f"The tree gives {decisions[name]}." for name in names]
+    if not np.array_equal(tree.act(observation), day.actions[place.step]):
+        path.append("The tree was not in control: its reasons may not be the controller's.")
+    return path
+
+
+def _moved(history: Array, name: str) -> str:
+    now = round(history[-1], 1)
+    if len(history) == 1:
+        return f"set {name} to {now:.1f}"
+    before = round(history[-2], 1)
+    if now == before:
+        return f"held {name} at {now:.1f}"
+    return f"{'raised' if now > before else 'lowered'} {name} to {now:.1f}"
+
+
+def _wet_bulb(day: Day, place: _Place) -> float:
+    towers = day.layout.split_observation(day.observations[place.step])[1]
+    return float(towers[place.tower, TOWER_FEATURES.index("wet_bulb")])
+
+
+def _minutes(steps: int) -> str:
+    minutes = steps * STEP_SECONDS / 60
+    return f"{minutes:g} {'minute' if minutes == 1 else 'minutes'}"
+
+
+# The guard: a sentence passes only if every number in it is a fact.
 
 
 def sentences(text: str) -> list[str]:
@@ -206,21 +213,16 @@ def _read(match: re.Match[str]) -> Number:
 
 # Four agents that speak in turn, each after reading the facts and those before it.
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _AGENTS = {
-    "control": (control_facts, "Tell the operator what the controller did."),
-    "sensor": (sensor_facts, "Tell the operator what the sensors read."),
-    "maintenance": (maintenance_facts, "Tell the operator whether the equipment needs attention."),
-    "display": (display_facts, "Sum up the state of the cabinet for the operator."),
+    "control": (_control_facts, "Tell the operator what the controller did."),
+    "sensor": (_sensor_facts, "Tell the operator what the sensors read."),
+    "maintenance": (_maintenance_facts, "Tell the operator whether the equipment needs attention."),
+    "display": (_display_facts, "Sum up the state of the cabinet for the operator."),
 }
-_UNGROUNDED = "Model text withheld: its numbers failed the check."
-_BESIDE_THE_POINT = "The model left out the figures."
 
 
-class Message(NamedTuple):
+class _Message(NamedTuple):
     """What one agent says."""
 
     kept: tuple[str, ...]  # the model's sentences that are shown
@@ -254,7 +256,7 @@ class Explanation:
     cabinet: int
     facts: tuple[str, ...]
     decision_path: tuple[str, ...]
-    messages: dict[str, Message]
+    messages: dict[str, _Message]
 
     def __str__(self) -> str:
         spoken = (f"{agent.capitalize()}: {message}" for agent, message in self.messages.items())
@@ -295,15 +297,15 @@ def explain(
         raise ValueError("`processing_class` has no use without a `model`. Pass both or neither.")
     index_below(len(day.actions)).check("step", step)
     optional(index_below(day.layout.cabinets)).check("cabinet", cabinet)
-    place = locate(day, step, cabinet)
+    place = _locate(day, step, cabinet)
     own = {agent: compute(day, place) for agent, (compute, _) in _AGENTS.items()}
     facts = [
         f"This is cabinet {place.cabinet} at step {place.step}.",
         *(fact for some in own.values() for fact in some),
     ]
-    path = [] if tree is None else tree_path(day, place, tree)
+    path = [] if tree is None else _tree_path(day, place, tree)
     if model is None:
-        messages = {agent: Message((), 0, tuple(some), "") for agent, some in own.items()}
+        messages = {agent: _Message((), 0, tuple(some), "") for agent, some in own.items()}
     else:
         from hf_optim.cooling.chat import Chat
 
@@ -314,7 +316,7 @@ def explain(
     return Explanation(place.step, place.cabinet, tuple(facts), tuple(path), messages)
 
 
-def _turns(agent: str, own: list[str], facts: list[str], path: list[str], earlier: dict[str, Message]) -> list[str]:
+def _turns(agent: str, own: list[str], facts: list[str], path: list[str], earlier: dict[str, _Message]) -> list[str]:
     """The task has a turn of its own: within one, small models copy the earlier messages."""
     sections = {
         "The decision tree's path": path,
@@ -329,14 +331,14 @@ def _turns(agent: str, own: list[str], facts: list[str], path: list[str], earlie
     ]
 
 
-def _checked(answer: str, own: list[str], known: set[Number], earlier: dict[str, Message]) -> Message:
+def _checked(answer: str, own: list[str], known: set[Number], earlier: dict[str, _Message]) -> _Message:
     """Repetition is left out. Facts make up for what is dropped, or for an answer that passes them by."""
     said = {sentence for message in earlier.values() for sentence in message.kept + message.fallback}
     written = [sentence for sentence in dict.fromkeys(sentences(answer)) if sentence not in said]
     kept = tuple(sentence for sentence in written if is_grounded(sentence, known))
     dropped, unsaid = len(written) - len(kept), tuple(fact for fact in own if fact not in kept)
     if dropped:
-        return Message(kept, dropped, unsaid, _UNGROUNDED)
+        return _Message(kept, dropped, unsaid, _UNGROUNDED)
     if not numbers_in(kept) & numbers_in(own):
-        return Message(kept, 0, unsaid, _BESIDE_THE_POINT)
-    return Message(kept, 0, (), "")
+        return _Message(kept, 0, unsaid, _NO_FIGURES)
+    return _Message(kept, 0, (), "")

@@ -19,43 +19,42 @@ from fmpy.fmi2 import FMU2Slave, fmi2Fatal
 from fmpy.model_description import ModelDescription, ModelVariable
 
 from hf_optim.cooling.physics import DIFFERENCE, GROUPS, POWER, PRESSURE, SHARE, STEP_SECONDS, TEMPERATURE, Array, Unit
-from hf_optim.cooling.plant import Controls, Readings
+from hf_optim.cooling.plant import Controls, Readings, step_inputs
 from hf_optim.utils.options import COUNT
 
-# Ties our inputs and readings to an FMU's variables, and checks them against its model description.
-
 Names = Mapping[str, str | Sequence[str] | None]
+_OPTIONAL = ("tower_offset", "tower_setpoint", "rejected_heat", "recovered_heat")
+_TUNABLE = ("parameter", "tunable")
+_AT_THE_END = ("blades", "supply", "hot_water")
 
 
-class Quantity(NamedTuple):
+class _Quantity(NamedTuple):
     axes: tuple[str, ...]
     units: Mapping[str, Unit]
 
 
-INPUTS = {
-    "supply": Quantity(("cabinet",), TEMPERATURE),
-    "pressure": Quantity(("cabinet",), PRESSURE),
-    "valves": Quantity(("cabinet", "group"), SHARE),
-    "tower_offset": Quantity(("tower",), DIFFERENCE),
-    "tower_setpoint": Quantity(("tower",), TEMPERATURE),
-    "loads": Quantity(("cabinet", "group"), POWER),
-    "wet_bulb": Quantity((), TEMPERATURE),
+_INPUTS = {
+    "supply": _Quantity(("cabinet",), TEMPERATURE),
+    "pressure": _Quantity(("cabinet",), PRESSURE),
+    "valves": _Quantity(("cabinet", "group"), SHARE),
+    "tower_offset": _Quantity(("tower",), DIFFERENCE),
+    "tower_setpoint": _Quantity(("tower",), TEMPERATURE),
+    "loads": _Quantity(("cabinet", "group"), POWER),
+    "wet_bulb": _Quantity((), TEMPERATURE),
 }
-READINGS = {
-    "blades": Quantity(("cabinet", "group"), TEMPERATURE),
-    "supply": Quantity(("cabinet",), TEMPERATURE),
-    "hot_water": Quantity((), TEMPERATURE),
-    "cold_water": Quantity(("tower",), TEMPERATURE),
-    "fan_power": Quantity(("tower",), POWER),
-    "pump_power": Quantity(("cabinet",), POWER),
-    "rejected_heat": Quantity((), POWER),
-    "recovered_heat": Quantity((), POWER),
+_READINGS = {
+    "blades": _Quantity(("cabinet", "group"), TEMPERATURE),
+    "supply": _Quantity(("cabinet",), TEMPERATURE),
+    "hot_water": _Quantity((), TEMPERATURE),
+    "cold_water": _Quantity(("tower",), TEMPERATURE),
+    "fan_power": _Quantity(("tower",), POWER),
+    "pump_power": _Quantity(("cabinet",), POWER),
+    "rejected_heat": _Quantity((), POWER),
+    "recovered_heat": _Quantity((), POWER),
 }
-_OPTIONAL = ("tower_offset", "tower_setpoint", "rejected_heat", "recovered_heat")
-_TUNABLE = ("parameter", "tunable")
 
 
-class Port(NamedTuple):
+class _Port(NamedTuple):
     """The variables behind one quantity, with each one's unit."""
 
     shape: tuple[int, ...]
@@ -74,13 +73,15 @@ class Port(NamedTuple):
         return ((values - self.zeros) / self.factors).reshape(len(values), *self.shape, parts).sum(-1)
 
 
-class Wiring:
+class _Wiring:
+    """Maps our inputs and readings to an FMU's variables, and checks them against its model description."""
+
     def __init__(self, description: ModelDescription, cabinets: int, towers: int) -> None:
         self._variables = {variable.name: variable for variable in description.modelVariables}
         self._sizes = {"cabinet": cabinets, "group": GROUPS, "tower": towers}
 
-    def inputs(self, names: Names, units: Mapping[str, str]) -> dict[str, Port]:
-        ports = self._ports("input", INPUTS, names, units)
+    def inputs(self, names: Names, units: Mapping[str, str]) -> dict[str, _Port]:
+        ports = self._ports("input", _INPUTS, names, units)
         if ("tower_offset" in names) == ("tower_setpoint" in names):
             raise ValueError("`inputs` must have either 'tower_offset', above the wet bulb, or 'tower_setpoint'.")
         seen: set[int] = set()
@@ -94,16 +95,16 @@ class Wiring:
                 seen.add(variable.valueReference)
         return {key: port for key, port in ports.items() if port.names}
 
-    def readings(self, names: Names, units: Mapping[str, str]) -> dict[str, Port]:
-        ports = self._ports("reading", READINGS, names, units)
+    def readings(self, names: Names, units: Mapping[str, str]) -> dict[str, _Port]:
+        ports = self._ports("reading", _READINGS, names, units)
         for key, port in ports.items():
-            if not port.names and READINGS[key].units is not POWER:
+            if not port.names and _READINGS[key].units is not POWER:
                 raise ValueError(f"`readings[{key!r}]` is None, but controllers observe it. Name its variables.")
         return ports
 
     def _ports(
-        self, side: str, quantities: Mapping[str, Quantity], names: Names, units: Mapping[str, str]
-    ) -> dict[str, Port]:
+        self, side: str, quantities: Mapping[str, _Quantity], names: Names, units: Mapping[str, str]
+    ) -> dict[str, _Port]:
         for option, given in ((f"{side}s", names), (f"{side}_units", units)):
             if not isinstance(given, Mapping):
                 raise TypeError(f"`{option}` must be a dictionary with keys from {list(quantities)}, got {given!r}.")
@@ -111,13 +112,13 @@ class Wiring:
                 raise ValueError(f"`{option}` has the keys {unknown}. Choose from {list(quantities)}.")
         if missing := [key for key in quantities if key not in names and key not in _OPTIONAL]:
             raise ValueError(f"`{side}s` lacks {missing}. Name their variables, or give None where the FMU has none.")
-        if idle := [key for key in units if names.get(key) is None]:
-            raise ValueError(f"`{side}_units` has {idle}, for which `{side}s` names no variable. Remove them.")
+        if unused := [key for key in units if names.get(key) is None]:
+            raise ValueError(f"`{side}_units` has {unused}, for which `{side}s` names no variable. Remove them.")
         return {key: self._port(side, key, quantities[key], names.get(key), units.get(key)) for key in quantities}
 
     def _port(
-        self, side: str, key: str, quantity: Quantity, given: str | Sequence[str] | None, unit: str | None
-    ) -> Port:
+        self, side: str, key: str, quantity: _Quantity, given: str | Sequence[str] | None, unit: str | None
+    ) -> _Port:
         where, shape = f"`{side}s[{key!r}]`", tuple(self._sizes[axis] for axis in quantity.axes)
         names = [] if given is None else _expanded(where, given, quantity.axes, shape)
         size, may_add = math.prod(shape), side == "reading" and quantity.units is POWER
@@ -130,19 +131,21 @@ class Wiring:
         variables = [self._variable(where, name) for name in names]
         units = [_unit(variable, quantity.units, unit, f"{side}_units", key) for variable in variables]
         factors, zeros = np.array(units, dtype=np.float64).reshape(-1, 2).T
-        return Port(shape, names, [variable.valueReference for variable in variables], factors, zeros)
+        return _Port(shape, names, [variable.valueReference for variable in variables], factors, zeros)
 
     def _variable(self, where: str, name: str) -> ModelVariable:
         if name not in self._variables:
             close = get_close_matches(name, self._variables)
             hint = f"Is it one of {close}?" if close else "`fmpy info FILE` lists its inputs and outputs."
             raise ValueError(f"{where} names {name!r}, which the FMU does not have. {hint}")
-        if (kind := self._variables[name].type) != "Real":
+        kind = self._variables[name].type
+        if kind != "Real":
             raise ValueError(f"{where} names {name!r}, whose type is {kind}. Name a variable of the type Real.")
         return self._variables[name]
 
 
 def _expanded(where: str, given: str | Sequence[str], axes: tuple[str, ...], shape: tuple[int, ...]) -> list[str]:
+    """The variables' names, with {cabinet}, {group} and {tower} filled in."""
     patterns = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"{where} must be a name, a flat list of names or None, got {given!r:.80}.")
@@ -172,9 +175,6 @@ def _unit(variable: ModelVariable, known: Mapping[str, Unit], given: str | None,
             f"variable, pass {option}={{{key!r}: UNIT}} with one of {list(known)}."
         )
     return known[unit]
-
-
-_AT_THE_END = ("blades", "supply", "hot_water")
 
 
 class FMUPlant:
@@ -215,7 +215,7 @@ class FMUPlant:
         self.cabinets, self.towers, self._substeps = cabinets, towers, substeps
         self._file = Path(path).expanduser().resolve()
         self._description = _describe(self._file)
-        wiring = Wiring(self._description, cabinets, towers)
+        wiring = _Wiring(self._description, cabinets, towers)
         self._inputs = wiring.inputs(inputs, input_units or {})
         self._readings = wiring.readings(readings, reading_units or {})
         self._running: _Instances | None = None
@@ -236,7 +236,11 @@ class FMUPlant:
         if self._running is None:
             raise RuntimeError("The FMU is not running. Call `reset` before `step`.")
         fmus, length = self._running.fmus, STEP_SECONDS / self._substeps
-        values = self._input_values(len(fmus), {**controls._asdict(), "loads": loads, "wet_bulb": wet_bulb})
+        values = step_inputs(self, len(fmus), controls, loads, wet_bulb)
+        for key, array in values.items():
+            if not np.isfinite(array).all():
+                raise ValueError(f"`{key}` must be finite, got {array}.")
+        values["tower_setpoint"] = values["wet_bulb"][:, None] + values["tower_offset"]
         samples = []
         with self._closing_on_failure(self._running):
             for key, port in self._inputs.items():
@@ -264,17 +268,6 @@ class FMUPlant:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_running": None}
-
-    def _input_values(self, count: int, given: dict[str, Array]) -> dict[str, Array]:
-        values = {key: np.asarray(array, dtype=np.float64) for key, array in given.items()}
-        groups = self._readings["blades"].shape
-        shapes = groups[:1], groups[:1], groups, (self.towers,), groups, ()
-        for (key, array), shape in zip(values.items(), shapes, strict=True):
-            if array.shape != (count, *shape):
-                raise ValueError(f"`{key}` must have the shape {(count, *shape)}, got {array.shape}.")
-            if not np.isfinite(array).all():
-                raise ValueError(f"`{key}` must be finite, got {array}.")
-        return {**values, "tower_setpoint": values["wet_bulb"][:, None] + values["tower_offset"]}
 
     def _read(self, fmus: list[FMU2Slave]) -> dict[str, Array]:
         readings = {}
@@ -362,7 +355,8 @@ def _describe(file: Path) -> ModelDescription:
     if description.fmiVersion != "2.0" or description.coSimulation is None:
         kind = "for co-simulation" if description.coSimulation else "without co-simulation"
         raise ValueError(f"{file} is FMI {description.fmiVersion} {kind}. Export it as FMI 2.0 for co-simulation.")
-    if fmpy.platform not in (platforms := fmpy.supported_platforms(file)):
+    platforms = fmpy.supported_platforms(file)
+    if fmpy.platform not in platforms:
         remedy = "Build one with `fmpy compile`" if "c-code" in platforms else "Export it for this platform"
         raise ValueError(f"{file} has no binary for {fmpy.platform}, only {platforms}. {remedy}.")
     return description

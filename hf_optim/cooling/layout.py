@@ -28,12 +28,12 @@ def scaled(values: Any, bounds: tuple[float, float]) -> Any:
     return 2 * (values - bounds[0]) / (bounds[1] - bounds[0]) - 1
 
 
-def unscaled(values: Any, bounds: tuple[float, float]) -> Any:
+def _unscaled(values: Any, bounds: tuple[float, float]) -> Any:
     return bounds[0] + (values + 1) * ((bounds[1] - bounds[0]) / 2)
 
 
 def shares(weights: Array) -> Array:
-    """Along the last axis; equal where all weights are 0."""
+    """Normalise along the last axis. The shares are equal where all weights are 0."""
     weights = weights + 1e-300
     return weights / weights.sum(-1, keepdims=True)
 
@@ -56,8 +56,8 @@ class Layout:
 
     def __post_init__(self) -> None:
         for name in ("cabinets", "towers"):
-            COUNT.check(name, count := getattr(self, name))
-            object.__setattr__(self, name, int(count))  # JSON cannot store NumPy's integers
+            COUNT.check(name, getattr(self, name))
+            object.__setattr__(self, name, int(getattr(self, name)))  # JSON cannot store NumPy's integers
 
     @property
     def observation_size(self) -> int:
@@ -94,8 +94,8 @@ class Layout:
             where = np.argwhere(~np.isfinite(action))[0].tolist()
             raise ValueError(f"The action is not finite at {where}. Has the controller diverged?")
         cabinets, towers = self.split_action(np.minimum(np.maximum(action, -1), 1))
-        setpoints = unscaled(cabinets[..., 0], SUPPLY_RANGE), unscaled(cabinets[..., 1], PRESSURE_RANGE)
-        return Controls(*setpoints, shares(cabinets[..., 2:] + 1), unscaled(towers[..., 0], OFFSET_RANGE))
+        setpoints = _unscaled(cabinets[..., 0], SUPPLY_RANGE), _unscaled(cabinets[..., 1], PRESSURE_RANGE)
+        return Controls(*setpoints, shares(cabinets[..., 2:] + 1), _unscaled(towers[..., 0], OFFSET_RANGE))
 
     def encode(self, controls: Controls) -> NDArray[np.float32]:
         """The action that `decode` turns into `controls`."""

@@ -76,6 +76,18 @@ class Plant(Protocol):
         """Release whatever it holds."""
 
 
+def step_inputs(plant: Plant, count: int, controls: Controls, loads: Array, wet_bulb: Array) -> dict[str, Array]:
+    """The arguments of `Plant.step` by name, as contiguous float64 arrays whose shapes are checked."""
+    given = {**controls._asdict(), "loads": loads, "wet_bulb": wet_bulb}
+    arrays = {name: np.ascontiguousarray(values, dtype=np.float64) for name, values in given.items()}
+    cabinets, groups = (count, plant.cabinets), (count, plant.cabinets, GROUPS)
+    shapes = cabinets, cabinets, groups, (count, plant.towers), groups, (count,)
+    for (name, array), shape in zip(arrays.items(), shapes, strict=True):
+        if array.shape != shape:
+            raise ValueError(f"`{name}` must have the shape {shape}, got {array.shape}.")
+    return arrays
+
+
 @dataclass(frozen=True, kw_only=True)
 class HeatRecovery:
     """An exchanger ahead of the towers. The defaults describe the source side of a heat pump.
@@ -130,15 +142,10 @@ class ReducedOrderPlant:
 
     def step(self, controls: Controls, loads: Array, wet_bulb: Array) -> Readings:
         """Run for 15 seconds under `controls`, `loads` [E, C, 3] in kW and `wet_bulb` [E] in °C."""
-        blades, supply, hot = self._state
-        out = self._zeros()
-        given = [np.ascontiguousarray(array, dtype=np.float64) for array in (*controls, loads, wet_bulb)]
-        shapes = supply.shape, supply.shape, blades.shape, out[0].shape, blades.shape, hot.shape
         # The compiled loop checks no bounds.
-        for name, array, shape in zip((*Controls._fields, "loads", "wet_bulb"), given, shapes, strict=True):
-            if array.shape != shape:
-                raise ValueError(f"`{name}` must have the shape {shape}, got {array.shape}.")
-        physics.advance(self._state, tuple(given[:4]), given[4], given[5], self._recovery, out)
+        *setpoints, loads, wet_bulb = step_inputs(self, len(self._state[0]), controls, loads, wet_bulb).values()
+        out = self._zeros()
+        physics.advance(self._state, tuple(setpoints), loads, wet_bulb, self._recovery, out)
         return self._readings(out)
 
     def close(self) -> None:

@@ -21,11 +21,9 @@ from hf_optim.cooling.pretrained import Pretrained
 from hf_optim.utils.files import atomic_path, read_record, write_record, write_text
 from hf_optim.utils.options import COUNT, one_of
 
-# The multi-head actor: a Gaussian for the setpoints, and a Dirichlet for each cabinet's valves.
-
 _SETPOINTS = 2  # of a cabinet
-# The usual value and spread of each feature.
-_USUAL = {
+# The typical mean and standard deviation of each feature.
+_FEATURE_STATISTICS = {
     **dict.fromkeys(("blade_0", "blade_1", "blade_2", "hottest_blade"), (45.0, 5.0)),
     **dict.fromkeys(("load_0", "load_1", "load_2"), (80.0, 30.0)),
     "supply": (27.0, 5.0),
@@ -36,7 +34,11 @@ _USUAL = {
     "highest_load": (105.0, 25.0),
     "mean_load": (80.0, 15.0),
 }
-_FIRST_SPREAD, _FIRST_CONCENTRATION = 0.25, 300.0
+_INITIAL_STD, _INITIAL_CONCENTRATION = 0.25, 300.0
+Kind = Literal["shared", "per_unit", "central"]
+KINDS = get_args(Kind)
+FORMAT_VERSION = 1
+_CONFIG_NAME, _WEIGHTS_NAME = "cooling_policy.json", "cooling_policy.safetensors"
 
 
 class Network(nn.Module):
@@ -47,10 +49,12 @@ class Network(nn.Module):
 
     def __init__(self, cabinets: int, towers: int, hidden_size: int, outputs: int) -> None:
         super().__init__()
-        usual = torch.tensor([_USUAL[name] for name in CABINET_FEATURES * cabinets + TOWER_FEATURES * towers])
-        self.register_buffer("centre", usual[:, 0].clone())
-        self.register_buffer("spread", usual[:, 1].clone())
-        first, second = nn.Linear(len(usual), hidden_size), nn.Linear(hidden_size, hidden_size)
+        statistics = torch.tensor(
+            [_FEATURE_STATISTICS[name] for name in CABINET_FEATURES * cabinets + TOWER_FEATURES * towers]
+        )
+        self.register_buffer("centre", statistics[:, 0].clone())
+        self.register_buffer("spread", statistics[:, 1].clone())
+        first, second = nn.Linear(len(statistics), hidden_size), nn.Linear(hidden_size, hidden_size)
         last = nn.Linear(hidden_size, outputs)
         for layer, gain in ((first, 1.0), (second, 1.0), (last, 0.01)):
             nn.init.orthogonal_(layer.weight, gain)
@@ -62,9 +66,9 @@ class Network(nn.Module):
 
 
 class Actor(nn.Module):
-    """One agent, which sees and sets `cabinets` cabinets and `towers` towers.
+    """One agent for `cabinets` cabinets and `towers` towers: a Gaussian for setpoints, and a Dirichlet for valves.
 
-    Its features stand as in a `Layout`. Its choices are all the setpoints, then all the valves' shares.
+    Its features are ordered as in a `Layout`. Its choices are all the setpoints, then all the valves' shares.
     """
 
     def __init__(self, cabinets: int, towers: int, hidden_size: int) -> None:
@@ -73,22 +77,22 @@ class Actor(nn.Module):
         self.setpoints = _SETPOINTS * cabinets + towers
         self.choices = self.setpoints + GROUPS * cabinets
         self.network = Network(cabinets, towers, hidden_size, self.choices)
-        self.log_spread = nn.Parameter(torch.full((self.setpoints,), math.log(_FIRST_SPREAD)))
-        self.log_concentration = nn.Parameter(torch.full((cabinets, 1), math.log(_FIRST_CONCENTRATION)))
+        self.log_spread = nn.Parameter(torch.full((self.setpoints,), math.log(_INITIAL_STD)))
+        self.log_concentration = nn.Parameter(torch.full((cabinets, 1), math.log(_INITIAL_CONCENTRATION)))
 
     def forward(self, features: Tensor) -> Tensor:
         """The most likely choice, from [batch, features]."""
         setpoints, valves = self._means(features)
         return torch.cat([setpoints, valves.flatten(1)], 1)
 
-    def explore(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """A random choice, and its log-density."""
         gaussian, dirichlet = self._heads(features)
         choice = torch.cat([gaussian.sample(), dirichlet.sample().flatten(1)], 1)
-        return choice, self._log_density(gaussian, dirichlet, choice)
+        return choice, self._log_prob(gaussian, dirichlet, choice)
 
-    def log_density(self, features: Tensor, choice: Tensor) -> Tensor:
-        return self._log_density(*self._heads(features), choice)
+    def log_prob(self, features: Tensor, choice: Tensor) -> Tensor:
+        return self._log_prob(*self._heads(features), choice)
 
     def action(self, choice: Tensor) -> Tensor:
         """The choice in the order and range of a `Layout`."""
@@ -112,7 +116,7 @@ class Actor(nn.Module):
             Dirichlet(1 + valves * self.log_concentration.exp(), validate_args=False),
         )
 
-    def _log_density(self, gaussian: Normal, dirichlet: Dirichlet, choice: Tensor) -> Tensor:
+    def _log_prob(self, gaussian: Normal, dirichlet: Dirichlet, choice: Tensor) -> Tensor:
         setpoints, valves = self._split(choice)
         return gaussian.log_prob(setpoints).sum(1) + dirichlet.log_prob(valves).sum(1)
 
@@ -120,13 +124,7 @@ class Actor(nn.Module):
         return choice[:, : self.setpoints], choice[:, self.setpoints :].unflatten(1, (self.cabinets, GROUPS))
 
 
-# Which agent answers for which units.
-
-Kind = Literal["shared", "per_unit", "central"]
-KINDS = get_args(Kind)
-
-
-class Role(NamedTuple):
+class _Role(NamedTuple):
     """An actor that sees and sets `cabinets` and `towers` at a time, and does so `copies` times in a site."""
 
     cabinets: int
@@ -137,10 +135,10 @@ class Role(NamedTuple):
     actions: slice  # of the site's action
 
 
-def roles(kind: Kind, layout: Layout) -> dict[str, Role]:
+def roles(kind: Kind, layout: Layout) -> dict[str, _Role]:
     """By the actor's name, in the order of the site's action."""
     if kind == "central":
-        return {"site": Role(layout.cabinets, layout.towers, 1, 0, slice(None), slice(None))}
+        return {"site": _Role(layout.cabinets, layout.towers, 1, 0, slice(None), slice(None))}
     if kind == "shared":
         return {
             "cabinets": _units(layout, 0, layout.cabinets),
@@ -149,19 +147,13 @@ def roles(kind: Kind, layout: Layout) -> dict[str, Role]:
     return {name: _units(layout, unit, 1) for unit, name in enumerate(layout.agents)}
 
 
-def _units(layout: Layout, first: int, copies: int) -> Role:
+def _units(layout: Layout, first: int, copies: int) -> _Role:
     def span(per_cabinet: int, per_tower: int) -> slice:
         sizes = [per_cabinet] * layout.cabinets + [per_tower] * layout.towers
         return slice(sum(sizes[:first]), sum(sizes[: first + copies]))
 
     features, actions = span(len(CABINET_FEATURES), len(TOWER_FEATURES)), span(len(CABINET_ACTIONS), 1)
-    return Role(int(first < layout.cabinets), int(first >= layout.cabinets), copies, first, features, actions)
-
-
-# A trained controller, and its files.
-
-FORMAT_VERSION = 1
-CONFIG_NAME, WEIGHTS_NAME = "cooling_policy.json", "cooling_policy.safetensors"
+    return _Role(int(first < layout.cabinets), int(first >= layout.cabinets), copies, first, features, actions)
 
 
 class Policy(Pretrained):
@@ -208,10 +200,10 @@ class Policy(Pretrained):
 
     @classmethod
     def _load(cls, find: Callable[[str], Path]) -> Self:
-        with read_record(find(CONFIG_NAME), FORMAT_VERSION, "Save the policy again.") as config:
+        with read_record(find(_CONFIG_NAME), FORMAT_VERSION, "Save the policy again.") as config:
             policy = cls(config["kind"], Layout(config["cabinets"], config["towers"]), config["hidden_size"])
             policy._training = config["training"]
-        weights = find(WEIGHTS_NAME)
+        weights = find(_WEIGHTS_NAME)
         try:
             policy._actors.load_state_dict(load_file(weights))
         except (RuntimeError, SafetensorError) as error:
@@ -233,7 +225,7 @@ class Policy(Pretrained):
             settings=json.dumps(self._training, indent=1),
             **config,
         )
-        with atomic_path(folder / WEIGHTS_NAME) as scratch:
+        with atomic_path(folder / _WEIGHTS_NAME) as scratch:
             scratch.write_bytes(save(self._actors.state_dict()))
-        write_record(folder / CONFIG_NAME, FORMAT_VERSION, config, indent=1)
+        write_record(folder / _CONFIG_NAME, FORMAT_VERSION, config, indent=1)
         write_text(folder / "README.md", card.content + "\n")

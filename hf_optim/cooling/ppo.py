@@ -29,21 +29,22 @@ from hf_optim.cooling.physics import GROUPS
 from hf_optim.cooling.plant import Controls, Plant, ReducedOrderPlant
 from hf_optim.cooling.policy import FORMAT_VERSION, Actor, Kind, Network, Policy
 from hf_optim.cooling.pretrained import CHECKPOINT_NAME, CONTROLLER_FILES
-from hf_optim.cooling.simulation import PENALTY, TEMPERATURE_LIMIT, Simulation, refuse_idle
+from hf_optim.cooling.simulation import PENALTY, TEMPERATURE_LIMIT, Simulation, refuse_unused
 from hf_optim.cooling.workload import Workload
 from hf_optim.utils.files import VERSION_KEY, atomic_path, check_version
 from hf_optim.utils.folders import claim
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE
 
-# One actor's PPO. To Stable-Baselines3, the other actors are a part of the environment.
-
-ROLLOUT_STEPS = 32
+_ROLLOUT_STEPS = 32
 _MINIBATCHES, _EPOCHS = 8, 3
 # A cabinet settles within a few steps, and the towers' loop within dozens.
 _CABINET_DISCOUNT, _TOWER_DISCOUNT = 0.8, 0.95
+_ROLLOUTS_PER_TURN = 8
+_MARGIN = 1.0
+_RESPONSE_STEPS = 40
 
 
-class ActorCritic(BasePolicy):
+class _ActorCritic(BasePolicy):
     """What PPO asks of a policy, around an `Actor`."""
 
     def __init__(self, observation_space: Box, action_space: Box, *_: Any, actor: Actor, **__: Any) -> None:
@@ -52,21 +53,21 @@ class ActorCritic(BasePolicy):
         self.optimizer = torch.optim.Adam(self.parameters(), eps=1e-5, fused=True)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        choice, log_density = self.actor.explore(features)
-        return choice, self.critic(features), log_density
+        choice, log_prob = self.actor.sample(features)
+        return choice, self.critic(features), log_prob
 
     def evaluate_actions(self, features: Tensor, choice: Tensor) -> tuple[Tensor, Tensor, None]:
-        return self.critic(features), self.actor.log_density(features, choice), None
+        return self.critic(features), self.actor.log_prob(features, choice), None
 
     def predict_values(self, features: Tensor) -> Tensor:
         return self.critic(features)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
-        return self.actor(observation) if deterministic else self.actor.explore(observation)[0]
+        return self.actor(observation) if deterministic else self.actor.sample(observation)[0]
 
 
-class Seat(VecEnv):
-    """The sites as one actor meets them: an environment for each of its copies in each. No episode ends."""
+class ActorEnv(VecEnv):
+    """One actor's view of the sites, with the other actors as part of the environment. No episode ends."""
 
     def __init__(self, policy: Policy, name: str, sites: Simulation) -> None:
         self._policy, self._role, self._sites = policy, policy._roles[name], sites
@@ -117,16 +118,16 @@ class Seat(VecEnv):
 
 class Learner:
     def __init__(self, policy: Policy, name: str, sites: Simulation) -> None:
-        self.seat = Seat(policy, name, sites)
+        self.env = ActorEnv(policy, name, sites)
         self._ppo = PPO(
-            ActorCritic,  # type: ignore[arg-type]
-            self.seat,
-            n_steps=ROLLOUT_STEPS,
-            batch_size=math.ceil(ROLLOUT_STEPS * self.seat.num_envs / _MINIBATCHES),
+            _ActorCritic,  # type: ignore[arg-type]
+            self.env,
+            n_steps=_ROLLOUT_STEPS,
+            batch_size=math.ceil(_ROLLOUT_STEPS * self.env.num_envs / _MINIBATCHES),
             n_epochs=_EPOCHS,
-            gamma=self.seat.discount,
+            gamma=self.env.discount,
             gae_lambda=0.8,
-            policy_kwargs={"actor": self.seat.actor},
+            policy_kwargs={"actor": self.env.actor},
             device="cpu",
         )
         self._ppo.set_logger(Logger(None, []))
@@ -135,7 +136,7 @@ class Learner:
         """Start the sites afresh, and learn from `rollouts` consecutive stretches of them."""
         self._ppo.set_random_seed(seed)
         self._ppo.lr_schedule = ConstantSchedule(learning_rate)
-        self._ppo.learn(rollouts * ROLLOUT_STEPS * self.seat.num_envs, log_interval=None)  # type: ignore[arg-type]
+        self._ppo.learn(rollouts * _ROLLOUT_STEPS * self.env.num_envs, log_interval=None)  # type: ignore[arg-type]
 
     def state(self) -> dict[str, Tensor]:
         """The actor, the critic and Adam's moments."""
@@ -155,17 +156,17 @@ class Learner:
         networks.optimizer.load_state_dict(adam)
 
 
-# All that a killed training needs, in one safetensors file.
+# Checkpoints.
 
 
-def save_checkpoint(folder: Path, learners: dict[str, Learner], settings: dict[str, Any], rollouts: int) -> None:
+def _save_checkpoint(folder: Path, learners: dict[str, Learner], settings: dict[str, Any], rollouts: int) -> None:
     tensors = {f"{name}/{key}": value for name, learner in learners.items() for key, value in learner.state().items()}
     header = {VERSION_KEY: FORMAT_VERSION, "settings": settings, "rollouts": rollouts}
     with atomic_path(folder / CHECKPOINT_NAME) as scratch:
         scratch.write_bytes(save(tensors, {"hf_optim": json.dumps(header)}))
 
 
-def has_settings(folder: Path, settings: dict[str, Any]) -> bool:
+def _has_settings(folder: Path, settings: dict[str, Any]) -> bool:
     """Whether the folder holds a checkpoint of this training. An earlier release recorded fewer settings."""
     if not (folder / CHECKPOINT_NAME).exists():
         return False
@@ -173,10 +174,10 @@ def has_settings(folder: Path, settings: dict[str, Any]) -> bool:
     return all(earlier.get(key, value) == value for key, value in settings.items())
 
 
-def resume(folder: Path, learners: dict[str, Learner], settings: dict[str, Any]) -> int:
+def _resume(folder: Path, learners: dict[str, Learner], settings: dict[str, Any]) -> int:
     """Restore the learners, and return how many rollouts each has behind it."""
-    if not has_settings(folder, settings):
-        save_checkpoint(folder, learners, settings, 0)  # a folder that cannot be written fails now
+    if not _has_settings(folder, settings):
+        _save_checkpoint(folder, learners, settings, 0)  # a folder that cannot be written fails now
         return 0
     header, tensors = _read(folder / CHECKPOINT_NAME)
     for name, learner in learners.items():
@@ -196,11 +197,7 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return header, tensors
 
 
-# The actors take turns at PPO.
-
-_ROLLOUTS_A_TURN = 8
-_MARGIN = 1.0
-_PROBE_STEPS = 40
+# Training.
 
 
 def train_policy(
@@ -223,7 +220,7 @@ def train_policy(
 ) -> Policy:
     """Train a controller with Stable-Baselines3's PPO, on the CPU.
 
-    The actors take turns: one explores and learns for 256 steps of a batch of sites, while the others do their best.
+    The actors take turns: one explores and learns for 256 steps of a batch of sites, while the others act greedily.
 
     Args:
         kind: "shared" has one actor for all cabinets and one for all towers, "per_unit" one for each cabinet and each
@@ -233,32 +230,32 @@ def train_policy(
         steps: The decisions that each actor learns from, rounded up to a multiple of 32 × `num_envs`.
         reward: "energy" trades the fans' and pumps' power against a temperature limit; "published" is the paper's, and
             refuses the next three arguments.
-        temperature_limit: Of a blade group, in °C.
+        temperature_limit: The limit for a blade group, in °C.
         margin: The penalty starts this many kelvins below the limit.
         penalty: The kW that a kelvin too much costs in one blade group.
-        learning_rate: Adam's at the start. It falls linearly to 0.
-        hidden_size: Of both layers of each actor and critic.
+        learning_rate: Adam's initial rate. It falls linearly to 0.
+        hidden_size: The width of both layers of each actor and critic.
         num_envs: How many decisions an actor takes at once. One that five cabinets share needs a fifth as many sites.
         output_dir: Gets a checkpoint after each round of turns, and at the end the policy. The same call resumes from
             it, with the result of an unbroken run.
         overwrite_output_dir: Replace another training or controller there, which is otherwise refused.
-        seed: Of the first weights, the exploration, and the rows at which the sites start.
+        seed: Random seed for the first weights, the exploration, and the rows at which the sites start.
         progress: Whether to show a bar.
     """
-    for name, count in (("steps", steps), ("num_envs", num_envs)):
-        COUNT.check(name, count)
+    COUNT.check("steps", steps)
+    COUNT.check("num_envs", num_envs)
     NUMBER.check("temperature_limit", temperature_limit)
     NOT_NEGATIVE.check("margin", margin)
     POSITIVE.check("learning_rate", learning_rate)
     WHOLE.check("seed", seed)
-    refuse_idle(
+    refuse_unused(
         reward,
         temperature_limit=temperature_limit != TEMPERATURE_LIMIT,
         margin=margin != _MARGIN,
         penalty=penalty != PENALTY,
     )
-    pricing: dict[str, Any] = {"temperature_limit": temperature_limit - margin, "penalty": penalty}
-    sites = partial(Simulation, reward=reward, **(pricing if reward == "energy" else {}))
+    energy_options: dict[str, Any] = {"temperature_limit": temperature_limit - margin, "penalty": penalty}
+    sites = partial(Simulation, reward=reward, **(energy_options if reward == "energy" else {}))
     site = sites(plant=plant, workload=workload)
     described = _describe(site)
     with _seeded(seed):
@@ -286,7 +283,7 @@ def train_policy(
             _take_turns(learners, policy._training, None, progress)
             return policy
         folder, settings = Path(output_dir), policy._training
-        rule: dict[str, Any] = {"results": CONTROLLER_FILES, "recognise": partial(has_settings, settings=settings)}
+        rule: dict[str, Any] = {"results": CONTROLLER_FILES, "recognise": partial(_has_settings, settings=settings)}
         with claim(folder, "train_policy", settings, overwrite=overwrite_output_dir, **rule) as claimed:
             claimed.clear([CHECKPOINT_NAME])
             _take_turns(learners, settings, folder, progress)
@@ -297,19 +294,19 @@ def train_policy(
 
 
 def _take_turns(learners: dict[str, Learner], settings: dict[str, Any], folder: Path | None, progress: bool) -> None:
-    size = ROLLOUT_STEPS * settings["num_envs"]
-    total, first = math.ceil(settings["steps"] / size), resume(folder, learners, settings) if folder else 0
+    size = _ROLLOUT_STEPS * settings["num_envs"]
+    total, first = math.ceil(settings["steps"] / size), _resume(folder, learners, settings) if folder else 0
     style: dict[str, Any] = {"desc": "Training", "unit": " steps", "unit_scale": True, "disable": not progress}
     with tqdm(total=total * size, initial=first * size, **style) as bar:
-        for done in range(first, total, _ROLLOUTS_A_TURN):
-            rollouts = min(_ROLLOUTS_A_TURN, total - done)
+        for done in range(first, total, _ROLLOUTS_PER_TURN):
+            rollouts = min(_ROLLOUTS_PER_TURN, total - done)
             # A turn depends on nothing but the weights, the moments and its seed, so no other state needs saving.
             seeds = np.random.SeedSequence([settings["seed"], done]).generate_state(len(learners)).tolist()
             for learner, seed in zip(learners.values(), seeds, strict=True):
                 learner.take_turn(rollouts, settings["learning_rate"] * (1 - done / total), seed)
             if folder:
-                save_checkpoint(folder, learners, settings, done + rollouts)
-            bar.set_postfix(reward=f"{learner.seat.mean_reward:.1f}", refresh=False)
+                _save_checkpoint(folder, learners, settings, done + rollouts)
+            bar.set_postfix(reward=f"{learner.env.mean_reward:.1f}", refresh=False)
             bar.update(rollouts * size)
 
 
@@ -321,15 +318,15 @@ def _describe(site: Simulation) -> dict[str, Any]:
         "workload": f"{len(site.workload)} steps, SHA-256 {digest[:12]}",
     }
     if type(site.plant) is not ReducedOrderPlant:
-        described["plant_response"] = f"SHA-256 {_response(site.plant, site.workload)[:12]}"
+        described["plant_response"] = f"SHA-256 {_response_digest(site.plant, site.workload)[:12]}"
     return described
 
 
-def _response(plant: Plant, workload: Workload) -> str:
+def _response_digest(plant: Plant, workload: Workload) -> str:
     """A digest of what the plant does under fixed controls. Its class does not tell one FMU from another."""
     rng, state, cabinets = np.random.default_rng(0), hashlib.sha256(), (1, plant.cabinets)
     plant.reset(1)
-    for row in np.linspace(0, len(workload) - 1, _PROBE_STEPS, dtype=int):
+    for row in np.linspace(0, len(workload) - 1, _RESPONSE_STEPS, dtype=int):
         supply, pressure = rng.uniform(20, 40, cabinets), rng.uniform(25, 38, cabinets)
         valves, offset = rng.dirichlet([4] * GROUPS, cabinets), rng.uniform(3, 15, (1, plant.towers))
         controls = Controls(supply, pressure, valves, offset)

@@ -14,9 +14,15 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from hf_optim.utils.files import atomic_path
 from hf_optim.utils.folders import OWNER_NAME, existing, locked, occupied
 
-CARD_NAME, CHECKPOINT_NAME = "README.md", "checkpoint.safetensors"
+_CARD_NAME, CHECKPOINT_NAME = "README.md", "checkpoint.safetensors"
 # Of either kind of controller, since the command would load a policy in place of trees that lie beside it.
-CONTROLLER_FILES = ("cooling_policy.json", "cooling_policy.safetensors", "tree_policy.json", CARD_NAME, CHECKPOINT_NAME)
+CONTROLLER_FILES = (
+    "cooling_policy.json",
+    "cooling_policy.safetensors",
+    "tree_policy.json",
+    _CARD_NAME,
+    CHECKPOINT_NAME,
+)
 
 
 class Pretrained(ABC):
@@ -28,7 +34,7 @@ class Pretrained(ABC):
             overwrite_output_dir: Replace another controller, training or `README.md` there, which is otherwise refused.
         """
         folder = Path(save_directory)
-        with locked(folder, lambda: self._others_files(folder, overwrite_output_dir)) as others:
+        with locked(folder, lambda: self._foreign_files(folder, overwrite_output_dir)) as others:
             written = self._write(folder)
             for file in (*others, folder / OWNER_NAME) if others else ():
                 if file.name not in written:
@@ -40,12 +46,12 @@ class Pretrained(ABC):
             return {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
 
     def _is_saved_in(self, folder: Path) -> bool:
-        """Whatever has become of its card."""
+        """Whether the folder holds this very controller, even with an edited card."""
         own = self._files()
-        found = [file for file in existing(folder, CONTROLLER_FILES) if file.name not in (CARD_NAME, CHECKPOINT_NAME)]
+        found = [file for file in existing(folder, CONTROLLER_FILES) if file.name not in (_CARD_NAME, CHECKPOINT_NAME)]
         return bool(found) and all(own.get(file.name) == file.read_bytes() for file in found)
 
-    def _others_files(self, folder: Path, overwrite: bool) -> list[Path]:
+    def _foreign_files(self, folder: Path, overwrite: bool) -> list[Path]:
         found = [] if self._is_saved_in(folder) else existing(folder, CONTROLLER_FILES)
         if found and not overwrite:
             raise occupied(folder, "files that are not this controller's", found)
@@ -54,7 +60,7 @@ class Pretrained(ABC):
     def _write(self, folder: Path) -> list[str]:
         """Returns the names of the controller's files."""
         files, is_saved = self._files(), self._is_saved_in(folder)
-        for name in sorted(files, key=lambda name: name == CARD_NAME):  # a card alone would pass for a stranger's
+        for name in sorted(files, key=lambda name: name == _CARD_NAME):  # a card alone would pass for a stranger's
             if not (is_saved and (folder / name).exists()):
                 with atomic_path(folder / name) as scratch:
                     scratch.write_bytes(files[name])

@@ -12,7 +12,7 @@ from hf_optim.cooling.plant import Controls
 from hf_optim.utils.options import NOT_NEGATIVE, NUMBER, POSITIVE, WHOLE, Rule, one_of
 
 
-def trim_and_respond(setpoint: Array, requests: Array, trim: float, respond: float, most: float) -> Array:
+def _trim_and_respond(setpoint: Array, requests: Array, trim: float, respond: float, most: float) -> Array:
     """Up by `trim`, and down by `respond` for each request, but for all of them by at most `most`."""
     return np.clip(setpoint + trim - np.minimum(respond * requests, most), *SUPPLY_RANGE)
 
@@ -92,7 +92,7 @@ class Guideline36(FixedSetpoints):
     def _supply(self, blades: Array) -> Array:
         if self._seconds >= self.period:
             requests = np.maximum((blades > self.request_above).sum(-1) - self.ignored_requests, 0)
-            self._setpoint = trim_and_respond(self._setpoint, requests, self.trim, self.respond, self.max_response)
+            self._setpoint = _trim_and_respond(self._setpoint, requests, self.trim, self.respond, self.max_response)
             self._seconds %= self.period
         self._seconds += STEP_SECONDS
         return np.broadcast_to(self._setpoint, blades.shape[:-1])

@@ -1,8 +1,9 @@
 """Sites under a workload: observations, rewards, and a controller's run through a day."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -10,15 +11,25 @@ from numpy.typing import ArrayLike, NDArray
 from tqdm.auto import trange
 
 from hf_optim.cooling.layout import Layout, observe, scaled
-from hf_optim.cooling.physics import Array
+from hf_optim.cooling.physics import STEP_SECONDS, Array
 from hf_optim.cooling.plant import Controls, Plant, Readings, ReducedOrderPlant
 from hf_optim.cooling.workload import Workload, generate_workload
+from hf_optim.utils.logging import STYLE
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, NUMBER, one_of, optional
 
-# Each reward gives one number for each cabinet, [E, C], and one for each tower, [E, T].
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _TEMPERATURES, _LOADS, _CELL_POWERS = (0.0, 100.0), (0.0, 340.0), (0.0, 82.027)
 _CELLS = 2
+TEMPERATURE_LIMIT, PENALTY = 50.0, 5.0  # °C, and kW for each kelvin over it
+_GENERATED_DAYS = 14
+_MAX_PLOTTED_POINTS = 300
+# By a plant's id, the simulation that last reset it.
+_PLANT_OWNERS: "WeakValueDictionary[int, Simulation]" = WeakValueDictionary()
+
+
+# Each reward gives one number for each cabinet, [E, C], and one for each tower, [E, T].
 
 
 def published_rewards(readings: Readings, controls: Controls, loads: Array) -> tuple[Array, Array]:
@@ -29,24 +40,12 @@ def published_rewards(readings: Readings, controls: Controls, loads: Array) -> t
 
 
 def energy_rewards(readings: Readings, limit: float, penalty: float) -> tuple[Array, Array]:
-    """Less the kW of a unit's pump or fans, and a cabinet's less `penalty` for each kelvin of a group over `limit`."""
+    """Minus the kW of a unit's pump or fans. A cabinet also loses `penalty` for each kelvin of a group over `limit`."""
     excess = np.maximum(readings.blades - limit, 0).sum(-1)
     return -readings.pump_power - penalty * excess, -readings.fan_power
 
 
-def with_cabinets_share(cabinets: Array, towers: Any) -> Array:
-    """A tower that answered only for its own fans would switch them off."""
-    return towers + cabinets.sum(-1, keepdims=True) / towers.shape[-1]
-
-
-# A batch of sites under a workload, with observations and rewards. Every environment is a thin layer over it.
-
-TEMPERATURE_LIMIT, PENALTY = 50.0, 5.0  # °C, and kW for each kelvin over it
-_GENERATED_DAYS = 14
-_LAST_TO_RESET: "WeakValueDictionary[int, Simulation]" = WeakValueDictionary()
-
-
-class Transition(NamedTuple):
+class _Transition(NamedTuple):
     observation: NDArray[np.float32]  # [E, observation_size]
     reward: Array  # [E], the site's: the sum of its units' own
     cabinet_rewards: Array  # [E, C]
@@ -56,14 +55,15 @@ class Transition(NamedTuple):
     readings: Readings
 
 
-def refuse_idle(reward: str, **is_changed: bool) -> None:
-    """Takes the energy reward's options, by whether each differs from its default."""
-    for name in (name for name, changed in is_changed.items() if changed and reward == "published"):
-        raise ValueError(f"`{name}` changes nothing under `reward='published'`. Remove it, or use 'energy'.")
+def refuse_unused(reward: str, **is_changed: bool) -> None:
+    """Refuse options of the energy reward that differ from their defaults under the published reward."""
+    for name, changed in is_changed.items():
+        if changed and reward == "published":
+            raise ValueError(f"`{name}` changes nothing under `reward='published'`. Remove it, or use 'energy'.")
 
 
 class Simulation:
-    """See `LiquidCoolingEnv` for the arguments."""
+    """A batch of sites under a workload. Every environment wraps one; see `LiquidCoolingEnv` for the arguments."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Simulation:
         one_of("energy", "published").check("reward", reward)
         NUMBER.check("temperature_limit", temperature_limit)
         NOT_NEGATIVE.check("penalty", penalty)
-        refuse_idle(reward, penalty=penalty != PENALTY)
+        refuse_unused(reward, penalty=penalty != PENALTY)
         optional(COUNT).check("episode_steps", episode_steps)
         if not isinstance(workload, Workload | None):
             raise TypeError(f"`workload` must be a `Workload`, such as `read_workload(path)`; got {workload!r:.80}.")
@@ -105,14 +105,14 @@ class Simulation:
 
     def reset(self, rng: np.random.Generator) -> NDArray[np.float32]:
         self._rows, self._steps = rng.integers(len(self.workload) if self._starts_anywhere else 1, size=self.count), 0
-        _LAST_TO_RESET[id(self.plant)] = self
+        _PLANT_OWNERS[id(self.plant)] = self
         return self._observe(self.plant.reset(self.count), self._rows)
 
-    def step(self, action: ArrayLike) -> Transition:
+    def step(self, action: ArrayLike) -> _Transition:
         """`action` is [E, action_size]. A workload starts over where it ends."""
         if self._rows is None:
             raise RuntimeError("Call `reset` before `step`.")
-        if _LAST_TO_RESET.get(id(self.plant), self) is not self:
+        if _PLANT_OWNERS.get(id(self.plant), self) is not self:
             raise RuntimeError("Another environment has reset this one's `plant`. Give each a plant of its own.")
         controls, loads = self.layout.decode(action), self._loads
         readings = self.plant.step(controls, loads, self._wet_bulb)
@@ -122,9 +122,10 @@ class Simulation:
         else:
             cabinets, towers = energy_rewards(readings, self._limit, self._penalty)
         total = cabinets.sum(1) + towers.sum(1)
-        towers = with_cabinets_share(cabinets, towers) if self._reward == "energy" else towers
+        if self._reward == "energy":  # a tower that paid only for its own fans would switch them off
+            towers = towers + cabinets.sum(-1, keepdims=True) / towers.shape[-1]
         observation, is_over = self._observe(readings, self._rows), self._steps >= self.episode_steps
-        return Transition(observation, total, cabinets, towers, is_over, controls, readings)
+        return _Transition(observation, total, cabinets, towers, is_over, controls, readings)
 
     def info(self, readings: Readings) -> dict[str, Any]:
         """[E] each."""
@@ -235,3 +236,44 @@ def simulate(
         controls=controls,
         readings=readings,
     )
+
+
+def plot_days(days: Mapping[str, Day]) -> "Figure":
+    """A figure of the hottest blade group, and the mean power, setpoints and load, with a line for each of `days`."""
+    import matplotlib  # which an environment should not wait for
+    from matplotlib.figure import Figure
+
+    if not isinstance(days, Mapping) or not days:
+        raise ValueError("There is nothing to draw. Give a mapping from names to results of `simulate`.")
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(11, 7.5), layout="constrained")
+        grid = figure.subplots(3, 2, sharex=True)
+        for day in days.values():
+            for axes, (title, values) in zip(grid.flat, _panels(day).items(), strict=True):
+                axes.plot(*_downsampled(values, keep_peaks=axes is grid[0, 0]), linewidth=1)
+                axes.set_title(title, fontsize="medium")
+                axes.grid(alpha=0.25)
+        for limit in {day.temperature_limit for day in days.values()}:
+            grid[0, 0].axhline(limit, color="black", linestyle="--", linewidth=1)
+        for axes in grid[-1]:
+            axes.set_xlabel("hours")
+        labels = [f" {name}: {day.power:.1f} kW, {day.share_over_limit:.2%} too hot" for name, day in days.items()]
+        figure.legend(list(grid[-1, -1].lines), labels, loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _panels(day: Day) -> dict[str, Array]:
+    return {
+        "Hottest blade group, °C": day.readings.blades.max((1, 2)),
+        "Fans and pumps, kW": day.readings.fan_power.sum(1) + day.readings.pump_power.sum(1),
+        "Mean supply setpoint, °C": day.controls.supply.mean(1),
+        "Mean pump pressure, psi": day.controls.pressure.mean(1),
+        "Tower setpoint above the wet bulb, K": day.controls.tower_offset.mean(1),
+        "Mean load of a blade group, kW": day.workload.loads.mean((1, 2)),
+    }
+
+
+def _downsampled(values: Array, keep_peaks: bool) -> tuple[list[float], list[float]]:
+    parts = np.array_split(np.arange(len(values)), min(len(values), _MAX_PLOTTED_POINTS))
+    hours = [part.mean() * STEP_SECONDS / 3600 for part in parts]
+    return hours, [values[part].max() if keep_peaks else values[part].mean() for part in parts]

@@ -26,10 +26,14 @@ from hf_optim.utils.files import read_record, write_record, write_text
 from hf_optim.utils.imports import compiled
 from hf_optim.utils.options import NUMBER, WHOLE, Rule, optional
 
-# What the trees ask about, and what they set. The names are part of the stored format.
+# A leaf is its value. A split is {"if": a feature, "at_most": a threshold, "then": a node, "else": a node}.
+Node = float | dict[str, Any]
+_LEAF = -1
+_TREES_NAME, _FORMAT_VERSION = "tree_policy.json", 1
+_CARD_DEPTH = 3
 
 
-class Quantity(NamedTuple):
+class _Quantity(NamedTuple):
     wording: str
     unit: str
 
@@ -37,31 +41,32 @@ class Quantity(NamedTuple):
         return f"{value + 0.0:g} {self.unit}"
 
 
-QUANTITIES = {
-    "group_share": Quantity("the group's share of the cabinet's load", "%"),
-    "group_load": Quantity("the group's load", "kW"),
-    "group_temperature": Quantity("the group's temperature", "°C"),
-    "group_excess": Quantity("the group's temperature less the cabinet's mean", "K"),
-    "cabinet_hottest": Quantity("the cabinet's hottest group", "°C"),
-    "cabinet_temperature": Quantity("the cabinet's mean temperature", "°C"),
-    "cabinet_highest_load": Quantity("the cabinet's highest load", "kW"),
-    "cabinet_load": Quantity("the cabinet's total load", "kW"),
-    "cabinet_supply": Quantity("the cabinet's supply water", "°C"),
-    "cold_water": Quantity("the cold water", "°C"),
-    "hot_water": Quantity("the hot water", "°C"),
-    "wet_bulb": Quantity("the wet bulb", "°C"),
-    "site_hottest": Quantity("the site's hottest group", "°C"),
-    "site_highest_load": Quantity("the site's highest load", "kW"),
-    "site_mean_load": Quantity("the site's mean load", "kW"),
+# The features that the trees split on. The names are part of the stored format.
+_QUANTITIES = {
+    "group_share": _Quantity("the group's share of the cabinet's load", "%"),
+    "group_load": _Quantity("the group's load", "kW"),
+    "group_temperature": _Quantity("the group's temperature", "°C"),
+    "group_excess": _Quantity("the group's temperature less the cabinet's mean", "K"),
+    "cabinet_hottest": _Quantity("the cabinet's hottest group", "°C"),
+    "cabinet_temperature": _Quantity("the cabinet's mean temperature", "°C"),
+    "cabinet_highest_load": _Quantity("the cabinet's highest load", "kW"),
+    "cabinet_load": _Quantity("the cabinet's total load", "kW"),
+    "cabinet_supply": _Quantity("the cabinet's supply water", "°C"),
+    "cold_water": _Quantity("the cold water", "°C"),
+    "hot_water": _Quantity("the hot water", "°C"),
+    "wet_bulb": _Quantity("the wet bulb", "°C"),
+    "site_hottest": _Quantity("the site's hottest group", "°C"),
+    "site_highest_load": _Quantity("the site's highest load", "kW"),
+    "site_mean_load": _Quantity("the site's mean load", "kW"),
 }
 _GROUP, _CABINET, _SITE = (
-    tuple(name for name in QUANTITIES if name.startswith(start)) for start in ("group", "cabinet", "site")
+    tuple(name for name in _QUANTITIES if name.startswith(start)) for start in ("group", "cabinet", "site")
 )
 _OF_CABINETS = (*_CABINET, "cold_water", "wet_bulb", "site_mean_load")
 
 
-class Setpoint(NamedTuple):
-    quantity: Quantity
+class _Setpoint(NamedTuple):
+    quantity: _Quantity
     bounds: tuple[float, float]
     features: tuple[str, ...]
     colder: int  # the direction that cools the blades
@@ -69,11 +74,11 @@ class Setpoint(NamedTuple):
 
 # By the fields of `Controls`. One tree sets each for every cabinet, group or tower.
 SETPOINTS = {
-    "supply": Setpoint(Quantity("supply setpoint", "°C"), SUPPLY_RANGE, _OF_CABINETS, -1),
-    "pressure": Setpoint(Quantity("pump pressure", "psi"), PRESSURE_RANGE, _OF_CABINETS, 1),
-    "valves": Setpoint(Quantity("valve opening", "%"), (0.0, 100.0), _GROUP + _CABINET, 0),
-    "tower_offset": Setpoint(
-        Quantity("tower setpoint above the wet bulb", "K"),
+    "supply": _Setpoint(_Quantity("supply setpoint", "°C"), SUPPLY_RANGE, _OF_CABINETS, -1),
+    "pressure": _Setpoint(_Quantity("pump pressure", "psi"), PRESSURE_RANGE, _OF_CABINETS, 1),
+    "valves": _Setpoint(_Quantity("valve opening", "%"), (0.0, 100.0), _GROUP + _CABINET, 0),
+    "tower_offset": _Setpoint(
+        _Quantity("tower setpoint above the wet bulb", "K"),
         OFFSET_RANGE,
         (*_SITE, "wet_bulb", "hot_water"),  # not its fans or outlet: a tree would follow its own last choice
         -1,
@@ -117,12 +122,8 @@ def _table(columns: dict[str, Array], setpoint: str) -> Array:
 
 # One tree: running and printing it.
 
-# A leaf is its value. A split is {"if": a feature, "at_most": a threshold, "then": a node, "else": a node}.
-Node = float | dict[str, Any]
-_LEAF = -1
 
-
-class Condition(NamedTuple):
+class _Condition(NamedTuple):
     """A reading, and the bounds that a path's questions put on it; infinite where they put none."""
 
     feature: str
@@ -131,17 +132,17 @@ class Condition(NamedTuple):
     at_most: float = math.inf
 
     def __str__(self) -> str:
-        quantity, bounds = QUANTITIES[self.feature], {"above": self.above, "at most": self.at_most}
+        quantity, bounds = _QUANTITIES[self.feature], {"above": self.above, "at most": self.at_most}
         sides = [f"{side} {quantity.amount(bound)}" for side, bound in bounds.items() if math.isfinite(bound)]
         return f"{quantity.wording} ({quantity.amount(self.value)}) is {' but '.join(sides)}"
 
 
-class Decision(NamedTuple):
+class _Decision(NamedTuple):
     """The way from a tree's root to a leaf."""
 
     setpoint: str
     value: float
-    conditions: tuple[Condition, ...]
+    conditions: tuple[_Condition, ...]
 
     def __str__(self) -> str:
         quantity = SETPOINTS[self.setpoint].quantity
@@ -165,18 +166,18 @@ class Tree:
         rows = table.reshape(-1, len(self._features))
         return _descend(rows, self._columns, self._numbers, self._elses).reshape(table.shape[:-1])
 
-    def decide(self, row: Array) -> Decision:
+    def decide(self, row: Array) -> _Decision:
         """With one condition for each feature that is asked about."""
         node, readings = self.root, dict(zip(self._features, row.tolist(), strict=True))
-        conditions: dict[str, Condition] = {}
+        conditions: dict[str, _Condition] = {}
         while isinstance(node, dict):
             feature, threshold = node["if"], node["at_most"]
-            known = conditions.get(feature, Condition(feature, readings[feature]))
+            known = conditions.get(feature, _Condition(feature, readings[feature]))
             if known.value <= threshold:
                 conditions[feature], node = known._replace(at_most=min(threshold, known.at_most)), node["then"]
             else:
                 conditions[feature], node = known._replace(above=max(threshold, known.above)), node["else"]
-        return Decision(self.setpoint, node, tuple(conditions.values()))
+        return _Decision(self.setpoint, node, tuple(conditions.values()))
 
     def lines(self, node: Node, depth: float) -> Iterator[str]:
         """Below `depth` questions, only the range of the leaves."""
@@ -186,8 +187,8 @@ class Tree:
             values = list(_leaves(node))
             yield f"{min(values):g} to {self._quantity.amount(max(values))}, by {len(values)} rules"
         else:
-            asked = QUANTITIES[node["if"]]
-            question = f"if {asked.wording} is at most {asked.amount(node['at_most'])}:"
+            feature = _QUANTITIES[node["if"]]
+            question = f"if {feature.wording} is at most {feature.amount(node['at_most'])}:"
             for head, branch in ((question, "then"), ("else:", "else")):
                 body = list(self.lines(node[branch], depth - 1))
                 yield from [f"{head} {body[0]}"] if len(body) == 1 else [head, *(f"  {line}" for line in body)]
@@ -201,7 +202,8 @@ class Tree:
             return 0
         if node["if"] not in self._features or not NUMBER.holds(node["at_most"]):
             raise ValueError(f"{self.setpoint!r} cannot ask if {node['if']!r:.40} is at most {node['at_most']!r:.40}")
-        rows.append(row := [self._features.index(node["if"]), float(node["at_most"]), 0])
+        row = [self._features.index(node["if"]), float(node["at_most"]), 0]
+        rows.append(row)
         depth = self._flatten(node["then"], rows)
         row[2] = len(rows)
         return 1 + max(depth, self._flatten(node["else"], rows))
@@ -226,10 +228,7 @@ def _descend(rows: Array, columns: NDArray[np.int64], numbers: Array, elses: NDA
     return values
 
 
-# The controller that four trees make, and its files.
-
-TREES_NAME, _FORMAT_VERSION = "tree_policy.json", 1
-_CARD_DEPTH = 3
+# The controller.
 
 
 class Score(NamedTuple):
@@ -267,7 +266,7 @@ class TreePolicy(Pretrained):
 
     @property
     def depth(self) -> int:
-        """The most questions that any tree asks."""
+        """The depth of the deepest tree."""
         return max(tree.depth for tree in self._trees.values())
 
     def reset(self, layout: Layout) -> None:
@@ -284,7 +283,7 @@ class TreePolicy(Pretrained):
         """The trees as nested conditions in physical units, on readings rounded to a tenth. They are exact.
 
         Args:
-            max_depth: Below so many questions, give only the range of the values.
+            max_depth: Below this depth, give only the range of the values.
         """
         optional(WHOLE).check("max_depth", max_depth)
         blocks = []
@@ -295,7 +294,7 @@ class TreePolicy(Pretrained):
 
     def decision_path(
         self, observation: NDArray[np.float32], *, cabinet: int = 0, tower: int = 0
-    ) -> dict[str, Decision]:
+    ) -> dict[str, _Decision]:
         """How one `observation` leads to the setpoints of one `cabinet` and one `tower`.
 
         Returns:
@@ -337,22 +336,21 @@ class TreePolicy(Pretrained):
             scores = {"trees": self.fidelity.trees._asdict(), "teacher": self.fidelity.teacher._asdict()}
             stored["fidelity"] = self.fidelity._asdict() | scores
         stored["trees"] = {setpoint: tree.root for setpoint, tree in self._trees.items()}
-        write_record(folder / TREES_NAME, _FORMAT_VERSION, stored, indent=None)
+        write_record(folder / _TREES_NAME, _FORMAT_VERSION, stored, indent=None)
         write_text(folder / "README.md", self._card(name))
 
     @classmethod
     def _load(cls, find: Callable[[str], Path]) -> Self:
-        with read_record(find(TREES_NAME), _FORMAT_VERSION, "Save the trees again.") as stored:
-            return cls._from_stored(stored)
-
-    @classmethod
-    def _from_stored(cls, stored: dict[str, Any]) -> Self:
-        layout, fidelity = Layout(**stored["layout"]), stored["fidelity"]
-        if fidelity is not None:
-            scores = (Score(*(float(fidelity[name][key]) for key in Score._fields)) for name in ("trees", "teacher"))
-            r2 = {name: float(fidelity["r2"][name]) for name in SETPOINTS}
-            fidelity = Fidelity(r2, next(scores), next(scores), float(fidelity["temperature_limit"]))
-        return cls({name: Tree(name, stored["trees"][name]) for name in SETPOINTS}, layout, fidelity)
+        with read_record(find(_TREES_NAME), _FORMAT_VERSION, "Save the trees again.") as stored:
+            fidelity = stored["fidelity"]
+            if fidelity is not None:
+                trees, teacher = (
+                    Score(*(float(fidelity[name][key]) for key in Score._fields)) for name in ("trees", "teacher")
+                )
+                r2 = {name: float(fidelity["r2"][name]) for name in SETPOINTS}
+                fidelity = Fidelity(r2, trees, teacher, float(fidelity["temperature_limit"]))
+            roots = stored["trees"]
+            return cls({name: Tree(name, roots[name]) for name in SETPOINTS}, Layout(**stored["layout"]), fidelity)
 
 
 def index_below(count: int) -> Rule:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from dateutil import parser
+from numpy.typing import NDArray
 
 from hf_optim.cooling.physics import GROUPS, POWER, RACKS, STEP_SECONDS, TEMPERATURE, TIME, Array, Unit
 from hf_optim.cooling.workload import HIGHEST_LOAD, WET_BULBS, Workload, from_cdu_loads
@@ -23,86 +24,12 @@ from hf_optim.utils.options import COUNT, SWITCH, optional
 
 logger = get_logger(__name__)
 
-# Dates as people write them, and rows at any interval turned into steps of 15 seconds.
-
 _HALF_A_DAY = 12 * 3600
 _CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?")
 _EITHER_ORDER = re.compile(r"(?<![\d:/.-])\d\d?([/.-])\d\d?\1\d\d")
 _WITH_POINTS = re.compile(r"\b\d\d?\.\d\d?\.\d\d")
 _ZONE = re.compile(r"\b[A-Z]{1,4}T\b(?=\s*$)")
 _NOT_A_NUMBER = re.compile(r"\d[/.-]\d+[/.-]\d|\d:\d|\dT\d|[A-Za-z]{3}.*\d")
-
-
-def seconds_of_dates(texts: list[str], places: list[Place], column: str, day_first: bool | None) -> Array:
-    """Only differences matter, so the order of day and month is asked for only where it changes them."""
-    clocks = [clock for text in texts if (clock := _CLOCK.fullmatch(text))]
-    if len(clocks) == len(texts):
-        seconds = np.array([[float(part.replace(",", ".")) for part in c.groups("0")] for c in clocks]) @ [3600, 60, 1]
-        for row in np.flatnonzero(np.diff(seconds) < -_HALF_A_DAY)[:1]:
-            raise error_at(places[row + 1], f"`{column}` seems to pass midnight. Add the date, or count seconds.")
-        return seconds
-    if day_first is None and _WITH_POINTS.search(texts[0]):
-        day_first = True
-    is_open = day_first is None and any(map(_EITHER_ORDER.search, texts))
-    orders = (True, False) if is_open else (bool(day_first),)
-    readings = [_seconds(texts, places, column, order) for order in orders]
-    readings = [seconds for seconds in readings if len(set(np.sign(np.diff(seconds)))) < 2] or readings[:1]
-    for row in np.flatnonzero(readings[0] != readings[-1])[:1]:
-        raise error_at(
-            places[row],
-            f"`{column}` is {texts[row]!r}, which may start with the day or with the month. Pass `day_first`, or "
-            "write dates as 2024-04-07 13:00:15.",
-        )
-    return readings[0]
-
-
-def _seconds(texts: list[str], places: list[Place], column: str, day_first: bool) -> Array:
-    moments: list[datetime] = []
-    for text, place in zip(texts, places, strict=True):
-        try:
-            moments.append(_moment(text, day_first))
-        except (ValueError, OverflowError):
-            raise error_at(place, f"`{column}` is {brief(text)}. Write a date such as 2024-04-07 13:00:15.") from None
-        if (moments[-1].tzinfo is None) != (moments[0].tzinfo is None):
-            raise error_at(place, f"`{column}` is {text!r}, after {texts[0]!r}. Give all rows a time zone, or none.")
-    for row, (zone, place) in enumerate(zip(zones := [_ZONE.findall(text) for text in texts], places, strict=True)):
-        if zone != zones[0] and moments[row].tzinfo is None:
-            raise error_at(place, f"`{column}` is {texts[row]!r}, after {texts[0]!r}. Write zones as offsets: -05:00.")
-    # Without a zone, `timestamp` would apply this computer's summer time.
-    stamps = np.array([moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in moments])
-    return stamps - stamps[0]
-
-
-def _moment(text: str, day_first: bool) -> datetime:
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        # dateutil would take a bare number for a day of this month, and a bare clock for today's.
-        if not _NOT_A_NUMBER.search(text) or _CLOCK.fullmatch(text):
-            raise
-    day_first = day_first and bool(_EITHER_ORDER.search(text))
-    return parser.parse(text, dayfirst=day_first, tzinfos=lambda name, offset: offset)
-
-
-def resample(seconds: Array, loads: Array, wet_bulb: Array) -> tuple[Array, Array]:
-    """A row's load holds until the next row, and the last for the usual interval; a step takes the mean over it.
-
-    That keeps the energy. The wet bulb is interpolated at the start of each step.
-    """
-    intervals = np.diff(seconds)
-    if np.allclose(intervals, STEP_SECONDS, rtol=0, atol=1e-3):
-        return loads, wet_bulb
-    times = np.append(seconds, seconds[-1] + np.median(intervals)) - seconds[0]
-    # The last step may be covered only in part. The margin absorbs rounding in the times.
-    edges = np.append(np.arange(0, max(times[-1] - 1e-3, times[-1] / 2), STEP_SECONDS), times[-1])
-    energy = np.vstack([np.zeros_like(loads[0]), np.cumsum(loads * np.diff(times)[:, None], axis=0)])
-    at_edges = np.stack([np.interp(edges, times, column) for column in energy.T], axis=1)
-    means = np.diff(at_edges, axis=0) / np.diff(edges)[:, None]
-    return means.clip(loads.min(0), loads.max(0)), np.interp(edges[:-1], times[:-1], wet_bulb)
-
-
-# What the header of a workload's file says: which column holds what, and in which unit.
-
 _UNITS = {"time": TIME, "load": POWER, "wet_bulb": TEMPERATURE}
 _SPELLED_OUT = {
     **{"sec": "s", "secs": "s", "second": "s", "seconds": "s", "milliseconds": "ms"},
@@ -125,9 +52,90 @@ _ADVICE = {
     "wet_bulb": "the wet bulb. Name it `wet_bulb_c`, or pass columns={'wet_bulb': NAME}",
     "cdus": "a load. Name them like `cdu1_kw` or `cabinet1_group1_kw`, or list them in `columns` as 'cdus' or 'groups'",
 }
+_DAY, _MAX_DAYS = 24 * 3600, 366
+_LONG_GAP = 10  # usual intervals
 
 
-class WorkloadColumns(ColumnNames):
+# Dates and resampling.
+
+
+def _first(mask: NDArray[np.bool_]) -> int | None:
+    return int(mask.argmax()) if mask.any() else None
+
+
+def _seconds_of_dates(texts: list[str], places: list[Place], column: str, day_first: bool | None) -> Array:
+    """Only differences matter, so the order of day and month is asked for only where it changes them."""
+    clocks = [clock for text in texts if (clock := _CLOCK.fullmatch(text))]
+    if len(clocks) == len(texts):
+        seconds = np.array([[float(part.replace(",", ".")) for part in c.groups("0")] for c in clocks]) @ [3600, 60, 1]
+        if (row := _first(np.diff(seconds) < -_HALF_A_DAY)) is not None:
+            raise error_at(places[row + 1], f"`{column}` seems to pass midnight. Add the date, or count seconds.")
+        return seconds
+    if day_first is None and _WITH_POINTS.search(texts[0]):
+        day_first = True
+    is_ambiguous = day_first is None and any(map(_EITHER_ORDER.search, texts))
+    orders = (True, False) if is_ambiguous else (bool(day_first),)
+    readings = [_seconds(texts, places, column, order) for order in orders]
+    # An order under which the times are not monotonic is ruled out.
+    readings = [seconds for seconds in readings if len(set(np.sign(np.diff(seconds)))) < 2] or readings[:1]
+    if (row := _first(readings[0] != readings[-1])) is not None:
+        raise error_at(
+            places[row],
+            f"`{column}` is {texts[row]!r}, which may start with the day or with the month. Pass `day_first`, or "
+            "write dates as 2024-04-07 13:00:15.",
+        )
+    return readings[0]
+
+
+def _seconds(texts: list[str], places: list[Place], column: str, day_first: bool) -> Array:
+    dates: list[datetime] = []
+    for text, place in zip(texts, places, strict=True):
+        try:
+            dates.append(_parse_date(text, day_first))
+        except (ValueError, OverflowError):
+            raise error_at(place, f"`{column}` is {brief(text)}. Write a date such as 2024-04-07 13:00:15.") from None
+        if (dates[-1].tzinfo is None) != (dates[0].tzinfo is None):
+            raise error_at(place, f"`{column}` is {text!r}, after {texts[0]!r}. Give all rows a time zone, or none.")
+    for text, place, date in zip(texts, places, dates, strict=True):
+        if date.tzinfo is None and _ZONE.findall(text) != _ZONE.findall(texts[0]):
+            raise error_at(place, f"`{column}` is {text!r}, after {texts[0]!r}. Write zones as offsets: -05:00.")
+    # Without a zone, `timestamp` would apply this computer's summer time.
+    stamps = np.array([moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() for moment in dates])
+    return stamps - stamps[0]
+
+
+def _parse_date(text: str, day_first: bool) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        # dateutil would take a bare number for a day of this month, and a bare clock for today's.
+        if not _NOT_A_NUMBER.search(text) or _CLOCK.fullmatch(text):
+            raise
+    day_first = day_first and bool(_EITHER_ORDER.search(text))
+    return parser.parse(text, dayfirst=day_first, tzinfos=lambda name, offset: offset)
+
+
+def _resample(seconds: Array, loads: Array, wet_bulb: Array) -> tuple[Array, Array]:
+    """A row's load holds until the next row, and the last for the usual interval; a step takes the mean over it.
+
+    That keeps the energy. The wet bulb is interpolated at the start of each step.
+    """
+    intervals = np.diff(seconds)
+    if np.allclose(intervals, STEP_SECONDS, rtol=0, atol=1e-3):
+        return loads, wet_bulb
+    times = np.append(seconds, seconds[-1] + np.median(intervals)) - seconds[0]
+    # The last step may be covered only in part. The margin absorbs rounding in the times.
+    edges = np.append(np.arange(0, max(times[-1] - 1e-3, times[-1] / 2), STEP_SECONDS), times[-1])
+    energy = np.vstack([np.zeros_like(loads[0]), np.cumsum(loads * np.diff(times)[:, None], axis=0)])
+    at_edges = np.stack([np.interp(edges, times, column) for column in energy.T], axis=1)
+    means = np.diff(at_edges, axis=0) / np.diff(edges)[:, None]
+    return means.clip(loads.min(0), loads.max(0)), np.interp(edges[:-1], times[:-1], wet_bulb)
+
+
+# The header: which column holds what, and in which unit.
+
+
+class _WorkloadColumns(ColumnNames):
     """Stands in for the names of feedback in `read_csv`, and keeps what it finds in the header."""
 
     def __init__(
@@ -184,7 +192,7 @@ class WorkloadColumns(ColumnNames):
 
     def _find(self, role: str, header: list[str]) -> list[str]:
         if role in self._given:
-            return [_spelled_like(name, header) for name in self._given[role]]
+            return [_matching_column(name, header) for name in self._given[role]]
         if any(_KIND[other] == _KIND[role] for other in self._given):
             return []
         numbered = sorted((numbers, name) for name in header if (numbers := _numbers(name, role)) is not None)
@@ -253,15 +261,11 @@ def _check_numbering(numbered: list[tuple[tuple[int, ...], str]]) -> None:
             raise RowError(f"cabinet {cabinet} has {count} blade groups. Give each cabinet {GROUPS} columns.")
 
 
-def _spelled_like(name: str, header: list[str]) -> str:
+def _matching_column(name: str, header: list[str]) -> str:
     matches = [name] if name in header else [found for found in header if _plain(found) == _plain(name)]
     if len(matches) != 1:
         raise RowError(f"`columns` names {name!r}, but the columns found are {header}. Use one of those.")
     return matches[0]
-
-
-_DAY, _MOST_DAYS = 24 * 3600, 366
-_LONG_GAP = 10  # usual intervals
 
 
 def read_workload(
@@ -295,7 +299,7 @@ def read_workload(
     for name, option in (("columns", columns), ("units", units)):
         if not isinstance(option, Mapping | None):
             raise TypeError(f"`{name}` must be a dictionary with keys such as 'wet_bulb', got {option!r}.")
-    path, found = Path(path).expanduser(), WorkloadColumns(cabinets, columns or {}, units or {})
+    path, found = Path(path).expanduser(), _WorkloadColumns(cabinets, columns or {}, units or {})
     places, cells = _read_cells(path, found, encoding)
     if found.unread and not found.names_loads():
         if doubtful := [name for name in found.unread if re.search(r"(cdu|cabinet|rack).*w\W*$", name, re.IGNORECASE)]:
@@ -304,7 +308,7 @@ def read_workload(
 
     def numbers(name: str, bounds: tuple[float, float], unit: str) -> Array:
         values = found.units[name].to_ours(np.array(cells[name]))
-        for row in np.flatnonzero((values < bounds[0]) | (values > bounds[1]))[:1]:
+        if (row := _first((values < bounds[0]) | (values > bounds[1]))) is not None:
             raise error_at(
                 places[row],
                 f"`{name}` is {values[row]:g} {unit}, but must lie from {bounds[0]:g} to {bounds[1]:g} {unit}. "
@@ -320,13 +324,13 @@ def read_workload(
     seconds = _row_seconds(found, places, cells, day_first)
     order = slice(None, None, -1 if np.sign(np.diff(seconds)).sum() < 0 else 1)  # some exports put the newest first
     _check_times(seconds[order], places[order], found.times[-1])
-    loads, wet_bulb = resample(seconds[order], loads[order], wet_bulb[order])
+    loads, wet_bulb = _resample(seconds[order], loads[order], wet_bulb[order])
     if found.has_groups:
         return Workload(loads.reshape(len(loads), -1, GROUPS), wet_bulb)
     return from_cdu_loads(loads, wet_bulb)
 
 
-def _read_cells(path: Path, found: WorkloadColumns, encoding: str | None) -> tuple[list[Place], dict[str, list]]:
+def _read_cells(path: Path, found: _WorkloadColumns, encoding: str | None) -> tuple[list[Place], dict[str, list]]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}. Pass the path of a workload's CSV file.")
     if path.suffix.lower() in (".xlsx", ".xls", ".parquet"):
@@ -348,7 +352,7 @@ def _read_cells(path: Path, found: WorkloadColumns, encoding: str | None) -> tup
     return places, cells
 
 
-def _row_seconds(found: WorkloadColumns, places: list[Place], cells: dict[str, list], day_first: bool | None) -> Array:
+def _row_seconds(found: _WorkloadColumns, places: list[Place], cells: dict[str, list], day_first: bool | None) -> Array:
     column = found.times[-1]
     if column in found.units:
         return found.units[column].to_ours(np.array(cells[column]))
@@ -356,21 +360,21 @@ def _row_seconds(found: WorkloadColumns, places: list[Place], cells: dict[str, l
     try:
         to_number(texts[0], column)
     except RowError:
-        return seconds_of_dates(texts, places, column, day_first)
+        return _seconds_of_dates(texts, places, column, day_first)
     raise error_at(places[0], f"`{column}` has no unit. Pass units={{'time': UNIT}}, with s, ms, min, h or d.")
 
 
 def _check_times(seconds: Array, places: list[Place], column: str) -> None:
     intervals = np.diff(seconds)
-    for row in np.flatnonzero(intervals <= 0)[:1]:
+    if (row := _first(intervals <= 0)) is not None:
         raise error_at(
             places[row + 1],
             f"`{column}` is not later than in line {places[row][1]}. Sort the rows and give each its own time, with "
             "seconds, and with a time zone if the clocks change.",
         )
-    for row in np.flatnonzero(seconds - seconds[0] > _MOST_DAYS * _DAY)[:1]:
+    if (row := _first(seconds - seconds[0] > _MAX_DAYS * _DAY)) is not None:
         raise error_at(
-            places[row], f"`{column}` is over {_MOST_DAYS} days after the start. Check its unit, or cut the file."
+            places[row], f"`{column}` is over {_MAX_DAYS} days after the start. Check its unit, or cut the file."
         )
     if len(intervals) and intervals.max() > _LONG_GAP * np.median(intervals):
         row = int(intervals.argmax())

@@ -10,7 +10,7 @@ from scipy import stats
 
 from hf_optim.cooling import FixedSetpoints, Layout, Policy, ReducedOrderPlant, Workload, simulate, train_policy
 from hf_optim.cooling.policy import Actor
-from hf_optim.cooling.ppo import Learner, Seat
+from hf_optim.cooling.ppo import ActorEnv, Learner
 from hf_optim.cooling.simulation import Simulation
 from tests.cli import hub
 from tests.formats import FIXTURES
@@ -52,9 +52,9 @@ def same_actions(first, second):
 def test_the_log_density_is_a_gaussians_plus_a_dirichlets_and_peaks_at_the_deterministic_choice():
     actor, features = scrambled(Actor(2, 1, 8)), torch.from_numpy(observations(Layout(2, 1), 4))
     with torch.no_grad():
-        (choices, densities), modes = actor.explore(features), actor(features)
-        assert torch.equal(actor.log_density(features, choices), densities)
-        assert (actor.log_density(features, modes) > densities).all()
+        (choices, densities), modes = actor.sample(features), actor(features)
+        assert torch.equal(actor.log_prob(features, choices), densities)
+        assert (actor.log_prob(features, modes) > densities).all()
         spread, concentration = actor.log_spread.exp().numpy(), actor.log_concentration.exp().numpy()
     for choice, mode, density in zip(choices.double().numpy(), modes.double().numpy(), densities, strict=True):
         expected = stats.norm.logpdf(choice[:5], mode[:5], spread).sum()
@@ -112,7 +112,7 @@ def test_only_a_shared_policy_fits_another_site():
 def test_an_actor_is_trained_on_what_it_will_see_and_set_and_on_its_own_reward(kind, name, rewards):
     policy = random_policy(kind, Layout(2, 2))
     sites, twin = (Simulation(3, plant=ReducedOrderPlant(2, 2), temperature_limit=30.0) for _ in range(2))
-    seat = Seat(policy, name, sites)
+    seat = ActorEnv(policy, name, sites)
     seat.seed(7)
     features, observation = seat.reset(), twin.reset(np.random.default_rng(7))
     for _ in range(3):
