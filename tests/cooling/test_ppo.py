@@ -146,7 +146,7 @@ def test_a_seed_decides_the_policy_and_leaves_the_global_generators_alone(kind):
 
 
 def test_a_killed_training_resumes_to_the_same_policy(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_optim.cooling.ppo._ROLLOUTS_A_TURN", 1)
+    monkeypatch.setattr("hf_optim.cooling.ppo._ROLLOUTS_PER_TURN", 1)
     options, take_turn, turns = TINY | {"steps": 128}, Learner.take_turn, []
     unbroken = train_policy(**options)
 
