@@ -102,7 +102,7 @@ def test_a_fitted_sampler_reads_the_kind_of_task_from_its_context(monkeypatch):
 
 def test_samples_are_means_of_five_draws_from_the_predicted_distribution():
     forecast = TransformerSampler.from_pretrained(FIXTURE).forecast(*begun(slope(1), [0, 5]))
-    chances, centres = forecast._chances(np.array([7, 2]), np.arange(3)).numpy(), forecast._centres.numpy()
+    chances, centres = forecast._probabilities(np.array([7, 2]), np.arange(3)).numpy(), forecast._centres.numpy()
     mean, variance = chances @ centres, chances @ centres**2 - (chances @ centres) ** 2
     curves = forecast.sample(np.array([7, 2]), 20_000, np.random.default_rng(0))
     np.testing.assert_allclose(curves.mean(-1), mean, atol=0.005)
