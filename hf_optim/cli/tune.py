@@ -34,8 +34,28 @@ from hf_optim.utils.imports import require
 from hf_optim.utils.options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, one_of
 from hf_optim.utils.secrets import WITHHELD, is_withheld, plain, recordable
 
-# A recipe with its fixed settings, as a function from parameters to a trainer.
-
+_METRIC = ["metric", "greater_is_better", "bounds", "seed"]
+_RECIPE = ["recipe", "config", "settings", "space"]
+_FREEZE_THAW = ["budget", "segments", "pool_size", "cost", "max_checkpoints", "overwrite_output_dir"]
+_MAX_UCB = ["trials", "alpha", "burn_in", "overwrite_output_dir"]
+# What each part of the file may hold.
+KEYS = {
+    "freeze_thaw": [*_RECIPE, *_METRIC, *_FREEZE_THAW, "utility", "sampler", "past", "arms", "output_dir"],
+    "max_ucb": [*_RECIPE, *_METRIC, *_MAX_UCB, "sampler", "arms", "output_dir"],
+    "arm": [*_RECIPE, "sampler"],
+    "utility": ["penalty", "power", "stairs", "terms", "choices"],
+    "fitted_utility": ["choices", "form"],
+}
+_STUDY_KEYS = {*_METRIC, *_FREEZE_THAW, *_MAX_UCB, "utility", "sampler", "past"} - {
+    "seed",
+    "alpha",
+    "greater_is_better",
+}
+# What picks the held-out rows.
+_HELD_OUT = ("eval_dataset_name", "dataset_name", "dataset_config", "dataset_test_split", "test_split_size")
+_CONFIG_NAME = "best_config.yaml"
+# They only label a run for a tracker, so the file runs without them.
+_LABELS = ("run_name", "project", "trackio_")
 # A trial's folder and checkpoints are the study's business.
 _RESERVED = {
     "output_dir": "Give it as the flag `--output_dir`, or at the top of the study's file.",
@@ -51,8 +71,34 @@ _RULES = {
 }
 
 
-class TunableRecipe:
-    """Settings rank from the recipe's YAML file, through the study's `settings` and the flags, to the parameters."""
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "hf-optim tune",
+        usage="%(prog)s [RECIPE] [--space FILE.yaml] [--output_dir DIR] [--config FILE.yaml] [--flag ...]",
+        description="Search with freeze-thaw, or with MaxUCB if the file has `arms`. Run again, it resumes.",
+        epilog="RECIPE is a recipe's name or file, and overrides the study file's. Other flags go to the recipe.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--space", type=Path, help="the study's file; by default a small demo")
+    parser.add_argument("--output_dir", "--output-dir", type=Path, help="the study's folder; by default runs/tune")
+    parser.add_argument("--config", help="the recipe's YAML file")
+    parser.add_argument(
+        "--overwrite_output_dir", "--overwrite-output-dir", action="store_true", help="replace another study there"
+    )
+    name = argv[0] if argv and not argv[0].startswith("-") else None
+    given, flags = parser.parse_known_args(argv[name is not None :])
+    if name is not None and given.space is None:
+        raise ValueError(f"Say what to tune in {name} with `--space FILE.yaml`.")
+    for package in ("optuna", "scipy", "matplotlib"):
+        require(package, extra="tuning", purpose="Tuning")
+    _run_study(given.space, name, given.config, given.output_dir, flags, given.overwrite_output_dir)
+
+
+class _TunableRecipe:
+    """A recipe with its fixed settings, as a function from a trial's parameters to a trainer.
+
+    The study's `settings` override the recipe's YAML file, the flags override both, and the parameters all three.
+    """
 
     def __init__(
         self,
@@ -69,12 +115,12 @@ class TunableRecipe:
         self._keys = [*arguments.keys_of(self._classes), "env"]
         self._parser = arguments.make_parser(self._classes, f"hf-optim tune {name}")
         self.flags = arguments.given_flags(self._classes, flags, self._parser.prog)
-        arguments.check_keys(settings, self._keys, f"`settings` for {name}")
-        own = arguments.overridden(settings, self.flags)
+        check_keys(settings, self._keys, f"`settings` for {name}")
+        own = overridden(settings, self.flags)
         base = arguments.recipe_settings(name, self._classes, config, {**space, **own})
         for key in ("output_dir", "overwrite_output_dir"):  # they are about the folder of the recipe's own run
             base.pop(key, None)
-        self.settings = {key: _as_mapping(key, value) for key, value in arguments.overridden(base, own).items()}
+        self.settings = {key: _as_mapping(key, value) for key, value in overridden(base, own).items()}
         _refuse_reserved([key for key, value in self.settings.items() if value])
 
     def __call__(self, params: Params) -> Trainer:
@@ -83,30 +129,29 @@ class TunableRecipe:
             trainer.set_provenance(dataset_name=self.settings_with(params).get("dataset_name"))
         return trainer
 
-    def is_like(self, other: "TunableRecipe") -> bool:
+    def is_like(self, other: "_TunableRecipe") -> bool:
         return (self.name, self.settings) == (other.name, other.settings)
 
     def checked_space(self, entries: Any) -> dict[str, Any]:
         """Refuse a space unless the recipe accepts each choice and each end of a range."""
         Space(entries)
         keys = [name.partition(".")[0] for name in entries]
-        arguments.check_keys(keys, self._keys, f"The space for {self.name}")
+        check_keys(keys, self._keys, f"The space for {self.name}")
         _refuse_reserved(keys)
         if clashes := [name for name in entries if name in self.flags]:
             raise ValueError(f"`{clashes[0]}` is both a flag and in the space. Remove one of the two.")
         for under, over in ((self.flags, entries), (entries, self.flags)):
-            if rivals := sorted(under.keys() - arguments.overridden(under, over).keys()):
-                raise ValueError(f"A flag and the space contradict each other in `{rivals[0]}`. Remove it.")
+            if conflicts := sorted(under.keys() - overridden(under, over).keys()):
+                raise ValueError(f"A flag and the space contradict each other in `{conflicts[0]}`. Remove it.")
         if not (self.settings.get("use_peft") or "use_peft" in keys):
-            for key in (key for key in keys if key.startswith("lora_") or key in ("use_rslora", "use_dora")):
-                raise ValueError(f"`{key}` is in the space, but changes nothing without `use_peft`. Add that.")
+            if unused := [key for key in keys if key.startswith("lora_") or key in ("use_rslora", "use_dora")]:
+                raise ValueError(f"`{unused[0]}` is in the space, but changes nothing without `use_peft`. Add that.")
         entries = {name: self._typed(name, entry) for name, entry in entries.items()}
         space = Space(entries)
         for name, value in space.extremes():
             try:
                 self._check_value(name, value)
-                _, args, *_ = self._parsed({**space.params(space.reference()), name: value})
-                getattr(args, "_check", lambda: None)()
+                self._parsed({**space.params(space.reference()), name: value})  # our configs check themselves
             except (ValueError, TypeError) as error:
                 raise ValueError(f"The space for {self.name} allows `{name}: {value}`, but: {error}") from error
         return entries
@@ -114,7 +159,7 @@ class TunableRecipe:
     def settings_with(self, params: Params) -> dict[str, Any]:
         """A name such as `optimizer_kwargs.rank` sets one entry of a mapping."""
         whole = {name: value for name, value in params.items() if "." not in name}
-        settings = copy.deepcopy(arguments.overridden(self.settings, whole))
+        settings = copy.deepcopy(overridden(self.settings, whole))
         for name, value in sorted(copy.deepcopy(params).items()):
             key, _, entry = name.partition(".")
             settings[key] = {**(settings.get(key) or {}), entry: value} if entry else value
@@ -140,7 +185,7 @@ class TunableRecipe:
             return
         kinds = {"int": int, "float": int | float}.get(_type_name(action))
         if kinds is not None and (isinstance(value, bool) or not isinstance(value, kinds)):
-            raise ValueError(f"it must be a {'whole ' * (kinds is int)}number.")
+            raise ValueError("it must be a whole number." if kinds is int else "it must be a number.")
         if name in _RULES:
             _RULES[name].check(name, value)
         if action.choices is not None and value not in action.choices:
@@ -178,14 +223,10 @@ def _load(name: Any) -> dict[str, Any]:
     return recipe
 
 
-# What the command leaves and says when a study has ended.
-
-_CONFIG_NAME = "best_config.yaml"
-# They only label a run for a tracker, so the file runs without them.
-_LABELS = ("run_name", "project", "trackio_")
+# The end of a study: its summary, and the best settings as a file.
 
 
-def conclude(study: Study, recipe: TunableRecipe, space: Space, folder: Path) -> None:
+def _print_result(study: Study, recipe: _TunableRecipe, space: Space, folder: Path) -> None:
     best, settings = study.best, study.settings
     trials = {seen.trial: seen.error is not None for seen in study.observations}
     failures = f" ({sum(trials.values())} failed)" if any(trials.values()) else ""
@@ -209,19 +250,20 @@ def conclude(study: Study, recipe: TunableRecipe, space: Space, folder: Path) ->
         print(missing)
 
 
-def _write_config(recipe: TunableRecipe, params: Params, folder: Path) -> str:
+def _write_config(recipe: _TunableRecipe, params: Params, folder: Path) -> str:
     """Returns the sentence that says what the file lacks, if it lacks anything."""
     whole = plain({**recipe.settings_with(params), "output_dir": str(folder / "rerun")})
     safe = recordable(whole, [name.rpartition(".")[2] for name in reportable(params)])
     safe = {key: value for key, value in safe.items() if not (key.startswith(_LABELS) and is_withheld(value))}
     names = ", ".join(dict.fromkeys(_altered(whole, safe)))
-    missing = names and f"These may hold secrets, and are not whole in the file. Give them again: {names}"
+    missing = f"These may hold secrets, and are not whole in the file. Give them again: {names}" if names else ""
     text = yaml.safe_dump(_runnable(whole, safe), sort_keys=False, allow_unicode=True)
-    write_text(folder / _CONFIG_NAME, (missing and f"# {missing}\n") + text)
+    write_text(folder / _CONFIG_NAME, f"# {missing}\n{text}" if missing else text)
     return missing
 
 
 def _altered(whole: Any, safe: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    """The dotted names of the settings that were redacted."""
     if isinstance(whole, dict) and isinstance(safe, dict) and set(safe) <= set(whole):
         for key, value in whole.items():
             yield from _altered(value, safe.get(key), (*path, key))
@@ -240,26 +282,10 @@ def _runnable(whole: Any, safe: Any) -> Any:
     return WITHHELD if is_withheld(safe) else safe
 
 
-# A study's YAML file, checked and turned into a search.
-
-_METRIC = ["metric", "greater_is_better", "bounds", "seed"]
-_RECIPE = ["recipe", "config", "settings", "space"]
-_FREEZE_THAW = ["budget", "segments", "pool_size", "cost", "max_checkpoints", "overwrite_output_dir"]
-_MAX_UCB = ["trials", "alpha", "burn_in", "overwrite_output_dir"]
-# What each part of the file may hold.
-KEYS = {
-    "freeze_thaw": [*_RECIPE, *_METRIC, *_FREEZE_THAW, "utility", "sampler", "past", "arms", "output_dir"],
-    "max_ucb": [*_RECIPE, *_METRIC, *_MAX_UCB, "sampler", "arms", "output_dir"],
-    "arm": [*_RECIPE, "sampler"],
-    "utility": ["penalty", "power", "stairs", "terms", "choices"],
-    "fitted_utility": ["choices", "form"],
-}
-_OWN_KEYS = {*_METRIC, *_FREEZE_THAW, *_MAX_UCB, "utility", "sampler", "past"} - {"seed", "alpha", "greater_is_better"}
-# What picks the held-out rows.
-_HELD_OUT = ("eval_dataset_name", "dataset_name", "dataset_config", "dataset_test_split", "test_split_size")
+# From a study's YAML file to a search.
 
 
-def carry_out(
+def _run_study(
     space_file: Path | None,
     name: str | None,
     config: str | None,
@@ -269,24 +295,26 @@ def carry_out(
 ) -> None:
     """The recipe's `name`, its `config` and the `folder` override the file's. The `flags` go to the recipe."""
     keys = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
-    for key in keys & _OWN_KEYS:
-        raise ValueError(f"`{key}` belongs to the study, not the recipe. Write it in the file of `--space`.")
+    if misplaced := sorted(keys & _STUDY_KEYS):
+        raise ValueError(f"`{misplaced[0]}` belongs to the study, not the recipe. Write it in the file of `--space`.")
     if space_file is None and (config or own_inputs(dict.fromkeys(keys, True))):
         raise ValueError("The demo's study suits only the demo's data. Say what to tune with `--space FILE.yaml`.")
     file = space_file or announced_demo("tune")
-    plan: dict[str, Any] = read_yaml(file) | {
-        key: value for key, value in {"recipe": name, "config": config}.items() if value
-    }
+    plan = read_yaml(file)
+    if name:
+        plan["recipe"] = name
+    if config:
+        plan["config"] = config
     folder = folder or Path(plan.get("output_dir", "runs/tune"))
     plan["overwrite_output_dir"] = overwrite or plan.get("overwrite_output_dir", False)
-    past = plan.get("past") or []
-    check_inputs(folder, map(str, [file, plan.get("config"), *(past if isinstance(past, list) else [past])]), RESULTS)
+    check_inputs(folder, map(str, [file, plan.get("config"), *_past_studies(plan)]), RESULTS)
     with sole_use_of(folder, plan["overwrite_output_dir"]):
-        study, recipe, space = (_max_ucb if "arms" in plan else _freeze_thaw)(plan, str(file), flags, folder)
-        conclude(study, recipe, Space(space), folder)
+        search = _max_ucb if "arms" in plan else _freeze_thaw
+        study, recipe, space = search(plan, str(file), flags, folder)
+        _print_result(study, recipe, Space(space), folder)
 
 
-def _freeze_thaw(plan: dict[str, Any], file: str, flags: list[str], folder: Path) -> tuple[Study, TunableRecipe, Any]:
+def _freeze_thaw(plan: dict[str, Any], file: str, flags: list[str], folder: Path) -> tuple[Study, _TunableRecipe, Any]:
     check_keys(plan, KEYS["freeze_thaw"], file)
     _require(plan, ["recipe", "space", "budget"], file)
     recipe, space = _recipe(plan, flags, folder)
@@ -296,7 +324,7 @@ def _freeze_thaw(plan: dict[str, Any], file: str, flags: list[str], folder: Path
     return tuning.tune_freeze_thaw(recipe, space, folder, utility=utility, sampler=sampler, **options), recipe, space
 
 
-def _max_ucb(plan: dict[str, Any], file: str, flags: list[str], folder: Path) -> tuple[Study, TunableRecipe, Any]:
+def _max_ucb(plan: dict[str, Any], file: str, flags: list[str], folder: Path) -> tuple[Study, _TunableRecipe, Any]:
     check_keys(plan, KEYS["max_ucb"], file)
     _require(plan, ["trials"], file)
     arms = {str(name): _arm(plan, name, flags, folder) for name in _mapping(plan, "arms")}
@@ -319,13 +347,14 @@ def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tun
     """What an arm says of a key, as a setting or in its space, replaces what the file says of it."""
     own = _mapping(plan["arms"], name)
     check_keys(own, KEYS["arm"], f"The arm `{name}`")
-    merged = {**plan, **({"recipe": name} if name in tunable_recipes() or "recipe" not in plan else {}), **own}
+    merged = plan | dict(own)
+    if "recipe" not in own and (name in tunable_recipes() or "recipe" not in plan):
+        merged["recipe"] = name
     taken = {*_mapping(own, "settings"), *_mapping(own, "space")}
-    for part in ("settings", "space"):
-        shared = {key: value for key, value in _mapping(plan, part).items() if key not in taken}
-        merged[part] = (
-            overridden(shared, _mapping(own, part)) if part == "settings" else {**shared, **_mapping(own, part)}
-        )
+    settings = {key: value for key, value in _mapping(plan, "settings").items() if key not in taken}
+    shared_space = {key: value for key, value in _mapping(plan, "space").items() if key not in taken}
+    merged["settings"] = overridden(settings, _mapping(own, "settings"))
+    merged["space"] = {**shared_space, **_mapping(own, "space")}
     recipe, space = _recipe(merged, flags, folder, str(name))
     if clashes := sorted(taken & set(recipe.flags)):
         raise ValueError(f"The flag `--{clashes[0]}` would override what the arm `{name}` says. Remove one of the two.")
@@ -334,11 +363,11 @@ def _arm(plan: dict[str, Any], name: Any, flags: list[str], folder: Path) -> tun
 
 def _recipe(
     plan: dict[str, Any], flags: list[str], folder: Path, arm: str | None = None
-) -> tuple[TunableRecipe, dict[str, Any]]:
+) -> tuple[_TunableRecipe, dict[str, Any]]:
     if clashes := sorted(set(_mapping(plan, "settings")) & set(_mapping(plan, "space"))):
         raise ValueError(f"`{clashes[0]}` is both in `settings` and in `space`. Remove one of the two.")
     space = _mapping(plan, "space")
-    recipe = TunableRecipe(plan["recipe"], plan.get("config"), _mapping(plan, "settings"), space, flags, folder)
+    recipe = _TunableRecipe(plan["recipe"], plan.get("config"), _mapping(plan, "settings"), space, flags, folder)
     if not is_new(folder, plan["overwrite_output_dir"]):
         recipe.settings = first_release_defaults(folder, arm) | recipe.settings
     return recipe, recipe.checked_space(space)
@@ -349,28 +378,33 @@ def _utility(entry: Mapping[str, Any], folder: Path) -> Utility:
         check_keys(entry, KEYS["utility"], "`utility`")
         return Utility(**_options(entry, list(entry)))
     check_keys(entry, KEYS["fitted_utility"], "`utility`")
-    FORM.check("form", form := entry.get("form", "linear"))
-    source = str(entry["choices"])
+    form, source = entry.get("form", "linear"), str(entry["choices"])
+    FORM.check("form", form)  # before any question is asked
     choices = tuning.ask_choices(path=folder / "choices.csv") if source == "ask" else tuning.read_choices(source)
     utility = tuning.fit_utility(choices, form=form)
     print(f"With s the share of the budget spent, your utility is {utility}")
     return utility
 
 
+def _past_studies(plan: Mapping[str, Any]) -> list[str]:
+    folders = plan.get("past") or []
+    return list(map(str, folders)) if isinstance(folders, list) else [str(folders)]
+
+
 def _sampler(plan: Mapping[str, Any], space: Mapping[str, Any], folder: Path) -> Any:
-    folders, kind = plan.get("past") or [], plan.get("sampler", "gaussian_process")
-    options = _options(plan, _METRIC)
+    kind, options = plan.get("sampler", "gaussian_process"), _options(plan, _METRIC)
     scale = metric_settings(
         options.get("metric", "eval_loss"), options.get("greater_is_better"), options.get("bounds"), 0
     )
     past = []
-    for name in map(str, folders if isinstance(folders, list) else [folders]):
+    for name in _past_studies(plan):
         study = Study.load(name)
         past.append(study.curves)
         if recordable_params(study.settings["space"]) != recordable_params(Space(space).describe()):
             raise ValueError(f"The past study {name} searched another space. Use that space, or leave the study out.")
-        for key in (key for key in ("metric", "greater_is_better", "bounds") if study.settings[key] != scale[key]):
-            raise ValueError(f"The past study {name} has `{key}: {study.settings[key]}`. Use that, or leave it out.")
+        for key in ("metric", "greater_is_better", "bounds"):
+            if (value := study.settings[key]) != scale[key]:
+                raise ValueError(f"The past study {name} has `{key}: {value}`. Use that, or leave it out.")
     if Path(str(kind)).is_dir():
         if past:
             raise ValueError(f"The sampler in {kind} is trained already, so remove `past`.")
@@ -394,7 +428,7 @@ class _FittedAtFirstUse:
         return self._sampler.forecast(curves, order)
 
 
-def _check_held_out(searches: list[tuple[TunableRecipe, Any]], plan: Mapping[str, Any], folder: Path) -> None:
+def _check_held_out(searches: list[tuple[_TunableRecipe, Any]], plan: Mapping[str, Any], folder: Path) -> None:
     """Scores on different rows do not compare."""
     found, is_tuned = set(), False
     for recipe, space in searches:
@@ -411,33 +445,11 @@ def _require(plan: Mapping[str, Any], keys: list[str], file: str) -> None:
 
 
 def _mapping(plan: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    if not isinstance(entry := plan.get(key) or {}, Mapping):
+    entry = plan.get(key) or {}
+    if not isinstance(entry, Mapping):
         raise ValueError(f"`{key}` must hold lines of the form `key: value`, got {entry!r}.")
     return entry
 
 
 def _options(plan: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
     return {key: as_number(plan[key]) for key in keys if key in plan}
-
-
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "hf-optim tune",
-        usage="%(prog)s [RECIPE] [--space FILE.yaml] [--output_dir DIR] [--config FILE.yaml] [--flag ...]",
-        description="Search with freeze-thaw, or with MaxUCB if the file has `arms`. Run again, it resumes.",
-        epilog="RECIPE is a recipe's name or file, and overrides the study file's. Other flags go to the recipe.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--space", type=Path, help="the study's file; by default a small demo")
-    parser.add_argument("--output_dir", "--output-dir", type=Path, help="the study's folder; by default runs/tune")
-    parser.add_argument("--config", help="the recipe's YAML file")
-    parser.add_argument(
-        "--overwrite_output_dir", "--overwrite-output-dir", action="store_true", help="replace another study there"
-    )
-    name = argv[0] if argv and not argv[0].startswith("-") else None
-    given, flags = parser.parse_known_args(argv[name is not None :])
-    if name is not None and given.space is None:
-        raise ValueError(f"Say what to tune in {name} with `--space FILE.yaml`.")
-    for package in ("optuna", "scipy", "matplotlib"):
-        require(package, extra="tuning", purpose="Tuning")
-    carry_out(given.space, name, given.config, given.output_dir, flags, given.overwrite_output_dir)

@@ -23,20 +23,20 @@ from hf_optim.utils.secrets import refuse_withheld
 
 _LIBRARIES = ("trl.", "transformers.")
 # Of the inherited flags, `--help` explains these.
-_USUAL = (
+_COMMON = (
     *("model_name_or_path", "dataset_name", "test_split_size", "output_dir", "learning_rate", "max_length"),
     *("use_peft", "push_to_hub"),
 )
-_CONFIG = "Each flag is also a key of the YAML file, and overrides it."
+_YAML_NOTE = "Each flag is also a key of the YAML file, and overrides it."
 # The keys with which users bring their own data and models. A run that has any of them is not the demo.
 _DATA = ("dataset_name", "datasets")
-_OWN = (
+_INPUTS = (
     *_DATA,
     *("eval_dataset_name", "short_dataset_name", "examples"),
     *("model_name_or_path", "source_models", "short_model_name_or_path"),
 )
 # Where a key is given, these would silently win over it, or contradict it. A dot reaches into a mapping.
-_RIVALS = {
+_CONFLICTS = {
     "num_train_epochs": ["max_steps"],
     "save_steps": ["save_strategy"],
     "logging_steps": ["logging_strategy"],
@@ -150,7 +150,8 @@ def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: 
         return settings
     if recipe not in RECIPES or "dataset_name" not in keys_of(classes):
         return {}
-    if not (own := own_inputs(given)):
+    own = own_inputs(given)
+    if not own:
         return read_yaml(announced_demo(recipe))
     if not set(own) & set(_DATA):
         raise ValueError(
@@ -169,14 +170,15 @@ def recipe_settings(recipe: str, classes: tuple[type, ...], config: Any, given: 
 
 def own_inputs(given: Mapping[str, Any]) -> list[str]:
     """The keys among these settings that name data or a model."""
-    return [key for key in _OWN if given.get(key)]
+    return [key for key in _INPUTS if given.get(key)]
 
 
 def overridden(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` under the `given` ones, without any that would keep a given one from taking effect."""
     kept = dict(settings)
-    for rival in (rival for key, value in given.items() if value is not None for rival in _RIVALS.get(key, ())):
-        key, _, entry = rival.partition(".")
+    conflicts = [name for key, value in given.items() if value is not None for name in _CONFLICTS.get(key, ())]
+    for conflict in conflicts:
+        key, _, entry = conflict.partition(".")
         if not entry:
             kept.pop(key, None)
         elif isinstance(kept.get(key), Mapping):
@@ -189,7 +191,9 @@ def overridden(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
 
 
 def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], prog: str) -> Any:
-    if not isinstance(environment := settings.get("env", {}), dict):
+    """An instance of each class. The key `env` sets environment variables first."""
+    environment = settings.get("env", {})
+    if not isinstance(environment, dict):
         raise ValueError("`env` must map the names of environment variables to their values.")
     os.environ.update({name: str(value) for name, value in environment.items()})
     parser = make_parser(classes, prog)
@@ -214,7 +218,7 @@ def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], prog: st
     return parsed
 
 
-class RecipeParser(TrlParser):
+class _RecipeParser(TrlParser):
     """Its `--help` puts our options first, which would otherwise be lost among some 200 inherited ones."""
 
     def format_help(self) -> str:
@@ -226,16 +230,16 @@ class RecipeParser(TrlParser):
         flags = [action for action in self._actions if action.dest not in hidden]
         sections = {
             "options": [action for action in flags if action.dest in own],
-            "common options of TRL and Transformers": [a for a in flags if a.dest in set(_USUAL) - own],
+            "common options of TRL and Transformers": [a for a in flags if a.dest in set(_COMMON) - own],
         }
         formatter = self._get_formatter()
         formatter.add_usage(self.usage, [], [])
-        formatter.add_text(f"{COMMANDS[name].sentence} {_CONFIG}" if name in COMMANDS else _CONFIG)
+        formatter.add_text(f"{COMMANDS[name].sentence} {_YAML_NOTE}" if name in COMMANDS else _YAML_NOTE)
         for title, actions in sections.items():
             formatter.start_section(title)
             formatter.add_arguments(actions)
             formatter.end_section()
-        others = sorted({action.dest for action in flags} - own - set(_USUAL))
+        others = sorted({action.dest for action in flags} - own - set(_COMMON))
         if not others:
             return formatter.format_help()
         parents = [next(filter(_is_inherited, cls.__mro__), None) for cls in self.dataclass_types]
@@ -248,8 +252,8 @@ def _is_inherited(cls: type) -> bool:
     return cls.__module__.startswith(_LIBRARIES)
 
 
-def make_parser(classes: tuple[type, ...], prog: str) -> RecipeParser:
-    parser = RecipeParser(classes, prog=prog, usage="%(prog)s [--config FILE.yaml] [--flag ...]", allow_abbrev=False)
+def make_parser(classes: tuple[type, ...], prog: str) -> _RecipeParser:
+    parser = _RecipeParser(classes, prog=prog, usage="%(prog)s [--config FILE.yaml] [--flag ...]", allow_abbrev=False)
     for action in parser._actions:
         if action.dest == "source_models":
             action.nargs = "*"  # so that a bare flag empties the YAML's list
@@ -291,6 +295,7 @@ def read_yaml(file: Path) -> dict[str, Any]:
 
 
 def check_keys(given: Iterable[Any], known: list[str], where: str, lister: str | None = None) -> None:
+    """Refuse an unknown key, and suggest the nearest. `lister` is the command whose `--help` lists them."""
     for key in given:
         if key not in known:
             hint = "".join(f" Did you mean `{match}`?" for match in get_close_matches(str(key), known, n=1))

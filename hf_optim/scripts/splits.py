@@ -134,6 +134,7 @@ def _is_scored_folder(name: str) -> bool:
 
 
 def scored_splits(folder: Path, streaming: bool = False) -> tuple[Any, Any]:
+    """The splits that `hf-optim score` wrote."""
     train, test = (folder / f"{split}.parquet" for split in ("train", "test"))
     load = partial(load_feedback, streaming=streaming)
     return load(train), load(test) if test.exists() else None
@@ -151,7 +152,8 @@ def text_splits(
         layouts: The sets of columns that are accepted, such as `[("prompt", "completion"), ("text",)]`.
     """
     keys: Callable[[Dataset], list[str]] = partial(prompt_keys, text_column=args.dataset_text_field)
-    if (earlier := record_to_resume(args)) and not keeps_all_rows(earlier):
+    earlier = record_to_resume(args)
+    if earlier and not keeps_all_rows(earlier):
         keys = _keys_of_earlier_releases
     train, held_out = load_splits(script_args, args.seed, transform=transform, feedback=False, keys=keys)
     return _with_layout(train, "train", layouts), None if held_out is None else _with_layout(held_out, "eval", layouts)

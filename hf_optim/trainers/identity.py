@@ -29,13 +29,14 @@ from hf_optim.trainers.sharding import asks_for
 from hf_optim.trainers.source_scores import SOURCE_COLUMN
 from hf_optim.utils.secrets import changed
 
-_IDLE_PREFIXES = ("hub_", "log", "save_", "dataloader_num", "dataloader_p", "ddp_", "trackio")
-_IDLE = (
+# Settings that do not change the trained weights.
+_NEUTRAL_PREFIXES = ("hub_", "log", "save_", "dataloader_num", "dataloader_p", "ddp_", "trackio")
+_NEUTRAL = (
     *("output_dir", "cache_dir", "run_name", "report_to", "disable_tqdm", "local_rank", "push_to_hub"),
     *("resume_from_checkpoint", "dataset_num_proc", "project", "export_dtype", "check_fit", "overwrite_output_dir"),
 )
 # They trade memory for time, and may change as long as a step keeps its number of rows.
-_LAYOUT = (
+_MEMORY_SETTINGS = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "fsdp"),
     *("fsdp_config", "activation_checkpointing", "activation_checkpointing_kwargs", "gradient_checkpointing"),
     *("gradient_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps", "skip_memory_metrics"),
@@ -55,7 +56,9 @@ _MOST_BYTES = 2**26
 
 def decisive_settings(args: TrainingArguments) -> dict[str, Any]:
     """Those that may change the trained weights."""
-    return {k: v for k, v in recorded_settings(args).items() if k not in _IDLE and not k.startswith(_IDLE_PREFIXES)}
+    return {
+        k: v for k, v in recorded_settings(args).items() if k not in _NEUTRAL and not k.startswith(_NEUTRAL_PREFIXES)
+    }
 
 
 def changed_settings(config: Any) -> dict[str, Any]:
@@ -70,6 +73,7 @@ def adapter_key(model: nn.Module) -> list[dict[str, Any]]:
 
 
 def weights_key(trainer: Any) -> Any:
+    """Of the initial weights. A search also passes stock trainers, which have no reference."""
     model = trainer.model
     if hasattr(trainer, "_reference_digest") and (reference := trainer._reference_digest()):
         return reference
@@ -79,7 +83,7 @@ def weights_key(trainer: Any) -> Any:
 
 
 def data_key(rows: Any, name: str | None = None) -> str:
-    """Of a `Dataset`'s content. Of other rows it says little; see `row_digests`."""
+    """A digest of a `Dataset`'s content, but only of the length or the first rows of others; see `row_digests`."""
     if isinstance(rows, Dataset):  # scores computed anew may differ in their last bits
         return digest_rows(rows.remove_columns([c for c in (REFERENCE_COLUMN, SOURCE_COLUMN) if c in rows.features]))
     return digest(len(rows)) if isinstance(rows, Sized) else digest([name, list(islice(rows, 256))])
@@ -176,9 +180,8 @@ class Run:
         if rows is not None and not isinstance(rows, Dataset):
             step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
             digests = row_digests(rows, args.max_steps * step if self._is_read_in_order else math.inf)
-            if (
-                isinstance(rows, Sized) and row_digests(rows, 1)[:1] != digests[:1]
-            ):  # they draw from their own generator
+            # Rows that draw from a random generator of their own differ at each reading.
+            if isinstance(rows, Sized) and row_digests(rows, 1)[:1] != digests[:1]:
                 digests = []
             self.key |= {"rows": digests, "source": trainer._recorder.data_version}
             if len(digests) <= len(_ROW_COUNTS):  # then equal keys would not mean equal runs
@@ -198,9 +201,11 @@ class Run:
                 f"was trained against another reference (this run needs the same sources, if any, and the initial "
                 f"model, {record.model or 'built in memory'}, loaded as it was then)"
             )
-        if names := [*settings_changed(record, self._args, resuming), *self._inputs_changed(record, resuming)]:
+        names = settings_changed(record, self._args, resuming) + self._inputs_changed(record, resuming)
+        if names:
             return f"differs in {', '.join(f'`{name}`' if hasattr(self._args, name) else name for name in names)}"
-        if (change := self._order_change(record)) and not (resuming and self._args.ignore_data_skip):
+        change = self._order_change(record)
+        if change and not (resuming and self._args.ignore_data_skip):
             return change
         is_tied_to_ranks = asks_for(self._args, "deepspeed") or self._optimizer == "SADL"
         if not resuming and is_tied_to_ranks and record.world_size != self._args.world_size:
@@ -243,39 +248,51 @@ class Run:
             names = [name for name, value in now.items() if then.get(name, value) != value]
             if any(a != b for a, b in zip(key.get("rows", ()), self.key.get("rows", ()), strict=False)):
                 names.append("data")
-        elif then is None:  # the first release's scripts noted no digests
+        else:
+            names = self._inputs_changed_since_first_release(record, then)
+        if resuming:
+            names = [changed for changed in names if changed != "eval_dataset"]
+            # The checkpoint's weights replace the initial ones, of which a new head is drawn anew each time.
+            if name == Path(record.model).name or name.startswith("checkpoint-"):
+                names = [changed for changed in names if changed != "model"]
+        return list(dict.fromkeys(names))
+
+    def _inputs_changed_since_first_release(self, record: RunRecord, then: Any) -> list[str]:
+        """Its scripts stored no digests. Its recipes stored a list, or one digest of that list and of the launch."""
+        if then is None:
             rows = len(self._rows) if isinstance(self._rows, Sized) else None
-            names = ["model"] * (name != Path(record.model).name) + ["data"] * (rows != record.train_rows)
-        else:  # and its recipes a list, or one digest of that and of how the run was launched
-            parts = json.loads(as_json([*self._start.older_key, data_key(self._rows, self._dataset_name)]))
-            if isinstance(then, str):
-                is_same = then in (digest([record.world_size, is_sharded, *parts]) for is_sharded in (False, True))
-                return [] if is_same else ["model or data"]
-            names = [name for name, a, b in zip(("adapter", "model", "data"), then, parts, strict=True) if a != b]
-        # The checkpoint's weights replace the initial ones, of which a new head is drawn anew each time.
-        is_replaced = resuming and (name == Path(record.model).name or name.startswith("checkpoint-"))
-        free = ["model"] * is_replaced + ["eval_dataset"] * resuming
-        return [name for name in dict.fromkeys(names) if name not in free]
+            differs = {
+                "model": Path(self._start.name).name != Path(record.model).name,
+                "data": rows != record.train_rows,
+            }
+            return [name for name in differs if differs[name]]
+        parts = json.loads(as_json([*self._start.older_key, data_key(self._rows, self._dataset_name)]))
+        if isinstance(then, str):
+            is_same = then in (digest([record.world_size, is_sharded, *parts]) for is_sharded in (False, True))
+            return [] if is_same else ["model or data"]
+        return [name for name, a, b in zip(("adapter", "model", "data"), then, parts, strict=True) if a != b]
 
 
 def settings_changed(record: RunRecord, args: TrainingArguments, resuming: bool = False) -> list[str]:
     """Options come and go with the libraries' versions, and so do defaults. Neither is a change."""
     then, now = _comparable(record.args), _comparable(decisive_settings(args))
     set_now = _comparable(changed_settings(args))
-    set_then = _comparable(record.run_key["settings"]) if record.run_key else _without_none(then)
-    names = [name for name in changed(then, now) if name in then and name in now and name not in _LAYOUT]
+    if record.run_key:
+        set_then = _comparable(record.run_key["settings"])
+    else:
+        set_then = {name: value for name, value in then.items() if value is not None}
+    names = [name for name in changed(then, now) if name in then and name in now and name not in _MEMORY_SETTINGS]
     names = [name for name in names if (name in set_then, set_then.get(name)) != (name in set_now, set_now.get(name))]
     if not isinstance((record.run_key or {}).get("inputs"), dict) and then.get("relative_lr") is None:
         names = [name for name in names if name != "relative_lr"]  # the first release inferred it; PaZO's state has it
-    is_shorter = 0 < args.max_steps < max(then.get("max_steps", 0), record.steps) or (
-        args.max_steps <= 0 and args.num_train_epochs < then.get("num_train_epochs", 0)
-    )
-    free = (*_FREE_ON_RESUMING, *(() if is_shorter else _LENGTHS)) if resuming else ()
+    if not resuming:
+        return names
+    if args.max_steps > 0:
+        is_shorter = args.max_steps < max(then.get("max_steps", 0), record.steps)
+    else:
+        is_shorter = args.num_train_epochs < then.get("num_train_epochs", 0)
+    free = _FREE_ON_RESUMING if is_shorter else _FREE_ON_RESUMING + _LENGTHS
     return [name for name in names if name not in free]
-
-
-def _without_none(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _comparable(value: Any) -> Any:

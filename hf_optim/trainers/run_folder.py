@@ -40,9 +40,9 @@ logger = get_logger(__name__)
 CARD_NAME = "README.md"
 _STAGES = "_stages"
 # Any of these shows that a model was saved, or that a save would replace a file of the user's.
-_SIGNS = (*WEIGHT_FILES, "config.json", "adapter_config.json", CARD_NAME, RECORD_NAME)
-_TOKENIZER_SIGNS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_EXPORT = (*MODEL_FILES, PICTURE_NAME, "difficulty.png", "mat_agent.json")
+_MODEL_MARKERS = (*WEIGHT_FILES, "config.json", "adapter_config.json", CARD_NAME, RECORD_NAME)
+_TOKENIZER_MARKERS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_EXPORTED_FILES = (*MODEL_FILES, PICTURE_NAME, "difficulty.png", "mat_agent.json")
 _UNKNOWN = "files that no run of ours wrote"
 _RESUME_HINT = " (`resume_from_checkpoint` goes on from its checkpoints)"
 
@@ -63,13 +63,13 @@ class RunFolder:
         return Path(self._args.output_dir)
 
     def last_checkpoint(self, identify: Callable[[], Run]) -> Path | None:
-        """The latest complete checkpoint of this very run. `identify` reads the data, so it is called only at need."""
+        """The latest complete checkpoint of this very run. `identify` reads the data, so a new folder skips it."""
         checkpoints = checkpoints_in(self.path)
         if not checkpoints:
             return None
         run = identify()
         for checkpoint in checkpoints:
-            if self._obstacle(checkpoint, run, resuming=False) is None and _is_whole(checkpoint):
+            if self._obstacle(checkpoint, run, resuming=False) is None and _is_complete(checkpoint):
                 return checkpoint
         return None
 
@@ -84,7 +84,7 @@ class RunFolder:
             siblings = checkpoints_in(named.parent)
             candidates = siblings[siblings.index(named) :] if named in siblings else [named]
         refusal = None
-        for checkpoint in filter(_is_whole, candidates):
+        for checkpoint in filter(_is_complete, candidates):
             is_named = resume is not True and checkpoint == candidates[0]
             obstacle = self._obstacle(checkpoint, run, resuming=True, is_named=is_named)
             if obstacle is None:
@@ -129,11 +129,11 @@ class RunFolder:
         def examine() -> list[Path]:
             self._check_inputs(folder, inputs)
             records = {path: _record_in(path) for path in existing(folder, ["checkpoint-*"])}
-            others = {path: what for path, record in records.items() if (what := self._other(path, record, run))}
-            is_resumed_here = checkpoint is not None and checkpoint.parent.resolve() == folder.resolve()
+            verdicts = {path: self._foreign(path, record, run) for path, record in records.items()}
+            others = {path: what for path, what in verdicts.items() if what}
             if not self._args.overwrite_output_dir:
                 self._check_export(folder, run, tokenizer)
-                if others and not is_resumed_here:
+                if others and not self._resumes_in(folder):
                     raise occupied(folder, next(iter(others.values())), list(others))
                 if not is_nested:
                     _check_for_other_commands(folder)
@@ -159,7 +159,7 @@ class RunFolder:
     def exporting(
         self, folder: Path, run: Run, inputs: Sequence[str], tokenizer: Any, steps: float, gather: Gather
     ) -> Iterator[None]:
-        """The same for a folder that a model is saved to. One rank may call it alone, with a `gather` that says so.
+        """Like `training`, for a folder that a model is saved to. One rank may call it alone, with `gather=alone`.
 
         Args:
             steps: How far the run has come, or infinity if it has ended.
@@ -173,7 +173,7 @@ class RunFolder:
             record = _record_in(folder)
             if record is not None and record.steps > steps and folder.resolve() not in self._saved:
                 what = f"this run's model of step {record.steps}, and the trainer is at step {steps}"
-                raise occupied(folder, what, existing(folder, _SIGNS))
+                raise occupied(folder, what, existing(folder, _MODEL_MARKERS))
 
         with locked(folder, examine, is_writer=self._args.process_index == 0, gather=gather):
             yield
@@ -181,17 +181,18 @@ class RunFolder:
     def make_room(self, folder: Path, scratch: Path, run: Run, record: RunRecord) -> bool:
         """On a rank that writes: delete what the files in `scratch` would be mixed with. Returns if a card is due."""
         earlier = _record_in(folder)
-        is_own = earlier is not None and not self._other(folder, earlier, run)
+        is_own = earlier is not None and not self._foreign(folder, earlier, run)
         is_same_model = is_own and _holds_adapter(folder) == _holds_adapter(scratch)
-        is_due = self._set_card_aside(folder, earlier if is_same_model else None, record, is_own)
+        is_due = self._clear_card(folder, earlier if is_same_model else None, record, is_own)
         self._keys.append(run.key)
         if is_own:
             stale = existing(folder, [*WEIGHT_FILES, "adapter_config.json", PICTURE_NAME])
-            stale += existing(folder, ["config.json", "generation_config.json"]) * _holds_adapter(scratch)
+            if _holds_adapter(scratch):
+                stale += existing(folder, ["config.json", "generation_config.json"])
         else:
             # Without the option, what lies here is the script's own, such as a tokenizer.
-            is_overwritten = self._args.overwrite_output_dir and existing(folder, _SIGNS)
-            stale = existing(folder, _EXPORT if is_overwritten else [*WEIGHT_FILES, "adapter_config.json"])
+            is_overwritten = self._args.overwrite_output_dir and existing(folder, _MODEL_MARKERS)
+            stale = existing(folder, _EXPORTED_FILES if is_overwritten else [*WEIGHT_FILES, "adapter_config.json"])
             # A merged model's adapter has just been saved, with a record of its own.
             stale = [path for path in stale if not (inner := _record_in(path)) or inner.run_key not in self._keys]
             stale += existing(folder, [OWNER_NAME])
@@ -205,20 +206,20 @@ class RunFolder:
 
     def write_card(self, run: Run | None, record: RunRecord, write: Callable[[], None]) -> None:
         """On the first rank: a card and a record without a save. They must not come to describe another model."""
-        earlier, found = _record_in(self.path), existing(self.path, _SIGNS)
-        if found and (run is None or earlier is None or self._other(self.path, earlier, run)):
+        earlier, found = _record_in(self.path), existing(self.path, _MODEL_MARKERS)
+        if found and (run is None or earlier is None or self._foreign(self.path, earlier, run)):
             if not self._args.overwrite_output_dir:
                 raise occupied(self.path, "a model or a card that this trainer has not saved", found)
             if existing(self.path, WEIGHT_FILES):
                 raise OccupiedFolderError(f"{self.path} still holds the earlier model. Call `save_model()` first.")
             earlier = None
-        is_due = self._set_card_aside(self.path, earlier, record, is_own=earlier is not None)
+        is_due = self._clear_card(self.path, earlier, record, is_own=earlier is not None)
         record.save(self.path)
         if is_due:
             write()
             sign_card(self.path, record)
 
-    def _set_card_aside(self, folder: Path, same: RunRecord | None, record: RunRecord, is_own: bool) -> bool:
+    def _clear_card(self, folder: Path, same: RunRecord | None, record: RunRecord, is_own: bool) -> bool:
         """An edited card stays while it describes the same weights, and is otherwise kept under another name."""
         card, earlier = folder / CARD_NAME, _record_in(folder)
         if not card.exists():
@@ -235,44 +236,47 @@ class RunFolder:
         card.unlink(missing_ok=True)  # the card comes last, and so marks a save as whole
         return True
 
+    def _resumes_in(self, folder: Path) -> bool:
+        return self._resumed is not None and self._resumed.parent.resolve() == folder.resolve()
+
     def _check_inputs(self, folder: Path, inputs: Sequence[str]) -> None:
         # A model may come from an earlier stage, or from the checkpoint that is resumed.
-        spared = [(folder / _STAGES).resolve(), *([self._resumed.resolve()] if self._resumed else [])]
+        spared = [path.resolve() for path in (folder / _STAGES, self._resumed) if path is not None]
         others = [name for name in inputs if not any(map(Path(name).resolve().is_relative_to, spared))]
-        check_inputs(folder, others, [*_EXPORT, "checkpoint-*"])
+        check_inputs(folder, others, [*_EXPORTED_FILES, "checkpoint-*"])
 
     def _check_export(self, folder: Path, run: Run, tokenizer: Any) -> None:
-        record, found = _record_in(folder), existing(folder, _SIGNS)
+        record, found = _record_in(folder), existing(folder, _MODEL_MARKERS)
         if record is not None:
-            what = self._other(folder, record, run)
+            what = self._foreign(folder, record, run)
         elif found:  # until a run ends, TRL leaves a card there, and Transformers the weights that it pushes
-            is_resumed_here = self._resumed is not None and self._resumed.parent.resolve() == folder.resolve()
-            is_midway = (self._args.push_to_hub or found == [folder / CARD_NAME]) and is_resumed_here
+            is_midway = (self._args.push_to_hub or found == [folder / CARD_NAME]) and self._resumes_in(folder)
             # What has come since `train` checked the folder is the script's own doing, unless another Trainer saved it.
             is_scripts = self._trained_in == folder.resolve() and not (folder / "training_args.bin").exists()
             what = None if is_midway or is_scripts else _UNKNOWN
         else:
-            found = existing(folder, _TOKENIZER_SIGNS)
+            found = existing(folder, _TOKENIZER_MARKERS)
             what = "another tokenizer" if found and not _is_saved_in(folder, tokenizer) else None
         if what:
             raise occupied(folder, what, found)
 
-    def _other(self, path: Path, record: RunRecord | None, run: Run) -> str | None:
-        """What a checkpoint or a saved model is, if it is not this run's."""
+    def _foreign(self, path: Path, record: RunRecord | None, run: Run) -> str | None:
+        """Describes a checkpoint or a saved model that is not this run's, for an error. None if it is this run's."""
         if record is None:
-            is_debris = not (path / TRAINER_STATE_NAME).exists() or (path / RECORD_NAME).exists()
+            is_unfinished = not (path / TRAINER_STATE_NAME).exists() or (path / RECORD_NAME).exists()
             resumes_its_run = self._resumed is not None and _record_in(self._resumed) is None
-            return None if is_debris or resumes_its_run else _UNKNOWN
-        if record.run_key in self._keys or not (difference := self._differs(record, run)):
+            return None if is_unfinished or resumes_its_run else _UNKNOWN
+        difference = None if record.run_key in self._keys else self._differs(record, run)
+        if not difference:
             return None
-        can_resume = run.difference(record, resuming=True) is None
-        return f"a run that {difference}" + _RESUME_HINT * can_resume
+        hint = _RESUME_HINT if run.difference(record, resuming=True) is None else ""
+        return f"a run that {difference}{hint}"
 
     def _differs(self, record: RunRecord, run: Run) -> str | None:
         return run.difference(record, resuming=self._resumed is not None)
 
     def _obstacle(self, checkpoint: Path, run: Run, resuming: bool, is_named: bool = False) -> str | None:
-        """The first rank's verdict, since each rank may have been given a part of the rows."""
+        """Why the checkpoint cannot be resumed. The first rank decides, as each may hold only a part of the rows."""
         record, obstacle = _record_in(checkpoint), None
         if record is None and not is_named:
             obstacle = "has no record to compare with, so it is used only if it is named"
@@ -301,7 +305,7 @@ def reserved(args: TrainingArguments, method: str, dataset: str | None, inputs: 
 
     def examine() -> None:
         read = [name for name in inputs if name and not (resumes and Path(name).name.startswith("checkpoint-"))]
-        check_inputs(folder, read, [*_EXPORT, "checkpoint-*"])
+        check_inputs(folder, read, [*_EXPORTED_FILES, "checkpoint-*"])
         if not resumes:
             _refuse_early(args, method, dataset, may_resume=False)
 
@@ -323,12 +327,16 @@ def _is_nested(folder: Path) -> bool:
 
 
 def _refuse_early(args: TrainingArguments, method: str, dataset: str | None, may_resume: bool) -> None:
-    """By what is known before a trainer is built."""
+    """Refuse the folder by what is known before a trainer is built: the method, the data's name and the settings."""
     if args.overwrite_output_dir:
         return
     folder = Path(args.output_dir)
     _check_for_other_commands(folder)
-    record, found, checkpoints = _record_in(folder), existing(folder, _SIGNS), existing(folder, ["checkpoint-*"])
+    record, found, checkpoints = (
+        _record_in(folder),
+        existing(folder, _MODEL_MARKERS),
+        existing(folder, ["checkpoint-*"]),
+    )
     if found and record is None and not checkpoints:
         raise occupied(folder, _UNKNOWN, found)
     records = [record] if record else list(filter(None, map(_record_in, checkpoints)))
@@ -339,7 +347,7 @@ def _refuse_early(args: TrainingArguments, method: str, dataset: str | None, may
 
 def _check_for_other_commands(folder: Path) -> None:
     found = existing(folder, [_STAGES, "study.json"])
-    if found and not existing(folder, [*_SIGNS, "checkpoint-*"]):
+    if found and not existing(folder, [*_MODEL_MARKERS, "checkpoint-*"]):
         raise occupied(folder, "the work of another command", found)
 
 
@@ -355,11 +363,13 @@ def _early_difference(
         name for name, then in record.args.items() if {type(then), type(getattr(args, name, ""))} <= {int, float}
     ]
     names = [name for name in settings_changed(record, args, may_resume) if name in numbers]
-    can_resume = not set(names) & set(settings_changed(record, args, resuming=True))
-    return f"differs in {', '.join(f'`{name}`' for name in names)}{_RESUME_HINT * can_resume}" if names else None
+    if not names:
+        return None
+    hint = "" if set(names) & set(settings_changed(record, args, resuming=True)) else _RESUME_HINT
+    return f"differs in {', '.join(f'`{name}`' for name in names)}{hint}"
 
 
-def _is_whole(checkpoint: Path) -> bool:
+def _is_complete(checkpoint: Path) -> bool:
     damage = next(filter(None, gather_over_ranks(damage_of(checkpoint))), None)
     if damage is not None:
         logger.warning("%s is passed over: %s.", checkpoint, damage)

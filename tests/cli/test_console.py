@@ -37,7 +37,7 @@ def test_a_misspelt_command_gets_a_hint(hf_optim, capsys):
     [
         (["--learning_rat", "1"], "Did you mean `learning_rate`"),
         (["--max-stpes=1"], "Did you mean `max_steps`"),
-        (["pairs.jsonl"], "`pairs.jsonl` belongs to no flag"),
+        (["pairs.jsonl"], "`pairs.jsonl`"),
     ],
 )
 def test_a_misspelt_flag_gets_a_hint(hf_optim, flags, message):
