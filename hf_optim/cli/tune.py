@@ -143,9 +143,9 @@ class _TunableRecipe:
         for under, over in ((self.flags, entries), (entries, self.flags)):
             if conflicts := sorted(under.keys() - overridden(under, over).keys()):
                 raise ValueError(f"A flag and the space contradict each other in `{conflicts[0]}`. Remove it.")
-        if not (self.settings.get("use_peft") or "use_peft" in keys):
-            if unused := [key for key in keys if key.startswith("lora_") or key in ("use_rslora", "use_dora")]:
-                raise ValueError(f"`{unused[0]}` is in the space, but changes nothing without `use_peft`. Add that.")
+        lora_keys = [key for key in keys if key.startswith("lora_") or key in ("use_rslora", "use_dora")]
+        if lora_keys and not (self.settings.get("use_peft") or "use_peft" in keys):
+            raise ValueError(f"`{lora_keys[0]}` is in the space, but changes nothing without `use_peft`. Add that.")
         entries = {name: self._typed(name, entry) for name, entry in entries.items()}
         space = Space(entries)
         for name, value in space.extremes():

@@ -283,3 +283,17 @@ def test_a_recipe_whose_loss_explodes_saves_no_model(recipe, out):
     with pytest.raises(SystemExit, match="diverged"):
         recipe(learning_rate=30, max_steps=3)
     assert not (out / "model.safetensors").exists()
+
+
+def test_a_script_whose_held_out_loss_explodes_can_save_only_elsewhere(tmp_path, out):
+    rows = tiny.pairs(4, sides=("completion",))
+    args = PaZOConfig(**tiny.settings(tmp_path, max_steps=1, learning_rate=1e-3))
+    model = tiny.model(num_hidden_layers=1)
+    trainer = PaZOTrainer(model, args, train_dataset=rows, eval_dataset=rows, processing_class=tiny.tokenizer())
+    trainer.train()
+    model.lm_head.weight.data *= 1e3
+    trainer.evaluate()
+    with pytest.raises(FloatingPointError, match="held-out"):
+        trainer.save_model()
+    trainer.save_model(tmp_path / "elsewhere")
+    assert not (out / "model.safetensors").exists() and (tmp_path / "elsewhere" / "model.safetensors").exists()
