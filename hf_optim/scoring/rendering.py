@@ -64,13 +64,20 @@ def template_kwargs_of(row: Mapping[str, Any]) -> dict[str, Any]:
 class Encoder:
     """Renders and tokenises examples as TRL does: prompt and completion together, split where the prompt ends."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template_kwargs: Mapping[str, Any] | None = None,
+        always_opens: bool = False,
+    ) -> None:
+        """With `always_opens`, a conversation whose template writes no BOS gets the tokenizer's, as from a processor."""
         if tokenizer.eos_token_id is None:
             raise ValueError(
                 f"The tokenizer of {tokenizer.name_or_path!r} has no EOS token to close a completion with. "
                 "Set `tokenizer.eos_token` and pass the tokenizer as `processing_class`."
             )
         self.tokenizer = tokenizer
+        self._always_opens = always_opens
         self._template_kwargs = dict(template_kwargs or {})
         if tokenizer.chat_template is None:
             self._template_kwargs.setdefault("chat_template", _PLAIN_TEMPLATE)
@@ -163,7 +170,7 @@ class Encoder:
         return marked["input_ids"][: mask.index(0)] if 0 in mask else []
 
     def _opening(self, ids: list[int], is_plain: bool) -> list[int]:
-        template_opens = not is_plain and self.has_own_template
+        template_opens = not is_plain and self.has_own_template and not self._always_opens
         return [] if template_opens or ids[: len(self._opening_ids)] == self._opening_ids else self._opening_ids
 
     def _is_closed(self, ids: list[int], is_plain: bool) -> bool:

@@ -4,15 +4,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset, IterableDataset
+from trl import extract_prompt
 
+from hf_optim.data.store import without_damaged_caches
 from hf_optim.trainers.preference.config import PreferenceConfig
+from hf_optim.trainers.preference.rows import Row, Rows, mapped
 from hf_optim.trainers.preference.trainer import PreferenceTrainer
 from hf_optim.utils.logging import get_logger
 
 logger = get_logger(__name__)
 
 # A subclass that overrides one of these expects TRL's padded batches.
-_BATCH_METHODS = ("compute_loss", "_compute_loss", "compute_ref_log_probs", "_prepare_dataset")
+_BATCH_METHODS = {
+    *("compute_loss", "_compute_loss", "compute_ref_log_probs", "training_step", "prediction_step"),
+    *("_prepare_dataset", "_prepare_inputs"),
+}
+# `load_feedback` would put these into the prompt.
+_PROMPT_COLUMNS = ("system", "system_prompt", "history", "input")
+_PROMPT_NAMES = ("question", "instruction", "query", "input", "conversations", "messages")
 
 
 @dataclass
@@ -43,11 +52,32 @@ class DPOTrainer(PreferenceTrainer):
 
     def _can_pack(self, obstacle: str | None, train_dataset: Any, compute_metrics: Any) -> bool:
         if isinstance(train_dataset, Dataset | IterableDataset):
-            columns = train_dataset.column_names or next(iter(train_dataset), ())
-            obstacle = "images" if {"image", "images"} & set(columns) else obstacle
+            obstacle = "images" if {"image", "images"} & set(next(iter(train_dataset), ())) else obstacle
         for subclass in type(self).__mro__:
             if subclass not in DPOTrainer.__mro__ and (own := vars(subclass).keys() & _BATCH_METHODS):
                 obstacle = f"`{subclass.__name__}.{min(own)}`"
         if obstacle:
             logger.warning("Because of %s, this run takes TRL's own path, at TRL's speed.", obstacle)
         return not obstacle
+
+    def _standardize(self, rows: Rows, name: str) -> Rows:
+        """Rows that TRL accepts are read as TRL reads them. Other layouts are converted."""
+        first = next(iter(rows), {})
+        if not _is_in_trl_shape(first):
+            return super()._standardize(rows, name)
+        if unused := [column for column in _PROMPT_COLUMNS if first.get(column)]:
+            logger.warning(
+                "As in TRL, the %s data's %s are not read. `load_feedback` adds them to the prompt.", name, unused
+            )
+        rows = without_damaged_caches(rows)
+        return rows if "prompt" in first else mapped(rows, extract_prompt, f"Extracting the prompts of {name}")
+
+
+def _is_in_trl_shape(row: Row) -> bool:
+    """A pair, with or without a prompt, all in plain text or all in messages."""
+    if "prompt" not in row and not row.keys().isdisjoint(_PROMPT_NAMES):  # TRL would train without the prompt
+        return False
+    texts = [row.get("chosen"), row.get("rejected"), *([row["prompt"]] if "prompt" in row else [])]
+    if all(isinstance(text, str) for text in texts):
+        return True
+    return all(isinstance(text, list) and text and isinstance(text[0], dict) and "role" in text[0] for text in texts)

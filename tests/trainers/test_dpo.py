@@ -77,6 +77,43 @@ def test_trls_update_on_the_packed_path(build, name):
         assert tiny.logged(ours, metric) == pytest.approx(tiny.logged(theirs, metric), rel=1e-3, abs=1e-5)
 
 
+TRANSCRIPT = "\n\nHuman: the cat\n\nAssistant:"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "today", "input": "a bird", "prompt": "the cat", "chosen": " sees a dog", "rejected": " and"},
+        {"chosen": TRANSCRIPT + " sees a dog", "rejected": TRANSCRIPT + " red"},
+    ],
+    ids=["unused columns", "transcripts"],
+)
+def test_rows_that_trl_accepts_are_read_as_there(build, row):
+    (ours,), (theirs,) = (
+        build(package, train_dataset=Dataset.from_list([row])).train_dataset for package in (hf_optim, trl)
+    )
+    assert [ours["prompt_ids"], *ours["completion_ids"]] == [
+        theirs[f"{part}_ids"] for part in ("prompt", "chosen", "rejected")
+    ]
+
+
+def test_a_script_may_change_the_trainers_attributes(build):
+    updates = []
+    for package in (hf_optim, trl):
+        trainer = build(package)
+        trainer.beta, trainer.loss_types, trainer.loss_weights = 0.5, ["ipo", "hinge"], [1, 2]
+        updates.append(train(trainer)[0])
+    assert (updates[0] - updates[1]).norm() < 1e-3 * updates[1].norm()
+
+
+def test_a_callback_cannot_move_a_reference_that_has_scored(build):
+    trainer = build(hf_optim)
+    assert isinstance(trainer.ref_model, torch.nn.Module)
+    trainer.add_callback(trl.SyncRefModelCallback(trainer.ref_model, trainer.accelerator))
+    with pytest.raises(ValueError, match="sync_ref_model"):
+        trainer.train()
+
+
 def test_hybrid_cot_takes_the_same_options(build):
     options = {"loss_type": ["apo_zero", "hinge"], "ld_alpha": 0.5, "use_weighting": True, **SYNC}
     (found, _), (expected, _) = train(build(hf_optim.HybridCoTTrainer, **options)), train(build(trl, **options))
@@ -195,3 +232,7 @@ def test_public_recipes_run_by_changing_the_import(name, tmp_path):
     trainer = build(learning_rate=1e-3, **copy.deepcopy(PUBLIC_RECIPES[name]))
     _, shapes = train(trainer)
     assert is_packed(shapes) and trainer.evaluate()["eval_rewards/margins"] > 0
+
+
+def test_a_method_is_one_mixin_and_our_preference_trainer_away_from_trls():
+    assert len(hf_optim.InfiFPOTrainer.__mro__) <= 7 and issubclass(hf_optim.InfiFPOTrainer, trl.DPOTrainer)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from accelerate.utils import is_compiled_module
 from peft import PeftModel
 from torch import nn
 from trl import DPOConfig
@@ -110,6 +111,8 @@ def packing_obstacle(args: PreferenceConfig, model: Any, ref_model: Any, data_co
     """What only TRL's own path can serve, if anything."""
     if data_collator is not None:
         return "a `data_collator`"
+    if isinstance(model, nn.Module) and is_compiled_module(model):
+        return "a model that is already compiled, in place of `torch_compile=True`"
     if args.train_sampling_strategy == "batch_rebalance":
         return "`train_sampling_strategy='batch_rebalance'`"
     if args.accelerator_config.dispatch_batches:

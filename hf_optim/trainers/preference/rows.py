@@ -276,8 +276,9 @@ class Policy:
                 raise ValueError("The model was built in memory, so pass its tokenizer as `processing_class`.")
             processing_class = Checkpoint(config.name_or_path, options).tokenizer()
         self._template_kwargs = {}
-        if isinstance(processing_class, ProcessorMixin):
-            if processing_class.tokenizer.chat_template is None and processing_class.chat_template is not None:
+        self._is_processor = isinstance(processing_class, ProcessorMixin)
+        if self._is_processor:
+            if processing_class.chat_template is not None:
                 self._template_kwargs["chat_template"] = processing_class.chat_template
             processing_class = processing_class.tokenizer
         self.tokenizer = processing_class
@@ -288,5 +289,5 @@ class Policy:
         self._keeps_end = args.truncation_mode == "keep_end"
 
     def row_encoder(self, grader: Grader, encoder_class: type[Encoder] = LosslessEncoder) -> RowEncoder:
-        encoder = encoder_class(self.tokenizer, self._template_kwargs)
+        encoder = encoder_class(self.tokenizer, self._template_kwargs, always_opens=self._is_processor)
         return RowEncoder(encoder, grader, self._max_length, self._length_column, self._keeps_end)

@@ -14,7 +14,7 @@ from peft import PeftConfig
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
-from trl import DPOConfig, DPOTrainer
+from trl import DPOConfig, DPOTrainer, SyncRefModelCallback
 
 from hf_optim.losses.dpo import on_policy_weights
 from hf_optim.scoring.architecture import base_model, name_of, rope_switch_length
@@ -27,7 +27,7 @@ from hf_optim.trainers.arguments import default_output_dir
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.checks import disable_functional_dropout
 from hf_optim.trainers.divergence import LossWatch
-from hf_optim.trainers.fit.plan import check_preference_run
+from hf_optim.trainers.fit.plan import check_preference_run, check_supervised_run
 from hf_optim.trainers.identity import Run
 from hf_optim.trainers.optimizers import check_optimizer, choose_optimizer, optimizer_options
 from hf_optim.trainers.preference.config import PreferenceConfig, check_arguments, packing_obstacle
@@ -58,6 +58,11 @@ from hf_optim.utils.shards import is_sharded
 logger = get_logger(__name__)
 
 
+def _mirrored(field: str) -> property:
+    """TRL copies a field of the config to the trainer, where scripts and callbacks then change it."""
+    return property(lambda self: getattr(self.args, field), lambda self, value: setattr(self.args, field, value))
+
+
 class PreferenceTrainer(RunMixin, DPOTrainer):
     """As it stands, this is DPO. A method overrides `_grader`, `_standardize`, `_annotate` and `_row_losses` as needed.
 
@@ -70,6 +75,11 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
     _encoder_class: ClassVar[type[Encoder]] = LosslessEncoder
     _sources: Sequence[Source] = ()
     _sync: ReferenceSync | None = None
+    _given_ref_model: nn.Module | None = None
+
+    beta, label_smoothing, loss_types = _mirrored("beta"), _mirrored("label_smoothing"), _mirrored("loss_type")
+    f_divergence_type, f_alpha_divergence_coef = _mirrored("f_divergence_type"), _mirrored("f_alpha_divergence_coef")
+    ld_alpha, use_weighting = _mirrored("ld_alpha"), _mirrored("use_weighting")
 
     def __init__(
         self,
@@ -108,6 +118,7 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
             optimizer = optimizers[0] or optimizer_cls_and_kwargs
             self._init_packed(model, ref_model, train_dataset, eval_dataset, optimizer, options)
         else:
+            check_supervised_run(args, model, None, **adapter)  # the weights and their state, whatever the batches
             check_hub_access(args)
             super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, **options)
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
@@ -151,6 +162,7 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
         if args.disable_dropout:
             disable_functional_dropout(self.model)
 
+        self._given_ref_model = ref_model if isinstance(ref_model, nn.Module) else None
         self._engine = self._create_engine()
         columns = [REFERENCE_COLUMN, *self._method_columns]
         keep_columns(self, [*ENCODED_COLUMNS, *columns, args.length_column_name])
@@ -235,12 +247,21 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
         args = self.args
         return self.aux_loss_enabled or args._sorts or "sft" in args.loss_type or bool(args.neftune_noise_alpha)
 
+    @property
+    def loss_weights(self) -> list[float]:
+        return [weight for _, weight in self.args._weighted_losses]
+
+    @loss_weights.setter
+    def loss_weights(self, weights: list[float]) -> None:
+        if self.args.loss_weights is not None or set(weights) != {1}:
+            self.args.loss_weights = weights
+
     # The reference.
 
     @property
     def ref_model(self) -> Any:
-        """None on the packed path, where no second model is needed."""
-        return None if self._is_packed else self._ref_model
+        """On the packed path there is no second model, unless the user passed one."""
+        return self._given_ref_model if self._is_packed else self._ref_model
 
     @ref_model.setter
     def ref_model(self, model: Any) -> None:
@@ -312,6 +333,12 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
 
     def get_train_dataloader(self) -> Any:
         if self._is_packed:
+            if not isinstance(self.data_collator, Collator):
+                raise ValueError("The rows are already prepared for packing. Pass `data_collator` to the constructor.")
+            if any(isinstance(callback, SyncRefModelCallback) for callback in self.callback_handler.callbacks):
+                raise ValueError(
+                    "The reference has scored the rows once. Set `sync_ref_model=True` in the callback's place."
+                )
             rows, budget = self.train_dataset, 0  # a stream's later rows are unknown
             if isinstance(rows, Dataset) and self.args.gradient_accumulation_steps > 1:
                 budget = token_budget(list(rows[self.args.length_column_name]), self.args.train_batch_size)
