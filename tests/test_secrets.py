@@ -51,13 +51,18 @@ class Board(TrainerCallback):
     def on_train_begin(self, args, state, control, model=None, **kwargs):
 
         Path(args.output_dir, "runs").mkdir(exist_ok=True)
-        Path(args.output_dir, "runs", "events").write_text(args.to_json_string() + model.config.to_json_string())
+        Path(args.output_dir, "runs", "events.out.tfevents.1").write_text(
+            args.to_json_string() + model.config.to_json_string()
+        )
         self.given = str([args.to_dict(), args.to_sanitized_dict()])
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_no_secret_is_saved_and_no_path_is_pushed(has_adapter, saved, tmp_path, stand_in, hf_optim):
     pivot, out, board = shutil.copytree(saved["pivot"], tmp_path / "pivot"), tmp_path / "out", Board()
+    out.mkdir()
+    for name in ("run.yaml", ".env", "private.jsonl"):  # the user's own
+        (out / name).write_text("pr1vate")
     options = {"save_strategy": "epoch", "eval_strategy": "epoch", "load_best_model_at_end": True}
     args = DPOConfig(**planted(tmp_path, push_to_hub=True, hub_strategy="all_checkpoints", **options))
     args.my_password = SECRET
@@ -71,10 +76,15 @@ def test_no_secret_is_saved_and_no_path_is_pushed(has_adapter, saved, tmp_path, 
     trainer.push_to_hub(dataset_name=f"https://me:{SECRET}@host/data.jsonl?signature={SECRET}")
 
     pushed = dict(stand_in.uploads)
-    expected = {"training_args.bin", "runs/events", "hf_optim_evaluation.json", "checkpoint-1/trainer_state.json"}
+    expected = {
+        "training_args.bin",
+        "runs/events.out.tfevents.1",
+        "hf_optim_evaluation.json",
+        "checkpoint-1/trainer_state.json",
+    }
     assert expected <= pushed.keys() and stand_in.authorizations - {None} == {f"Bearer {SECRET}-hub"}
     assert leaks(on_disk(out), SECRET) == [] and SECRET not in board.given
-    assert leaks(stand_in.uploads, SECRET, tmp_path) == []
+    assert leaks(stand_in.uploads, SECRET, tmp_path, "pr1vate") == []
     assert not re.search(rb"<withheld \w", b"".join(content for _, content in stand_in.uploads))
     assert not list(out.glob("_pushing*"))
     # On this machine, the paths still serve.

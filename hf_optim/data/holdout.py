@@ -77,11 +77,11 @@ def _asked(row: Mapping[str, Any], text_column: str) -> tuple[Any, Any]:
     if isinstance(text, str) and column == "instruction":  # Alpaca's instruction goes on in `input`
         text = f"{text} {row.get('input') or ''}"
     turns = as_messages(text, "user")
+    question = [turn for turn in turns if turn["role"] == "user"][:1]
     if column == "prompt":
-        return _said(turns), _said(turns)
+        return _said(question or turns), _said(turns)
     while len(turns) > 1 and turns[-1]["role"] == "assistant":
         turns = turns[:-1]
-    question = [turn for turn in turns if turn["role"] == "user"][:1]
     return _said(question or turns), [_said(turns), row.get(text_column) if column not in CONVERSATION else None]
 
 

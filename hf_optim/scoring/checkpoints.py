@@ -97,7 +97,7 @@ class Checkpoint:
             )
         for file in safe:
             try:
-                safe_open(file, "pt")
+                safe_open(file, "numpy")  # torch's own mapping fails on a file that is larger than the memory
             except SafetensorError as error:
                 raise ValueError(f"{file} of the {self._role} is damaged ({error}). Copy or save it again.") from error
 
@@ -264,7 +264,7 @@ class Dtypes(NamedTuple):
         """From the headers of its files or, if those are not on this machine, from its config."""
         checkpoint, found = checkpoint.base or checkpoint, {}
         for file in (file for file in checkpoint.weight_files() if file.suffix == ".safetensors"):
-            with safe_open(file, "pt") as stored:
+            with safe_open(file, "numpy") as stored:
                 for name in stored.keys():  # noqa: SIM118
                     header = stored.get_slice(name)
                     if dtype := _STORED.get(header.get_dtype()):

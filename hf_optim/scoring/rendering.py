@@ -70,7 +70,7 @@ class Encoder:
         template_kwargs: Mapping[str, Any] | None = None,
         always_opens: bool = False,
     ) -> None:
-        """With `always_opens`, a conversation whose template writes no BOS gets the tokenizer's, as from a processor."""
+        """With `always_opens`, a template that writes no BOS gets the tokenizer's, as in a processor."""
         if tokenizer.eos_token_id is None:
             raise ValueError(
                 f"The tokenizer of {tokenizer.name_or_path!r} has no EOS token to close a completion with. "

@@ -154,6 +154,30 @@ def _copied(value: Any) -> Any:
     return value
 
 
+class UsedSettings:
+    """Some settings take effect once. A later edit of them would be recorded, and yet not be what runs."""
+
+    ON_BUILDING = (
+        *("max_length", "truncation_mode", "packing", "dataset_text_field", "completion_only_loss"),
+        *("assistant_only_loss", "ld_alpha", "use_weighting", "sync_ref_model", "unpair", "neftune_noise_alpha"),
+    )
+    ON_TRAINING = (
+        *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim", "optim_args"),
+        *("optimizer", "optimizer_kwargs"),
+    )
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+
+    def note(self, args: TrainingArguments, names: tuple[str, ...]) -> None:
+        self._values |= {name: _copied(getattr(args, name, None)) for name in names}
+
+    def check(self, args: TrainingArguments) -> None:
+        for name, value in self._values.items():
+            if getattr(args, name, None) != value:
+                raise ValueError(f"The trainer has already used `{name}={value!r}`. To change it, build a new trainer.")
+
+
 def is_set(args: TrainingArguments, name: str) -> bool:
     """Whether the config has this option, with another value than its default."""
     defaults = defaults_of(type(args))

@@ -6,7 +6,7 @@ It overrides private methods of Transformers' Trainer. `tests/trainers/test_upst
 import math
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,7 @@ from hf_optim.optim import SADL
 from hf_optim.reporting.record import RunRecord
 from hf_optim.scoring.architecture import is_transformers_model
 from hf_optim.scoring.checkpoints import set_config_dtype
-from hf_optim.trainers.arguments import shareable_arguments
+from hf_optim.trainers.arguments import UsedSettings, shareable_arguments
 from hf_optim.trainers.checkpoints import (
     explained,
     involves_shards,
@@ -116,6 +116,8 @@ class RunMixin(_Parent):
         self._divergence: StopsAtDivergence | None = None
         self.add_callback(FlushAtLastStep)
         self._recorder = Recorder(self.model)
+        self._used = UsedSettings()
+        self._used.note(self.args, UsedSettings.ON_BUILDING)
 
     # What a method overrides.
 
@@ -222,6 +224,9 @@ class RunMixin(_Parent):
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. It refuses an `output_dir` that holds another run, and a checkpoint of another run."""
+        if self._failure is not None and not resume_from_checkpoint and not self.model_init:
+            raise FloatingPointError("This trainer's weights have diverged. Build a new one, from the initial model.")
+        self._used.check(self.args)
         if self._start is not None and self.state.global_step and not resume_from_checkpoint and not self.model_init:
             self._start = self._start.trained_for(self.state.global_step)
         run, checkpoint = self._identify(), None
@@ -233,7 +238,14 @@ class RunMixin(_Parent):
         with ExitStack() as stack:
             folder, checkpoint = Path(self._get_output_dir(trial)), checkpoint or None
             stack.enter_context(self._run_folder.training(folder, run, checkpoint, self._inputs, self.processing_class))
-            stack.enter_context(reducing_each_batch(self.accelerator, self.model))
+            if self.model is not None:  # between the trials of a search there is none
+                stack.enter_context(reducing_each_batch(self.accelerator, self.model))
+            if not self.create_optimizer.__module__.startswith("hf_optim."):
+                stack.enter_context(
+                    replaced(self, create_optimizer=partial(self._create_own_optimizer, self.create_optimizer))
+                )
+            if not self.model_init:  # else each call builds a new optimizer
+                self._used.note(self.args, UsedSettings.ON_TRAINING)
             if checkpoint is not None:
                 self._check_resumable(checkpoint)
             self._run, self._best_step, self._export_plan, self._failure = run, None, None, None
@@ -289,6 +301,13 @@ class RunMixin(_Parent):
         super().create_optimizer(*args, **kwargs)
         if not self.is_deepspeed_enabled:  # which has masters of its own
             self.optimizer = keeping_small_updates(self.optimizer, self.model, self.args.seed, is_default)
+        return self.optimizer
+
+    def _create_own_optimizer(self, create_optimizer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A subclass's own optimizer keeps small updates too."""
+        create_optimizer(*args, **kwargs)
+        if not self.is_deepspeed_enabled:
+            self.optimizer = keeping_small_updates(self.optimizer, self.model, self.args.seed, is_default=False)
         return self.optimizer
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
@@ -472,7 +491,8 @@ class RunMixin(_Parent):
         return push_model(self, commit_message, blocking, token, revision, **kwargs)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        push_checkpoint(self, Path(checkpoint_folder))
+        if self._divergence is None or not self._divergence.is_high:  # the run may be about to stop
+            push_checkpoint(self, Path(checkpoint_folder))
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write `README.md` and the run's record to `output_dir`.

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState
 
+from hf_optim.utils.logging import get_logger
 from hf_optim.utils.ranks import gather_over_ranks
 from hf_optim.utils.shards import local
+
+logger = get_logger(__name__)
 
 # A loss has exploded once it stays, for so many steps, above both this multiple of the first step's and this level.
 # The level is for preference losses, which start near 0.
@@ -97,6 +100,14 @@ class StopsAtDivergence(TrainerCallback):
                 f"Training has diverged: the held-out loss ends at {loss:.4g}, so nothing is saved. Lower the "
                 "learning rate."
             )
+        if before is not None and loss - before > max(abs(before) / 2, 0.1):
+            logger.warning(
+                "The held-out loss has risen from %.4g to %.4g: the saved model is worse on it.", before, loss
+            )
+
+    @property
+    def is_high(self) -> bool:
+        return bool(self.losses) and self.losses[-1] > self._limit
 
     @property
     def _limit(self) -> float:

@@ -23,7 +23,7 @@ from hf_optim.reporting.record import RunRecord
 from hf_optim.scoring.architecture import is_transformers_model, name_of
 from hf_optim.scoring.fingerprint import as_json, digest, digest_model, digest_rows, digest_tensors
 from hf_optim.trainers.arguments import defaults_of, recorded_settings
-from hf_optim.trainers.optimizers import method_of
+from hf_optim.trainers.optimizers import method_of, optimizer_options
 from hf_optim.trainers.preference.rows import REFERENCE_COLUMN
 from hf_optim.trainers.sharding import asks_for
 from hf_optim.trainers.source_scores import SOURCE_COLUMN
@@ -148,10 +148,16 @@ class Start:
             inputs["model shape"] = digest([heads, [weight.numel() for weight in model.parameters()]])
         if hasattr(tokenizer := trainer.processing_class, "get_vocab"):  # some trainers tokenise as they go
             inputs["tokenizer"] = digest([tokenizer.chat_template, sorted(tokenizer.get_vocab().items())])
+        inputs["the frozen weights"] = digest([weight.requires_grad for weight in model.parameters()])
+        code = getattr(trainer.compute_loss_func, "__code__", None)
+        loss = code and [code.co_code.hex(), code.co_names, code.co_consts]
+        inputs["compute_loss_func"] = digest(_comparable(loss or trainer.compute_loss_func))
         # The config says nothing of an optimizer that was passed in.
         if (optimizer := trainer.optimizer) is not None:
             rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
             inputs["optimizers"] = digest(_comparable([type(optimizer).__name__, rates]))
+            options = {name: value for name, value in optimizer.defaults.items() if name != "lr"}
+            inputs["the optimizer's options"] = digest(_comparable([options, optimizer_options(optimizer)]))
         elif trainer.optimizer_cls_and_kwargs and not getattr(trainer.args, "optimizer", None):
             inputs["optimizer_cls_and_kwargs"] = digest(_comparable(trainer.optimizer_cls_and_kwargs))
         return cls(name_of(model), inputs, [adapters, weights])

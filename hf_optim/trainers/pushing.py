@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatch
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,6 +36,14 @@ _OUR_FILES = ("hf_optim_*.json",)
 _LIBRARY_FILES = ("*config.json", "trainer_state.json")
 # What a checkpoint holds only to resume from.
 _RESUMING_FILES = ("*.pt", "*.pth", "global_step*", "latest", "zero_to_fp32.py", "trainer_state.json", "*_fallback.*")
+# What is pushed from `output_dir`. Anything else there may be private, such as the data or a config with a token.
+_PUSHED_FILES = (
+    *MODEL_FILES,
+    *("adapter/*", "additional_chat_templates/*", "*.safetensors", "*.model", "*.tiktoken", "*_processor_config.json"),
+    *("report.png", "difficulty.png", "mat_agent.json", "*_results.json", "*events.out.tfevents.*"),
+    *("LICENSE*", "NOTICE*", ".gitattributes"),
+)
+_CODE_FILES = ("__init__.py", "configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py")
 
 
 def check_hub_access(args: TrainingArguments) -> str | None:
@@ -78,8 +86,10 @@ def push_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
         return
     trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
     whole = _files_in(checkpoint)
-    # Logs and the user's own files go too, but not an earlier save's model.
-    files = {name: file for name, file in _files_in(Path(args.output_dir)).items() if not _matches(name, MODEL_FILES)}
+    # Logs go too, but not an earlier save's model.
+    files = {
+        name: file for name, file in _pushed_from(Path(args.output_dir)).items() if not _matches(name, MODEL_FILES)
+    }
     files |= {name: file for name, file in whole.items() if not _matches(name, _RESUMING_FILES)}
     places = {HubStrategy.CHECKPOINT: "last-checkpoint", HubStrategy.ALL_CHECKPOINTS: checkpoint.name}
     if place := places.get(args.hub_strategy):
@@ -97,7 +107,7 @@ def upload(
     blocking: bool = True,
     **options: Any,
 ) -> Any:
-    """The `files` by their names in the repository; by default all of `output_dir` but checkpoints and stages."""
+    """The `files` by their names in the repository; by default the model in `output_dir`, its card and its logs."""
     folder = Path(args.output_dir)
     given = {name: value for name, value in options.items() if value is not None}
     options = {"token": args.hub_token, "revision": args.hub_revision, **given}
@@ -106,7 +116,7 @@ def upload(
         if not earlier.name.startswith(prefix):  # of a process that was killed
             shutil.rmtree(earlier, ignore_errors=True)
     copy = tempfile.TemporaryDirectory(prefix=prefix, dir=folder)
-    for name, file in (_files_in(folder) if files is None else files).items():
+    for name, file in (_pushed_from(folder) if files is None else files).items():
         _copy_to_share(file, Path(copy.name, name), args)
 
     def send() -> Any:
@@ -116,6 +126,22 @@ def upload(
             return at_hub(call, f"update {repo_id}", kept)
 
     return send() if blocking else run_as_future(send)
+
+
+def _pushed_from(folder: Path) -> dict[str, Path]:
+    files = _files_in(folder)
+    has_remote_code = any(b'"auto_map"' in file.read_bytes() for file in folder.glob("*config.json"))
+    pushed = {name: file for name, file in files.items() if _matches(name, _PUSHED_FILES)}
+    if has_remote_code:
+        pushed |= {name: file for name, file in files.items() if _matches(name, _CODE_FILES)}
+    if kept := sorted(files.keys() - pushed.keys()):
+        _report_kept(", ".join(kept[:5]) + (" and more" if kept[5:] else ""))
+    return pushed
+
+
+@cache
+def _report_kept(names: str) -> None:
+    logger.warning("Only the model, its card and its logs are pushed. Not pushed: %s. `hf upload` sends a file.", names)
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

@@ -40,7 +40,16 @@ logger = get_logger(__name__)
 CARD_NAME = "README.md"
 _STAGES = "_stages"
 # Any of these shows that a model was saved, or that a save would replace a file of the user's.
-_MODEL_MARKERS = (*WEIGHT_FILES, "config.json", "adapter_config.json", CARD_NAME, RECORD_NAME)
+_MODEL_MARKERS = (
+    *WEIGHT_FILES,
+    "config.json",
+    "adapter_config.json",
+    CARD_NAME,
+    RECORD_NAME,
+    "generation_config.json",
+    TRAINER_STATE_NAME,
+    PICTURE_NAME,
+)
 _TOKENIZER_MARKERS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _EXPORTED_FILES = (*MODEL_FILES, PICTURE_NAME, "difficulty.png", "mat_agent.json")
 _UNKNOWN = "files that no run of ours wrote"
@@ -250,7 +259,8 @@ class RunFolder:
         if record is not None:
             what = self._foreign(folder, record, run)
         elif found:  # until a run ends, TRL leaves a card there, and Transformers the weights that it pushes
-            is_midway = (self._args.push_to_hub or found == [folder / CARD_NAME]) and self._resumes_in(folder)
+            has_no_model = {file.name for file in found} <= {CARD_NAME, TRAINER_STATE_NAME}
+            is_midway = (self._args.push_to_hub or has_no_model) and self._resumes_in(folder)
             # What has come since `train` checked the folder is the script's own doing, unless another Trainer saved it.
             is_scripts = self._trained_in == folder.resolve() and not (folder / "training_args.bin").exists()
             what = None if is_midway or is_scripts else _UNKNOWN

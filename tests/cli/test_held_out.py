@@ -22,6 +22,10 @@ LAYOUTS = {
     "prompt": lambda q, a: {"prompt": q, "completion": a},
     "messages": lambda q, a: {"messages": turns(q, a)},
     "later turns": lambda q, a: {"messages": tiny.chat("system", a) + turns(q, a) + turns(a, a)},
+    "a row for each turn": lambda q, a: {
+        "prompt": turns(q, a) + tiny.chat("user", a),
+        "completion": tiny.chat("assistant", a),
+    },
     "few-shot": lambda q, a: {"messages": PREAMBLE + turns(q, a)},
     "ShareGPT": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "transcript": lambda q, a: {"text": f"Human: {q}\n\nAssistant: {a}"},

@@ -23,7 +23,7 @@ from hf_optim.scoring.packing import Batch
 from hf_optim.scoring.reasoning import LosslessEncoder
 from hf_optim.scoring.rendering import Encoder
 from hf_optim.scoring.sources import Source, SourceModel
-from hf_optim.trainers.arguments import default_output_dir
+from hf_optim.trainers.arguments import UsedSettings, default_output_dir
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.checks import disable_functional_dropout
 from hf_optim.trainers.divergence import LossWatch
@@ -121,6 +121,7 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
             check_supervised_run(args, model, None, **adapter)  # the weights and their state, whatever the batches
             check_hub_access(args)
             super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, **options)
+        self._used.note(args, UsedSettings.ON_BUILDING)  # again, as TRL's constructor has seen another `sync_ref_model`
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         if self.optimizer is not None:
             check_optimizer(self.optimizer, self.model)
