@@ -36,8 +36,9 @@ def public_modules(package=hf_optim):
     """Those that export something. Other modules are not promised, whatever their name."""
     yield package
     for found in pkgutil.iter_modules(getattr(package, "__path__", []), f"{package.__name__}."):
-        is_listed = found.ispkg or found.name.rpartition(".")[2] in getattr(package, "__all__", ())
-        if is_listed and "._" not in found.name and getattr(module := import_module(found.name), "__all__", None):
+        is_listed = (found.ispkg and package is hf_optim) or package is hf_optim.solvers
+        is_listed |= found.name.rpartition(".")[2] in getattr(package, "__all__", ())
+        if is_listed and getattr(module := import_module(found.name), "__all__", None):
             yield from public_modules(module)
 
 

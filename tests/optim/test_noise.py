@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hf_optim import PaZO
-from hf_optim.optim.pazo import noise, optimizer
+from hf_optim.optim.pazo import noise
 from hf_optim.optim.pazo.noise import Direction, hashed_normal, normal, shift_range, shift_rows
 from hf_optim.optim.precision import derive_seed
 from tests import tiny
@@ -166,7 +166,7 @@ def test_without_triton_it_warns_and_goes_on(monkeypatch):
     weight, direction = weights(torch.float32), Direction(5, 0.01)
     expected = shifted(weight, direction)
     as_on_a_gpu(monkeypatch)
-    monkeypatch.delattr(optimizer, "noise_triton", raising=False)
+    monkeypatch.delattr(sys.modules["hf_optim.optim.pazo"], "noise_triton", raising=False)
     monkeypatch.setitem(sys.modules, "hf_optim.optim.pazo.noise_triton", None)
     with pytest.warns(RuntimeWarning, match="without Triton"):
         assert_same_stream(shifted(weight, direction), expected)

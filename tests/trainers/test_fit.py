@@ -96,7 +96,7 @@ def test_quantised_weights_count_with_their_scales(wide):
 )
 def test_the_state_of_our_optimizers(name, options, dtype):
     model = tiny.model(**WIDE).to(dtype)
-    optimizer = optimizer_class(name).factory()(model, **options)
+    optimizer = optimizer_class(name).factory()(model, lr=1e-3, **options)
     model(torch.tensor([[1, 2]])).logits.sum().backward()
     optimizer.step()
     model(torch.tensor([[1, 2]]))  # during a pass, MSAM's weights are perturbed
