@@ -1,5 +1,6 @@
 """Multi-label classification of a table or of images, with MAT-Agent."""
 
+import copy
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -284,7 +285,8 @@ def _stored_splits(script_args: MultiLabelArguments, transform: Transform | None
             raise ValueError(f"{name} has no split {min(missing)!r}. Choose from {list(found)}.")
         train, validation, test = found[train_split], found.get("validation"), found.get(test_split)
     else:
-        whole = replace(script_args, test_split_size=None)
+        whole: Any = copy.copy(script_args)
+        whole.test_split_size = None  # rows are held out later, by their features
         train, test = load_splits(whole, 0, transform=transform, feedback=False)
         with suppress(MissingSplitError):
             asked = replace(whole, dataset_test_split="validation", eval_dataset_name=None)

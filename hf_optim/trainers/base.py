@@ -89,6 +89,9 @@ class RunMixin(_Parent):
     # For trainers whose batches do not say which rows they hold, and which so cannot keep a `LossWatch`.
     _stops_at_non_finite_loss: ClassVar[bool] = False
     _undoes_divergence: ClassVar[bool] = False
+    # Trainer's own attributes, which `merge_adapter` replaces.
+    model: Any
+    is_deepspeed_enabled: bool
 
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
         config = next(value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments))
