@@ -30,7 +30,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from hf_optim import DPOConfig, DPOTrainer
 from hf_optim.trainers.fit.plan import Plan
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import SupervisedConfig, SupervisedTrainer
 
 ON_GPU = torch.cuda.is_available()
 # Layers, width, vocabulary, and the tokens of a prompt and of each answer.
@@ -67,7 +67,7 @@ def train(folder: Path, size: str, lora: bool = False, supervised: bool = False,
     options |= {"output_dir": str(folder / "out"), **QUIET}
     kind: Any
     if supervised:
-        kind, args = RecordedSFTTrainer, NamedOptimizerSFTConfig(**options)
+        kind, args = SupervisedTrainer, SupervisedConfig(**options)
     else:
         kind, args = DPOTrainer, DPOConfig(**options, cache_dir=str(folder / "cache"))
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None

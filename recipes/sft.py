@@ -18,20 +18,20 @@ from hf_optim.scripts import (
     reserve_output_dir,
     text_splits,
 )
-from hf_optim.trainers import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers import SupervisedConfig, SupervisedTrainer
 
 # Each field of these dataclasses is a flag. `hf-optim tune` passes an instance of each to `make_trainer`.
-ARGUMENTS = RecipeArguments, NamedOptimizerSFTConfig, ModelConfig
+ARGUMENTS = RecipeArguments, SupervisedConfig, ModelConfig
 
 
 def make_trainer(
-    script_args: RecipeArguments, training_args: NamedOptimizerSFTConfig, model_args: ModelConfig
-) -> RecordedSFTTrainer:
+    script_args: RecipeArguments, training_args: SupervisedConfig, model_args: ModelConfig
+) -> SupervisedTrainer:
     text_column = training_args.dataset_text_field
     layouts = [("prompt", "completion"), ("messages",), ("conversations",), (text_column,), ("input_ids",)]
     # For data in another schema, add `transform=lambda rows: rows.map(...)`. It runs before the columns are checked.
     train_dataset, eval_dataset = text_splits(script_args, training_args, layouts)
-    return RecordedSFTTrainer(
+    return SupervisedTrainer(
         model_args.model_name_or_path,
         args=training_args,
         train_dataset=train_dataset,

@@ -47,7 +47,7 @@ from hf_optim.trainers.fit.plan import Plan
 from hf_optim.trainers.identity import changed_settings
 from hf_optim.trainers.preference.config import PreferenceConfig
 from hf_optim.trainers.pushing import check_hub_access, upload
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import SupervisedConfig, SupervisedTrainer
 from hf_optim.utils.cache import cache_root
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, option
 from hf_optim.utils.ranks import gather_over_ranks
@@ -327,15 +327,15 @@ class Pipeline:
         file = self.folder(stage) / f"{split}.jsonl"
         return read_rows(file) if file.exists() else None
 
-    def sft_config(self, stage: str, **defaults: Any) -> NamedOptimizerSFTConfig:
-        given, known = as_mapping("sft_kwargs", self.recipe.sft_kwargs), keys_of((NamedOptimizerSFTConfig,))
+    def sft_config(self, stage: str, **defaults: Any) -> SupervisedConfig:
+        given, known = as_mapping("sft_kwargs", self.recipe.sft_kwargs), keys_of((SupervisedConfig,))
         check_keys(given, known, "`sft_kwargs`", lister="hf-optim sft")
         if reserved := sorted({"output_dir", "push_to_hub"} & set(given)):
             raise ValueError(f"`sft_kwargs` cannot set `{reserved[0]}`. Remove it.")
         NOT_NEGATIVE.check("sft_kwargs.learning_rate", given.get("learning_rate", 0))
         shared = {name: getattr(self.args, name) for name in _SHARED_WITH_SFT if name in known}
         shared["save_strategy"] = "no" if self.args.save_strategy == "best" else self.args.save_strategy
-        return NamedOptimizerSFTConfig(**{**shared, **defaults, **given, "output_dir": str(self.folder(stage))})
+        return SupervisedConfig(**{**shared, **defaults, **given, "output_dir": str(self.folder(stage))})
 
     def sft_rows(self, rows: Dataset, column: str, encoder: Encoder) -> Dataset:
         """Tokenised as the main stage does it, with the loss on the answers alone."""
@@ -348,8 +348,8 @@ class Pipeline:
             encoded.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
         return stored(encoded)
 
-    def fine_tune(self, args: NamedOptimizerSFTConfig, rows: Dataset, merge_adapter: bool) -> None:
-        build = partial(RecordedSFTTrainer, self.model.model_name_or_path, train_dataset=rows)
+    def fine_tune(self, args: SupervisedConfig, rows: Dataset, merge_adapter: bool) -> None:
+        build = partial(SupervisedTrainer, self.model.model_name_or_path, train_dataset=rows)
         merges = merge_adapter and self.model.use_peft
         with self.trainer(build, args) as trainer:
             train_and_save(trainer, RecipeArguments(dataset_name=self.recipe.dataset_name, merge_adapter=merges))

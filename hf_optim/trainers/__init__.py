@@ -9,7 +9,7 @@ from hf_optim.trainers.mat_agent.trainer import MATAgentConfig, MATAgentTrainer
 from hf_optim.trainers.pazo.mixin import PaZOConfig, PaZOMixin
 from hf_optim.trainers.pazo.trainer import PaZOTrainer
 from hf_optim.trainers.pro import PROConfig, PROTrainer
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, PretrainingConfig, PretrainingTrainer, RecordedSFTTrainer
+from hf_optim.trainers.sft import PretrainingConfig, PretrainingTrainer, SupervisedConfig, SupervisedTrainer
 
 __all__ = [
     "ConstrainedConfig",
@@ -24,7 +24,6 @@ __all__ = [
     "InfiFPOTrainer",
     "MATAgentConfig",
     "MATAgentTrainer",
-    "NamedOptimizerSFTConfig",
     "PROConfig",
     "PROTrainer",
     "PaZOConfig",
@@ -32,5 +31,6 @@ __all__ = [
     "PaZOTrainer",
     "PretrainingConfig",
     "PretrainingTrainer",
-    "RecordedSFTTrainer",
+    "SupervisedConfig",
+    "SupervisedTrainer",
 ]

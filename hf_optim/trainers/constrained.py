@@ -33,7 +33,7 @@ from hf_optim.trainers.checks import check_adapter
 from hf_optim.trainers.export import Plan, dtype_of
 from hf_optim.trainers.long_rows import UNSCORED, LongRowsSFTTrainer, keeps_all_rows
 from hf_optim.trainers.optimizers import check_optimizer, choose_optimizer, layers_of
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig
+from hf_optim.trainers.sft import SupervisedConfig
 from hf_optim.trainers.sharding import refuse_sharding
 from hf_optim.trainers.upstream import prepared_rows
 from hf_optim.utils.logging import get_logger
@@ -55,10 +55,10 @@ _ROUNDING = 1e-6
 
 
 @dataclass
-class ConstrainedConfig(NamedOptimizerSFTConfig):
+class ConstrainedConfig(SupervisedConfig):
     """`trl.SFTConfig` with a limit on the robust loss of the retained rows, in nats per token."""
 
-    _unsupported = NamedOptimizerSFTConfig._unsupported | {
+    _unsupported = SupervisedConfig._unsupported | {
         "fp16": "the retained rows' gradient has no loss scaling, which bf16 does not need",
         "torch_compile": "the retained batches would be compiled again and again",
     }

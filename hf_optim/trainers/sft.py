@@ -14,7 +14,7 @@ from hf_optim.utils.options import option
 
 
 @dataclass
-class NamedOptimizerSFTConfig(OptimizerArguments, SFTConfig):
+class SupervisedConfig(OptimizerArguments, SFTConfig):
     """`trl.SFTConfig` with `optimizer`, `optimizer_kwargs` and `check_fit`, which keeps long rows whole."""
 
     max_length: int | None = option(None, "Cut longer rows to this many tokens. By default the model's context.")
@@ -23,8 +23,8 @@ class NamedOptimizerSFTConfig(OptimizerArguments, SFTConfig):
 
 
 @dataclass
-class PretrainingConfig(NamedOptimizerSFTConfig):
-    """`NamedOptimizerSFTConfig` for pretraining: the texts are joined, and cut into full rows."""
+class PretrainingConfig(SupervisedConfig):
+    """`SupervisedConfig` for pretraining: the texts are joined, and cut into full rows."""
 
     max_length: int = option(1024, "The tokens in a row, and the model's context.")
     packing: bool = option(True, "Join the texts, and cut them into rows of `max_length`.")
@@ -37,7 +37,7 @@ class PretrainingConfig(NamedOptimizerSFTConfig):
             raise ValueError(f"`max_length` is the model's context, and must be at least 2; got {self.max_length}.")
 
 
-class RecordedSFTTrainer(RunMixin, LongRowsSFTTrainer):
+class SupervisedTrainer(RunMixin, LongRowsSFTTrainer):
     """`trl.SFTTrainer` with our optimizers, the guard of the output folder, and a run record and a card.
 
     It drops no row that is too long. The other arguments are `trl.SFTTrainer`'s.
@@ -46,7 +46,7 @@ class RecordedSFTTrainer(RunMixin, LongRowsSFTTrainer):
     _method = "sft"
     _stops_at_non_finite_loss = True
 
-    def __init__(self, model: str | nn.Module, args: NamedOptimizerSFTConfig, **kwargs: Any) -> None:
+    def __init__(self, model: str | nn.Module, args: SupervisedConfig, **kwargs: Any) -> None:
         args._check()
         # TRL tokenises the rows once the model is loaded, so the check runs before that, and again with their lengths.
         adapter = {name: kwargs.get(name) for name in ("peft_config", "quantization_config")}
@@ -58,8 +58,8 @@ class RecordedSFTTrainer(RunMixin, LongRowsSFTTrainer):
         return self._length_details()
 
 
-class PretrainingTrainer(RecordedSFTTrainer):
-    """`RecordedSFTTrainer` for a new Llama, whose card gives the architecture."""
+class PretrainingTrainer(SupervisedTrainer):
+    """`SupervisedTrainer` for a new Llama, whose card gives the architecture."""
 
     _method = "pretrain"
 

@@ -5,7 +5,7 @@ import pytest
 from datasets import Dataset, load_from_disk
 
 from hf_optim import ConstrainedConfig, ConstrainedTrainer, PROConfig, PROTrainer, load_feedback
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import SupervisedConfig, SupervisedTrainer
 from tests import tiny
 
 
@@ -27,7 +27,7 @@ def rows_of(kind, saved, tmp_path):
         return PROTrainer(model, args=PROConfig(**settings), train_dataset=rows).train_dataset["completion_ids"][:]
     rows = load_from_disk(tmp_path / "rows")
     if kind == "sft":
-        trainer = RecordedSFTTrainer(model, NamedOptimizerSFTConfig(**settings), train_dataset=rows)
+        trainer = SupervisedTrainer(model, SupervisedConfig(**settings), train_dataset=rows)
     else:
         trainer = ConstrainedTrainer(model, ConstrainedConfig(**settings), train_dataset=rows, retained_dataset=rows)
     return trainer.train_dataset["input_ids"][:]

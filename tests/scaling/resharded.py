@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 
 from hf_optim import PaZO, PaZOConfig, PaZOTrainer, PROConfig, PROTrainer
 from hf_optim.trainers.checkpoints import load_resharded_state, rank_file, save_rank_state
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import SupervisedConfig, SupervisedTrainer
 from hf_optim.utils.shards import local, own_rows
 from tests import tiny
 from tests.forks import fork, preload, rank_settings, wait
@@ -76,7 +76,7 @@ def trainers(root, folder):
     answers = tiny.pairs(18, sides=("completion",))
     lora = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM")
     pro = builder(PROTrainer, PROConfig, folder / "pro", train_dataset=tiny.pairs(17), adam_epsilon=1e-5, **common)
-    sft = builder(RecordedSFTTrainer, NamedOptimizerSFTConfig, folder / "sft", adam_epsilon=1e-5, **common)
+    sft = builder(SupervisedTrainer, SupervisedConfig, folder / "sft", adam_epsilon=1e-5, **common)
     pazo = builder(PaZOTrainer, PaZOConfig, folder / "pazo", train_dataset=answers, **common)
     return {
         "pro": partial(pro, optimizer="sara", optimizer_kwargs={"rank": 4, "update_interval": 3, "subspace": "random"}),

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from hf_optim import PaZOConfig, PaZOTrainer, PROConfig, PROTrainer
 from hf_optim.trainers import pushing as pushing_module
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import SupervisedConfig, SupervisedTrainer
 from tests import tiny
 
 
@@ -40,7 +40,7 @@ def test_a_lasting_fault_of_the_hub_is_explained_and_the_model_stays(saved, tmp_
 
 
 @pytest.mark.parametrize(
-    ("trainer_class", "config"), [(RecordedSFTTrainer, NamedOptimizerSFTConfig), (PaZOTrainer, PaZOConfig)]
+    ("trainer_class", "config"), [(SupervisedTrainer, SupervisedConfig), (PaZOTrainer, PaZOConfig)]
 )
 def test_a_loss_that_is_not_finite_stops_with_its_step_and_rows(tmp_path, trainer_class, config):
     model, tokenizer, rows = tiny.model(), tiny.tokenizer(), tiny.pairs(12, sides=("completion",)).to_list()

@@ -19,7 +19,7 @@ from hf_optim.trainers.fit.disk import Machine, downloads
 from hf_optim.trainers.fit.memory import Bounds, Inference, Optimizer, Training
 from hf_optim.trainers.fit.plan import Plan, check_supervised_run
 from hf_optim.trainers.fit.shapes import Shape, loaded_shape, shape_of
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import SupervisedConfig, SupervisedTrainer
 from tests import published, tiny
 from tests.trainers.conftest import builder
 from tests.trainers.test_memory import peak
@@ -67,7 +67,7 @@ def memory(monkeypatch):
 @pytest.fixture
 def sft(wide, tmp_path):
     rows = tiny.pairs(sides=("completion",))
-    return builder(RecordedSFTTrainer, NamedOptimizerSFTConfig, tmp_path, model=wide, train_dataset=rows)
+    return builder(SupervisedTrainer, SupervisedConfig, tmp_path, model=wide, train_dataset=rows)
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2", "mixtral", "lfm2_hybrid"])

@@ -7,7 +7,7 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 from hf_optim import ConstrainedConfig, ConstrainedTrainer
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import SupervisedConfig, SupervisedTrainer
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()
@@ -23,9 +23,9 @@ ROWS = Dataset.from_list([row(n, *sizes) for n, sizes in enumerate([(4, 4)] * 3 
 
 
 def build(tmp_path, rows=ROWS, model=None, **options):
-    args = NamedOptimizerSFTConfig(**tiny.settings(tmp_path, **options))
+    args = SupervisedConfig(**tiny.settings(tmp_path, **options))
     data = {"train_dataset": rows, "eval_dataset": rows, "processing_class": TOKENIZER}
-    return RecordedSFTTrainer(model or tiny.model(num_hidden_layers=1), args, **data)
+    return SupervisedTrainer(model or tiny.model(num_hidden_layers=1), args, **data)
 
 
 def scored(rows):

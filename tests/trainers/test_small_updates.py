@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from hf_optim.trainers import base
-from hf_optim.trainers.sft import NamedOptimizerSFTConfig, RecordedSFTTrainer
+from hf_optim.trainers.sft import SupervisedConfig, SupervisedTrainer
 from tests import tiny
 from tests.processes import launch_two_ranks
 from tests.trainers import small_updates_ranks
@@ -20,7 +20,7 @@ RESUMABLE = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "learnin
 
 @pytest.fixture
 def sft(saved, tmp_path):
-    return builder(RecordedSFTTrainer, NamedOptimizerSFTConfig, tmp_path, train_dataset=tiny.thumbs([True] * 8))
+    return builder(SupervisedTrainer, SupervisedConfig, tmp_path, train_dataset=tiny.thumbs([True] * 8))
 
 
 def load(saved, dtype):

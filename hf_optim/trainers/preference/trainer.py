@@ -60,7 +60,14 @@ logger = get_logger(__name__)
 
 def _mirrored(field: str) -> property:
     """TRL copies a field of the config to the trainer, where scripts and callbacks then change it."""
-    return property(lambda self: getattr(self.args, field), lambda self, value: setattr(self.args, field, value))
+
+    def read(trainer: DPOTrainer) -> Any:
+        return getattr(trainer.args, field)
+
+    def write(trainer: DPOTrainer, value: Any) -> None:
+        setattr(trainer.args, field, value)
+
+    return property(read, write, doc=f"The config's `{field}`.")
 
 
 class PreferenceTrainer(RunMixin, DPOTrainer):
@@ -250,6 +257,7 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
 
     @property
     def loss_weights(self) -> list[float]:
+        """The config's, or 1 for each loss."""
         return [weight for _, weight in self.args._weighted_losses]
 
     @loss_weights.setter
