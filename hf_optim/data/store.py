@@ -30,7 +30,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # closes every Arrow stream
 # A shape is None (only nulls so far), an Arrow type, [the items' shape], {key: shape}, or _ANY.
 _Shape = Any
 _ANY = "any"
-_Rows = TypeVar("Rows")
+_Rows = TypeVar("_Rows")
 
 
 def store_rows(rows: Callable[[], Iterable[Row]], carried: Dataset | None = None) -> Dataset:

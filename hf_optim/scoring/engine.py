@@ -109,10 +109,14 @@ class Engine:
 
         Attention and the head have kernels of their own, and the hooks of a call would make the rest recompile.
         """
-        compiled = cache(lambda kind: torch.compile(kind.forward, **options | {"dynamic": True}))
+        options["dynamic"] = True
+        compiled: dict[type, Callable[..., Any]] = {}  # one for all blocks of a class
         for name, module in self._base.get_decoder().named_modules():
             if name.endswith((".mlp", ".feed_forward")) and not hasattr(module, "experts"):
-                self._compiled[module] = partial(compiled(type(module)), module)
+                kind = type(module)
+                if kind not in compiled:
+                    compiled[kind] = torch.compile(kind.forward, **options)
+                self._compiled[module] = partial(compiled[kind], module)
 
     def __call__(self, batch: Batch, model: nn.Module | None = None, normalize: bool = True) -> BatchScores:
         """Score `batch`. `model` is the engine's model in its current wrapper, if that has changed since.

@@ -30,7 +30,7 @@ from hf_optim.utils.secrets import shareable, shareable_name, without_paths
 
 logger = get_logger(__name__)
 
-_Reply = TypeVar("Reply")
+_Reply = TypeVar("_Reply")
 _PAUSES = (2, 10, 30)
 _OUR_FILES = ("hf_optim_*.json",)
 _LIBRARY_FILES = ("*config.json", "trainer_state.json")

@@ -190,8 +190,10 @@ def _parameters(model: nn.Module) -> Iterator[tuple[nn.Parameter, tuple[int, ...
                 kind = "adapter"
             elif isinstance(module, nn.Linear | Conv1D) and name == "weight":
                 kind, stored = "linear", math.prod(shape) * itemsize
-                is_conv = isinstance(module, Conv1D)
-                shape = (module.nf, module.nx) if is_conv else (module.out_features, module.in_features)
+                if isinstance(module, Conv1D):
+                    shape = module.nf, module.nx
+                else:
+                    shape = module.out_features, module.in_features
                 itemsize = stored / max(math.prod(shape), 1)
             else:
                 kind = "experts" if len(shape) == 3 and "expert" in path else "other"
