@@ -62,7 +62,7 @@ class DPOTrainer(PreferenceTrainer):
 
     def _standardize(self, rows: Rows, name: str) -> Rows:
         """Rows that TRL accepts are read as TRL reads them. Other layouts are converted."""
-        first = next(iter(rows), {})
+        first: Row = next(iter(rows), {})
         if not _is_in_trl_shape(first):
             return super()._standardize(rows, name)
         if unused := [column for column in _PROMPT_COLUMNS if first.get(column)]:

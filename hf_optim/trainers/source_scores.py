@@ -212,7 +212,8 @@ def with_stored_reference(rows: Rows, split: str, sides: Sequence[str], pivot_di
 
     A table needs none: it is scored once, and the cache keeps the result.
     """
-    columns, first = [f"ref_{side}_logps" for side in sides], next(iter(rows), {})
+    columns = [f"ref_{side}_logps" for side in sides]
+    first: Row = next(iter(rows), {})
     if columns[0] not in first:
         return rows
     model_digest = pivot_digest() if isinstance(rows, IterableDataset) else None
