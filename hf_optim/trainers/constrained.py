@@ -534,6 +534,7 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
             return
         args = self.args
         self._cut_rows_like(earlier, args)
+        self._used.note(args, ("max_length",))
         self._long_rows.pop("train", None)
         if not self._skip_prepare_dataset:
             how = self.processing_class, args, args.packing, self._formatting_func, "train"
