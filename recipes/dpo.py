@@ -38,6 +38,7 @@ def make_trainer(script_args: RecipeArguments, training_args: DPOConfig, model_a
 
 
 def main(argv: list[str]) -> None:
+    # "dpo" names the demo's config, and then the trainer's method. A copy keeps both.
     script_args, training_args, model_args = parse_recipe(argv, "dpo", ARGUMENTS)
     with reserve_output_dir("dpo", script_args, training_args, model_args):
         trainer = make_trainer(script_args, training_args, model_args)
