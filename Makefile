@@ -2,16 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-offline test-oldest lint docs gpu
+.PHONY: demo test test-slow test-offline test-oldest lint docs gpu
 
 demo: $(READY)
 	TQDM_DELAY=3 $(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no recipes/infifpo.py
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 -q -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -n 2 -q -m slow
 
 test-offline: $(READY)
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 -q -m "not real_models"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 -q -m "not slow and not real_models"
 
 # Every dependency at its lower bound.
 test-oldest:

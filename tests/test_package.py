@@ -12,6 +12,7 @@ def test_importing_the_package_loads_nothing_heavy():
     assert run("-c", "import sys, hf_optim; print('torch' in sys.modules)").stdout.strip() == "False"
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_through(tmp_path):
     assert "| low_rank | SARA |" in run("benchmarks/gpu.py", "--tiny", "--output", tmp_path).stdout
 

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-oldest]
+        command: [.ci/run, make test-slow, make test-oldest]
     env:
       # The CPU build of torch: the default one brings gigabytes of CUDA libraries.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

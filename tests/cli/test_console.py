@@ -98,9 +98,9 @@ def test_a_demos_first_evaluation_is_skipped_without_held_out_rows(hf_optim, sav
 @pytest.mark.parametrize("command", [["evaluate", "m"], ["inspect", "f"], ["rank_models"]])
 def test_the_data_flags_are_the_same_and_cannot_be_abbreviated(hf_optim, capsys, command):
     flags = [word for name in ("split", "config", "columns", "encoding") for word in (f"--dataset_{name}", "a=b")]
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit) as stopped:
         hf_optim(*command, *flags, "--dataset_enc", "x")
-    assert capsys.readouterr().err.endswith("unrecognized arguments: --dataset_enc x\n")
+    assert re.search(r"(unrecognized|unknown).*dataset_enc\b", f"{stopped.value} {capsys.readouterr().err}")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from tests.optim import sara_ranks
 from tests.processes import launch_two_ranks
 
-pytestmark = pytest.mark.xdist_group("sara_ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sara_ranks")]
 
 
 @pytest.fixture(scope="module")

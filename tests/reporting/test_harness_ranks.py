@@ -31,6 +31,7 @@ def write_tasks(folder):
         (folder / "tasks" / f"{name}.yaml").write_text(yaml.safe_dump(task))
 
 
+@pytest.mark.slow
 def test_two_ranks_split_the_requests_of_one_process_and_get_its_figures(saved, tmp_path, monkeypatch):
     write_tasks(tmp_path)
     launch_two_ranks(harness_ranks.__name__, tmp_path, saved["pivot"])

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from tests.processes import run
 from tests.scaling import resharded
 
-pytestmark = pytest.mark.xdist_group("resharded")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("resharded")]
 
 
 @pytest.fixture(scope="module")

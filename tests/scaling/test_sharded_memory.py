@@ -10,6 +10,7 @@ from tests.scaling import host_memory
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_only_the_first_rank_ever_holds_a_whole_model(tmp_path):
     # With this threshold, freed tensors go back to the system at once.
     run("-m", host_memory.__name__, tmp_path, env={"MALLOC_MMAP_THRESHOLD_": "65536"})

@@ -18,6 +18,7 @@ needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs D
     ],
     ids=["fsdp", "zero"],
 )
+@pytest.mark.slow
 def test_staged_recipes_end_with_the_weights_of_ddp(tmp_path, runs):
     make_inputs(tmp_path)
     cases = [name.split(":") for name in runs]

@@ -275,6 +275,7 @@ def test_a_quantised_model_keeps_its_adapter_in_float32(saved, tmp_path):
     assert trainer.measure_retained()["retained_violation"] < 0.01 * tiny.logged(trainer, "retained_limit")[0]
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process(tmp_path):
     launch_two_ranks("tests.trainers.constrained_ranks", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

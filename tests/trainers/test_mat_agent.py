@@ -313,6 +313,7 @@ def test_missing_extras_are_named(tmp_path, monkeypatch):
         build(tmp_path)
 
 
+@pytest.mark.slow
 def test_two_ranks_choose_alike_and_resume_exactly(tmp_path):
     launch_two_ranks("tests.trainers.mat_agent_ranks", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))

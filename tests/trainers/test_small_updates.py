@@ -95,6 +95,7 @@ def test_a_checkpoint_of_the_plain_optimizer_resumes(pro, optim, tmp_path, monke
     assert {int(state["step"]) for state in resumed.optimizer.state.values()} == {4}
 
 
+@pytest.mark.slow
 def test_two_ranks_stay_identical_resume_exactly_and_export_from_shards(tmp_path):
     half = tiny.save(tmp_path / "half", "qwen2", tiny.tokenizer(), dtype=torch.bfloat16)
     launch_two_ranks(small_updates_ranks.__name__, tmp_path, half)
