@@ -114,6 +114,12 @@ def test_a_callback_cannot_move_a_reference_that_has_scored(build):
         trainer.train()
 
 
+@pytest.mark.parametrize("loss", ["sigmoid", "aot", "sft"])
+def test_only_a_loss_of_each_row_is_regrouped(build, loss):
+    _, shapes = train(build(hf_optim, loss_type=[loss], per_device_train_batch_size=1, gradient_accumulation_steps=8))
+    assert (len(shapes) < 8) == (loss == "sigmoid")
+
+
 def test_hybrid_cot_takes_the_same_options(build):
     options = {"loss_type": ["apo_zero", "hinge"], "ld_alpha": 0.5, "use_weighting": True, **SYNC}
     (found, _), (expected, _) = train(build(hf_optim.HybridCoTTrainer, **options)), train(build(trl, **options))
