@@ -7,7 +7,7 @@ from tests import tiny
 from tests.optim.cases import MAIN, Bowl, assert_equal
 from tests.processes import launch_two_ranks
 
-pytestmark = pytest.mark.xdist_group("optim_ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("optim_ranks")]
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from tests.processes import run
 from tests.scaling.recipes import weights_in
 
-pytestmark = pytest.mark.xdist_group("incidents")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("incidents")]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,6 @@ def log(folder):
 
 
 @pytest.mark.parametrize("name", ["sharded", "sadl", "ddp"])
-@pytest.mark.slow
 def test_two_hosts_without_shared_files_survive_a_dead_rank(root, codes, name):
     assert codes[name] == codes[f"{name}, resumed"] == [0, 0], log(root / f"{name} broken 0") + log(
         root / f"{name} broken 1"
@@ -40,13 +39,11 @@ def test_two_hosts_without_shared_files_survive_a_dead_rank(root, codes, name):
     assert (root / f"{name} 1" / "out" / "checkpoint-7" / "rank_1_of_2.pt").exists() == (name != "ddp")
 
 
-@pytest.mark.slow
 def test_sharding_and_ddp_agree_across_hosts(root, codes):
     sharded, plain = (load_file(root / f"{name} 0" / "out" / "model.safetensors") for name in ("sharded", "ddp"))
     torch.testing.assert_close(sharded, plain, rtol=0, atol=2e-3)
 
 
-@pytest.mark.slow
 def test_a_sharded_pipeline_splits_its_sampling_and_leaves_everything_on_each_host(root, codes):
     assert codes["pipeline"] == [0, 0], log(root / "pipeline 0") + log(root / "pipeline 1")
     samples = [(root / f"pipeline {host}" / "out/_stages/sample/train.jsonl").read_text() for host in (0, 1)]
@@ -54,14 +51,12 @@ def test_a_sharded_pipeline_splits_its_sampling_and_leaves_everything_on_each_ho
     assert type(AutoModelForCausalLM.from_pretrained(root / "pipeline 1" / "out")).__name__ == "LlamaForCausalLM"
 
 
-@pytest.mark.slow
 def test_two_runs_share_a_cache(root, codes):
     assert codes["one cache"] == [0, 0], log(root / "twin 0") + log(root / "twin 1")
     first, second = (load_file(root / f"twin {number}" / "out" / "model.safetensors") for number in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=2e-3)
 
 
-@pytest.mark.slow
 def test_a_full_disk_is_explained_and_loses_neither_checkpoints_nor_an_earlier_model(root, codes):
     assert [codes[name] for name in ("full disk", "full disk, resumed", "overwritten")] == [[1], [0], [1]]
     text = log(root / "full disk")
@@ -71,7 +66,6 @@ def test_a_full_disk_is_explained_and_loses_neither_checkpoints_nor_an_earlier_m
     assert len(set(records)) == 1
 
 
-@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_is_explained(root, codes):
     assert codes["no cache"] == [1] and "HF_OPTIM_CACHE" in log(root / "no cache").splitlines()[-1]
 

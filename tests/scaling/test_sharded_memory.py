@@ -22,6 +22,7 @@ def test_only_the_first_rank_ever_holds_a_whole_model(tmp_path):
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="the trace takes the GPU's branch")
+@pytest.mark.slow
 def test_phi_4_fits_80_gb_on_eight_ranks():
     """One of its 40 layers is traced. Each other adds its weights, gradients and moments, and its saved input."""
     traced = json.loads(run("benchmarks/sharded_memory.py", "--layers", 1).stdout.splitlines()[-1])

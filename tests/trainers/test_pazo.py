@@ -171,6 +171,7 @@ def test_accumulation_gives_the_large_batchs_update(rows, tmp_path):
     assert not ends[0]["model.embed_tokens.weight"].allclose(tiny.model().model.embed_tokens.weight, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_two_ranks_exchange_only_scalars_and_match_one_process(tmp_path):
     launch_two_ranks("tests.trainers.pazo_ranks", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
