@@ -93,7 +93,7 @@ def by_rule(replays: list[Replay]) -> Outcomes:
 def replay_ours(task: Curves, sampler: CurveSampler, seed: int) -> Outcomes:
     replays = [Replay(task, penalty, sampler, seed) for penalty in PENALTIES.values()]
     for replay in replays:
-        while not replay.over and (proposal := replay.search._propose()):
+        while not replay.over and (proposal := replay.search._propose(np.zeros(len(task.configs), dtype=bool))):
             replay.segment(proposal[0], partial(float, proposal[1]))
     return by_rule(replays)
 

@@ -6,7 +6,7 @@ It is infinite where that segment was run or is out of the budget's reach.
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -180,20 +180,18 @@ class FreezeThaw:
         """A copy of the scores so far, which a later study can take as its past."""
         return Curves(self._curves.configs, self._curves.scores, self._curves.initial_score)
 
-    def ask(self) -> int | None:
-        """The configuration to train for one more segment, or None if the study should stop."""
-        self.stop_reason = None
-        if (self._failed | (self._done == self._segments)).all():
-            self.stop_reason = "every configuration has finished or failed"
-            return None
-        proposal = self._propose()
-        if proposal is None:
-            self.stop_reason = "the budget is spent"
-            return None
-        index, probability = proposal
-        if self._regret() > stopping_threshold(probability):
-            self.stop_reason = "more training is unlikely to be worth its cost"
-            return None
+    def ask(self, running: Iterable[int] = ()) -> int | None:
+        """The configuration to train for one more segment, or None if none should start.
+
+        Args:
+            running: The configurations that other workers are training now. They are not offered, and the budget for
+                their segments is set aside. While any is running, None only means "ask again when one is told", and
+                `stop_reason` stays None.
+        """
+        busy = np.zeros(len(self._done), dtype=bool)
+        busy[[self._checked(index) for index in running]] = True
+        index, reason = self._decide(busy)
+        self.stop_reason = None if busy.any() else reason
         return index
 
     def tell(self, index: int, score: float | None, cost: float = 1.0) -> None:
@@ -204,10 +202,8 @@ class FreezeThaw:
             score: From 0 to 1. None or NaN is a failed run: it is paid for, scores 0 and is never picked again.
             cost: What the segment took, in the unit of the budget.
         """
-        WHOLE.check("index", index)
+        self._checked(index)
         NOT_NEGATIVE.check("cost", cost)
-        if index >= len(self._done):
-            raise ValueError(f"`index` is {index}, but the pool has {len(self._done)} configurations.")
         if self._failed[index] or self._done[index] == self._segments:
             raise ValueError(f"Configuration {index} has {'failed' if self._failed[index] else 'finished'} already.")
         failed = score is None or math.isnan(score)
@@ -250,15 +246,33 @@ class FreezeThaw:
     def _best_score(self) -> float:
         return 0.0 if self._best is None else self._best.score
 
-    def _propose(self) -> tuple[int, float] | None:
+    def _checked(self, index: int) -> int:
+        WHOLE.check("index", index)
+        if index >= len(self._done):
+            raise ValueError(f"`index` is {index}, but the pool has {len(self._done)} configurations.")
+        return index
+
+    def _decide(self, busy: Array) -> tuple[int | None, str | None]:
+        """The configuration to run, or the reason for running none."""
+        if (self._failed | (self._done == self._segments)).all():
+            return None, "every configuration has finished or failed"
+        proposal = self._propose(busy)
+        if proposal is None:
+            return None, "the budget is spent"
+        index, probability = proposal
+        if self._regret() > stopping_threshold(probability):
+            return None, "more training is unlikely to be worth its cost"
+        return index, None
+
+    def _propose(self, busy: Array) -> tuple[int, float] | None:
         """The best configuration to run and its chance of paying, or None if no segment is affordable."""
-        if self.spent >= self._budget:
+        costs = self._segment_costs()
+        committed = self.spent + costs[busy].sum()
+        if committed >= self._budget:
             return None
-        charges = segment_charges(
-            self._utility, self.spent, self._budget, self._done, self._segment_costs(), self._segments
-        )
+        charges = segment_charges(self._utility, committed, self._budget, self._done, costs, self._segments)
         rng = np.random.default_rng([self._seed, len(self._history)])
-        candidates = rng.permutation(np.flatnonzero(np.isfinite(charges).any(1) & ~self._failed))
+        candidates = rng.permutation(np.flatnonzero(np.isfinite(charges).any(1) & ~self._failed & ~busy))
         if not len(candidates):
             return None
         forecast = self._sampler.forecast(self.curves, np.array([entry.index for entry in self._history], dtype=int))

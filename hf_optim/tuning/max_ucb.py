@@ -1,8 +1,8 @@
 """MaxUCB: a bandit for the best single reward, not the best sum."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -31,6 +31,15 @@ class _Arm:
     lowest: float | None = None
     highest: float | None = None
     is_retired: bool = False
+
+    def pull(self, reward: float | None, burn_in: int) -> None:
+        if self.burnt < burn_in:
+            self.burnt += 1
+            return
+        self.pulls += 1
+        if reward is not None:
+            seen = [value for value in (self.lowest, self.highest, reward) if value is not None]
+            self.lowest, self.highest = min(seen), max(seen)
 
 
 class MaxUCB:
@@ -76,19 +85,27 @@ class MaxUCB:
         """The arm that gave the highest reward, and that reward; None while there is none."""
         return self._best
 
-    def ask(self) -> int:
-        """The arm to pull next. Asking changes nothing."""
-        active = {number: arm for number, arm in enumerate(self._arms) if not arm.is_retired}
+    def ask(self, running: Iterable[int] = ()) -> int:
+        """The arm to pull next. Asking changes nothing.
+
+        Args:
+            running: The arm of each trial that has started and is not told yet. Each counts as a pull with no reward,
+                which spreads parallel workers over the arms.
+        """
+        arms = [replace(arm) for arm in self._arms]
+        for number in running:
+            arms[self._checked(number)].pull(None, self._burn_in)
+        active = {number: arm for number, arm in enumerate(arms) if not arm.is_retired}
         if not active:
             raise ValueError("Every arm is retired, so there is nothing left to pull.")
         if in_burn_in := [number for number, arm in active.items() if arm.burnt < self._burn_in]:
             return min(in_burn_in, key=lambda number: active[number].burnt)
         if untried := [number for number, arm in active.items() if not arm.pulls]:
             return untried[0]
-        seen = [reward for arm in self._arms for reward in (arm.lowest, arm.highest) if reward is not None] or [0.0]
-        time = sum(arm.pulls for arm in self._arms) + 1
+        seen = [reward for arm in arms for reward in (arm.lowest, arm.highest) if reward is not None] or [0.0]
+        time = sum(arm.pulls for arm in arms) + 1
         if self._horizon is not None:
-            time = max(self._horizon - sum(self.pulls), 1)
+            time = max(self._horizon - sum(arm.burnt + arm.pulls for arm in arms), 1)
         index = {
             number: _rescaled(arm.highest, min(seen), max(seen)) + _bonus(self._alpha, time, arm.pulls)
             for number, arm in active.items()
@@ -97,21 +114,15 @@ class MaxUCB:
 
     def tell(self, arm: int, reward: float | None) -> None:
         """Record a pull of `arm`. A higher `reward` is better; None, or one that is not finite, counts as a failure."""
-        state = self._arm(arm)
+        state = self._arms[self._checked(arm)]
         reward = None if reward is None or not math.isfinite(reward) else float(reward)
         if reward is not None and (self._best is None or reward > self._best[1]):
             self._best = int(arm), reward
-        if state.burnt < self._burn_in:
-            state.burnt += 1
-            return
-        state.pulls += 1
-        if reward is not None:
-            seen = [value for value in (state.lowest, state.highest, reward) if value is not None]
-            state.lowest, state.highest = min(seen), max(seen)
+        state.pull(reward, self._burn_in)
 
     def retire(self, arm: int) -> None:
         """Never ask for `arm` again, as when all its configurations have been tried."""
-        self._arm(arm).is_retired = True
+        self._arms[self._checked(arm)].is_retired = True
 
     def state_dict(self) -> dict[str, Any]:
         """The options and all that was learnt, as plain values that are fit for JSON."""
@@ -126,10 +137,10 @@ class MaxUCB:
         self._arms = [_Arm(**arm) for arm in state["arms"]]
         self._best = state["best"] and (state["best"][0], state["best"][1])
 
-    def _arm(self, number: int) -> _Arm:
+    def _checked(self, number: int) -> int:
         if not isinstance(number, Integral) or not 0 <= number < len(self._arms):
             raise ValueError(f"`arm` must be a whole number from 0 to {len(self._arms) - 1}, got {number!r}.")
-        return self._arms[number]
+        return number
 
 
 def check_enough_pulls(name: str, pulls: int, n_arms: int, burn_in: int) -> None:

@@ -103,6 +103,14 @@ def test_without_a_penalty_the_whole_budget_is_used_and_no_finished_run_is_picke
     assert run(known(table, 99), table).stop_reason == "every configuration has finished or failed"
 
 
+def test_running_configurations_are_not_offered_and_their_cost_is_set_aside():
+    search = known([[0.2, 0.2], [0.9, 0.9], [0.5, 0.5]], 2)
+    assert [search.ask(running) for running in ([], [1], [1, 2])] == [1, 2, None]
+    assert search.stop_reason is None
+    with pytest.raises(ValueError, match="pool has 3"):
+        search.ask([3])
+
+
 def test_the_shortlist_keeps_the_best_of_a_large_pool():
     table = np.random.default_rng(0).random((500, 1))
     assert known(table, 5).ask() == table.argmax()

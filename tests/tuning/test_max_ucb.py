@@ -66,6 +66,15 @@ def test_exploration_that_shrinks_comes_early_and_ends_greedy():
     assert Counter(shrinking[:15])[2] > Counter(usual[:15])[2] and set(shrinking[-30:]) == {0}
 
 
+@pytest.mark.parametrize("burn_in", [0, 1])
+def test_running_trials_count_as_pulls_without_a_reward(burn_in):
+    bandit, failing, running = MaxUCB(3, burn_in=burn_in), MaxUCB(3, burn_in=burn_in), []
+    for _ in range(9):
+        running.append(bandit.ask(running))
+    assert running == play(failing, lambda arm: None, 9) == [0, 1, 2] * 3
+    assert bandit.pulls == [0, 0, 0]
+
+
 def test_a_retired_arm_is_not_asked_for():
     bandit = MaxUCB(2)
     bandit.retire(0)
