@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import AdamW
 
 from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
-from hf_optim.optim.kernels import kernels_on
+from hf_optim.optim.kernels import triton_on
 from tests.optim import cases, kernel_checks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -22,9 +22,8 @@ BUILDERS = {
 @pytest.mark.parametrize("check", kernel_checks.CHECKS)
 def test_the_kernels_compute_what_torch_does(check, dtype):
     pytest.importorskip("triton")
-    kernels = kernels_on(torch.device("cuda", torch.cuda.current_device()))
-    assert kernels is not None
-    check(kernels, dtype, "cuda")
+    assert triton_on(torch.device("cuda", torch.cuda.current_device())) is not None
+    check(dtype, "cuda")
 
 
 def with_gradient(dtype, shape=(256, 384)):

@@ -1,25 +1,27 @@
 """ALTO and its exploration adaptor (Zhao, Li, Zhou, Tan and Jia, NeurIPS 2025)."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from inspect import signature
-from types import ModuleType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from hf_optim.optim.base import GradientOptimizer, gradient, norms
-from hf_optim.optim.kernels import kernels_for
+from hf_optim.optim.base import GradientOptimizer, by_group, gradient, norms
+from hf_optim.optim.kernels import Row, alike, cpu_kernels, gpu_kernels
 from hf_optim.optim.precision import (
     HALF,
-    AdamTensors,
     adam_moments,
-    adamw_update,
-    whole_norms,
+    adam_rates,
+    buckets,
+    in_float32,
+    local_norms,
+    over_shards,
+    picked,
     widened,
-    working_dtype,
     zeros_for,
 )
 from hf_optim.optim.state import BaseOptimizer, Group, Parameters, Slot, copied_to, usual_groups
@@ -32,16 +34,22 @@ _NORM_EPS = 1e-10
 # The exploration adaptor
 
 
-def explore(grad: Tensor, average: Tensor, alpha: float, beta: float, out: Tensor | None = None) -> Tensor:
-    """g + c · (g − ḡ) with c = alpha · (1 − beta). Then ḡ, the moving `average`, takes in g.
+def explore(grads: Sequence[Tensor], averages: Sequence[Tensor], pull: float, rate: float) -> list[Tensor]:
+    """g + pull · (ḡ − g) for each gradient. Then ḡ, its moving average, takes in g at `rate`.
 
-    This equals the paper's g + alpha · a, where a averages the differences of successive gradients, with one buffer
-    in place of two.
+    With `exploring_rates`, this equals the paper's g + alpha · a, where a averages the differences of successive
+    gradients, with one buffer in place of two.
     """
-    grad = grad.to(average.dtype)
-    adapted = torch.lerp(grad, average, -alpha * (1 - beta), out=out)
-    average.lerp_(grad, 1 - beta)
-    return adapted
+    grads, adapted = in_float32(grads), {}
+    for members in alike(list(zip(grads, averages, strict=True))):
+        its_grads, its_averages = picked(grads, members), picked(averages, members)
+        adapted.update(zip(members, torch._foreach_lerp(its_grads, its_averages, pull), strict=True))
+        torch._foreach_lerp_(its_averages, its_grads, rate)
+    return [adapted[index] for index in range(len(grads))]
+
+
+def exploring_rates(options: Group) -> tuple[float, float]:
+    return -options["alpha"] * (1 - options["beta"]), 1 - options["beta"]
 
 
 def _check_exploration(alpha: float, beta: float) -> None:
@@ -155,17 +163,20 @@ class ExplorationAdaptor(GradientOptimizer):
                 self.eval()
 
     def _update(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            if not self.state[slot.weight]:
+                self.state[slot.weight]["gradient_average"] = zeros_for(slot.part)
+        averages = [self.state[slot.weight]["gradient_average"] for slot in slots]
+        adapted = explore([gradient(slot) for slot in slots], averages, *exploring_rates(self._progress))
         with self._in_float32() as stand_ins, ExitStack() as after_step:
-            for slot in slots:
-                state = self.state[slot.weight]
-                if not state:
-                    state["gradient_average"] = zeros_for(slot.part)
-                grad, target = gradient(slot), stand_ins.get(slot.weight, slot.weight)
-                adapted = explore(grad, state["gradient_average"], self._progress["alpha"], self._progress["beta"])
-                if target is not slot.weight:
-                    target.data = after_step.enter_context(widened(slot.weight, self._seed(slot)))
+            halves = [slot for slot in slots if slot.weight in stand_ins]
+            rounding = widened([slot.weight for slot in halves], [self._seed(slot) for slot in halves])
+            for slot, wide in zip(halves, after_step.enter_context(rounding), strict=True):
+                stand_ins[slot.weight].data = wide
+            for slot, grad in zip(slots, adapted, strict=True):
+                target = stand_ins.get(slot.weight, slot.weight)
                 after_step.callback(setattr, target, "grad", target.grad)
-                target.grad = like(target, adapted.to(target.dtype))
+                target.grad = like(target, grad.to(target.dtype))
             self.base_optimizer.step()
 
     @contextmanager
@@ -235,10 +246,53 @@ def _wide(value: Any) -> Any:
 # ALTO: Lamb on the adaptor's gradient
 
 
-def _trust_ratio(weight_norm: Tensor, update_norm: Tensor) -> Tensor:
+def _trust_ratio(weight_norm: float, update_norm: float) -> float:
     """φ / (‖r‖ + ε₂φ) with φ = ‖θ‖ + ε₃; 1 where either norm is zero."""
     size = weight_norm + _NORM_EPS
-    return torch.where((weight_norm > 0) & (update_norm > 0), size / (update_norm + _RATIO_EPS * size), 1.0)
+    return size / (update_norm + _RATIO_EPS * size) if weight_norm > 0 and update_norm > 0 else 1.0
+
+
+def _updates(
+    weights: list[Tensor], first: list[Tensor], second: list[Tensor], rates: Sequence[float], decay: float
+) -> Sequence[Tensor]:
+    """r = m̂ / (√v̂ + eps) + decay · θ. Each of the step's two passes computes it, so it is never stored whole."""
+    *_, step_size, correction, eps = rates
+    divisors, updates = torch._foreach_sqrt(second), torch._foreach_mul(weights, decay)
+    torch._foreach_mul_(divisors, correction)
+    torch._foreach_add_(divisors, eps)
+    torch._foreach_addcdiv_(updates, first, divisors, step_size)
+    return updates
+
+
+def _update_moments(rows: Sequence[Row], exploring: Sequence[float], rates: Sequence[float], decay: float) -> Tensor:
+    """The first pass, over rows of (θ, g, m, v, ḡ) that are `alike`. Returns ‖θ‖ and ‖r‖ for each row."""
+    if kernels := gpu_kernels(rows[0]) or cpu_kernels(rows[0]):
+        return kernels.alto_moments(rows, exploring, rates, decay)
+    parts, slices = [], Counter[int]()
+    for bucket in buckets(rows):
+        weights, grads, first, second, averages = bucket.columns
+        adapted, weights = explore(grads, averages, *exploring), in_float32(weights)
+        torch._foreach_lerp_(first, adapted, rates[0])
+        torch._foreach_mul_(second, 1 - rates[1])
+        torch._foreach_addcmul_(second, adapted, adapted, rates[1])
+        parts.append(local_norms([*weights, *_updates(weights, first, second, rates, decay)]).view(2, -1))
+        slices.update(bucket.owners)
+    return local_norms(torch.cat(parts, 1).view(-1).split(list(slices.values()) * 2)).view(2, -1).T
+
+
+def _descend(
+    rows: Sequence[Row], sizes: Sequence[float], rates: Sequence[float], decay: float, seeds: Sequence[int]
+) -> None:
+    """The second pass: θ ← θ − size · r."""
+    if kernels := gpu_kernels(rows[0]) or cpu_kernels(rows[0]):
+        kernels.alto_descend(rows, sizes, rates, decay, seeds)
+        return
+    for bucket in buckets(rows):
+        weights, _, first, second, _ = bucket.columns
+        with widened(weights, bucket.seeds(seeds)) as wide:
+            updates = list(_updates(wide, first, second, rates, decay))
+            torch._foreach_mul_(updates, picked(sizes, bucket.owners))
+            torch._foreach_sub_(wide, updates)
 
 
 class ALTO(GradientOptimizer):
@@ -309,42 +363,28 @@ class ALTO(GradientOptimizer):
         for slot, size in zip(new, norms([slot.part for slot in new], new), strict=True):
             is_relative = slot.weight.ndim > 1 and size > 0
             self.state[slot.weight].update(step=0, is_relative=is_relative, gradient_average=zeros_for(slot.part))
-        # Two buffers serve all tensors: on a CPU, fresh memory for each would cost more than the arithmetic.
-        largest = max(slot.part.numel() for slot in slots)
-        buffers: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-        for slot in slots:
-            weight = slot.part
-            kind = weight.device, working_dtype(weight)
-            if kind not in buffers:
-                buffers[kind] = torch.empty(2, largest, device=kind[0], dtype=kind[1])
-            adapted, descent = (row[: weight.numel()].view(weight.shape) for row in buffers[kind])
-            self.state[slot.weight]["step"] += 1
-            if weight.dtype in HALF and (kernels := kernels_for(weight, gradient(slot))):
-                self._update_in_kernels(slot, descent, kernels)
-            else:
-                self._update_one(slot, adapted, descent)
+        for group, members in by_group(slots):
+            self._update_group(group, members)
 
-    def _update_in_kernels(self, slot: Slot, descent: Tensor, kernels: ModuleType) -> None:
-        """The same step as below, in five launches."""
-        weight, group, state, lr = slot.part, slot.group, self.state[slot.weight], float(slot.group["lr"])
-        averages = [state["gradient_average"], *adam_moments(state, weight)]
-        kernels.alto_descent(weight, gradient(slot), averages, state["step"], group, descent)
-        if state["is_relative"] and group["trust_ratio"]:
-            sizes = whole_norms([weight, descent], [slot.weight] * 2)
-            kernels.add_trusted(weight, descent, sizes, lr, (_NORM_EPS, _RATIO_EPS), self._seed(slot))
-        else:
-            kernels.add_scaled(weight, descent, lr * group["absolute_lr_scale"], self._seed(slot), 1.0)
+    def _update_group(self, group: Group, slots: list[Slot]) -> None:
+        states, rows = [self.state[slot.weight] for slot in slots], []
+        for slot, state in zip(slots, states, strict=True):
+            state["step"] += 1
+            rows.append((slot.part, gradient(slot), *adam_moments(state, slot.part), state["gradient_average"]))
+        steps, decay = [state["step"] for state in states], group["weight_decay"]
+        batches = [
+            (batch, adam_rates(steps[batch[0]], 1.0, group["betas"], group["eps"])) for batch in alike(rows, steps)
+        ]
+        found: dict[int, Tensor] = {}
+        for batch, rates in batches:
+            pairs = _update_moments(picked(rows, batch), exploring_rates(group), rates, decay)
+            found.update(zip(batch, pairs.to(rows[0][0].device), strict=True))
 
-    def _update_one(self, slot: Slot, adapted: Tensor, descent: Tensor) -> None:
-        group, state = slot.group, self.state[slot.weight]
-        explore(gradient(slot), state["gradient_average"], group["alpha"], group["beta"], out=adapted)
-        with widened(slot.part, self._seed(slot)) as weight:
-            # A unit Adam step from −weight_decay · θ ends at −r.
-            torch.mul(weight, -group["weight_decay"], out=descent)
-            tensors = AdamTensors(descent, adapted, adam_moments(state, weight), state["step"])
-            adamw_update([tensors], lr=1.0, betas=group["betas"], eps=group["eps"])
-            if state["is_relative"] and group["trust_ratio"]:
-                ratio = _trust_ratio(*whole_norms([weight, descent], [slot.weight] * 2))
-                weight.addcmul_(descent, ratio, value=float(group["lr"]))
-            else:
-                weight.add_(descent, alpha=float(group["lr"]) * group["absolute_lr_scale"])
+        ratios = [group["absolute_lr_scale"]] * len(slots)
+        if relative := [index for index, state in enumerate(states) if state["is_relative"] and group["trust_ratio"]]:
+            whole = over_shards(torch.stack([found[i] for i in relative]), [slots[i].weight for i in relative])
+            for index, pair in zip(relative, whole.tolist(), strict=True):
+                ratios[index] = _trust_ratio(*pair)
+        for batch, rates in batches:
+            sizes = [float(group["lr"]) * ratios[index] for index in batch]
+            _descend(picked(rows, batch), sizes, rates, decay, [self._seed(slots[index]) for index in batch])

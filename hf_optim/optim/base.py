@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from hf_optim.optim.precision import AdamTensors, adam_moments, whole_norms, without_autocast
+from hf_optim.optim.kernels import alike
+from hf_optim.optim.precision import AdamTensors, adam_moments, picked, whole_norms, without_autocast
 from hf_optim.optim.state import BaseOptimizer, Group, Slot, calling_trainer
 from hf_optim.utils.shards import local
 
@@ -191,8 +192,10 @@ class GradientOptimizer(BaseOptimizer):
         for slot in slots:
             if gradient(slot).is_sparse:
                 raise ValueError(f"The gradient of {slot.name} is sparse. Build its embedding with `sparse=False`.")
-            if (scale := getattr(self, "grad_scale", None)) is not None:
-                gradient(slot).div_(scale.to(slot.weight.device))
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            grads = [gradient(slot) for slot in slots]
+            for members in alike([(grad,) for grad in grads]):
+                torch._foreach_div_(picked(grads, members), scale.to(grads[members[0]].device).reshape(()))
 
     def _check_coverage(self, has_gradients: bool) -> None:
         """Refuse a step that would leave trained parameters unchanged, as after adding adapters too late."""

@@ -9,7 +9,17 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from hf_optim.optim.base import weights_of
-from hf_optim.optim.precision import HALF, AdamTensors, adam_options, adamw_update, derive_seed, round_into
+from hf_optim.optim.precision import (
+    HALF,
+    AdamTensors,
+    adam_options,
+    adamw_update,
+    add_scaled,
+    buckets,
+    copy_into,
+    derive_seed,
+    round_into,
+)
 from hf_optim.utils.shards import local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -95,15 +105,12 @@ class MasterWeights(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         weights = [weight for weight in weights_of(self) if weight.dtype in HALF and weight.grad is not None]
-        with self._masters(weights) as masters:
-            # One by one there and back, so that the gradients are never held in both dtypes.
-            for weight, master in masters.items():
-                _move_gradient(weight, master)
+        with torch.no_grad(), self._masters(weights) as masters:
+            _move_gradients(list(masters), list(masters.values()))
             try:
                 self.optimizer.step()
             finally:
-                for weight, master in masters.items():
-                    _move_gradient(master, weight)
+                _move_gradients(list(masters.values()), list(masters))
         return loss
 
     def train(self) -> None:
@@ -115,7 +122,10 @@ class MasterWeights(Optimizer):
     def _switch(self, mode: str) -> None:
         """A schedule-free optimizer moves the weights between training and evaluation."""
         if hasattr(self.optimizer, mode):
-            with self._masters([weight for weight, state in self.state.items() if _REMAINDER in state]):
+            with (
+                torch.no_grad(),
+                self._masters([weight for weight, state in self.state.items() if _REMAINDER in state]),
+            ):
                 getattr(self.optimizer, mode)()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -137,27 +147,30 @@ class MasterWeights(Optimizer):
     @contextmanager
     def _masters(self, weights: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
         """The optimizer holds masters in place of these weights, which then follow them."""
-        masters = {weight: self._take_master(weight) for weight in dict.fromkeys(weights)}
+        masters = self._take_masters(list(dict.fromkeys(weights)))
         try:
             with self._standing_in(masters):
                 yield masters
         finally:
-            for position, weight in enumerate(dict.fromkeys(weights_of(self))):
-                if weight in masters:
-                    part, master = local(weight).detach(), local(masters[weight])
-                    round_into(part, master, derive_seed(self.seed, position))
-                    master.sub_(part)
-                    self.state[weight][_REMAINDER] = masters[weight]
+            positions = {weight: position for position, weight in enumerate(dict.fromkeys(weights_of(self)))}
+            parts, wide = [local(weight) for weight in masters], [local(master) for master in masters.values()]
+            seeds = [derive_seed(self.seed, positions[weight]) for weight in masters]
+            round_into(parts, wide, seeds)
+            add_scaled(wide, parts, -1.0, seeds)
+            for weight, remainder in masters.items():
+                self.state[weight][_REMAINDER] = remainder
 
-    def _take_master(self, weight: Tensor) -> Tensor:
-        state = self.state[weight]
-        if _REMAINDER in state:
-            master = state.pop(_REMAINDER)
-            local(master).add_(local(weight).detach())
-            return master
-        # State from before the first step here, such as Adagrad's, has the weight's dtype.
-        state.update({name: v.float() for name, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})
-        return weight.detach().float()
+    def _take_masters(self, weights: list[Tensor]) -> dict[Tensor, Tensor]:
+        for weight in weights:
+            if _REMAINDER not in (state := self.state[weight]):
+                # State from before the first step here, such as Adagrad's, has the weight's dtype.
+                state.update(
+                    {name: v.float() for name, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF}
+                )
+                state[_REMAINDER] = torch.zeros_like(weight, dtype=torch.float32)
+        masters = {weight: self.state[weight].pop(_REMAINDER) for weight in weights}
+        add_scaled(list(map(local, masters.values())), list(map(local, weights)), 1.0, [0] * len(weights))
+        return masters
 
     @contextmanager
     def _standing_in(self, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
@@ -182,6 +195,19 @@ class MasterWeights(Optimizer):
         vars(self).update(state)
 
 
-def _move_gradient(source: Tensor, target: Tensor) -> None:
-    if source.grad is not None:
-        target.grad, source.grad = source.grad.to(target.dtype), None
+def _move_gradients(sources: list[Tensor], targets: list[Tensor]) -> None:
+    """A few at a time, so that the gradients are never all held in both dtypes."""
+    pairs = [(source, target) for source, target in zip(sources, targets, strict=True) if source.grad is not None]
+    for bucket in buckets([(local(source), local(target)) for source, target in pairs]):
+        # A tensor that is cut over several buckets moves whole, with its first slice.
+        moving = [pairs[owner] for owner, start in zip(bucket.owners, bucket.starts, strict=True) if start == 0]
+        dense = []
+        for source, target in moving:
+            grad, source.grad = source.grad, None
+            assert grad is not None
+            if grad.is_sparse:
+                target.grad = grad.to(target.dtype)
+            else:
+                target.grad = torch.empty_like(grad, dtype=target.dtype)
+                dense.append((local(target.grad), local(grad)))
+        copy_into([new for new, _ in dense], [old for _, old in dense])

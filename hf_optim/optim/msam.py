@@ -1,16 +1,29 @@
 """Momentum-SAM (Becker, Altrock and Risse, NeurIPS 2025)."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, Literal
 
 from torch import Tensor
 
 from hf_optim.optim.base import by_group, gradient, norms
+from hf_optim.optim.kernels import cpu_kernels
 from hf_optim.optim.perturbing import PerturbingOptimizer
-from hf_optim.optim.precision import HALF, adam_options, adamw_update, add_scaled, zeros_for
-from hf_optim.optim.state import Parameters, Slot, usual_groups
+from hf_optim.optim.precision import (
+    HALF,
+    adam_options,
+    adam_rates,
+    adamw_update,
+    add_scaled,
+    copies,
+    copy_into,
+    zeros_for,
+)
+from hf_optim.optim.state import Group, Parameters, Slot, usual_groups
 from hf_optim.utils.options import ADAM_RULES, DECAY_RATE, NOT_NEGATIVE, WHOLE, one_of, optional
-from hf_optim.utils.shards import local
+from hf_optim.utils.shards import group_of, local
 
 _ADAM_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
 _SGD_DEFAULTS = {"momentum": 0.9}
@@ -46,6 +59,9 @@ class MSAM(PerturbingOptimizer):
         "momentum": DECAY_RATE,
     }
     _shared_options = ("seed", "base", "rho_warmup_steps")
+    # These describe the current perturbation. A factor is rho / ‖m‖, kept since rho may change before the step.
+    _factors: dict[Tensor, float] = {}  # noqa: RUF012  # replaced before it is filled
+    _left_to_kernel: dict[Tensor, float] = {}  # noqa: RUF012
 
     def __init__(
         self,
@@ -105,21 +121,55 @@ class MSAM(PerturbingOptimizer):
 
     def _perturb(self) -> None:
         slots = self._moving()
-        length = math.hypot(*norms([self.state[slot.weight]["exp_avg"] for slot in slots], slots))
-        # Kept until the step, since rho may change meanwhile.
-        self._factors: dict[Tensor, float] = {slot.weight: slot.group["rho"] / (length + 1e-12) for slot in slots}
+        length = self._momentum_norm(slots)
+        self._factors = {slot.weight: slot.group["rho"] / (length + 1e-12) for slot in slots}
         # In half precision, subtracting the perturbation again would not give the same weights.
-        self._unperturbed = {slot.weight: slot.part.clone() for slot in slots if slot.weight.dtype in HALF}
-        for slot in slots:
-            momentum = self.state[slot.weight]["exp_avg"]
-            add_scaled(slot.part, momentum, -self._factors[slot.weight], self._seed(slot, "displacement"))
+        halves = [slot.weight for slot in slots if slot.weight.dtype in HALF]
+        self._unperturbed = dict(zip(halves, copies([local(weight) for weight in halves]), strict=True))
+        for _, members in by_group(slots):
+            parts, seeds = [slot.part for slot in members], [self._seed(slot, "displacement") for slot in members]
+            momenta = [self.state[slot.weight]["exp_avg"] for slot in members]
+            add_scaled(parts, momenta, -self._factors[members[0].weight], seeds)
+
+    def _momentum_norm(self, slots: list[Slot]) -> float:
+        """The CPU's kernel has measured its tensors as it wrote them."""
+        known = [self.state[slot.weight].get("momentum_norm") for slot in slots]
+        others = [slot for slot, norm in zip(slots, known, strict=True) if norm is None]
+        measured = norms([self.state[slot.weight]["exp_avg"] for slot in others], others)
+        return math.hypot(*filter(None, known), *measured)
 
     def _restore(self) -> None:
-        for weight, factor in self._factors.items():
-            if weight in self._unperturbed:
-                local(weight).copy_(self._unperturbed.pop(weight))
-            else:
-                local(weight).add_(self.state[weight]["exp_avg"], alpha=factor)
+        copy_into([local(weight) for weight in self._unperturbed], list(self._unperturbed.values()))
+        self._subtract({weight: factor for weight, factor in self._factors.items() if weight not in self._unperturbed})
+        self._unperturbed = {}
+
+    def _subtract(self, factors: Mapping[Tensor, float]) -> None:
+        """Take the perturbation off weights that are not in half precision."""
+        by_factor = defaultdict(list)
+        for weight, factor in factors.items():
+            by_factor[factor].append(weight)
+        for factor, weights in by_factor.items():
+            momenta = [self.state[weight]["exp_avg"] for weight in weights]
+            add_scaled([local(weight) for weight in weights], momenta, factor, [0] * len(weights))
+
+    def _kernels_for(self, slot: Slot) -> ModuleType | None:
+        """On a CPU, one kernel restores a weight, updates it and measures its momentum, in a single pass."""
+        if slot.group["base"] != "adamw" or group_of(slot.weight) is not None or gradient(slot).is_sparse:
+            return None
+        return cpu_kernels((slot.part, gradient(slot)))
+
+    def _step(self, slots: list[Slot]) -> None:
+        if self._is_perturbed:
+            self._left_to_kernel = {
+                slot.weight: self._factors.pop(slot.weight)
+                for slot in slots
+                if slot.weight in self._factors and self._kernels_for(slot)
+            }
+        try:
+            super()._step(slots)
+        finally:
+            self._subtract(self._left_to_kernel)  # empty, unless the step was skipped or refused
+            self._left_to_kernel = {}
 
     def _step_unperturbed(self, slots: list[Slot]) -> None:
         super()._step_unperturbed(slots)
@@ -129,18 +179,32 @@ class MSAM(PerturbingOptimizer):
         self._progress["warmup_lr"] = self._total("lr") if self._is_warming_up() else None
         for group, members in by_group(slots):
             if group["base"] == "adamw":
-                adamw_update(map(self._adam_tensors, members), **adam_options(group))
+                self._adamw_update(group, members)
             else:
-                for slot in members:
-                    self._sgd_update(slot)
+                self._sgd_update(group, members)
 
-    def _sgd_update(self, slot: Slot) -> None:
-        weight, group, state = slot.part, slot.group, self.state[slot.weight]
-        if not state:
-            state["exp_avg"] = zeros_for(weight)
+    def _adamw_update(self, group: Group, slots: list[Slot]) -> None:
+        lr, others = float(group["lr"]), []
+        for slot in slots:
+            tensors, state = self._adam_tensors(slot), self.state[slot.weight]
+            if kernels := self._kernels_for(slot):
+                row, offset = (slot.part, tensors.grad, *tensors.moments), self._left_to_kernel.pop(slot.weight, 0.0)
+                rates = adam_rates(tensors.step, lr, group["betas"], group["eps"])
+                state["momentum_norm"] = kernels.msam(row, offset, rates, 1 - lr * group["weight_decay"])
+            else:
+                state.pop("momentum_norm", None)
+                others.append(tensors)
+        adamw_update(others, **adam_options(group))
+
+    def _sgd_update(self, group: Group, slots: list[Slot]) -> None:
+        for slot in slots:
+            if not self.state[slot.weight]:
+                self.state[slot.weight]["exp_avg"] = zeros_for(slot.part)
+        weights, seeds = [slot.part for slot in slots], [self._seed(slot) for slot in slots]
+        velocities = [self.state[slot.weight]["exp_avg"] for slot in slots]
         # The decay belongs to the perturbed weights w − f·v, and its second part folds into the factor on v.
-        decay, factor = group["weight_decay"], getattr(self, "_factors", {}).get(slot.weight, 0.0)
-        velocity = state["exp_avg"].mul_(group["momentum"] - decay * factor).add_(gradient(slot))
+        decay, factor = group["weight_decay"], max(self._factors.get(slot.weight, 0.0) for slot in slots)
+        add_scaled(velocities, [gradient(slot) for slot in slots], 1.0, seeds, group["momentum"] - decay * factor)
         if decay:
-            velocity.add_(weight, alpha=decay)
-        add_scaled(weight, velocity, -float(group["lr"]), self._seed(slot))
+            add_scaled(velocities, weights, decay, seeds)
+        add_scaled(weights, velocities, -float(group["lr"]), seeds)

@@ -18,16 +18,16 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
-def compiled(function: Callable[..., Any], *, parallel: bool = False) -> Any:
-    """The function compiled by Numba, if that is installed."""
+def compiled(function: Callable[..., Any], **options: Any) -> Any:
+    """The function compiled by Numba with these `options`, if that is installed."""
     try:
         from numba import njit
     except ImportError:  # on a platform without a wheel, the same code runs, slowly
         return function
     try:
-        return njit(parallel=parallel, cache=True)(function)
+        return njit(cache=True, **options)(function)
     except RuntimeError:  # there is no folder to cache it in
-        return njit(parallel=parallel)(function)
+        return njit(**options)(function)
 
 
 def declared(package: str, name_of: Callable[[Any], str | None]) -> dict[str, Any]:

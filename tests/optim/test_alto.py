@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from hf_optim import ALTO, ExplorationAdaptor
-from hf_optim.optim.alto import explore
+from hf_optim.optim.alto import explore, exploring_rates
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, run, through_a_file
 
@@ -11,8 +11,8 @@ BASES = [torch.optim.SGD, torch.optim.RMSprop, torch.optim.Adafactor, torch.opti
 
 
 def test_a_constant_gradient_is_adapted_as_the_formula_says():
-    average = torch.zeros((), dtype=torch.float64)
-    adapted = [explore(torch.tensor(2.0), average, -5, 0.9).item() for _ in range(4)]
+    average, rates = torch.zeros((), dtype=torch.float64), exploring_rates({"alpha": -5, "beta": 0.9})
+    adapted = [explore([torch.tensor(2.0).double()], [average], *rates)[0].item() for _ in range(4)]
     assert adapted == pytest.approx([2 * (1 - 0.5 * 0.9**k) for k in range(4)])
 
 

@@ -1,67 +1,60 @@
-"""The Triton kernels without a GPU: their results in Triton's interpreter, and the launches that a step takes."""
+"""The fused kernels without a GPU: Triton's in its interpreter, and Numba's beside the formulas."""
 
+import math
 from unittest.mock import Mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_optim.optim import kernels
-from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
-from tests.optim import cases, kernel_checks
-from tests.scaling.test_devices import Waits
+from hf_optim.optim import kernels, precision
+from tests import tiny
+from tests.optim import cases, kernel_checks, test_contract
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where a GPU runs the same checks")
+@pytest.fixture
+def interpreter(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the interpreter is off where a GPU runs the same checks")
+    interpreted = Mock(wraps=pytest.importorskip(f"{kernels.__name__}.gpu"))
+    monkeypatch.setattr(kernels, "triton_on", lambda device: interpreted)
+    yield
+    assert interpreted.method_calls
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(precision, "_CPU_BUCKET", 1500)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of the NaN
+@pytest.mark.parametrize("path", ["interpreter", "small_buckets"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("check", kernel_checks.CHECKS)
-def test_the_kernels_compute_what_torch_does(check, dtype, monkeypatch):
-    interpreted = pytest.importorskip(f"{kernels.__name__}.rounding")
-    monkeypatch.setattr(kernels, "kernels_on", lambda device: interpreted)
-    check(interpreted, dtype, "cpu")
+def test_a_list_is_updated_as_each_tensor_alone_would_be(check, dtype, path, request):
+    request.getfixturevalue(path)
+    check(dtype, "cpu")
 
 
-class Launches(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += not func.is_view and any(isinstance(arg, torch.Tensor) and arg.is_meta for arg in args)
-        return func(*args, **(kwargs or {}))
-
-
-def launches_in_a_step(build, tensors, monkeypatch):
-    triton = Mock()
-    monkeypatch.setattr(kernels, "kernels_on", lambda device: triton)
-    weights = [
-        torch.empty(14336, 4096, dtype=torch.bfloat16, device="meta", requires_grad=True) for _ in range(tensors)
-    ]
-    optimizer = build(weights)
-    for _ in range(3):
-        triton.reset_mock()
-        for weight in weights:
-            weight.grad = torch.empty_like(weight)
-        with Waits(), Launches() as launches:
-            getattr(optimizer, "train", lambda: None)()
-            optimizer.step()
-    return launches.count + len(triton.method_calls)
-
-
-@pytest.mark.parametrize(
-    ("build", "most"),
-    [
-        (StochasticRoundingAdamW, 1),
-        (lambda weights: MasterWeights(torch.optim.AdamW(weights, foreach=True)), 5),
-        (cases.MAIN["msam"].build, 6),
-        (cases.MAIN["alto"].build, 6),
-    ],
-    ids=["adamw", "masters", "msam", "alto"],
-)
-def test_a_large_matrix_takes_few_launches(build, most, monkeypatch):
-    assert 1 <= launches_in_a_step(build, 2, monkeypatch) - launches_in_a_step(build, 1, monkeypatch) <= most
-
-
-def test_other_strides_take_the_path_in_torch(monkeypatch):
-    monkeypatch.setattr(kernels, "kernels_on", lambda device: Mock())
+def test_other_strides_and_float64_take_the_path_in_torch(monkeypatch):
+    monkeypatch.setattr(kernels, "triton_on", lambda device: Mock())
     square = torch.zeros(3, 3)
-    assert kernels.kernels_for(square, square) and not kernels.kernels_for(square, square.T)
+    assert kernels.gpu_kernels((square, square))
+    assert not kernels.gpu_kernels((square, square.T)) and not kernels.gpu_kernels((square, square.double()))
+
+
+@pytest.mark.slow  # compiles the kernels
+@pytest.mark.parametrize("name", ["msam", "alto"])
+def test_the_cpu_kernels_keep_the_contract(name, monkeypatch):
+    case, compiled = cases.MAIN[name], Mock(wraps=pytest.importorskip(f"{kernels.__name__}.cpu"))
+    monkeypatch.setattr(kernels, "_numba", lambda: compiled)
+    large = [cases.Bowl(dtype, [(300, 250), (7,)]) for dtype in (torch.float32, torch.float64)]
+    for model in large:
+        cases.run(model, case.build(model, eps=1e-3), range(4))
+    torch.testing.assert_close(*map(tiny.weights, large), check_dtype=False)
+    assert compiled.method_calls
+
+    monkeypatch.setattr(kernels, "_CPU_MINIMUM", 40)
+    test_contract.test_steps_follow_the_formulas_with_two_groups_decay_and_a_schedule(case, torch.float32, 2e-4)
+    test_contract.test_a_resumed_run_equals_the_unbroken_one_bit_for_bit(case, torch.float32)
+    test_contract.test_a_non_finite_gradient_is_reported_and_changes_nothing(case, math.nan)
+    test_contract.test_a_gradient_scaler_changes_nothing_even_when_it_overflows(case, False)

@@ -25,8 +25,21 @@ def test_each_element_goes_to_a_neighbour_and_keeps_its_mean_over_seeds(dtype):
     assert ((rounded.double().mean(0) - values).abs() < 0.03 * (high - low)).all()
 
 
-def test_a_large_weight_is_updated_in_pieces(monkeypatch):
-    monkeypatch.setattr(precision, "_PIECE", 50)
-    weight = torch.ones(9, 20, dtype=torch.bfloat16)
-    add_scaled(weight, torch.arange(9.0)[:, None].expand(9, 20), 2.0, seed=0, shrink=0.5)
-    assert weight.float().equal((0.5 + 2 * torch.arange(9.0))[:, None].expand(9, 20))
+def test_buckets_are_bounded_and_hold_each_element_once(monkeypatch):
+    monkeypatch.setattr(precision, "_CPU_BUCKET", 50)
+    tensors = [torch.zeros(shape) for shape in ((9, 20), (3,), (), (0, 4), (120,), (2, 2))] + [torch.zeros(20, 9).T]
+    for bucket in precision.buckets([(tensor,) for tensor in tensors]):
+        assert sum(part.numel() for part in bucket.columns[0]) <= 50
+        torch._foreach_add_(bucket.columns[0], 1)
+    assert all((tensor == 1).all() for tensor in tensors)
+
+
+def test_a_list_may_mix_dtypes_and_strides():
+    weights = [
+        torch.ones(9, 20, dtype=dtype) for dtype in (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+    ]
+    weights.append(torch.ones(20, 9, dtype=torch.bfloat16).T)
+    direction = torch.arange(9.0)[:, None].expand(9, 20)
+    add_scaled(weights, [direction] * 5, 2.0, range(5), shrink=0.5)
+    assert all(weight.float().equal(0.5 + 2 * direction) for weight in weights)
+    assert precision.local_norms(weights).tolist() == pytest.approx([(0.5 + 2 * direction).norm().item()] * 5)
