@@ -1,6 +1,9 @@
 """MaxUCB beside searches of the combined space, replayed on Oboe's table of cross-validated errors.
 
-python benchmarks/max_ucb.py --data FOLDER    # which holds oboe_cash_table.npz
+The defaults were chosen on the even rows of the table (`--tasks development`). The odd rows are the ones to report.
+
+`oboe_cash_table.npz` holds the default matrices of github.com/udellgroup/oboe (Yang, Akimoto, Kim and Udell, 2019):
+`error` [418 data sets, 219 models], and each model's `algorithm` and `hyperparameters` (as JSON).
 """
 
 import argparse
@@ -12,102 +15,112 @@ from typing import Any
 
 import numpy as np
 import optuna
-from _common import Results, print_table
+from _common import Results, mean_and_error, print_table
 from numpy.typing import NDArray
+from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from scipy.stats import binomtest
 
-from hf_optim.tuning import Arm, MaxUCB, Study
-from hf_optim.tuning.arms import ArmSearch
-from hf_optim.tuning.recorder import recording
+from hf_optim.tuning import MaxUCB
+from hf_optim.tuning.arm_sampler import ArmSampler
 
-PULLS, SMALLEST_CLASS = 30, 28
-# For each model class, the error of each of its configurations.
-Table = Mapping[str, dict[tuple[tuple[str, Any], ...], float]]
-Policy = Callable[[Table, int], float]
+SMALLEST_CLASS, REDRAWS = 28, 5
+# For each model class, the error of each configuration. A configuration is the ranks of its parameters' values.
+Table = Mapping[str, dict[tuple[int, ...], float]]
+# From a table, a number of trials and a seed to the lowest error found, and its class.
+Policy = Callable[[Table, int, int], tuple[float, str]]
 
 
 def load_tables(file: Path) -> list[Table]:
     stored = np.load(file, allow_pickle=False)
-    classes, configs = stored["algorithm"], [tuple(sorted(json.loads(h).items())) for h in stored["hyperparameters"]]
-    names = [
-        str(name) for name, size in zip(*np.unique(classes, return_counts=True), strict=True) if size >= SMALLEST_CLASS
-    ]
+    columns = {}
+    for name, size in zip(*np.unique(stored["algorithm"], return_counts=True), strict=True):
+        if size >= SMALLEST_CLASS:
+            members = np.flatnonzero(stored["algorithm"] == name)
+            configs = [json.loads(text) for text in stored["hyperparameters"][members]]
+            columns[str(name)] = dict(zip(as_ranks(configs), members, strict=True))
     return [
-        {name: {configs[i]: float(errors[i]) for i in np.flatnonzero(classes == name)} for name in names}
+        {name: {ranks: float(errors[column]) for ranks, column in grid.items()} for name, grid in columns.items()}
         for errors in stored["error"]
     ]
 
 
-def space_of(configs: Mapping[Any, float]) -> dict[str, list[Any]]:
-    """Each parameter's values, in order. They form a full grid."""
-    names = dict(next(iter(configs)))
-    return {name: sorted({dict(c)[name] for c in configs}, key=lambda v: (str(type(v)), v or 0)) for name in names}
+def as_ranks(configs: list[dict[str, Any]]) -> list[tuple[int, ...]]:
+    """Ranks tell every tuner which values are neighbours. Each class's configurations form a full grid."""
+    axes = {key: sorted({c[key] for c in configs}, key=lambda v: (str(type(v)), v or 0)) for key in sorted(configs[0])}
+    return [tuple(values.index(config[key]) for key, values in axes.items()) for config in configs]
 
 
-def max_ucb_random(table: Table, seed: int) -> float:
-    rng, bandit = np.random.default_rng(seed), MaxUCB(len(table))
-    queues = [list(rng.permutation(list(errors.values()))) for errors in table.values()]
-    for _ in range(PULLS):
-        bandit.tell(arm := bandit.ask(), -queues[arm].pop())
-        if not queues[arm]:
+def suggest(trial: optuna.Trial, name: str, table: Table) -> tuple[int, ...]:
+    return tuple(
+        trial.suggest_int(f"{name}.{axis}", 0, top) if top > 1 else trial.suggest_categorical(f"{name}.{axis}", (0, 1))
+        for axis, top in enumerate(max(table[name]))
+    )
+
+
+def max_ucb(
+    table: Table, trials: int, seed: int, sampler: Callable[[int], BaseSampler] = ArmSampler, **options: Any
+) -> tuple[float, str]:
+    """A repeated configuration is drawn again, and at random if the tuner insists."""
+    names, bandit = list(table), MaxUCB(len(table), **options)
+    studies = [optuna.create_study(sampler=sampler(seed * len(names) + arm)) for arm in range(len(names))]
+    untried = [dict(errors) for errors in table.values()]
+    for _ in range(trials):
+        arm = bandit.ask()
+        study, tuner, draws = studies[arm], studies[arm].sampler, 0
+        while (ranks := suggest(trial := study.ask(), names[arm], table)) not in untried[arm]:
+            study.tell(trial, state=optuna.trial.TrialState.FAIL)
+            draws += 1
+            if draws == REDRAWS:
+                study.sampler = RandomSampler(seed + trial.number)
+        study.sampler, error = tuner, untried[arm].pop(ranks)
+        study.tell(trial, error)
+        bandit.tell(arm, -error)
+        if not untried[arm]:
             bandit.retire(arm)
     assert bandit.best is not None
-    return -bandit.best[1]
+    return -bandit.best[1], names[bandit.best[0]]
 
 
-def max_ucb_tpe(table: Table, seed: int) -> float:
-    """The search that `tune_max_ucb` and `MaxUCBSearchCV` run by default."""
-    ordered = {name: ranked(space_of(errors)) for name, errors in table.items()}
-    search = ArmSearch({name: Arm(None, space) for name, space in ordered.items()}, PULLS, 0.5, 0, seed)
-    with recording(Study({"metric": "error", "greater_is_better": False}), None, PULLS, "trials", False) as recorder:
-        study = search.run(recorder, lambda arm, ranks, _: (error_at(table[arm], ranks), None), lambda error: -error)
-    return min(seen.value for seen in study.observations if seen.value is not None)
+def combined_random(table: Table, trials: int, seed: int) -> tuple[float, str]:
+    errors = [(error, name) for name, configs in table.items() for error in configs.values()]
+    return min(errors[index] for index in np.random.default_rng(seed).choice(len(errors), trials, replace=False))
 
 
-def ranked(space: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """Long lists as ranges of ranks, so that TPE knows which values are neighbours."""
-    kinds = optuna.distributions
-    return {
-        name: kinds.IntDistribution(0, len(values) - 1) if len(values) > 2 else kinds.CategoricalDistribution((0, 1))
-        for name, values in space.items()
-    }
-
-
-def error_at(errors: Mapping[Any, float], ranks: Mapping[str, int]) -> float:
-    return errors[tuple((name, values[ranks[name]]) for name, values in space_of(errors).items())]
-
-
-def combined_random(table: Table, seed: int) -> float:
-    errors = [error for configs in table.values() for error in configs.values()]
-    return float(np.random.default_rng(seed).choice(errors, PULLS, replace=False).min())
-
-
-def combined_tpe(table: Table, seed: int) -> float:
+def combined_tpe(table: Table, trials: int, seed: int) -> tuple[float, str]:
     """A repeated configuration is free, up to twice the budget in all; what is then left is spent at random."""
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-    seen: dict[Any, float] = {}
-    spaces = {name: ranked(space_of(errors)) for name, errors in table.items()}
-    while len(seen) < PULLS:
-        if len(study.get_trials(deepcopy=False)) == 2 * PULLS:
-            study.sampler = optuna.samplers.RandomSampler(seed)
+    study = optuna.create_study(sampler=TPESampler(seed=seed))
+    seen: dict[tuple[str, tuple[int, ...]], float] = {}
+    while len(seen) < trials:
+        if len(study.get_trials(deepcopy=False)) == 2 * trials:
+            study.sampler = RandomSampler(seed)
         trial = study.ask()
-        arm = trial.suggest_categorical("class", list(table))
-        ranks = {name: _suggest(trial, f"{arm}.{name}", entry) for name, entry in spaces[arm].items()}
-        seen[arm, *ranks.values()] = error_at(table[arm], ranks)
-        study.tell(trial, seen[arm, *ranks.values()])
-    return min(seen.values())
+        name = trial.suggest_categorical("class", list(table))
+        ranks = suggest(trial, name, table)
+        seen[name, ranks] = table[name][ranks]
+        study.tell(trial, seen[name, ranks])
+    return min((error, name) for (name, _), error in seen.items())
 
 
-def _suggest(trial: Any, name: str, entry: Any) -> int:
-    if hasattr(entry, "choices"):
-        return trial.suggest_categorical(name, entry.choices)
-    return trial.suggest_int(name, entry.low, entry.high)
+PEER = "One TPE search"
+POLICIES: dict[str, Policy] = {
+    "MaxUCB, default": max_ucb,
+    PEER: combined_tpe,
+    "One random search": combined_random,
+    "MaxUCB, paper's rule, TPE inside": partial(
+        max_ucb, sampler=lambda seed: TPESampler(seed=seed, n_startup_trials=4), min_trials=1
+    ),
+    "MaxUCB, paper's rule, our tuner inside": partial(max_ucb, min_trials=1),
+}
 
 
-def gaps(policy: Policy, tables: list[Table], repeat: int) -> list[float]:
-    """In percentage points above each data set's best error."""
-    best = [min(min(errors.values()) for errors in table.values()) for table in tables]
-    return [100 * (policy(table, 1000 * repeat + task) - best[task]) for task, table in enumerate(tables)]
+def gaps(policy: Policy, tables: list[Table], trials: int, repeat: int) -> list[tuple[float, float]]:
+    """Percentage points above each data set's best error, and those of them that the winner's class could not avoid."""
+    found = []
+    for task, table in enumerate(tables):
+        error, name = policy(table, trials, 1000 * repeat + task)
+        best = min(min(errors.values()) for errors in table.values())
+        found.append((100 * (error - best), 100 * (min(table[name].values()) - best)))
+    return found
 
 
 def record(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> tuple[int, int, int]:
@@ -122,34 +135,27 @@ def sign_test(wins: int, ties: int, losses: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of oboe_cash_table.npz")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--repeats", type=int, default=8)
-    parser.add_argument("--tpe_repeats", type=int, default=2, help="TPE takes minutes for each")
-    options = parser.parse_args()
+    parser.add_argument("--tasks", choices=["reported", "development"], default="reported")
+    parser.add_argument("--trials", type=int, default=30)
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    tables = load_tables(options.data / "oboe_cash_table.npz")
-    results = Results(options.output / "max_ucb.json", {"pulls": PULLS, "tasks": len(tables)})
-    names = {
-        max_ucb_random: "MaxUCB, random inside",
-        max_ucb_tpe: "MaxUCB, TPE inside",
-        combined_random: "combined random search",
-        combined_tpe: "combined TPE",
-    }
+    tables = load_tables(args.data / "oboe_cash_table.npz")[args.tasks == "reported" :: 2]
+    results = Results(args.output / f"max_ucb_{args.tasks}.json", {"trials": args.trials, "tasks": len(tables)})
 
-    def mean_gaps(policy: Policy, repeats: int) -> NDArray[np.float64]:
-        run = partial(gaps, policy, tables)
-        return np.mean([results.get(f"{policy.__name__}/{repeat}", run, repeat) for repeat in range(repeats)], axis=0)
-
+    found = {}  # [seeds, tasks, (gap, its part from the wrong class)]
+    for name, policy in POLICIES.items():
+        run = partial(gaps, policy, tables, args.trials)
+        found[name] = np.array([results.get(f"{name}|{seed}", run, seed) for seed in range(args.seeds)])
     rows = []
-    for ours, theirs in ((a, b) for a in (max_ucb_random, max_ucb_tpe) for b in (combined_random, combined_tpe)):
-        repeats = options.tpe_repeats if ours is max_ucb_tpe or theirs is combined_tpe else options.repeats
-        both = mean_gaps(ours, repeats), mean_gaps(theirs, repeats)
-        counts = record(*both)
-        figures = (*(f"{gap.mean():.2f}" for gap in both), "/".join(map(str, counts)), f"{sign_test(*counts):.1g}")
-        rows.append((names[ours], names[theirs], repeats, *figures))
-    print_table(("ours", "peer", "repeats", "our gap", "its gap", "wins/ties/losses", "p"), rows)
+    for name, runs in found.items():
+        counts = record(runs[..., 0].mean(0), found[PEER][..., 0].mean(0))
+        gap, wrong_class = mean_and_error(runs[..., 0].mean(1).tolist(), ".2f"), f"{runs[..., 1].mean():.2f}"
+        rows.append((name, gap, wrong_class, " / ".join(map(str, counts)), f"{sign_test(*counts):.1g}"))
+    print_table(("Search", "Gap", "From the wrong class", "Wins / ties / losses against TPE", "p"), rows)
 
 
 if __name__ == "__main__":

@@ -49,10 +49,10 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         seed: Random seed for the inner tuners.
 
     Attributes:
-        best_arm_: The name of the winner's arm.
-        best_params_: Its parameters.
+        best_arm_: The name of the winner's arm. None if all trials scored the same, which a warning also says.
+        best_params_: Its parameters, or None likewise.
         best_score_: Its mean score over the folds.
-        best_estimator_: The winner, fitted to all the data.
+        best_estimator_: The winner, fitted to all the data. With no winner it is the first trial's, so `predict` works.
         cv_results_: Each trial's `arm`, `params` and `mean_test_score`, which is NaN for a failure.
         study_: The `Study`, with every trial.
     """
@@ -119,9 +119,10 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
                 draw_study(study, folder)
         best = study._leader  # also in a tie, as scikit-learn needs an estimator to predict with
         assert best is not None and best.arm is not None
-        self.study_, self.best_arm_, self.best_score_ = study, best.arm, best.value
-        self.best_params_ = search.spaces[best.arm].params(best.point)
-        self.best_estimator_ = self._estimator(best.arm, self.best_params_).fit(X, y, **fit_params)
+        best_params = search.spaces[best.arm].params(best.point)
+        self.study_, self.best_score_ = study, best.value
+        self.best_arm_, self.best_params_ = (None, None) if study.best is None else (best.arm, best_params)
+        self.best_estimator_ = self._estimator(best.arm, best_params).fit(X, y, **fit_params)
         trials = study.observations
         self.cv_results_ = {
             "arm": [seen.arm for seen in trials],

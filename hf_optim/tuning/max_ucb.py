@@ -9,7 +9,7 @@ from typing import Any
 from hf_optim.utils.files import VERSION_KEY, check_version
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, WHOLE, optional
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _FLOOR, _SPAN = 0.01, 0.98
 
 
@@ -45,13 +45,15 @@ class _Arm:
 class MaxUCB:
     """Chooses which of several tuners gets the next trial (Balef et al., 2025, arXiv:2505.05226).
 
-    After one pull of each arm, round t pulls the arm with the highest M + (alpha · ln t / n)², where n counts its
-    pulls and M is its best reward, rescaled by the range of all rewards. The lowest index wins a tie.
+    After `min_trials` pulls of each arm, round t pulls the arm with the highest M + (alpha · ln t / n)², where n counts
+    its pulls and M is its best reward, rescaled by the range of all rewards. The lowest index wins a tie.
 
     Args:
         n_arms: The number of arms.
         alpha: The weight of exploration. 0 is greedy; short searches like less, and long ones more.
-        burn_in: Pulls of each arm that come first and that the index ignores, for arms that improve slowly.
+        min_trials: The pulls that each arm gets, in turns, before the index decides. The paper's rule is 1, with which
+            two unlucky pulls can end the best arm's chances.
+        burn_in: Pulls of each arm that come before those and that the index ignores, for arms that improve slowly.
         horizon: The number of pulls planned. If given, exploration shrinks towards it: t is the rounds left.
 
     Examples:
@@ -60,18 +62,21 @@ class MaxUCB:
         ...     arm = bandit.ask()
         ...     bandit.tell(arm, [0.3, 0.7][arm])
         >>> bandit.pulls, bandit.best
-        ([2, 18], (1, 0.7))
+        ([3, 17], (1, 0.7))
     """
 
-    def __init__(self, n_arms: int, alpha: float = 0.5, *, burn_in: int = 0, horizon: int | None = None) -> None:
+    def __init__(
+        self, n_arms: int, alpha: float = 0.5, *, min_trials: int = 3, burn_in: int = 0, horizon: int | None = None
+    ) -> None:
         COUNT.check("n_arms", n_arms)
         NOT_NEGATIVE.check("alpha", alpha)
+        COUNT.check("min_trials", min_trials)
         WHOLE.check("burn_in", burn_in)
         optional(COUNT).check("horizon", horizon)
         if horizon is not None:
             check_enough_pulls("horizon", horizon, n_arms, burn_in)
         self._options = {"n_arms": n_arms, "alpha": alpha, "burn_in": burn_in, "horizon": horizon}
-        self._alpha, self._burn_in, self._horizon = alpha, burn_in, horizon
+        self._alpha, self._min_trials, self._burn_in, self._horizon = alpha, min_trials, burn_in, horizon
         self._arms = [_Arm() for _ in range(n_arms)]
         self._best: tuple[int, float] | None = None
 
@@ -100,8 +105,8 @@ class MaxUCB:
             raise ValueError("Every arm is retired, so there is nothing left to pull.")
         if in_burn_in := [number for number, arm in active.items() if arm.burnt < self._burn_in]:
             return min(in_burn_in, key=lambda number: active[number].burnt)
-        if untried := [number for number, arm in active.items() if not arm.pulls]:
-            return untried[0]
+        if too_few := [number for number, arm in active.items() if arm.pulls < self._min_trials]:
+            return min(too_few, key=lambda number: active[number].pulls)
         seen = [reward for arm in arms for reward in (arm.lowest, arm.highest) if reward is not None] or [0.0]
         time = sum(arm.pulls for arm in arms) + 1
         if self._horizon is not None:
@@ -127,13 +132,15 @@ class MaxUCB:
     def state_dict(self) -> dict[str, Any]:
         """The options and all that was learnt, as plain values that are fit for JSON."""
         arms = [asdict(arm) for arm in self._arms]
-        return {VERSION_KEY: _FORMAT_VERSION, "options": dict(self._options), "arms": arms, "best": self._best}
+        options = {"options": dict(self._options), "min_trials": self._min_trials}
+        return {VERSION_KEY: _FORMAT_VERSION, **options, "arms": arms, "best": self._best}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, which `state_dict` of a bandit with the same options gave."""
+        """Go on from `state`, which `state_dict` of a bandit with the same options gave, with its `min_trials`."""
         check_version(state[VERSION_KEY], _FORMAT_VERSION, "This state of MaxUCB")
         if state["options"] != self._options:
             raise ValueError(f"This state is of a MaxUCB with {state['options']}. Build one with those options.")
+        self._min_trials = state.get("min_trials", 1)  # version 1 had the paper's rule only
         self._arms = [_Arm(**arm) for arm in state["arms"]]
         self._best = state["best"] and (state["best"][0], state["best"][1])
 

@@ -51,6 +51,15 @@ def test_a_bandit_goes_on():
     assert arms == [0, 1, 0, 2, 0, 0, 1, 0, 0]
 
 
+def test_a_bandit_keeps_its_least_number_of_trials():
+    """It was saved after five pulls too, with `min_trials=4`."""
+    bandit = MaxUCB(3)
+    bandit.load_state_dict(state("max_ucb_v2"))
+    for _ in range(7):
+        bandit.tell(arm := bandit.ask(), [0.9, 0.8, 0.1][arm])
+    assert bandit.pulls == [4, 4, 4]
+
+
 def test_a_curve_sampler_predicts_the_rise_that_it_was_fitted_to():
     pool = np.linspace(0, 1, 12)[:, None]
     sampler = TransformerSampler.from_pretrained(FIXTURES / "curve_sampler_v1")

@@ -53,6 +53,12 @@ def test_a_longer_search_goes_on_as_if_it_had_been_long_from_the_start(tmp_path)
         search(output_dir=tmp_path, scoring=make_scorer(matthews_corrcoef)).fit(X, y)
 
 
+def test_equal_scores_name_no_winner(warned):
+    fitted = search({"svm": Arm(SVC(), {"cache_size": [10, 20, 30]})}, trials=3).fit(X, y)
+    assert (fitted.best_arm_, fitted.best_params_) == (None, None) and warned("no winner")
+    assert (fitted.predict(X) == SVC().fit(X, y).predict(X)).all()
+
+
 def test_weights_reach_the_estimators():
     fitted = search({"linear": ARMS["linear"]}, trials=1).fit(X, y, sample_weight=y)
     assert fitted.predict(X).all() and fitted.cv_results_["mean_test_score"].tolist() == [0.5]

@@ -23,10 +23,19 @@ def noisy(seed, scale=1.0, shift=0.0):
     return lambda arm: scale * rng.betavariate(2 + arm, 4) + shift
 
 
-def test_the_worked_example():
-    bandit = MaxUCB(3)
+def test_the_worked_example_of_the_papers_rule():
+    bandit = MaxUCB(3, min_trials=1)
     assert play(bandit, [0.9, 0.8, 0.1].__getitem__, 200)[:14] == [0, 1, 2, 0, 1, 0, 1, 0, 2, 0, 0, 1, 0, 0]
     assert (bandit.pulls, bandit.best) == ([189, 8, 3], (0, 0.9))
+
+
+def test_an_arm_with_two_unlucky_pulls_gets_a_third_by_default():
+    def best(**options):
+        rewards, bandit = [iter([0.8] * 12), iter([0.1, 0.1, *[0.9] * 10])], MaxUCB(2, **options)
+        play(bandit, lambda arm: next(rewards[arm]), 12)
+        return bandit.best
+
+    assert (best(), best(min_trials=1)) == ((1, 0.9), (0, 0.8))
 
 
 @pytest.mark.parametrize("failure", [None, math.nan, -math.inf])
@@ -38,7 +47,7 @@ def test_a_failure_counts_as_a_pull_and_leaves_the_scale_alone(failure):
 
 @pytest.mark.parametrize("alpha", [0.1, 0.5, 2.0])
 def test_a_worse_arm_gets_no_more_pulls_than_its_gap_allows(alpha):
-    rewards, bandit = [0.0, 0.5, 0.9, 0.99, 1.0], MaxUCB(5, alpha)
+    rewards, bandit = [0.0, 0.5, 0.9, 0.99, 1.0], MaxUCB(5, alpha, min_trials=1)
     play(bandit, rewards.__getitem__, 500)
     for reward, pulls in zip(rewards[:-1], bandit.pulls, strict=False):
         assert pulls <= 1 + alpha * math.log(500) / math.sqrt(0.98 * (1 - reward))
@@ -50,7 +59,7 @@ def test_the_units_of_the_reward_do_not_matter():
 
 def test_equal_rewards_take_turns_and_no_exploration_is_greedy():
     assert play(MaxUCB(3), lambda arm: 5.0, 9) == [0, 1, 2] * 3
-    assert play(MaxUCB(3, alpha=0), [0.2, 0.21, 0.1].__getitem__, 8) == [0, 1, 2, 1, 1, 1, 1, 1]
+    assert play(MaxUCB(3, alpha=0, min_trials=1), [0.2, 0.21, 0.1].__getitem__, 8) == [0, 1, 2, 1, 1, 1, 1, 1]
 
 
 def test_burn_in_is_hidden_from_the_index_but_counts_for_the_best():
@@ -62,7 +71,7 @@ def test_burn_in_is_hidden_from_the_index_but_counts_for_the_best():
 
 def test_exploration_that_shrinks_comes_early_and_ends_greedy():
     rewards = [0.9, 0.89, 0.1].__getitem__
-    shrinking, usual = play(MaxUCB(3, horizon=100), rewards, 100), play(MaxUCB(3), rewards, 100)
+    shrinking, usual = (play(MaxUCB(3, min_trials=1, horizon=horizon), rewards, 100) for horizon in (100, None))
     assert Counter(shrinking[:15])[2] > Counter(usual[:15])[2] and set(shrinking[-30:]) == {0}
 
 
@@ -101,6 +110,7 @@ def test_the_state_of_another_bandit_is_refused():
     [
         (lambda: MaxUCB(0), "n_arms"),
         (lambda: MaxUCB(2, -1), "alpha"),
+        (lambda: MaxUCB(2, min_trials=0), "min_trials"),
         (lambda: MaxUCB(5, horizon=4), "too few"),
         (lambda: MaxUCB(2).tell(-1, 0.5), "from 0 to 1"),
     ],
@@ -115,6 +125,6 @@ def test_the_replay_counts_and_tests_as_the_paper_does(monkeypatch):
     replay = import_module("max_ucb")
     assert [replay.sign_test(24, 0, 6), replay.sign_test(64, 0, 39)] == pytest.approx([0.000715, 0.008805], abs=1e-6)
     # Only one class is any good, and it has as many configurations as a search has trials to spare.
-    table = {name: {(("c", c),): floor + c / 100 for c in range(20)} for name, floor in (("a", 0.7), ("b", 0.1))}
-    for policy in (replay.max_ucb_random, replay.max_ucb_tpe, replay.combined_tpe):
-        assert replay.gaps(policy, [table], repeat=0) == [0]
+    table = {name: {(c,): floor + c / 100 for c in range(20)} for name, floor in (("a", 0.7), ("b", 0.1))}
+    for policy in (replay.max_ucb, replay.combined_tpe):
+        assert replay.gaps(policy, [table], 30, repeat=0) == [(0, 0)]
