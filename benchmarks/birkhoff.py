@@ -1,6 +1,14 @@
 """The Birkhoff extension beside its peers, on assignments, tours, arc sets, trees and as a network's loss.
 
 python benchmarks/birkhoff.py --data FOLDER    # which holds QAPLIB's .dat and .sln files, and TSPLIB's .tsp files
+
+The instances are from QAPLIB (Burkard, Karisch and Rendl, 1997; https://coral.ise.lehigh.edu/data-sets/qaplib/) and
+TSPLIB (Reinelt, 1991; http://comopt.ifi.uni-heidelberg.de/software/TSPLIB95/). The manual's are chr12a, had12, nug12,
+rou15, esc16a, els19, scr20, tai20b, bur26a, nug30, ste36a and lipa50a, and the tours of `OPTIMAL_TOURS`.
+
+At equal time each method has 2n CPU seconds and one seed, and stops at the known optimum; the peers restart from random
+points. The search reached lipa50a's optimum in its last two seconds, so another seed may miss it. Tours get 20,000
+calls from the nearest-neighbour tour. Networks train for 500 steps, and are judged on 100 new instances.
 """
 
 import argparse

@@ -2,6 +2,11 @@
 
 python benchmarks/denoiser_map.py                  # the theory alone
 python benchmarks/denoiser_map.py --data FOLDER    # skimage/data, from the wheel of scikit-image 0.26
+
+The noise is 0.1 for denoising (where the recipe makes 3 calls), 0.02 with a blur of width 1, and 0.01 with 16% of the
+pixels missing, on a scale of 0 to 1. Inpainting starts every method from holes filled with the colours around them. The
+recipe and DPIR (Zhang et al., 2021; written out here, with exact data steps and the same network) each choose among six
+settings on a fifth photograph. The fourth test photograph is SpaceX's (public domain).
 """
 
 import argparse

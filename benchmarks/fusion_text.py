@@ -2,6 +2,11 @@
 
 python benchmarks/fusion_text.py reviews --data DATA      # sources tuned on the spot; tuned, several seeds
 python benchmarks/fusion_text.py questions --data DATA    # SmolLM2-1.7B as it is; one run
+
+A review and " It was" go on with " great" or " terrible". Each source is tuned on 1,536 rows of its own, and the
+pivot's top three blocks learn. InfiFPO and SFT take one epoch over all rows, and DPO four over 128 labels or two over
+1,024. Each tries four settings (two with 1,024 labels) on 400 validation rows, and the test has 1,000. `questions` has
+128 labelled pairs, 64 unlabelled questions, 32 steps and 400 test pairs.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """The Hebbian rule's rate and its winner's frequency beside the theory, and beside a counter and Oja's rule.
 
 python benchmarks/hebbian.py
+
+Each peer takes the best of four step sizes on one seed, and is measured on three others. The joint ranking has the
+paper's settings and 40,000 steps, and the sequential one 6,000.
 """
 
 import argparse

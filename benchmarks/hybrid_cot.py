@@ -2,6 +2,13 @@
 
 sums  the default loss against the paper's, on a generated task, over three seeds
 real  DeepSeek-R1's and Qwen's answers to GSM8K, through grading and pairing
+
+Each loss tries four settings on the first seed's validation problems, and takes the fewest tokens within a point of the
+long model's accuracy. Both then train for two epochs on the same pairs in the same order, and are tested on 1,200
+unseen problems. Sums of 4 to 6 digits, which the short model solves only in part, are not in the task.
+
+`real` trains nothing. It reads `gsm8k_long_short.jsonl`, made from the GSM8K responses in
+https://github.com/tianyi-lab/MiP-Overthinking.
 """
 
 import argparse

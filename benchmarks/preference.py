@@ -5,6 +5,9 @@
 Both train with the length-normalised loss, on SmolLM2-135M or on random models of its size.
 InfiFPO's only source is the pivot, which makes it the same loss as TRL's;
 the step does not depend on the number of sources.
+
+Both get the same batches of 4, drawn evenly from short rows to long. A step includes clipping and AdamW, but not the
+scoring before training. Activation checkpointing is off, and so is TRL's default bf16, which a CPU may only emulate.
 """
 
 import argparse

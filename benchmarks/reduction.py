@@ -2,6 +2,9 @@
 
 example  the paper's quadratic under its three mappings, and a small tanh network with its head eliminated
 encoder  steps and seconds to a given training loss on SST-2, beside joint AdamW; and the picture
+
+Each rate is the best of four on a seed of its own, and of more where the largest won. The encoder trains on phrases of
+up to 12 tokens, in batches of 16, at a constant rate and without dropout. The solves count towards its seconds.
 """
 
 import argparse

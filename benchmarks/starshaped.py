@@ -2,6 +2,11 @@
 
 example  the paper's noisy star in the disc, the cost of the exact fit, and the pictures
 real     in-domain detection on sentence embeddings, beside an RBF SVC
+
+`real` embeds the first 32 tokens of 300 texts from each source with all-MiniLM-L6-v2. Each source in turn is the
+domain, against as many texts from the others: 300 rows to train, 120 to choose among four settings of each model, and
+180 to test. PCA gives the dimensions. `example` flips a tenth of 500 labels, so 90% is its ceiling, and takes ten
+seeds.
 """
 
 import argparse

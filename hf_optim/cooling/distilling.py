@@ -93,6 +93,9 @@ def distill(
     The first 70% of the workload fits the trees, the next 15% selects among them in closed loop, and the rest gives
     `fidelity`. Selection asks for a power within 2% of the controller's, and then for no more steps over the limit.
 
+    LC-Opt fits trees of depth up to 17 in one pass, and weights the samples by the policy's log-probabilities. A
+    `Controller` has none, so no weights are used here.
+
     Args:
         controller: The teacher. It is given batches of observations.
         workload: By default, four generated weeks.

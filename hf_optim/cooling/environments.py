@@ -51,6 +51,10 @@ class LiquidCoolingEnv(gymnasium.Env[Any, Any]):
     Episodes are truncated, and never terminate. `info` holds the site's `fan_power`, `pump_power` and `recovered_heat`
     in kW, and its `groups_over_limit`.
 
+    The published reward of a cabinet is 6 − Σ |valve − load| + 3 · (1 − mean temperature), and that of a tower 1 − its
+    mean fan power, with each quantity scaled to ±1. A `ReducedOrderPlant` is copied; any other plant serves one
+    environment at a time.
+
     Args:
         plant: By default a `ReducedOrderPlant` with the workload's cabinets, or five.
         workload: By default generated, and the same each time.

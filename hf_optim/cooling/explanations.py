@@ -280,6 +280,10 @@ def explain(
     the facts, with the same unit. Otherwise the agent's facts stand in for it, marked as such. The check cannot tell
     whether a true number is attached to the right thing, or whether a sentence without numbers is true.
 
+    Rounded or derived numbers, numbers in English words and characters beyond ASCII also stop a sentence. The number
+    words of other languages are not known. The default model mostly copies its facts, and in a model-labelled sample of
+    nine sentences put one true number on the wrong thing. LC-Opt's configuration agent is left out.
+
     Args:
         day: From `simulate`.
         step: Counted from 0.

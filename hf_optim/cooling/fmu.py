@@ -184,6 +184,10 @@ class FMUPlant:
     here against its model description, and its code is first loaded by `reset`. `close`, or the end of a `with` block,
     frees the instances and their files; `reset` starts new ones. A copy or a pickle of the plant has none.
 
+    Temperatures may be in K, degC or degF, pressures in Pa, kPa, bar or psi, powers in W, kW or MW, and valves in 1 or
+    %. A load is that of one rack's group. `fmpy info FILE` prints an FMU's variables. A failure of the FMU raises
+    `RuntimeError`.
+
     Args:
         path: The .fmu file.
         cabinets: How many the model has.

@@ -44,6 +44,10 @@ class Layout:
 
     Both are flat: every cabinet's numbers, then every tower's. All methods take any leading axes.
 
+    Observations are in °C and kW. Actions run from −1 to 1: a supply of 20 to 40 °C, 25 to 38 psi, and an offset of 3
+    to 15 K. Valves open in proportion to their numbers plus 1. Numbers out of range are clipped, and one that is not
+    finite raises.
+
     Args:
         cabinets: Each observes its 3 blade groups' temperatures, their 3 loads, its supply and the cold water. It sets
             its supply, its pressure and 3 valves.

@@ -111,6 +111,19 @@ class HeatRecovery:
 class ReducedOrderPlant:
     """Blade groups, cabinet loops, CDUs, one facility loop and its towers. It conserves energy, and is not calibrated.
 
+    Steps are explicit Euler over 3 s. Constants marked † are our choices, and the others follow published figures for
+    Frontier.
+
+    - Pump: the flow is m = Δp / 14,667 kg/s for Δp in Pa, at Δp · m / 850 W. C = 4.18 · m kW/K.
+    - Blade group: 115 kJ/K · dT/dt = P − q, where q = 0.8† · (C/3) · (0.02† + 0.94 · valve) · (T − T_supply).
+    - Cabinet loop: 630 kJ/K · dT_supply/dt = 3 Σq − Q.
+    - CDU: Q meets the setpoint, up to what a counterflow exchanger passes with UA = 60† kW/K, 20† kg/s of facility
+      water and an approach of 2† K.
+    - Heat recovery: 0.7† · 100† kW/K · (T_hot − 15† °C) leaves ahead of the towers, if that is positive.
+    - Tower: the fan speed y removes the share 1 − exp(−0.887 · y^0.6†) of the distance to the wet bulb, for 74.6 · y³
+      kW. It runs at the lowest speed that meets its setpoint.
+    - Facility loop: for each tower, 100† MJ/K and a flow of 525 kW/K.
+
     Args:
         cabinets: Each has three blade groups and its own CDU, and stands for that CDU's three racks.
         towers: By default one for every five cabinets.

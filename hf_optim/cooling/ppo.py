@@ -222,6 +222,13 @@ def train_policy(
 
     The actors take turns: one explores and learns for 256 steps of a batch of sites, while the others act greedily.
 
+    In LC-Opt all actors learn at once, for 50 epochs in minibatches of 32, with a falling noise schedule, an entropy
+    bonus and a categorical tower. Here they take 3 epochs in minibatches of about 1,024, with generalised advantages (λ
+    = 0.8), learnt spreads and a Gaussian tower. The valves' Dirichlet corrects shares that follow the loads. The
+    discount is LC-Opt's 0.8, but 0.95 for an actor that sets a tower, whose loop is slow.
+
+    A plant of your own is recognised by its response to 40 fixed steps, so it must be deterministic to resume.
+
     Args:
         kind: "shared" has one actor for all cabinets and one for all towers, "per_unit" one for each cabinet and each
             tower, and "central" one for the whole site.

@@ -60,6 +60,8 @@ class Guideline36(FixedSetpoints):
 
     The other arguments of `FixedSetpoints` stay constant.
 
+    The default settings are ours, since the paper's controller is not published.
+
     Args:
         request_above: A blade group hotter than this, in °C, asks for colder water.
         period: The seconds between changes.

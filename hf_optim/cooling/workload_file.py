@@ -282,6 +282,15 @@ def read_workload(
     circular delays of 1,800 and 3,600 steps. Rows that are not 15 seconds apart are resampled: a load holds until the
     next row and is averaged over each step, and the wet bulb is interpolated.
 
+    - Case, spaces and punctuation in the header do not matter. A load, a wet bulb or a numeric time needs a unit; a
+      spreadsheet's serial dates are in "d". Where the clocks change, give the times with their offset from UTC.
+    - Rows run from the oldest or from the newest, over at most 366 days. A gap of over ten median intervals gives a
+      warning.
+    - Empty cells, a row of units or totals, numbers such as `1,013,385`, loads that are all near zero, and a column
+      that may be a misspelt load are refused. A single point is a decimal mark.
+
+    LC-Opt also clips the loads, divides them by 15 and raises the wet bulb by 15 K. This does not.
+
     Args:
         path: The file.
         cabinets: Read only this many, those with the lowest numbers or the first in `columns`.

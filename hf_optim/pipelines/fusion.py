@@ -75,6 +75,14 @@ def run_infifpo(
     each begins, and the survey of the sources in `score`. A stage that is up to date is skipped, so a stopped run
     goes on.
 
+    Beside unlabelled prompts, the warm-up gets only the pairs beyond the first 128, and the sources are surveyed again
+    after it. Repeated and held-out prompts are left out, equal answers are merged, and a prompt that is left with one
+    answer is dropped; all are counted. A training row holds all answers to its prompt, and so takes up to
+    `pivot_num_responses` / 2 times a pair's memory.
+
+    A judge that is a function in memory runs again each time. Later stages are still skipped if its rewards are the
+    same.
+
     Args:
         model: The pivot: a Hub id or a folder, or TRL's `ModelConfig`, which can ask for LoRA.
         args: The settings of the stage `train`, and `output_dir`.

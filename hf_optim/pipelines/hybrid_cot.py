@@ -71,6 +71,10 @@ def run_hybrid_cot(
     The stages are short, merge, sample, judge, train, evaluate and push. It prints a line as each begins.
     A stage that is up to date is skipped, so a stopped run goes on.
 
+    The short model trains for one epoch at 1e-5. Without a column of difficulty, the report takes thirds by the long
+    model's length. An answer counts as long if it reasons in marks or says "wait" or "recheck", which are not the
+    paper's whole list. Where that does not tell the two models apart, its length decides.
+
     Args:
         model: The long model: a Hub id or a folder, or TRL's `ModelConfig`, which can ask for LoRA.
         args: The settings of the stage `train`, and `output_dir`.

@@ -34,6 +34,15 @@ _REMEDIES = {
 class Server:
     """A model behind an OpenAI-compatible API, to sample from, or to score with as one of the `source_models`.
 
+    In sampling, a response whose `max_new_tokens` exceeds the context gets the tokens that are left. A field that you
+    did not set and that the server does not know is left out, with a warning. Reasoning that it returns apart is put
+    between `<think>` tags. Filtered replies and tool calls count as cut off. A call that failed resumes if the address,
+    the name and the listed weights are the same.
+
+    As a source, its scores are cached under the served name, the weights that it lists, and its scores of a fixed text.
+    So other weights under the same name are scored anew, unless they move those by under 0.01 a token. Other hardware
+    may count as other weights. Neither the key nor the address is stored.
+
     Args:
         base_url: Such as `http://localhost:8000/v1`.
         model: The name under which it is served.

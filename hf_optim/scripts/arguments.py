@@ -122,6 +122,11 @@ def parse_recipe(argv: list[str], recipe: str, classes: tuple[type, ...], prog: 
     An unknown or abbreviated name is refused. A `ModelConfig`'s dtype, revision and attention implementation go into
     the training config's `model_init_kwargs`, as in TRL's scripts.
 
+    A flag also removes any key of the file that would defeat it: `--num_train_epochs` removes `max_steps`,
+    `--save_steps` removes `save_strategy`, and `--dtype` the dtype in `model_init_kwargs`. With data but no model, a
+    run takes the demo's model and `output_dir`, and nothing else of it. The demos' data are `generated:questions`,
+    `:mixed`, `:answers`, `:problems`, `:stories`, `:reviews` and `:tags`.
+
     Args:
         argv: The command's arguments, without its name.
         recipe: A recipe's name, whose demo runs if no data and no model are given. Any other name has no demo.

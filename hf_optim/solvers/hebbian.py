@@ -2,6 +2,9 @@
 
 From "Spike-timing-dependent Hebbian learning as noisy gradient descent" (Dexheimer, Gaudlitz and Schmidt-Hieber,
 NeurIPS 2025). With rates λ and weights w, input i triggers the next output spike with probability p_i ∝ λ_i · w_i.
+
+Weights are rescaled to sum to 1 after each step, and positive ones stop falling at 1e-150. The theorems' ceiling on the
+step size is not enforced, and the joint ranking has no proof.
 """
 
 import math

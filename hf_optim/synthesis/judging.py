@@ -157,6 +157,14 @@ def judge_responses(
 ) -> Dataset:
     """Add `reward` to rows with a `prompt` and a `completion`. Under a launcher every rank must call this.
 
+    For `"math"`, `answer` may be a number, LaTeX, the letters of a multiple choice, or a solution that marks its
+    answer. `35%` equals 0.35 and 35, and `2 million` 2,000,000 and 2. `1,200` has a separator, `1.200` is a decimal,
+    and `2,5` is 2.5 or a list. A response without an answer is wrong, and one that was cut off must have marked its
+    answer. It is unjudged if the comparison takes over 5 seconds, or if `answer` cannot be read, like `about 12`.
+
+    A reward model has one output, or two of which the second is the good one. It reads the conversation through its
+    chat template, or else the prompt and the response as a pair.
+
     Args:
         samples: A data set or a list of such rows, as `sample_responses` gives them.
         judge: `"math"` compares each final answer with the column `answer`. A sequence-classification model is given

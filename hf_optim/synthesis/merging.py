@@ -197,6 +197,9 @@ def merge_models(
 
     Sums are taken in float32. The config and integer buffers are `long`'s, and tied tensors stay tied.
 
+    DoRA, adapters that change their base (such as PiSSA), and adapters on a tied tensor or on stacked experts need
+    `merge_and_unload()` first. Models that seem unrelated get a warning.
+
     Args:
         long: A model, a Hub id or a folder.
         short: The same, or a LoRA adapter: a `PeftModel`, or its Hub id or folder.

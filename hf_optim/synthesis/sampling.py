@@ -64,6 +64,10 @@ def sample_responses(
     Each response has random numbers of its own, which follow from the seed and its prompt. Under a launcher every
     rank must call this; they share the work, and each gets the whole result.
 
+    A finished response gives its row to the next at once. Models with sliding windows, recurrent layers, a multimodal
+    wrapper, flash attention or a RoPE that scales with the length, and those that cannot be packed, go through
+    `generate` in padded batches. One model's responses must fit in memory.
+
     Args:
         model: A Hub id, a folder, a model, a `SourceModel` (to give a tokenizer or loading options), or a `Server`.
         prompts: Conversations, or strings, which are continued as they are; or a data set with a `prompt` column.

@@ -95,6 +95,11 @@ def evaluate_model(
     Each kind of data is a `Dataset`, a file, a folder or a name on the Hub; a list of those; or a mapping from the
     names that the table should show. With no data, a demo's model is measured on that demo's held-out rows.
 
+    Shares have Wilson's interval, and their paired change Agresti and Min's; means and perplexities have a normal one.
+    Several responses to one problem count as one row. Rows that are unjudged for either model are left out for both,
+    and counted. A chat model judges by which of the letters A and B it finds likelier, and generates nothing. The tasks
+    of "infifpo" lack TheoremQA, which `lm-eval` does not have, and their prompts may differ from the paper's.
+
     Args:
         model: A Hub id or a folder.
         before: The model to compare with. True is the one that `model` was trained from, if known. False is none.

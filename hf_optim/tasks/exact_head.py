@@ -85,7 +85,11 @@ def load_labelled_texts(
 def load_text_classifier(
     data: LabelledTexts, training_args: ExactHeadConfig, model_args: ModelConfig
 ) -> tuple[Any, Any]:
-    """The encoder with a new head for these labels, and with an adapter if one is asked for; and its tokenizer."""
+    """The encoder with a new head for these labels, and with an adapter if one is asked for; and its tokenizer.
+
+    Where PEFT has no default layers to adapt, as for ModernBERT, all linear ones are taken. The adapter is saved
+    merged.
+    """
     if model_args.load_in_4bit or model_args.load_in_8bit:
         raise ValueError("The head would be exact only for the quantised encoder. Remove `load_in_4bit` or `_8bit`.")
     name, options = model_args.model_name_or_path, loading_options(training_args)

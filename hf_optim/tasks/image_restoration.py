@@ -105,6 +105,14 @@ def restore_image(args: RestoreArguments) -> RestoredImage:
 
     It needs the `diffusion` extra. Each pass is cached, so a stopped run goes on. For tensors, use
     `hf_optim.solvers.denoiser_map`.
+
+    - Any still image that Pillow reads will do. EXIF rotation is applied; alpha and the colour profile are kept, and
+      other metadata is not. Grey keeps its depth, and colour becomes RGB of 8 bits.
+    - The estimate of the noise is too low where the grain is wider than a pixel, as after JPEG. Inpainting without
+      noise changes only the holes. A Gaussian blur is at most 100 pixels wide.
+    - Only safetensors are loaded. Latent and conditional models are refused.
+    - Each step is one call of the denoiser, with `momentum=0.9` to deblur and `initial_sigma=0.3` to inpaint.
+    - A cached pass takes 12 bytes for each colour pixel, until the result is saved.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError("An image is restored in one process. Start it with `python`, or with `--num_processes 1`.")

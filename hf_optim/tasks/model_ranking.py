@@ -86,6 +86,15 @@ def rank_models(
 
     For an array of win rates, use `hf_optim.solvers.quantum.rank_models`.
 
+    - Matches have `winner` and `loser`, or `model_a`, `model_b` and a `winner`. That is one of the two names, or
+      `model_a`, `model_b`, `a`, `b`, `tie`, `draw`, `tie (bothbad)` or `both_bad`. A draw is half a win. A column such
+      as `count` or `tie` beside them is refused.
+    - Pairs have `model_a`, `model_b` and the first one's `win_rate`. One direction is enough.
+    - A matrix has the models' names, then a column for each, with the row's rate against the column. A blank, `-` or
+      `n/a` is unknown, so one triangle is enough.
+
+    Counting unplayed pairs as even favours the models that avoided the strong ones.
+
     Args:
         data: Matches, pairs or a matrix: a file, a folder, a data set on the Hub, or rows such as a `Dataset`'s.
         cells: What a matrix or the column `win_rate` holds: rates from 0 to 1, percents, or numbers of wins.

@@ -199,6 +199,8 @@ class RunMixin(_Parent):
         """Round the weights to the dtype in which `save_model` will write them, so that `evaluate` measures those.
 
         The model still computes in its own dtype. With several processes, each must call it.
+
+        An adapter that is merged into a quantised or sharded model's base is measured before the merge.
         """
         if not getattr(self.args, "_merges_adapter", False):  # else the merged weights are what gets rounded
             self._export.round(self.model, self._export.plan(self.model))

@@ -40,6 +40,22 @@ class DPOTrainer(PreferenceTrainer):
 
     What cannot be packed, such as images or the batches of a `data_collator`, runs as in TRL, and one line says so.
 
+    TRL's path also serves a model that is already compiled, a subclass that overrides a method that reads TRL's
+    batches, `batch_rebalance`, `dispatch_batches`, and under DeepSpeed `sync_ref_model` or a loaded model without
+    `ref_model`. The other preference trainers refuse these, and all refuse `parallelism_config`. They share these
+    differences from TRL:
+
+    - `precompute_ref_log_probs` and `padding_free` are always in effect. Rows that Accelerate repeats to fill a last
+      batch are not counted, except in a stream. Your own micro-batches are kept where they matter: with a router loss,
+      the `sft` and AOT losses, NEFTune, `longrope` beyond its original context, or a padded model.
+    - The reference includes a new adapter's initial effect, so the first rewards are 0. TRL switches the adapter off,
+      which differs for prompt tuning, PiSSA and `init_lora_weights=False`.
+    - `disable_dropout` also zeroes rates such as `attention_dropout`. Under NEFTune both answers see the same noise on
+      the prompt. `torch_compile` compiles only the dense feed-forward blocks.
+    - `compute_metrics` gets TRL's logits and labels from one more, padded, pass. `predict` pads with −100.
+    - Under `sync_ref_model` the reference is scored at every step, and saved in checkpoints.
+    - An answer that ends in EOS and a line break gets no second EOS.
+
     Args:
         model: A Hub id, a folder or a model.
         ref_model: The reference. By default the model as it is handed over, whose scores are cached.

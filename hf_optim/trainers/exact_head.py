@@ -59,6 +59,9 @@ class ExactHeadTrainer(RunMixin, Trainer):
     gradient is an unbiased estimate of the reduced objective's. Dropout would break that, and is switched off.
 
     Rows hold a tokenizer's output and `labels`: a class, or a list of floats. The other arguments are `Trainer`'s.
+
+    Label smoothing is refused for the same reason. With fewer rows than features, only `ridge` stops the head from
+    interpolating. Under bf16 the head is exact for the rounded features.
     """
 
     _method = "exact_head"

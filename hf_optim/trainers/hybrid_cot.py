@@ -71,6 +71,10 @@ class HybridCoTConfig(PreferenceConfig):
 class HybridCoTTrainer(PreferenceTrainer):
     """Teaches a model to reason at length only where that helps (Luo et al., 2025, arXiv:2504.21659).
 
+    Each answer is appended to the rendered prompt as it was written, since many chat templates drop reasoning. A group
+    pair's weight is the larger of its `accuracy_gain` and `tie_weight`, or 1 without that column. A pair without a
+    `level` gets DPO and SFT. The SFT term is divided by the chosen answers' mean length.
+
     Args:
         model: The merge of a long and a short model, from `hf_optim.synthesis.merge_models`. It is the reference too.
         args: A `HybridCoTConfig` or a `DPOConfig`, whose default loss is the paper's plain DPO.

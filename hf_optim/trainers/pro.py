@@ -233,6 +233,12 @@ class PROTrainer(PreferenceTrainer):
     Each row's non-null columns choose its loss: `chosen` + `rejected`, `completion` + `label`, or `completions` +
     `scores`. One data set may mix them, and any layout that `load_feedback` knows is converted.
 
+    With K(δ) = log cosh(δ/2) and the reward r_H of all other answers, a pair's loss is −½(r_w − r_l) + (4α/9)[K(r_w −
+    r_l) + K(r_w − r_H) + K(r_l − r_H)] + ln 2. α must exceed 1.125 for pairs and 1 for binary rows, and 2 is always
+    safe for scores. In the metrics, answers above their row's mean score count as chosen, and a binary row is accurate
+    if its reward has its label's sign. Prompts with one answer or equal scores are counted in a warning. A
+    `train_sampling_strategy` other than "random" keeps its order.
+
     Args:
         model: A Hub id, a folder or a model.
         ref_model: The reference. By default the model as it is handed over, whose scores are cached.

@@ -15,7 +15,12 @@ from hf_optim.utils.options import option
 
 @dataclass
 class SupervisedConfig(OptimizerArguments, SFTConfig):
-    """`trl.SFTConfig` with `optimizer`, `optimizer_kwargs` and `check_fit`, which keeps long rows whole."""
+    """`trl.SFTConfig` with `optimizer`, `optimizer_kwargs` and `check_fit`, which keeps long rows whole.
+
+    A row over `max_length` loses its end. If its prompt alone fills the limit, the prompt loses its middle, which
+    leaves up to half for the answer. Without `max_length`, packing makes rows of 1,024 tokens, or of the longest row's
+    length.
+    """
 
     max_length: int | None = option(None, "Cut longer rows to this many tokens. By default the model's context.")
     check_fit: bool = option(True, "Estimate the memory and the disk first, and stop a run that cannot fit.")

@@ -1,4 +1,11 @@
-"""The Birkhoff extension: gradients, and a search, for any function of permutations (arXiv:2411.10707)."""
+"""The Birkhoff extension: gradients, and a search, for any function of permutations (arXiv:2411.10707).
+
+With A = Σ α_k P_k, split in the order that a score matrix fixes, the extension is F(A) = Σ α_k f(p_k). It is continuous
+and piecewise linear. Each term costs one call of f, and gives one cell a gradient.
+
+Numba compiles the inner loops at their first use, in about five seconds, and caches them. They run on the CPU, whatever
+the device of the matrix. Trees need the `solvers` extra.
+"""
 
 from hf_optim.solvers.birkhoff.extension import (
     Decomposition,

@@ -272,6 +272,8 @@ def _children(permutation: Permutation) -> NDArray[np.int64]:
 class HierarchicalClustering(Problem):
     """Dasgupta's cost: Σ over pairs i < j of their similarity times the size of the smallest cluster that has both.
 
+    `from_linkage` and `to_linkage` convert from and to SciPy's trees, so that a search can start from average linkage.
+
     Args:
         similarities: (L, L), symmetric and not negative. The diagonal plays no part.
 

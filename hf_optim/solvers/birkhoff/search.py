@@ -167,6 +167,12 @@ def minimize(
 
     The result is the best permutation that `f` was called on. If the budget covers all n! of them, all are tried.
 
+    The score ranks the best permutation first, and the other cells by how much worse the permutations that used them
+    were. The matrix is drawn anew every 10 steps, and kept positive on the best permutation, so that rounding cannot
+    lose it. A search that stalls frees a part of its permutation, and later starts afresh.
+
+    Nothing is saved. The same seed repeats the same calls, so a cache inside `f` lets a search resume.
+
     Args:
         f: From an array of n integers to a finite number. Values are remembered, so it should be deterministic.
         n: The number of items, at most 2,000.
@@ -284,6 +290,8 @@ class OrderingNetwork(nn.Module):
     """From the features of n items, (..., n, in_features), to a doubly stochastic matrix of places by items.
 
     Each item is read beside the mean of all, so their order in the input does not matter.
+
+    It serves one n, and no trees. It ends in Sinkhorn's scaling, where the paper uses a penalty.
 
     Args:
         n: The number of items.

@@ -74,6 +74,8 @@ def prox(
     For a log-concave prior the error is O(ln k / k), whatever its condition number. The run ends early, with the
     reason "min_sigma", where the denoiser has no lower level.
 
+    Try 100 steps with an exact denoiser, and 3 to 10 with a network.
+
     Args:
         denoiser: D, the denoiser of the prior p.
         y: The noisy point, of any shape.
@@ -154,6 +156,12 @@ def minimize(
 
     Step n = 1, 2, … moves to z = x − step_size · ∇f(x), and then makes ⌊inner_steps · n^inner_growth⌋ steps of
     `prox(denoiser, z, variance=step_size)`: at least one, and no more than the denoiser has levels for.
+
+    The whole budget is used, with no test for convergence. The default 1,000 calls make only 38 gradient steps, which
+    is too few for low noise and a badly conditioned problem. Then try `inner_growth=0, estimate="denoised",
+    momentum=0.9`, which makes a gradient step at every call; its limit is exact for a Gaussian prior only. Those
+    options and `initial_sigma` are not the paper's, and have no guarantee. Where the prior is not log-concave, the
+    result depends on `init`.
 
     Args:
         denoiser: The denoiser of the prior p.
@@ -262,6 +270,8 @@ def restore(denoiser: Denoiser, y: Any, operator: Any, *, noise: float, init: An
     """The most probable x, if y is A x plus Gaussian noise.
 
     This is `minimize` on f(x) = ‖A x − y‖² / (2 · noise²), with step_size = noise² / ‖A‖².
+
+    The noise, unless it is 0, and the operator's norm must lie between 1e-30 and 1e30.
 
     Args:
         denoiser: The denoiser of the prior.

@@ -253,6 +253,9 @@ def minimize(
     - "dual_averaging": a mirror step from `init` with the sum of all gradients so far.
     - "mirror_prox" (smooth f): a mirror step from x gives w, and one from x with the gradient at w gives the next x.
 
+    The default step begins as long as the domain is wide, and the mean remembers those first points. So give a
+    `step_size` for a `Box` or a `Ball` that is far wider than the distance to the answer.
+
     Args:
         gradient: A `QuantumGradient`, `FiniteDifferences`, or any function from a float64 array to an array or tensor.
         init: A point of the domain. For entropy steps its entries must be positive.

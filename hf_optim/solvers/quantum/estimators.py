@@ -72,6 +72,10 @@ class QuantumGradient:
     A shot gives the point u of a grid on [−½, ½]ᵈ the phase 2πN · f(z + box·u) / (3G·box), and measures after an
     inverse Fourier transform. For an affine f, each coordinate is within 3G / N with probability 8 / π² or more.
 
+    The device's noise must keep 2πN · noise / (3G · box) under 0.1, or there is a warning. So a noisy f, or one in
+    float32, needs a larger box. To study a fixed error, put it in f and use the state vector. "separable" takes dN up
+    to 2²², "affine" up to 32 bits, and a device up to 10,000 shots.
+
     Args:
         f: From a float64 array of d numbers to a number. It is also called just outside the feasible set.
         lipschitz: G, a bound on the size of each partial derivative. One of 1.5G would wrap round, and is refused.

@@ -76,6 +76,10 @@ def minimize(
 ) -> ReductionResult:
     """Minimise F(x) = f(x, Ψ(x)) by x ← x − η·R⁻¹∇F(x), with R = I + JᵀJ and J the Jacobian of Ψ.
 
+    f and Ψ need second derivatives, which fused attention lacks: load a model with `attn_implementation="eager"`. A Ψ
+    that is detached, or computed with NumPy, is refused. `tolerance` must suit the scale of f, and in float32 a good
+    run often ends as "stalled". The step is Newton's only where the reduced Hessian is a multiple of R.
+
     Args:
         f: The objective f(x, u), written with torch. Each argument is a tensor or a dict of tensors.
         mapping: Ψ, from x to u: any function written with torch, or an `InnerMinimum`. Its graph must pass through a

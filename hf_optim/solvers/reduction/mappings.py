@@ -202,6 +202,8 @@ def solve_head(
 
     The work is done in float64: by Cholesky for regression, and by Newton's method for classes.
 
+    A regression takes up to 16,384 rows or features, whichever are fewer.
+
     Args:
         features: Of shape (rows, width).
         targets: As in `head_loss`. Each class from 0 to the largest must occur.

@@ -35,6 +35,10 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
 
     With z = (x − center_) @ whitening_, a point is inside where f_a = `fan_.coefficients(z) @ a_` is at most 1.
 
+    The likelihood is P(outside | x) = 1 − exp(−λ f_a). `star_score` gives f_a, and `likelihood_proba` that model's
+    probabilities. `predict_proba` gives 2^(−f_a) for the inside class, which agrees with `predict` but is not
+    calibrated. During the fit of "zero_one", Ctrl-C takes effect only at `max_seconds`.
+
     Args:
         fan: A `Fan`; "kite"; "type_b"; or a number of evenly spaced rays in the plane. "auto" means 8 of those in the
             plane, and the kite elsewhere.
@@ -204,6 +208,8 @@ def _whitening(inside: Array, overall: Array) -> Array:
 
 class StarshapedHead(nn.Module):
     """A layer that gives each point's score f_a, which is above 1 outside the star. Its loss is not convex.
+
+    Start it with `from_estimator`, or try several seeds.
 
     Args:
         fan: A fan in d dimensions.

@@ -72,6 +72,9 @@ def _checked_cones(cones: Any, directions: Array) -> NDArray[np.int64]:
 class Fan:
     """A complete simplicial fan: cones of d independent rays each, which tile d-dimensional space.
 
+    `Fan.kite(d)` has ± each axis, gives convex stars, and takes d up to 2,048. `Fan.type_b(d)` has 3ᵈ − 1 rays, for d
+    up to 7. `Fan.regular(n)` has n rays in the plane. A fan has at most 50,000 cones.
+
     Args:
         rays: Of shape (n, d), with n at most 4,096. They keep their order and their lengths.
         cones: Of shape (k, d): the indices of each cone's rays. By default, which works up to d = 6, the cones lie over

@@ -15,7 +15,17 @@ logger = get_logger(__name__)
 
 @dataclass
 class InfiFPOConfig(PreferenceConfig):
-    """`trl.DPOConfig` with InfiFPO's defaults (`loss_type="sigmoid_norm"`, `beta=2.5`) and its own options."""
+    """`trl.DPOConfig` with InfiFPO's defaults (`loss_type="sigmoid_norm"`, `beta=2.5`) and its own options.
+
+    The paper's fusions work on log-probabilities per token, each under its model's own tokenizer. A source's score is
+    clipped to at least the initial pivot's for the chosen answer, and at most that for the rejected one. The weighted
+    sum of these is DPO's reference. "max_margin" puts all weight on the source furthest in probability from the initial
+    pivot, and "max_margin_live" from the current one; "average" weighs all alike, and "confidence" in proportion to 1 /
+    (1e-8 − score). A tokenizer that splits text into more tokens gets a higher mean, so a warning names a source that
+    sets over 95% of one side's scores, or none.
+
+    In the calibrated fusion, `clip_probabilities=False` lets the sources' margin fall to −1, and a pair's weight to 0.
+    """
 
     _unsupported = PreferenceConfig._unsupported | {
         **dict.fromkeys(SYNC_OPTIONS, "the reference is fused from the sources, and stays fixed"),

@@ -68,6 +68,13 @@ class InfiFPOTrainer(PreferenceTrainer):
     The sources and the initial model score every row once, one model at a time, and the scores are cached. No
     model but the pivot is in memory during training. `survey` then says what each source knows.
 
+    A source that is passed as an object stays in memory. One whose chat template cannot render a pair abstains on it.
+    The output folder is checked before the sources score, unless `check_fit=False`.
+
+    An epoch has every labelled and unlabelled row once, and at least every eighth row is of the rarer kind until that
+    runs out. An `sft` term reads only the labelled rows. If the unlabelled answers' lengths differ over three times as
+    much as the labelled ones', they are ranked with no preference for any length, and a warning says so.
+
     Args:
         model: The pivot: a Hub id, a folder or a model. Given by name, it is loaded after the sources have scored.
         ref_model: Stands in for the initial pivot.
