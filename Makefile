@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+LIGHT := .venv/.light
 
 .PHONY: demo test test-slow test-offline test-oldest lint docs gpu
 
 # Fusion, then DPO with the same labels and settings, then the two side by side. Answers of a word need a low beta.
 DEMO := --learning_rate 5e-5 --loss_type sigmoid_norm --beta 0.5
-demo: $(READY)
+demo: $(LIGHT)
 	TQDM_DELAY=3 $(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
 		recipes/infifpo.py --config recipes/configs/infifpo_demo.yaml --unlabeled_dataset_name generated:unlabeled \
 		$(DEMO) --output_dir runs/fusion
@@ -44,7 +45,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The demo needs neither the test tools nor the other methods' extras.
+$(LIGHT): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[plot]"
+	touch $@
+
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
-	touch $@
+	touch $@ $(LIGHT)

@@ -43,6 +43,10 @@ plugins:
 nav:
   - Overview: index.md
   - Choosing a method: choosing.md
+  - Guides:
+      - guide-dpo.md
+      - guide-fusion.md
+      - guide-little-memory.md
   - Trainers:
       - InfiFPO: infifpo.md
       - Fusion from prompts: fusion-pipeline.md
@@ -70,12 +74,8 @@ nav:
       - starshaped.md
       - hebbian.md
       - quantum.md
-  - Liquid cooling:
-      - cooling.md
-      - cooling-policies.md
-      - cooling-explanations.md
-      - cooling-inputs.md
-  - Guides:
+  - cooling.md
+  - Shared parts:
       - commands.md
       - data.md
       - synthesis.md
@@ -85,10 +85,7 @@ nav:
       - scoring.md
   - Measurements:
       - performance.md
-      - InfiFPO and PRO: benchmarks.md
-      - Hybrid chain of thought: benchmarks-hybrid-cot.md
-      - PaZO: benchmarks-pazo.md
-      - Optimizers: benchmarks-optimizers.md
+      - benchmarks.md
   - Reference:
       - reference/index.md
       - reference/trainers.md

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _data import data_file
 from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 
@@ -34,12 +35,8 @@ QUIET: dict[str, Any] = {
 }
 
 
-def load_split(folder: Path, name: str, split: str) -> Dataset:
-    """`NAME_SPLIT.*` in `folder`, in any format that `load_feedback` reads."""
-    files = sorted(folder.glob(f"{name}_{split}.*"))
-    if not files:
-        sys.exit(f"error: {folder} holds no {name}_{split}.* file; docs/benchmarks.md describes the data.")
-    return load_feedback(files[0])
+def load_split(folder: Path | None, name: str, split: str) -> Dataset:
+    return load_feedback(data_file(folder, name, split))
 
 
 class StepTimer(TrainerCallback):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from _data import read_rows
 from _common import QUIET
 from datasets import Dataset
 from torch.nn import functional
@@ -31,9 +32,9 @@ CONTENDERS = (
 
 
 @cache
-def _short_rows(data: Path) -> tuple[Any, Dataset]:
+def _short_rows(data: Path | None) -> tuple[Any, Dataset]:
     tokenizer = AutoTokenizer.from_pretrained(ENCODER)
-    rows = [json.loads(line) for line in (data / "sst2_train.jsonl").read_text(encoding="utf-8").splitlines()]
+    rows = read_rows(data, "sst2", "train")
     encoded = [{**tokenizer(row["sentence"]), "labels": row["label"]} for row in rows]
     return tokenizer, Dataset.from_list([row for row in encoded if len(row["input_ids"]) <= SETTINGS["tokens"]])
 
@@ -86,7 +87,7 @@ def _trainer(name: str, model: Any, lr: float, seed: int, folder: str, **data: A
     return Trainer(model, TrainingArguments(folder, **options), optimizers=(optimizer, None), **data)
 
 
-def fine_tune(data: Path, name: str, lr: float, seed: int) -> dict[str, Any]:
+def fine_tune(data: Path | None, name: str, lr: float, seed: int) -> dict[str, Any]:
     """The seed draws the rows too. The curve holds the step, the processor seconds and the training loss."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _data import read_rows
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup, set_seed
 
@@ -14,20 +15,20 @@ from hf_optim.scoring import Scorer
 VERDICTS = [" terrible", " great"]
 
 
-def read_reviews(file: Path) -> list[dict[str, Any]]:
+def read_reviews(data: Path | None, split: str) -> list[dict[str, Any]]:
     """Rows of `prompt`, `completions` and the index of the right one, as `answer`."""
-    rows = map(json.loads, file.read_text(encoding="utf-8").splitlines())
+    rows = read_rows(data, "rt_polarity", split)
     return [{"prompt": f"{row['text']} It was", "completions": VERDICTS, "answer": int(row["label"])} for row in rows]
 
 
-def read_questions(file: Path) -> list[dict[str, Any]]:
+def read_questions(data: Path | None, split: str) -> list[dict[str, Any]]:
     return [
         {
             "prompt": f"Question: {row['question']}\nAnswer:",
             "completions": [f" {choice}" for choice in row["choices"]],
             "answer": row["answer"],
         }
-        for row in map(json.loads, file.read_text(encoding="utf-8").splitlines())
+        for row in read_rows(data, "arc_easy", split)
     ]
 
 

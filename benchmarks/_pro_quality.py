@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from unittest.mock import patch
 
 import numpy as np
+from _data import read_rows
 from _common import QUIET, Results, print_table, score_rows
 from _review_model import pretrain
 from datasets import Dataset, concatenate_datasets
@@ -40,10 +41,6 @@ COUNTS = {"50%": (600, 600), "10%": (200, 1800), "2%": (72, 3528), "98%": (3528,
 PAIRS, BATCH, VALIDATION_ROWS = 1200, 16, 1000
 SEEDS, TRIALS = (0, 1, 2), 6
 TRAINING = {**QUIET, "bf16": False, "activation_checkpointing": False, "num_train_epochs": 1, "warmup_steps": 0.1}
-
-
-def read_reviews(file: Path) -> list[Row]:
-    return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
 
 
 def as_feedback(reviews: list[Row]) -> list[Row]:
@@ -79,11 +76,11 @@ def settings_at(beta_steps: int, rate_steps: int) -> Settings:
 class Experiment:
     """Trains each run once, and compares the runs on the validation or the test reviews."""
 
-    def __init__(self, data: Path, output: Path) -> None:
+    def __init__(self, data: Path | None, output: Path) -> None:
         self.results = Results(output, {"counts": COUNTS, "pairs": PAIRS, "batch": BATCH})
         self.folder = output.with_suffix("")
         self.model = str(self.folder / "model")
-        reviews, test = (read_reviews(data / f"rt_polarity_{name}.jsonl") for name in ("train", "validation"))
+        reviews, test = (read_rows(data, "rt_polarity", name) for name in ("train", "validation"))
         validation, pool = reviews[:VALIDATION_ROWS], reviews[VALIDATION_ROWS:]
         if not Path(self.model, "tokenizer.json").exists():
             pretrain([review["text"] for review in pool], Path(self.model))
@@ -170,7 +167,7 @@ def with_interval(values: np.ndarray, form: str) -> str:
     return f"{values[0]:{form}} ({low:{form}} to {high:{form}})"
 
 
-def alphas(data: Path, output: Path) -> None:
+def alphas(data: Path | None, output: Path) -> None:
     """What each α gives on the validation reviews, with a draw of rows that `quality` does not use."""
     experiment, values, table = Experiment(data, output), (2.5, 5, 10, 20), []
     settings = {"beta": 0.1, "learning_rate": 5e-4}
@@ -180,7 +177,7 @@ def alphas(data: Path, output: Path) -> None:
     print_table(["Desired", *(f"α {alpha}" for alpha in values)], table)
 
 
-def quality(data: Path, output: Path) -> None:
+def quality(data: Path | None, output: Path) -> None:
     experiment, table = Experiment(data, output), []
     for task in ("50%", "10%", "2%", "pairs"):
         baseline = "DPO" if task == "pairs" else "KTO"

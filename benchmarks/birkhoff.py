@@ -2,8 +2,9 @@
 
 python benchmarks/birkhoff.py --data FOLDER    # which holds QAPLIB's .dat and .sln files, and TSPLIB's .tsp files
 
-The instances are from QAPLIB (Burkard, Karisch and Rendl, 1997; https://coral.ise.lehigh.edu/data-sets/qaplib/) and
-TSPLIB (Reinelt, 1991; http://comopt.ifi.uni-heidelberg.de/software/TSPLIB95/). The manual's are chr12a, had12, nug12,
+The instances are from QAPLIB (Burkard, Karisch and Rendl, 1997), of which `input_data/qap/real` in
+https://github.com/luckyjackluo/BE-for-Combinatorial-Optimization has a copy, and from TSPLIB (Reinelt, 1991;
+https://github.com/mastqe/tsplib). The manual's are chr12a, had12, nug12,
 rou15, esc16a, els19, scr20, tai20b, bur26a, nug30, ste36a and lipa50a, and the tours of `OPTIMAL_TOURS`.
 
 At equal time each method has 2n CPU seconds and one seed, and stops at the known optimum; the peers restart from random
@@ -41,7 +42,7 @@ def load_instances(folder: Path) -> Instances:
         for file in sorted(folder.glob("*.sln"))
     }
     if not found:
-        sys.exit(f"error: {folder} holds no .sln file; docs/birkhoff.md describes the data.")
+        sys.exit(f"error: {folder} holds no .sln file; --help says where to get them.")
     return dict(sorted(found.items(), key=lambda item: item[1][0].n))
 
 

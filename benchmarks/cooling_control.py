@@ -3,6 +3,7 @@
 python benchmarks/cooling_control.py --data frontier_2024-04-07.csv.gz
 
 The day is `input_04-07-24.csv` of https://github.com/HewlettPackard/sustain-lc, from Oak Ridge's ExaDigiT project.
+Rename its columns to `time_s`, `cdu01_w` to `cdu25_w`, and `wetbulb_c`.
 
 The tuned rule is the cheapest of 2,025 settings of Guideline 36, with proportional valves, that meets the aim on that
 day. The policies' penalty and margin were chosen on generated workloads. The per-unit policy has half the shared one's

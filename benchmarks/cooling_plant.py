@@ -1,6 +1,8 @@
 """The cooling plant on a recorded day under fixed setpoints, and the environments' speed.
 
 python benchmarks/cooling_plant.py --data frontier_2024-04-07.csv.gz
+
+`cooling_control.py --help` says where to get the day.
 """
 
 import argparse

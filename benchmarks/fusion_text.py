@@ -1,7 +1,7 @@
 """Fusion on real text, from few labels and many answers that have none.
 
-python benchmarks/fusion_text.py reviews --data DATA      # sources tuned on the spot; tuned, several seeds
-python benchmarks/fusion_text.py questions --data DATA    # SmolLM2-1.7B as it is; one run
+python benchmarks/fusion_text.py reviews      # sources tuned on the spot; tuned, several seeds
+python benchmarks/fusion_text.py questions    # SmolLM2-1.7B as it is; one run
 
 A review and " It was" go on with " great" or " terrible". Each source is tuned on 1,536 rows of its own, and the
 pivot's top three blocks learn. InfiFPO and SFT take one epoch over all rows, and DPO four over 128 labels or two over
@@ -18,6 +18,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from _data import DATA_HELP
 from _common import MODEL, Results, mean_and_error, print_table, score_rows
 from _fusion import answers_of, paired_difference, prefers_chosen, source_scores, train
 from _fusion_text import as_pairs, load_model, read_questions, read_reviews, tune_source, without_labels
@@ -43,16 +44,16 @@ def is_right(model: Any, pairs: Dataset) -> list[float]:
     return prefers_chosen(score_rows(model, AutoTokenizer.from_pretrained(model.name_or_path), pairs, 32))
 
 
-def reviews(data: Path, output: Path) -> None:
+def reviews(data: Path | None, output: Path) -> None:
     results, folder = Results(output, {"pivot": PIVOT}), output.with_suffix("")
-    rows = read_reviews(data / "rt_polarity_train.jsonl")
+    rows = read_reviews(data, "train")
     sources = [str(folder / Path(name).name) for name in SOURCES]
     for index, (name, source) in enumerate(zip(SOURCES, sources, strict=True)):
         if not Path(source, "tokenizer.json").exists():
             tune_source(name, rows[index * SOURCE_ROWS :][:SOURCE_ROWS], Path(source))
     rows = rows[len(SOURCES) * SOURCE_ROWS :]
     pool, validation = rows[:POOL_ROWS], as_pairs(rows[POOL_ROWS:][:VALIDATION_ROWS])
-    test = as_pairs(read_reviews(data / "rt_polarity_validation.jsonl"))
+    test = as_pairs(read_reviews(data, "validation"))
 
     def draw(labels: int, seed: int) -> tuple[Rows, Rows]:
         order = random.Random(seed).sample(pool, len(pool))
@@ -130,11 +131,11 @@ def with_shuffled_scores(rows: Rows, sources: list[str], seed: int) -> Dataset:
     return pairs
 
 
-def questions(data: Path, output: Path) -> None:
+def questions(data: Path | None, output: Path) -> None:
     results, source = Results(output, {"pivot": MODEL}), "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    rows = read_questions(data / "arc_easy_train.jsonl")
+    rows = read_questions(data, "train")
     pairs, others = as_pairs(rows[:128]), without_labels(rows[128:192])
-    test = as_pairs(read_questions(data / "arc_easy_validation.jsonl")[:400])
+    test = as_pairs(read_questions(data, "validation")[:400])
     print(survey_sources(MODEL, [source], pairs))
 
     def trained(*inputs: Any, **settings: Any) -> list[float]:
@@ -155,9 +156,7 @@ def questions(data: Path, output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["reviews", "questions"])
-    parser.add_argument(
-        "--data", type=Path, required=True, help="a folder with rt_polarity_*.jsonl or arc_easy_*.jsonl"
-    )
+    parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
     output = options.output or Path(f"runs/benchmarks/fusion_{options.part}.json")

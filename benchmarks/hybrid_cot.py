@@ -7,8 +7,8 @@ Each loss tries four settings on the first seed's validation problems, and takes
 long model's accuracy. Both then train for two epochs on the same pairs in the same order, and are tested on 1,200
 unseen problems. Sums of 4 to 6 digits, which the short model solves only in part, are not in the task.
 
-`real` trains nothing. It reads `gsm8k_long_short.jsonl`, made from the GSM8K responses in
-https://github.com/tianyi-lab/MiP-Overthinking.
+`real` trains nothing. It reads `gsm8k_long_short.jsonl` in `--data`, with the columns prompt, answer, long, short,
+long_correct and short_correct. Make it from the GSM8K responses in https://github.com/tianyi-lab/MiP-Overthinking.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from typing import Any
 
 import _sums
 import numpy as np
+from _data import data_file
 from _common import MODEL, QUIET, Results, mean_and_error, print_table
 from _fusion import paired_difference
 from _sweep import SEEDS, run_part
@@ -195,7 +196,7 @@ def report_levels(tests: dict[str, dict[str, Any]], picture: Path) -> None:
 
 
 def real(args: argparse.Namespace) -> None:
-    source = load_rows(str(next(args.data.glob("gsm8k_long_short.*"))))
+    source = load_rows(str(data_file(args.data, "gsm8k_long_short")))
     samples = [
         {"prompt": [{"role": "user", "content": row["prompt"]}], "completion": row[style], "style": style}
         | {"answer": row["answer"], "flag": row[f"{style}_correct"]}

@@ -1,6 +1,6 @@
 """The time and memory of a training step: InfiFPOTrainer beside trl.DPOTrainer.
 
-    python benchmarks/preference.py --data FOLDER
+    python benchmarks/preference.py
 
 Both train with the length-normalised loss, on SmolLM2-135M or on random models of its size.
 InfiFPO's only source is the pivot, which makes it the same loss as TRL's;
@@ -17,6 +17,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from _data import DATA_HELP
 from _common import MODEL, QUIET, Results, StepTimer, in_fresh_process, load_split, print_table, time_steps, timing_rows
 from _language import DEVICE
 from _shapes import seconds
@@ -121,7 +122,7 @@ def timed(trainer: Any, bf16: bool) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, help="a folder with a NAME_train.* file for each set")
+    parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--sets", nargs="+", default=["pairwise_hh_helpful", "pairwise_ultrafeedback"])
     parser.add_argument("--contenders", nargs="+", default=list(CONTENDERS), choices=CONTENDERS)
     parser.add_argument("--model", default=MODEL, help=f"a name, a folder, or one of {list(RANDOM_MODELS)}")

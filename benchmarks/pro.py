@@ -1,8 +1,8 @@
 """PRO beside DPO and TRL's KTO: what they learn from real feedback, and how fast.
 
-python benchmarks/pro.py alphas --data FOLDER
-python benchmarks/pro.py quality --data FOLDER
-python benchmarks/pro.py speed --data FOLDER
+python benchmarks/pro.py alphas
+python benchmarks/pro.py quality
+python benchmarks/pro.py speed
 
 The model has two layers of width 64 on frozen word vectors from distilgpt2. A run is one epoch in batches of 16. KTO is
 TRL's, with its recommended class weights and PRO's row order. Each method gets six trials of β and the rate on 1,000
@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from _data import DATA_HELP
 from _common import (
     MODEL,
     QUIET,
@@ -81,7 +82,7 @@ def speed(options: argparse.Namespace, output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["alphas", "quality", "speed"])
-    parser.add_argument("--data", type=Path, required=True, help="a folder with NAME_train.* and NAME_validation.*")
+    parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()

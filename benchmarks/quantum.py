@@ -4,7 +4,8 @@ python benchmarks/quantum.py --data FOLDER    # with Netlib's afiro.mps, and SDP
 
 Seconds are processor time. Set OMP_NUM_THREADS=1.
 
-Get them from https://www.netlib.org/lp/data/ (Gay, 1985) and https://github.com/vsdp/SDPLIB (Borchers, 1999).
+Get them from https://github.com/coin-or-tools/Data-Netlib (Gay, 1985) and
+https://github.com/vsdp/SDPLIB (Borchers, 1999).
 
 The quadratic has the condition number 10 and noise of 1e-10. Its device has 14 bits and central differences, so the
 simulated law is exact. The programs' bounds on sums and multipliers are round numbers above those of the solutions.

@@ -138,8 +138,6 @@ def example(args: argparse.Namespace) -> None:
 
 
 def encoder(args: argparse.Namespace) -> None:
-    if args.data is None:
-        sys.exit("error: this part needs --data")
     results, target, rows, curves = Results(args.output / "reduction.json", SETTINGS), SETTINGS["target"], [], {}
 
     def run(name: str, lr: float, seed: int = 0) -> Any:

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from _data import data_file
 from _common import Results, mean_and_error, print_table
 from _sweep import run_part
 from matplotlib.figure import Figure
@@ -35,15 +36,15 @@ from hf_optim.solvers import common
 from hf_optim.solvers.starshaped import Fan, StarshapedClassifier, plot_landscape, plot_rate_path, plot_star
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-# By name, the file and its column.
+# By name, the data set, its split and its column.
 DOMAINS = {
-    "GSM8K": ("gsm8k_validation", "prompt"),
-    "MATH": ("math500", "prompt"),
-    "SST-2": ("sst2_validation", "sentence"),
-    "RTE": ("rte_train", "premise"),
-    "UltraFeedback": ("pairwise_ultrafeedback_train", "prompt"),
-    "TinyStories": ("tinystories_validation", "text"),
-    "WikiText-2": ("wikitext2_train", "text"),
+    "GSM8K": ("gsm8k", "validation", "prompt"),
+    "MATH": ("math500", "", "prompt"),
+    "SST-2": ("sst2", "validation", "sentence"),
+    "RTE": ("rte", "train", "premise"),
+    "UltraFeedback": ("pairwise_ultrafeedback", "train", "prompt"),
+    "TinyStories": ("tinystories", "validation", "text"),
+    "WikiText-2": ("wikitext2", "train", "text"),
 }
 TEXTS, TOKENS, SEEDS = 300, 32, 3
 PARTS = slice(0, 150), slice(150, 210), slice(210, 300)
@@ -113,11 +114,11 @@ def draw() -> Figure:
 
 
 @torch.no_grad()
-def embed(data: Path) -> NDArray[np.float64]:
+def embed(data: Path | None) -> NDArray[np.float64]:
     """Of shape (domains, texts, 384): the normalised mean over the tokens of distinct texts."""
     model, tokenizer, embeddings = AutoModel.from_pretrained(ENCODER), AutoTokenizer.from_pretrained(ENCODER), []
-    for name, column in DOMAINS.values():
-        cells = load_rows(str(min(data.glob(f"{name}.*"))))[:][column]
+    for name, split, column in DOMAINS.values():
+        cells = load_rows(str(data_file(data, name, split)))[:][column]
         lines = (line for cell in cells for line in (cell.splitlines() if column == "text" else [cell]))
         distinct = list({" ".join(line.split()[:12]): line for line in lines if len(line.split()) >= 8}.values())
         texts = [distinct[index] for index in np.random.default_rng(0).choice(len(distinct), TEXTS, replace=False)]

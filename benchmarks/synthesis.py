@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from _data import data_file
 from _common import MODEL, QUIET, Results, in_fresh_process, print_table
 from _shapes import LARGE_MODEL
 from _sweep import run_part
@@ -25,16 +26,16 @@ SAMPLING = {"temperature": 0.6, "top_p": 0.95, "max_new_tokens": 256}
 PROMPTS, BATCH = 32, 8
 
 
-def mixed_prompts(data: Path, count: int) -> list[Any]:
+def mixed_prompts(data: Path | None, count: int) -> list[Any]:
     """Word problems, and questions and requests of any length, in turn."""
     problems, chats = (
-        load_rows(str(next(data.glob(f"{name}_validation.*")))) for name in ("gsm8k", "pairwise_ultrafeedback")
+        load_rows(str(data_file(data, name, "validation"))) for name in ("gsm8k", "pairwise_ultrafeedback")
     )
     texts = (text for pair in zip(problems["prompt"], chats["prompt"], strict=False) for text in pair)
     return [[{"role": "user", "content": text}] if isinstance(text, str) else text for text in islice(texts, count)]
 
 
-def tokens_a_second(data: Path, contender: str) -> dict[str, float]:
+def tokens_a_second(data: Path | None, contender: str) -> dict[str, float]:
     device = "cpu" if QUIET["use_cpu"] else "cuda"
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32" if device == "cpu" else "bfloat16").to(device)
     tokenizer, prompts = AutoTokenizer.from_pretrained(MODEL, padding_side="left"), mixed_prompts(data, PROMPTS)

@@ -188,6 +188,30 @@ class FMUPlant:
     %. A load is that of one rack's group. `fmpy info FILE` prints an FMU's variables. A failure of the FMU raises
     `RuntimeError`.
 
+    ```python
+    with FMUPlant(
+        file,
+        cabinets=workload.cabinets,
+        inputs={
+            "supply": "T_set[{cabinet}]",
+            "pressure": "dp[{cabinet}]",
+            "valves": "valve[{cabinet},{group}]",
+            "tower_setpoint": "T_tower_set",
+            "loads": "Q[{cabinet},{group}]",
+            "wet_bulb": "T_wb",
+        },
+        readings={
+            "blades": "T_blade[{cabinet},{group}]",
+            "supply": "T_supply[{cabinet}]",
+            "hot_water": "T_hot",
+            "cold_water": "T_cold",
+            "fan_power": ["tower[{tower}].P_fan[1]", "tower[{tower}].P_fan[2]"],
+            "pump_power": "P_pump[{cabinet}]",
+        },
+    ) as plant:
+        day = simulate(Guideline36(), workload, plant=plant)
+    ```
+
     Args:
         path: The .fmu file.
         cabinets: How many the model has.

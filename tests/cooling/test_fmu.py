@@ -1,4 +1,5 @@
 import copy
+import inspect
 import re
 import tempfile
 from pathlib import Path
@@ -8,9 +9,9 @@ import pytest
 from fmpy.validation import validate_fmu
 from scipy.linalg import expm
 
+from hf_optim import cooling
 from hf_optim.cooling import Controls, FMUPlant, Guideline36, Plant, Workload, generate_workload, simulate
 from tests.cooling.lumped import compile_library, describe, pack
-from tests.processes import ROOT
 
 INPUTS = {
     "supply": "T_set[{cabinet}]",
@@ -218,11 +219,10 @@ def test_nothing_is_left_behind_and_a_copy_stands_apart(file, scratch):
     assert not list(scratch.iterdir())
 
 
-def test_the_manuals_mapping_runs(file, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/cooling-inputs.md").read_text("utf-8"), re.DOTALL):
-        exec(example, names)
-    day = names["judge"](file, Guideline36(), names["workload"])
+def test_the_docstrings_example_runs(file, tmp_path):
+    (tmp_path / "hall.csv").write_text("time_s,cdu01_kw,cdu02_kw,wet_bulb_c\n0,810,640,9\n300,990,655,9.5\n")
+    names = {**vars(cooling), "file": file, "workload": cooling.read_workload(tmp_path / "hall.csv")}
+    exec(re.search(r"```python\n(.*?)```", inspect.getdoc(FMUPlant), re.DOTALL)[1], names)
+    day = names["day"]
     assert day.readings.blades.shape == (40, 2, 3)
     assert day.pump_power == pytest.approx(0.03 * 6.894757 * day.controls.pressure.sum(1).mean())
