@@ -64,6 +64,10 @@ def _phrase(row: Row) -> Row | None:
     return {"sentence": row["sentence"].strip(), "label": row["label"]} if len(row["sentence"].split()) >= 4 else None
 
 
+def _entailment(row: Row) -> Row:
+    return {"premise": row["sentence1"], "hypothesis": row["sentence2"], "label": row["label"]}
+
+
 def _paragraph(row: Row) -> str | None:
     return row["text"].strip() or None
 
@@ -83,7 +87,7 @@ HUB = {
         "allenai/ai2_arc", {"train": ("train", 2200), "validation": ("test", 1200)}, _science_question, "ARC-Easy"
     ),
     "sst2": HubData("nyu-mll/glue", {"train": ("train", 4000), "validation": ("validation", 872)}, _phrase, "sst2"),
-    "rte": HubData("nyu-mll/glue", {"train": ("train", 2490)}, dict, "rte"),
+    "rte": HubData("nyu-mll/glue", {"train": ("train", 2490)}, _entailment, "rte"),
     "gsm8k": HubData("openai/gsm8k", {"validation": ("train", 500)}, lambda row: {"prompt": row["question"]}, "main"),
     "math500": HubData("HuggingFaceH4/MATH-500", {"": ("test", 500)}, lambda row: {"prompt": row["problem"]}),
     "tinystories": HubData(

@@ -26,7 +26,7 @@ SHORTER = {
     "dpo": "--max_steps 2",
     "infifpo": "--max_steps 2",
     "pretrain": "--max_steps 2",
-    "hybrid_cot": "--max_steps 2 --max_new_tokens 4 --num_responses 2 --sft_kwargs '{\"max_steps\": 1}'",
+    "hybrid_cot": "--max_steps 2 --max_new_tokens 4 --num_responses 2 --judge judge.py:lenient",
 }
 
 
@@ -55,6 +55,7 @@ def write_inputs(page, saved):
     Path("corpus.txt").write_text("".join(f"The number after {n} is {n + 1}.\n\n" for n in range(200)))
     Path("tickets.csv").write_text("body,team\n" + "".join(f"Ticket {n},{'ab'[n % 2]}\n" for n in range(20)))
     Path("matches.csv").write_text("winner,loser\na,b\nb,c\nc,a\n")
+    Path("judge.py").write_text("def lenient(completions, **columns):\n    return [1] * len(completions)\n")
     settings = {"model_name_or_path": saved["pivot"], "source_models": [saved["qwen"]], "dataset_name": "pairs.jsonl"}
     Path("run.yaml").write_text(yaml.safe_dump({**settings, "output_dir": "fused"}))
 

@@ -25,16 +25,21 @@ LABELS = [("no", "yes", "maybe")[row % 3] for row in range(24)]
 LENGTHS = [len(text) / 4 + 0.1 for text in TEXTS]
 
 
+def save_encoder(folder, name):
+    """As a masked language model, so it lacks a pooler too."""
+    tokenizer = tiny.tokenizer(template=None)
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(1)  # RoBERTa counts positions from it
+    torch.manual_seed(0)
+    options = {"vocab_size": 304, "initializer_range": 0.3, "pad_token_id": 1, "max_position_embeddings": 32}
+    AutoModelForMaskedLM.from_config(AutoConfig.for_model(name, **SIZES, **options)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
 @pytest.fixture(scope="module")
 def encoders(tmp_path_factory):
-    """Saved as masked language models, so they lack a pooler too."""
-    root, tokenizer = tmp_path_factory.mktemp("encoders"), tiny.tokenizer(template=None)
-    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(1)  # RoBERTa counts positions from it
+    root = tmp_path_factory.mktemp("encoders")
     for name in ("bert", "roberta"):
-        torch.manual_seed(0)
-        options = {"vocab_size": 304, "initializer_range": 0.3, "pad_token_id": 1, "max_position_embeddings": 32}
-        AutoModelForMaskedLM.from_config(AutoConfig.for_model(name, **SIZES, **options)).save_pretrained(root / name)
-        tokenizer.save_pretrained(root / name)
+        save_encoder(root / name, name)
     return root
 
 
