@@ -34,7 +34,9 @@ def _short(row: Row, characters: int) -> Row | None:
 
 def _dialogue(row: Row) -> Row | None:
     """Some of its pairs differ before the last turn, or have an empty answer."""
-    (first, _, chosen), (second, _, rejected) = (row[side].rpartition("\n\nAssistant:") for side in ("chosen", "rejected"))
+    (first, _, chosen), (second, _, rejected) = (
+        row[side].rpartition("\n\nAssistant:") for side in ("chosen", "rejected")
+    )
     if first != second or not chosen.strip() or not rejected.strip() or chosen == rejected:
         return None
     return _short({"chosen": row["chosen"], "rejected": row["rejected"]}, 4000)
@@ -91,7 +93,10 @@ HUB = {
     "gsm8k": HubData("openai/gsm8k", {"validation": ("train", 500)}, lambda row: {"prompt": row["question"]}, "main"),
     "math500": HubData("HuggingFaceH4/MATH-500", {"": ("test", 500)}, lambda row: {"prompt": row["problem"]}),
     "tinystories": HubData(
-        "roneneldan/TinyStories", {"train": ("train", 4700), "validation": ("validation", 550)}, _paragraph, suffix=".txt"
+        "roneneldan/TinyStories",
+        {"train": ("train", 4700), "validation": ("validation", 550)},
+        _paragraph,
+        suffix=".txt",
     ),
     "wikitext2": HubData(
         "Salesforce/wikitext",

@@ -1,6 +1,5 @@
 """One fine-tune of an encoder to a given training loss, with its head solved or learned."""
 
-import json
 import random
 import tempfile
 import time
@@ -11,8 +10,8 @@ from typing import Any
 
 import torch
 import transformers
-from _data import read_rows
 from _common import QUIET
+from _data import read_rows
 from datasets import Dataset
 from torch.nn import functional
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments

@@ -1,6 +1,5 @@
 """Real text for the fusion benchmark: film reviews, with sources tuned on the spot, and science questions."""
 
-import json
 import random
 from pathlib import Path
 from typing import Any

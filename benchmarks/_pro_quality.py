@@ -1,6 +1,5 @@
 """PRO, KTO and DPO on film reviews. A review's first word is the prompt, and positive reviews are the desired ones."""
 
-import json
 import random
 from collections import defaultdict
 from pathlib import Path
@@ -8,8 +7,8 @@ from typing import Any, ClassVar
 from unittest.mock import patch
 
 import numpy as np
-from _data import read_rows
 from _common import QUIET, Results, print_table, score_rows
+from _data import read_rows
 from _review_model import pretrain
 from datasets import Dataset, concatenate_datasets
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback

@@ -18,8 +18,8 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from _data import DATA_HELP
 from _common import MODEL, Results, mean_and_error, print_table, score_rows
+from _data import DATA_HELP
 from _fusion import answers_of, paired_difference, prefers_chosen, source_scores, train
 from _fusion_text import as_pairs, load_model, read_questions, read_reviews, tune_source, without_labels
 from datasets import Dataset, concatenate_datasets

@@ -22,8 +22,8 @@ from typing import Any
 
 import _sums
 import numpy as np
-from _data import data_file
 from _common import MODEL, QUIET, Results, mean_and_error, print_table
+from _data import data_file
 from _fusion import paired_difference
 from _sweep import SEEDS, run_part
 from datasets import Dataset

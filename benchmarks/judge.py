@@ -1,8 +1,8 @@
 """The maths judge on real solutions. An unjudged row counts against it.
 
 `--data` is a folder with `gsm8k_test` (id, prompt, answer), `gsm8k_model_solutions` (id, prompt, completion, label) and
-`math500` (prompt, completion, answer), in any format that we read. The first two are the test split and the example model
-solutions of https://github.com/openai/grade-school-math; the third is HuggingFaceH4/MATH-500 on the Hub.
+`math500` (prompt, completion, answer), in any format that we read. The first two are the test split and the example
+model solutions of https://github.com/openai/grade-school-math; the third is HuggingFaceH4/MATH-500 on the Hub.
 """
 
 import argparse

@@ -17,8 +17,8 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from _data import DATA_HELP
 from _common import MODEL, QUIET, Results, StepTimer, in_fresh_process, load_split, print_table, time_steps, timing_rows
+from _data import DATA_HELP
 from _language import DEVICE
 from _shapes import seconds
 from peft import LoraConfig

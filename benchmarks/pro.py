@@ -15,7 +15,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from _data import DATA_HELP
 from _common import (
     MODEL,
     QUIET,
@@ -27,6 +26,7 @@ from _common import (
     time_steps,
     timing_rows,
 )
+from _data import DATA_HELP
 from _pro_quality import alphas, quality
 from datasets import Dataset
 from transformers import PrinterCallback

@@ -9,7 +9,6 @@ up to 12 tokens, in batches of 16, at a constant rate and without dropout. The s
 
 import argparse
 import math
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial

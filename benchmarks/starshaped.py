@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from _data import data_file
 from _common import Results, mean_and_error, print_table
+from _data import data_file
 from _sweep import run_part
 from matplotlib.figure import Figure
 from numpy.typing import NDArray

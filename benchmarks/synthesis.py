@@ -12,8 +12,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from _data import data_file
 from _common import MODEL, QUIET, Results, in_fresh_process, print_table
+from _data import data_file
 from _shapes import LARGE_MODEL
 from _sweep import run_part
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, set_seed

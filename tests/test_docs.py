@@ -14,6 +14,7 @@ from tests.processes import ROOT
 
 BLOCK = re.compile(r"(?:as `(\S+)`:\n\n)?```(python|bash|yaml)\n(.*?)```", re.DOTALL)
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())]
+SLOW = ("cooling.md", "hybrid-cot.md")
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "pivot",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "pivot",
@@ -57,7 +58,7 @@ def write_inputs(page, saved):
     Path("matches.csv").write_text("winner,loser\na,b\nb,c\nc,a\n")
     Path("judge.py").write_text("def lenient(completions, **columns):\n    return [1] * len(completions)\n")
     settings = {"model_name_or_path": saved["pivot"], "source_models": [saved["qwen"]], "dataset_name": "pairs.jsonl"}
-    Path("run.yaml").write_text(yaml.safe_dump({**settings, "output_dir": "fused"}))
+    Path("run.yaml").write_text(yaml.safe_dump({**settings, "output_dir": "run"}))
 
 
 def commands(block):
@@ -71,7 +72,9 @@ def commands(block):
             yield [*words[1:], *shlex.split(SHORTER.get(words[1], ""))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW)) for page in PAGES]
+)
 def test_the_examples_run(page, saved, hf_optim, request, tmp_path, monkeypatch):
     text, namespace = page.read_text(), {}
     monkeypatch.chdir(tmp_path)

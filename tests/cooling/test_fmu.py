@@ -221,7 +221,7 @@ def test_nothing_is_left_behind_and_a_copy_stands_apart(file, scratch):
 
 def test_the_docstrings_example_runs(file, tmp_path):
     (tmp_path / "hall.csv").write_text("time_s,cdu01_kw,cdu02_kw,wet_bulb_c\n0,810,640,9\n300,990,655,9.5\n")
-    names = {**vars(cooling), "file": file, "workload": cooling.read_workload(tmp_path / "hall.csv")}
+    names = {**globals(), "file": file, "workload": cooling.read_workload(tmp_path / "hall.csv")}
     exec(re.search(r"```python\n(.*?)```", inspect.getdoc(FMUPlant), re.DOTALL)[1], names)
     day = names["day"]
     assert day.readings.blades.shape == (40, 2, 3)
