@@ -125,7 +125,9 @@ def follow(row: Row, path: str) -> Any:
             return [step(item, keys) for item in value]
         if not isinstance(value, dict) or key not in value:
             holds = f"the keys {list(value)}" if isinstance(value, dict) else brief(value)
-            raise RowError(f"`{path}` leads nowhere: in place of {key!r} there is {holds}. Correct it, or `columns`.")
+            raise RowError(
+                f"`{path}` leads nowhere: expected {key!r}, but found {holds}. Correct the row or `columns`."
+            )
         return step(value[key], keys[1:])
 
     column, *keys = path.split(".")

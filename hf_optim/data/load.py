@@ -62,7 +62,7 @@ def load_feedback(
     if isinstance(path, str | os.PathLike):
         source, found = os.fspath(path), locate(path, split, name, streaming)
     elif split or name or encoding:
-        raise ValueError("`split`, `name` and `encoding` say how to read a file. Beside a dataset, leave them out.")
+        raise ValueError("`split`, `name` and `encoding` apply only to a file. Remove them for a loaded dataset.")
     else:
         source, found = "The dataset", path
     if isinstance(found, list):

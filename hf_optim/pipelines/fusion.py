@@ -128,7 +128,10 @@ class FusionPipeline(Pipeline):
         if args.eval_strategy != "no" and "test" not in self._problems:
             raise ValueError("`eval_strategy` needs held-out prompts. Give `eval_dataset_name` or `test_split_size`.")
         if args.eval_strategy != "no" and self._given and "test" not in self._given:
-            raise ValueError("Beside labelled pairs, `eval_strategy` needs the held-out rows to be pairs too.")
+            raise ValueError(
+                "The train data holds labelled pairs, so `eval_strategy` needs held-out pairs too. "
+                "Give pairs as `eval_dataset_name`, or remove `eval_strategy`."
+            )
         options = as_mapping("task_kwargs", recipe.task_kwargs)
         if options and (not recipe.tasks or not set(options) <= set(_TASK_OPTIONS)):
             raise ValueError(f"`task_kwargs` needs `tasks`, and takes only {list(_TASK_OPTIONS)}; got {list(options)}.")

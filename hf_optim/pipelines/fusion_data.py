@@ -46,7 +46,7 @@ class FusionData:
         if self._recipe.judge is None or (has_bare and self._lacks_answers(asked["train"])):
             raise ValueError(
                 f"Nothing labels the train data, which has the columns {asked['train'].column_names}. Set `judge`, or "
-                "add an `answer` for the default one. Beside `unlabeled_dataset_name`, pairs need no judge."
+                "add an `answer` for the default one. With `unlabeled_dataset_name`, labelled pairs need no judge."
             )
         problems = {split: self._pipeline.for_judging(rows, split) for split, rows in asked.items()}
         for source in self._sources:

@@ -103,7 +103,7 @@ class HybridPipeline(Pipeline):
                 "Set either `short_model_name_or_path`, or `short_dataset_name` to train a short model on."
             )
         if recipe.sft_kwargs and recipe.short_dataset_name is None:
-            raise ValueError("`sft_kwargs` has no effect beside `short_model_name_or_path`. Remove it.")
+            raise ValueError("`sft_kwargs` has no effect with `short_model_name_or_path`. Remove it.")
         SHARE.check("merge_weight", recipe.merge_weight)
         super().__init__(model, args, recipe)
         if self.judge.model:

@@ -254,7 +254,7 @@ class Engine:
         size = getattr(self._base.get_input_embeddings(), "num_embeddings", None)
         if size is not None and batch.largest_id >= size:
             raise ValueError(
-                f"Token id {batch.largest_id} is beyond the {size} embeddings of {self.name!r}. Pass the model's own "
+                f"Token id {batch.largest_id} exceeds the {size} embeddings of {self.name!r}. Pass the model's own "
                 "tokenizer as `processing_class`, or call `model.resize_token_embeddings(len(tokenizer))`."
             )
 

@@ -81,7 +81,10 @@ class Server:
             if not isinstance(getattr(self, name), Mapping | None):
                 raise ValueError(f"A server's `{name}` must be a mapping.")
         if self.api_key_env is not None and not os.environ.get(self.api_key_env):
-            raise ValueError("The variable that `api_key_env` names is not set. Give its name, not the key itself.")
+            raise ValueError(
+                "The environment variable that `api_key_env` names is empty or not set. Export your key in it. "
+                "`api_key_env` takes the variable's name, not the key itself."
+            )
 
 
 def _is_plain_url(text: str) -> bool:

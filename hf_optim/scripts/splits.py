@@ -91,7 +91,9 @@ def load_splits(
     if script_args.datasets and name:
         raise ValueError("Both `datasets` and `dataset_name` are set. Remove one of them.")
     if script_args.test_split_size and (script_args.eval_dataset_name or streaming):
-        raise ValueError("`test_split_size` works neither on a stream nor beside `eval_dataset_name`. Remove it.")
+        raise ValueError(
+            "`test_split_size` does not work on a stream, or together with `eval_dataset_name`. Remove it."
+        )
 
     held_out = None
     if script_args.datasets:
@@ -137,11 +139,11 @@ def given_or_loaded(
         return train, named if held_out is None else held_out
     if held_out is None and (arguments.test_split_size or arguments.eval_dataset_name):
         raise ValueError(
-            "Beside `train_dataset`, pass `eval_dataset` in place of `test_split_size` or `eval_dataset_name`."
+            "`test_split_size` and `eval_dataset_name` do not apply to a `train_dataset`. Pass `eval_dataset` instead."
         )
     if not isinstance(train, Dataset) or not isinstance(held_out, Dataset | None):
         raise ValueError(
-            "`train_dataset` and `eval_dataset` take a `Dataset`, and no stream. For a file, set `dataset_name`."
+            "`train_dataset` and `eval_dataset` take a `Dataset`, not a stream. For a file, set `dataset_name`."
         )
     return train, held_out
 

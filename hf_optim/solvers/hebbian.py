@@ -167,7 +167,10 @@ def _first_weights(init: Any, rates: Array, runs: int, seed: int) -> Array:
     rows = rates if rates.strides[0] else rates[:1]  # constant rates are one row, repeated
     has_input = rows[:, weights > 0].any(1)
     if not has_input.all():
-        raise ValueError(f"`init` is zero on every input that is active at step {has_input.argmin() + 1}.")
+        raise ValueError(
+            f"`init` is zero on every input that is active at step {has_input.argmin() + 1}. "
+            "Give one of them a positive weight."
+        )
     return _normalised(np.repeat(weights[:, None], runs, axis=1))
 
 
@@ -248,9 +251,9 @@ def rank(
     d, outputs, is_joint = len(rates), outputs or len(rates), method == "joint"
     steps = max_steps or (_JOINT_STEPS if is_joint else _STEPS * outputs)
     if outputs > d:
-        raise ValueError(f"`outputs` is {outputs}, but there are only {d} inputs.")
+        raise ValueError(f"`outputs` is {outputs}, but there are only {d} inputs. Lower `outputs`.")
     if steps < outputs and not is_joint:
-        raise ValueError(f"`max_steps` is {steps}, but each of the {outputs} outputs needs a step.")
+        raise ValueError(f"`max_steps` is {steps}, but each of the {outputs} outputs needs a step. Raise it.")
     _check_runs(runs, outputs * d, seed)
     sizes = _step_sizes(step_size, outputs, is_joint, noise)
 
@@ -571,5 +574,7 @@ def _initial_lead(init: Any) -> tuple[float, float, int]:
     *others, first = np.sort(_as_probabilities("init", init, ("d",))).tolist()
     lead = first - max(others, default=0)
     if not lead:
-        raise ValueError("Two inputs share the lead in `init`, and the theory covers only a single leader.")
+        raise ValueError(
+            "Two inputs share the lead in `init`, but the bound needs one winner. Make one of them larger."
+        )
     return 2 * sum(others), lead, len(others) + 1

@@ -156,7 +156,7 @@ def _refuse_quantised(config: Any) -> None:
 def _adapted(base: _Weights, config: Any, adapter: Mapping[str, Tensor]) -> _Weights:
     """The weights that merging the adapter would give, but in float32."""
     if config.peft_type != "LORA" or str(config.init_lora_weights).startswith(("pissa", "olora", "corda", "loftq")):
-        raise ValueError("Only a plain LoRA adapter can stand for the short model. Call `merge_and_unload()` first.")
+        raise ValueError("The short model is an adapter, but not plain LoRA. Call `merge_and_unload()` first.")
     rest = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): t for name, t in adapter.items()}
     updates = {}
     for match in filter(None, map(_LORA_FACTOR.fullmatch, list(rest))):
@@ -166,7 +166,10 @@ def _adapted(base: _Weights, config: Any, adapter: Mapping[str, Tensor]) -> _Wei
         scale = alpha / (math.sqrt(len(down)) if config.use_rslora else len(down))
         updates[f"{module}.weight"] = scale, up, down, bool(kind) or config.fan_in_fan_out
     if unknown := [name for name in (*rest, *updates) if base.key(name) not in base.readers]:
-        raise ValueError(f"The adapter has tensors beyond plain LoRA, such as {unknown[0]}. Call `merge_and_unload()`.")
+        raise ValueError(
+            f"The adapter is not plain LoRA: it has the tensor {unknown[0]}. "
+            "Merge it into its base with `merge_and_unload()` first, and pass the result."
+        )
     replaced = {name: tensor for name, tensor in rest.items() if not _equal(tensor, base.readers[base.key(name)]())}
     if tied := [name for name in (*replaced, *updates) if base.key(name) in base.aliases.values()]:
         raise ValueError(f"The adapter changes {tied[0]}, which is tied to another tensor. Call `merge_and_unload()`.")

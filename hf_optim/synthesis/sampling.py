@@ -185,7 +185,10 @@ class Sampler:
             )
         size = getattr(source.config.get_text_config(), "vocab_size", None)
         if size is not None and max(ids) >= size:
-            raise ValueError(f"Token id {max(ids)} is beyond the {size} of {source.name}. Pass its own tokenizer.")
+            raise ValueError(
+                f"A prompt has the token id {max(ids)}, but {source.name} has only {size} tokens. "
+                "Pass that model's own tokenizer."
+            )
         return ids
 
     @property

@@ -211,11 +211,13 @@ def _records(
 ) -> Records:
     columns = columns or {}
     if unknown := [ours for ours in columns if ours not in _COLUMNS]:
-        raise ValueError(f"`--dataset_columns` maps ours=yours, and {unknown} are not ours. Choose from {_COLUMNS}.")
+        raise ValueError(
+            f"`--dataset_columns` takes NAME=YOUR_COLUMN, and {unknown} are not valid names. Choose from {_COLUMNS}."
+        )
     names = ColumnNames({ours: ours for ours in _COLUMNS if ours not in columns.values()} | dict(columns))
     is_named = isinstance(data, str | os.PathLike)
     if not is_named and (split or name or encoding):
-        raise ValueError("The split, configuration and encoding say how to read a file. Name one, or remove them.")
+        raise ValueError("A split, configuration or encoding applies only to a file. Remove it, or pass a path.")
     found: Any = locate(data, split, name, False) if is_named else data
     if is_named and isinstance(found, list):
         records = records_of(found, names, encoding)

@@ -333,7 +333,7 @@ def fit(**options):
         (lambda: Fan([[1, 0], [2, 0], [0, 1], [-1, -1]]), "is in no cone"),
         (lambda: Fan([[1], [2]]), "must tile the space"),
         (lambda: Fan([[1], [0]]), "Ray 1 is zero"),
-        (lambda: Fan(Fan.kite(2).rays, [[0, 1], [1, 2], [2, 3]]), "lacks exactly one on each side"),
+        (lambda: Fan(Fan.kite(2).rays, [[0, 1], [1, 2], [2, 3]]), "exactly one cone on each side"),
         (lambda: Fan(Fan.kite(2).rays, [[0, 2], [1, 3]]), "not independent"),
         (lambda: Fan(Fan.kite(2).rays, [[0, 4]]), "from 0 to 3"),
         (lambda: Fan(Fan.regular(5).rays, [[i, (i + 2) % 5] for i in range(5)]), "cover it 2 times"),

@@ -168,7 +168,7 @@ def test_bad_unlabelled_input_is_refused_before_any_scoring(infifpo, pairs, answ
     for options, message in [
         ({"unlabeled_dataset": single}, "Row 1 of the unlabeled data.*needs two"),
         ({"unlabeled_dataset": answers.remove_columns("completions")}, "completions"),
-        ({"unlabeled_dataset": answers.to_iterable_dataset()}, "no stream"),
+        ({"unlabeled_dataset": answers.to_iterable_dataset()}, "not a stream"),
         ({"fusion": "average"}, "fusion"),
         ({"loss_type": "aot", "beta": 0.1}, "aot"),
     ]:

@@ -109,7 +109,10 @@ def _averaging_step(denoiser: Denoiser, x: Tensor, y: Tensor, variance: float, k
         found = f"the shape {tuple(denoised.shape)}" if isinstance(denoised, Tensor) else type(denoised).__name__
         raise ValueError(f"`denoiser` must return a tensor of its input's shape {tuple(x.shape)}, got {found}.")
     if not denoised.isfinite().all():
-        raise FloatingPointError(f"`denoiser` returned values that are not finite at sigma = {sigma:.3g}.")
+        raise FloatingPointError(
+            f"`denoiser` returned values that are not finite at sigma = {sigma:.3g}. "
+            "Check that it takes this noise level, and that the input has the scale it expects."
+        )
     denoised = denoised.to(x)
     return torch.lerp(denoised, y, 1 / (k + 2)), denoised
 

@@ -240,7 +240,7 @@ def _ridge_regression(features: Tensor, targets: Tensor, ridge: float) -> Tensor
     gram = features.T @ features if width <= rows else features @ features.T
     factor, failed = torch.linalg.cholesky_ex(gram + rows * ridge * torch.eye(len(gram), device=gram.device).double())
     if failed:
-        raise FloatingPointError(f"`ridge={ridge}` vanishes in rounding beside these features. Raise it.")
+        raise FloatingPointError(f"`ridge={ridge}` is too small for the scale of these features. Raise it.")
     if width <= rows:
         return torch.cholesky_solve(features.T @ targets, factor).T
     return torch.cholesky_solve(targets, factor).T @ features

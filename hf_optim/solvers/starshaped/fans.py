@@ -60,7 +60,8 @@ def _checked_cones(cones: Any, directions: Array) -> NDArray[np.int64]:
     for wall, found in sides.items():
         if sorted(found) != [-1, 1]:
             raise ValueError(
-                f"The cones must tile the space, but the wall {list(wall)} lacks exactly one on each side."
+                f"The cones must tile the space, but the wall {list(wall)} needs exactly one cone on each side. "
+                "Correct `cones`."
             )
     inner = np.random.default_rng(0).uniform(1, 2, dimension) @ bases[0]
     covers = int((inner @ np.linalg.inv(bases) >= 0).all(1).sum())

@@ -157,7 +157,7 @@ class InfiFPOTrainer(PreferenceTrainer):
             return []
         self.args._check_unlabeled()
         if not isinstance(train, Dataset):
-            raise ValueError("Beside `unlabeled_dataset`, the train data must be a `Dataset`, and no stream.")
+            raise ValueError("`unlabeled_dataset` does not work with streamed train data. Load it without streaming.")
         self._unlabeled = self._unlabeled_encoder(self._unlabeled, unlabeled.NAME, self.args.dataset_num_proc)[0]
         return [self._unlabeled]
 

@@ -23,7 +23,7 @@ _LONGEST_GAP = 8
 
 def standard_unlabeled(rows: Any) -> Dataset:
     if not isinstance(rows, Dataset):
-        raise TypeError(f"`unlabeled_dataset` must be a `Dataset`, and no stream; got {type(rows).__name__}.")
+        raise TypeError(f"`unlabeled_dataset` must be a `Dataset`, not a stream; got {type(rows).__name__}.")
     return standardize(without_damaged_caches(rows), source=f"The {NAME} data", unlabeled=True)
 
 
