@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hf_optim.tuning.freeze_thaw import FreezeThaw, ScoredSegment
     from hf_optim.tuning.gaussian_process import GaussianProcessSampler
     from hf_optim.tuning.max_ucb import MaxUCB
+    from hf_optim.tuning.optuna_sampler import MaxUCBSampler
     from hf_optim.tuning.searches import tune_freeze_thaw, tune_max_ucb
     from hf_optim.tuning.study import Observation, ScoreScale, Study
     from hf_optim.tuning.transformer import TransformerSampler
@@ -25,6 +26,7 @@ __all__ = [
     "FreezeThaw",
     "GaussianProcessSampler",
     "MaxUCB",
+    "MaxUCBSampler",
     "MaxUCBSearchCV",
     "Observation",
     "ScoreScale",
@@ -47,6 +49,7 @@ _NAMES = {
     "freeze_thaw": ("FreezeThaw", "ScoredSegment"),
     "gaussian_process": ("GaussianProcessSampler",),
     "max_ucb": ("MaxUCB",),
+    "optuna_sampler": ("MaxUCBSampler",),
     "searches": ("tune_freeze_thaw", "tune_max_ucb"),
     "study": ("Observation", "ScoreScale", "Study"),
     "transformer": ("TransformerSampler",),
@@ -56,7 +59,7 @@ _HOME = {name: module for module, names in _NAMES.items() for name in names}
 _NEEDS = {
     **dict.fromkeys(("freeze_thaw", "gaussian_process", "transformer"), "scipy"),
     "estimators": "sklearn",
-    "searches": "optuna",
+    **dict.fromkeys(("optuna_sampler", "searches"), "optuna"),
 }
 
 

@@ -34,9 +34,9 @@ from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.checkpoints import saving_live_names
 from hf_optim.trainers.identity import adapter_key, data_key, decisive_settings, row_digests, weights_key
 from hf_optim.trainers.optimizers import check_tunable
+from hf_optim.tuning.folder import RESULTS
 from hf_optim.tuning.space import Params
-from hf_optim.tuning.study import RESULTS
-from hf_optim.utils.folders import check_inputs
+from hf_optim.utils.folders import as_if_locked, check_inputs
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.patching import replaced
 
@@ -159,7 +159,8 @@ class Driver:
     def _build(self, build: Build, params: Params) -> Trainer:
         gc.collect()  # the last trainer's cycles hold a model
         set_seed(self._seed)  # a trial that is built again must start from the same weights
-        trainer = build(dict(params))
+        with as_if_locked(self._folder):  # a trainer may name it as its `output_dir`
+            trainer = build(dict(params))
         if not isinstance(trainer, Trainer):
             raise TypeError(f"`build` must return a `transformers.Trainer`, not {type(trainer).__name__}.")
         if trainer.eval_dataset is None:

@@ -17,9 +17,11 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from hf_optim.tuning.arms import Arm, ArmSearch
-from hf_optim.tuning.recorder import draw_study, recording, require_plotting
+from hf_optim.tuning.folder import StudyFolder
+from hf_optim.tuning.plot import draw_study, require_plotting
+from hf_optim.tuning.recorder import recording
 from hf_optim.tuning.space import Params, plain
-from hf_optim.tuning.study import Study, resumed_or_new, sole_use_of
+from hf_optim.tuning.study import Study
 from hf_optim.utils.options import WHOLE
 
 
@@ -42,6 +44,7 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         cv: As in `cross_val_score`. All trials see the same folds.
         n_jobs: The folds to fit at once.
         alpha: The weight of exploration, as in `MaxUCB`.
+        min_trials: Trials that each arm gets before the bandit decides; by default as in `MaxUCB`.
         burn_in: Trials of each arm that come first, and that the bandit ignores.
         output_dir: A folder for the journal, from which a killed fit resumes, and for the plot.
         overwrite_output_dir: Replace another study in `output_dir`. The same study resumes either way.
@@ -66,6 +69,7 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         cv: Any = None,
         n_jobs: int | None = None,
         alpha: float = 0.5,
+        min_trials: int | None = None,
         burn_in: int = 0,
         output_dir: str | os.PathLike[str] | None = None,
         overwrite_output_dir: bool = False,
@@ -74,7 +78,7 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
     ) -> None:
         self.arms, self.trials, self.scoring, self.cv, self.n_jobs = arms, trials, scoring, cv, n_jobs
         self.alpha, self.burn_in, self.output_dir, self.progress, self.seed = alpha, burn_in, output_dir, progress, seed
-        self.overwrite_output_dir = overwrite_output_dir
+        self.min_trials, self.overwrite_output_dir = min_trials, overwrite_output_dir
 
     def fit(self, X: Any, y: Any, *, groups: Any = None, **fit_params: Any) -> Self:
         """Search on the features `X` and the targets `y`, refit the best, and return this object.
@@ -82,7 +86,7 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         `groups` goes to the splitter, and `fit_params`, such as `sample_weight`, to every estimator's `fit`.
         """
         WHOLE.check("seed", self.seed)
-        search = ArmSearch(self.arms, self.trials, self.alpha, self.burn_in, self.seed)
+        search = ArmSearch(self.arms, self.trials, self.alpha, self.burn_in, self.seed, self.min_trials)
         check_consistent_length(X, y, groups)
         self._check_arms(search)
         if self.output_dir is not None:
@@ -98,8 +102,8 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         metric = self.scoring if isinstance(self.scoring, str) else "score"
         settings = {"metric": metric, "greater_is_better": True, "seed": self.seed, **search.settings}
         study, folder = Study(settings, dummy_score), None if self.output_dir is None else Path(self.output_dir)
-        with nullcontext() if folder is None else sole_use_of(folder, self.overwrite_output_dir):
-            if folder is not None:
+        with nullcontext() if folder is None else StudyFolder(folder, None, self.overwrite_output_dir) as shared:
+            if shared is not None:
                 estimators = {name: plain(arm.candidate.get_params()) for name, arm in self.arms.items()}
                 settings |= {
                     "data": joblib.hash((X, y, fit_params)),
@@ -108,8 +112,8 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
                     "class": [type(arm.candidate).__name__ for arm in self.arms.values()],
                     "scoring": self.scoring,
                 }
-                study = resumed_or_new(folder, study, search.spaces, self.overwrite_output_dir)
-            with recording(study, folder, self.trials, "trials", self.progress) as recorder:
+                study = shared.open(study, search.spaces)
+            with recording(study, shared, self.trials, "trials", self.progress) as recorder:
                 search.run(
                     recorder,
                     lambda arm, params, _: (score(self._estimator(arm, params)), None),

@@ -1,13 +1,11 @@
-"""`study.json`: a search's metric, its settings and every observation, from which it resumes."""
+"""What a search has found, and how its metric becomes a score."""
 
-import json
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -15,13 +13,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hf_optim.reporting.record import RECORD_NAME
 from hf_optim.tuning.curves import Curves
-from hf_optim.tuning.space import Params, Point, Space, plain, recordable_params, reportable
-from hf_optim.utils.files import read_record, write_record
-from hf_optim.utils.folders import existing, locked, occupied, remove
+from hf_optim.tuning.space import Params, Point, Space
+from hf_optim.tuning.storage import read_study
 from hf_optim.utils.options import NUMBER, SWITCH, WHOLE, Rule, optional
-from hf_optim.utils.secrets import changed, recordable, safe_text
 
 _LOWER_IS_BETTER = (
     "loss",
@@ -50,16 +45,6 @@ _BOUNDS = Rule(
     ),
     "two numbers, the lower one first",
 )
-_STUDY_NAME = "study.json"
-_FORMAT_VERSION = 1
-RESULTS = (_STUDY_NAME, "study.png", "best", "tied", "_best-*", "best.yaml", "best_config.yaml", "trials")
-# Names and digests that a study writes itself, so they hold no secret.
-_SAFE_SETTINGS = (
-    *("metric", "scoring", "searcher", "cost", "arms", "class"),
-    *("train_dataset", "eval_dataset", "data", "cv", "rows", "tokenizer"),
-)
-# The first release's studies lack these, and still resume.
-_ADDED_LATER = ("files", "class", "rows", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -158,7 +143,7 @@ def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-# The study and its file.
+# The study.
 
 
 @dataclass(frozen=True)
@@ -240,10 +225,18 @@ class Study:
         """A freeze-thaw study as a past study, for a curve sampler to learn from."""
         if not self.pool:
             raise ValueError("Only a freeze-thaw study has learning curves; this one is MaxUCB's.")
+        return self._curves_in(Space(self.settings["space"]))
+
+    def _curves_in(self, space: Space) -> Curves:
         scores = np.full((len(self.pool), self.settings["segments"]), np.nan)
         for seen in self.observations:
             scores[seen.trial, seen.segment - 1] = seen.score or 0.0
-        return Curves(Space(self.settings["space"]).encode(self.pool), scores, self._initial_score)
+        return Curves(space.encode(self.pool), scores, self._initial_score)
+
+    @property
+    def _has_former_defaults(self) -> bool:
+        """A study that began as a `study.json` of version 1 goes on with the searchers' defaults of that time."""
+        return self.settings.get("migrated", False)
 
     @property
     def _superlative(self) -> str:
@@ -253,120 +246,19 @@ class Study:
     def _scale(self) -> ScoreScale:
         return _scale_for(self.baseline, self.settings)
 
+    def _check_scale(self) -> None:
+        """Refuse a metric of unknown range. Once the study is stored, `bounds` could no longer be added."""
+        _scale_for(self.baseline, self.settings)
+
     @property
     def _initial_score(self) -> float | None:
         return None if self.baseline is None else float(self._scale(self.baseline))
 
     @classmethod
-    def load(cls, output_dir: str | os.PathLike[str]) -> Self:
-        """The study whose journal is in `output_dir`."""
-        file = Path(output_dir, _STUDY_NAME)
-        if not file.is_file():
-            raise FileNotFoundError(f"{output_dir} holds no {_STUDY_NAME}. Give the `output_dir` of a study.")
-        with read_record(file, _FORMAT_VERSION, "Restore it, or choose another `output_dir`.") as content:
-            return cls(**{**content, "observations": [Observation(**seen) for seen in content["observations"]]})
-
-    def _save(self, folder: Path) -> None:
-        observations = [
-            replace(seen, params=recordable_params(seen.params), error=seen.error and safe_text(seen.error))
-            for seen in self.observations
-        ]
-        content = asdict(replace(self, settings=_recordable(self.settings), observations=observations))
-        write_record(folder / _STUDY_NAME, _FORMAT_VERSION, content, indent=1)
-
-
-@contextmanager
-def sole_use_of(folder: Path, overwrite: bool = False) -> Iterator[None]:
-    """Lock the folder, and refuse one that holds something else than a study."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ValueError("A study runs in one process. Start it without a launcher, or with `--num_processes 1`.")
-    SWITCH.check("overwrite_output_dir", overwrite)
-
-    def examine() -> None:
-        found = existing(folder, (*RESULTS, "sampler", "config.json", "adapter_config.json", RECORD_NAME))
-        if found and not overwrite and not (folder / _STUDY_NAME).exists():
-            raise occupied(folder, "something else than a study", found)
-
-    with locked(folder, examine):
-        yield
-
-
-def is_new(folder: Path, overwrite: bool) -> bool:
-    """A study that is under way is not held to checks that came after it began."""
-    return overwrite or not (folder / _STUDY_NAME).exists()
-
-
-def resumed_or_new(folder: Path, fresh: Study, spaces: Mapping[Any, Space], overwrite: bool) -> Study:
-    """The stored study, if it is the same as `fresh`. `spaces` are by arm, or under None."""
-    fresh.settings = plain(fresh.settings)
-    files = {f"{arm}.{name}": d for arm, space in spaces.items() for name, d in space.file_digests().items()}
-    fresh.settings |= {"files": {name.removeprefix("None."): value for name, value in files.items()}}
-    if (folder / _STUDY_NAME).exists():
-        stored = _upgraded(Study.load(folder))
-        differences = list(_differences(_recordable(stored.settings), _recordable(fresh.settings)))
-        if not differences and not _same_baseline(stored, fresh):
-            differences = [f"how `{fresh.settings['metric']}` is measured ({stored.baseline} before training)"]
-        if not differences:
-            # The file may withhold a part of a choice, which the caller should get whole.
-            seen = [replace(s, params=plain(spaces[s.arm].params(s.point))) for s in stored.observations]
-            return replace(stored, observations=seen, stop_reason=None)
-        if not overwrite:
-            raise occupied(folder, f"a study that differs in {', '.join(differences[:5])}", existing(folder, RESULTS))
-    # Only with `overwrite` is anything here. The journal goes last, so that half a study is not taken for a stranger's.
-    for path in sorted(existing(folder, RESULTS), key=lambda path: path.name == _STUDY_NAME):
-        remove(path)
-    return fresh
-
-
-def first_release_defaults(folder: Path, arm: str | None) -> dict[str, Any]:
-    """What a study of the first release had for the options whose defaults have changed since; else nothing."""
-    study = _upgraded(Study.load(folder))
-    args = _first_release_trainers(study).get(arm, {}).get("args", {})
-    return {name: args[name] for name in ("max_length", "relative_lr") if args.get(name) is not None}
-
-
-def _upgraded(study: Study) -> Study:
-    """Rename the settings of a study that the first release began."""
-    for trainer in _first_release_trainers(study).values():
-        args = trainer["args"]
-        if trainer["class"] == "BaselineDPOTrainer":
-            trainer["class"] = "DPOTrainer"
-        if args.get("relative_lr", False) is None and args["learning_rate"] is not None:  # which made it absolute
-            args["relative_lr"] = False
-    return study
-
-
-def _first_release_trainers(study: Study) -> dict[str | None, dict[str, Any]]:
-    """The identity of each arm's trainer, or one under None. Empty for a later release's study."""
-    settings = study.settings
-    if settings.get("files") is not None or "trainer" not in settings:
-        return {}
-    return settings["trainer"] if "arms" in settings else {None: settings["trainer"]}
-
-
-def _recordable(settings: dict[str, Any]) -> dict[str, Any]:
-    spaces = settings["space"].values() if "arms" in settings else [settings["space"]]
-    safe = [*_SAFE_SETTINGS, *reportable(name for space in spaces for name in space)]
-    return recordable(settings | {"files": {}}, safe) | {"files": settings.get("files")}
-
-
-def _same_baseline(stored: Study, fresh: Study) -> bool:
-    """Another baseline means that the metric's code was edited. The tolerance allows for another device."""
-    if stored.baseline is None or fresh.baseline is None or fresh.settings["metric"].endswith(("runtime", "second")):
-        return True
-    return math.isclose(stored.baseline, fresh.baseline, rel_tol=0.02, abs_tol=1e-3)
-
-
-def _differences(stored: Any, given: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
-    """The dotted names of the settings that differ."""
-    if path[-1:] == ("args",) and isinstance(stored, dict) and isinstance(given, dict):
-        # Training arguments come and go with the versions of Transformers.
-        common = stored.keys() & given.keys()
-        names = changed(*({name: side[name] for name in side if name in common} for side in (stored, given)))
-        yield from ("`" + ".".join((*path[1:-1], name)) + "`" for name in names)
-    elif isinstance(stored, dict) and isinstance(given, dict):
-        for key in {**stored, **given}:
-            if stored.get(key) is not None or key not in _ADDED_LATER or "space" in path:
-                yield from _differences(stored.get(key), given.get(key), (*path, key))
-    elif json.dumps(stored) != json.dumps(given) and stored != given:
-        yield "`" + ".".join(key for key in path if key != "trainer") + "`"
+    def load(cls, output_dir: str | os.PathLike[str], *, storage: str | None = None) -> Self:
+        """The study in `output_dir`. If that was run with a database's URL as `storage`, give it here too."""
+        fields = read_study(Path(output_dir), storage)
+        try:
+            return cls(**{**fields, "observations": [Observation(**seen) for seen in fields["observations"]]})
+        except TypeError as error:
+            raise ValueError(f"The study in {output_dir} is damaged ({error}). Restore it.") from error

@@ -163,6 +163,17 @@ def is_locked_here(output_dir: Name) -> bool:
 
 
 @contextmanager
+def as_if_locked(output_dir: Name) -> Iterator[None]:
+    """For one of several processes that share a folder, and have judged it: `is_locked_here` holds in the block."""
+    added = {(os.getpid(), Path(output_dir).resolve())} - _locked
+    _locked.update(added)
+    try:
+        yield
+    finally:
+        _locked.difference_update(added)
+
+
+@contextmanager
 def together(gather: Gather) -> Iterator[None]:
     """Raise one rank's refusal or disk error on all of them. Otherwise the others would wait, or go on without it."""
     try:

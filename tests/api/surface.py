@@ -24,7 +24,7 @@ from transformers import Trainer, TrainingArguments
 
 import hf_optim
 from hf_optim.cli.main import main
-from hf_optim.cli.tune import KEYS
+from hf_optim.cli.study_file import KEYS
 from hf_optim.losses.dpo import LOSSES
 from hf_optim.optim.names import gradient_optimizers
 

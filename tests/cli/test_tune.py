@@ -1,14 +1,18 @@
 import io
 import sys
+from contextlib import suppress
+from threading import Event, Thread
 
+import psutil
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
 
-from hf_optim.cli import tune
+from hf_optim.cli import tune, workers
 from hf_optim.tuning import Study, TransformerSampler
 from hf_optim.utils.files import shipped
+from tests.processes import ROOT
 
 RATE = {"learning_rate": {"low": "1e-4", "high": "1e-2", "log": True}}
 
@@ -52,6 +56,7 @@ def test_freeze_thaw_leaves_a_model_that_its_config_trains_again(study, hf_optim
     assert study(*flags, **plan).endswith(printed[-300:])
 
 
+@pytest.mark.slow
 def test_a_transformer_is_fitted_to_a_past_study_and_serves_the_next(study, tmp_path, monkeypatch):
     fit = TransformerSampler.fit
     monkeypatch.setattr(
@@ -96,6 +101,7 @@ def test_max_ucb_chooses_among_the_three_methods(study, saved, tmp_path):
         ({"bounds": ["1e-1", "1e-3"], "past": None}, r"`bounds` must be two numbers.*\[0.1, 0.001\]"),
         ({"space": {"beta": [0.1, 0.2]}}, "Set `metric`"),
         ({"space": {"test_split_size": [0.25, 0.5]}}, "eval_dataset_name"),
+        ({"workers": 2}, "the flag `--workers`"),
         ({"budgett": 3}, "Did you mean `budget`"),
         ({"budget": None}, "lacks `budget`"),
         ({"recipe": "hybrid_cot"}, "must be one of"),
@@ -148,3 +154,48 @@ def test_the_shipped_studies_pass_the_checks(file, tmp_path, monkeypatch):
     monkeypatch.setattr("hf_optim.tuning.driver.Driver.probe", stop)
     with pytest.raises(StopIteration):
         tune.main(["--space", str(file), "--output_dir", str(tmp_path)])
+
+
+def test_each_worker_gets_a_device_of_its_own(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2,7")
+    assert [entry["CUDA_VISIBLE_DEVICES"] for entry in workers.environments(2)] == ["5", "2"]
+    with pytest.raises(ValueError, match="there are 3"):
+        workers.environments(4)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert [entry["CUDA_VISIBLE_DEVICES"] for entry in workers.environments(2)] == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"), [("sys.exit('bad input')", "^1$"), ("os.kill(os.getpid(), 9)", "All workers were killed")]
+)
+def test_workers_that_fail_end_the_command_with_one_message(hf_optim, monkeypatch, capsys, ending, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(workers, "_COMMAND", (sys.executable, "-S", "-c", f"import os, sys; {ending}"))
+    with pytest.raises(SystemExit, match=message):
+        hf_optim("tune", "--workers", 2)
+    assert capsys.readouterr().err.count("bad input") == ending.count("bad input")
+
+
+@pytest.mark.slow
+def test_the_worker_that_is_shown_may_be_killed(study, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    killed, done = [], Event()
+
+    def kill_within_a_segment():
+        while not killed and not done.wait(0.02):
+            for child in psutil.Process().children():
+                with suppress(psutil.Error):
+                    is_training = any(file.path.endswith("output.log") for file in child.open_files())
+                    if is_training and child.environ().get("HF_OPTIM_WORKER") == "0":
+                        child.kill()
+                        killed.append(child)
+
+    Thread(target=kill_within_a_segment, daemon=True).start()
+    try:
+        printed = study("pro", "--workers", 2, space=RATE, budget=8, segments=2)
+    finally:
+        done.set()
+    assert killed and printed.count("Cost in segments: 8.") == 1
+    assert (tmp_path / "study" / "best_config.yaml").exists()

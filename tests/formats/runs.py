@@ -172,6 +172,20 @@ def study():
     return tune_freeze_thaw(build, {"learning_rate": [0.001, 0.03]}, "out", budget=1, segments=1, progress=False)
 
 
+def longer_study(count, arms=False):
+    """Both versions were stored with a `count` of 3."""
+    from hf_optim.tuning import Arm, tune_freeze_thaw, tune_max_ucb
+
+    def build(params):
+        rows, args = Dataset.from_list(PAIRS), hf_optim.PROConfig(**TRAINING | params)
+        return hf_optim.PROTrainer("model", args=args, train_dataset=rows, eval_dataset=rows)
+
+    rates = [{"learning_rate": {"low": low, "high": 10 * low, "log": True}} for low in (1e-4, 3e-3)]
+    if arms:
+        return tune_max_ucb({"slow": Arm(build, rates[0]), "fast": Arm(build, rates[1])}, "out", trials=count)
+    return tune_freeze_thaw(build, rates[1], "out", budget=count, segments=2, pool_size=4)
+
+
 def constrained_trainer(**changes):
     new, kept = (
         Dataset.from_list([{"prompt": row["prompt"], "completion": row[side]} for row in PAIRS])

@@ -35,7 +35,7 @@ SOURCES = {
     "mat_agent": "trainers/mat_agent/agents",
     "stages": "pipelines/stages",
     "scored_data": "trainers/infifpo/source_scores",
-    "study": "tuning/study",
+    "study": "tuning/storage",
     "freeze_thaw": "tuning/freeze_thaw",
     "max_ucb": "tuning/max_ucb",
     "curve_sampler": "tuning/transformer",

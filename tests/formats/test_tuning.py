@@ -1,9 +1,11 @@
 """Studies, searchers and curve samplers of an earlier release."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -25,6 +27,33 @@ def test_a_study():
 def test_a_study_is_resumed_without_a_new_trial():
     stored = Study.load(runs.restore("study_v1/finished", "out"))
     assert runs.study().observations == stored.observations
+
+
+@pytest.mark.parametrize("searcher", ["freeze_thaw", "max_ucb"])
+def test_a_study_is_migrated_and_goes_on_as_it_would_have(searcher):
+    """`next.json` has what the earlier release did next, when it was given more to spend."""
+    folder = runs.restore(f"study_v1/{searcher}", "out")
+    stored, original = Study.load(folder), (folder / "study.json").read_bytes()
+    expected = json.loads((folder / "next.json").read_text())
+    study = runs.longer_study(6, arms=searcher == "max_ucb")
+    assert study.observations[:3] == stored.observations and study.pool == stored.pool
+    assert [[seen.trial, seen.arm, seen.segment] for seen in study.observations[3:]] == [row[:3] for row in expected]
+    assert [seen.params["learning_rate"] for seen in study.observations[3:]] == pytest.approx([r[3] for r in expected])
+    assert Study.load(folder).observations == study.observations and (folder / "study_v1.json").read_bytes() == original
+
+
+def test_a_migration_that_is_killed_begins_again(monkeypatch):
+    stored = Study.load(runs.restore("study_v1/finished", "out"))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("hf_optim.tuning.storage.write_record", lambda *args: sys.exit())
+        runs.study()
+    assert Study.load("out") == stored and runs.study().observations == stored.observations
+
+
+def test_a_journal_is_resumed_without_a_new_trial():
+    stored = Study.load(runs.restore("study_v2", "out"))
+    assert [seen.arm for seen in stored.observations] == ["slow", "fast", "slow"]
+    assert runs.longer_study(3, arms=True).observations == stored.observations
 
 
 def test_a_study_of_pazo_keeps_its_absolute_rate(hf_optim):

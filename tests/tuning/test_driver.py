@@ -1,16 +1,19 @@
 """Studies of a stock Trainer with a tiny network that has dropout."""
 
 import errno
+import os
 import shutil
+import signal
 from dataclasses import replace
 from itertools import count
 
 import pytest
 import torch
 from filelock import FileLock
+from optuna.storages.journal import JournalFileBackend
 from safetensors.torch import load_file
 from torch import nn
-from transformers import Trainer, TrainingArguments, ViTConfig, ViTForImageClassification, set_seed
+from transformers import Trainer, TrainerCallback, TrainingArguments, ViTConfig, ViTForImageClassification, set_seed
 
 from hf_optim.tuning import (
     Arm,
@@ -20,12 +23,12 @@ from hf_optim.tuning import (
     Utility,
     driver,
     recorder,
+    storage,
     tune_freeze_thaw,
     tune_max_ucb,
 )
-from hf_optim.tuning import study as study_module
 from hf_optim.utils.folders import LOCK_NAME
-from tests import tiny
+from tests import forks, tiny
 
 SPACE = {"learning_rate": {"low": 1e-4, "high": 0.3, "log": True}}
 ROWS = [{"x": x, "labels": x.sum()} for x in torch.randn(24, 3, generator=torch.Generator().manual_seed(0))]
@@ -52,7 +55,7 @@ def build(tmp_path, monkeypatch):
 
 
 def script(monkeypatch, picks):
-    def ask(self):
+    def ask(self, running):
         return picks[len(self.history)] if len(self.history) < len(picks) else None
 
     monkeypatch.setattr(FreezeThaw, "ask", ask)
@@ -109,6 +112,7 @@ def test_disk_use_is_bounded(build, tmp_path, monkeypatch):
     assert max(counts) == 2 and not list(tmp_path.glob("s/**/checkpoint-*"))
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_changes_nothing(build, tmp_path, monkeypatch):
     def run(name):
         return tune_freeze_thaw(build, SPACE, tmp_path / name, budget=6, segments=3, pool_size=8, max_checkpoints=2)
@@ -124,7 +128,8 @@ def test_a_kill_at_any_point_changes_nothing(build, tmp_path, monkeypatch):
         return call
 
     for owner, name in (
-        (study_module, "write_record"),
+        (storage, "write_record"),
+        (JournalFileBackend, "append_logs"),
         (recorder, "write_text"),
         (shutil, "rmtree"),
         (driver, "_save"),
@@ -146,10 +151,12 @@ def test_a_search_improves_stops_early_and_teaches_the_next(build, tmp_path):
     assert study.best.value < 0.2 * study.baseline and study.spent < 25 and "worth its cost" in study.stop_reason
     curves = Study.load(tmp_path / "s").curves
     assert curves.scores[study.best.trial, study.best.segment - 1] == study.best.score
-    again = tune_freeze_thaw(
-        build, SPACE, tmp_path / "t", budget=3, segments=3, sampler=GaussianProcessSampler([curves]), seed=1
+    ways = {"t": {"sampler": GaussianProcessSampler([curves])}, "u": {"past": tmp_path / "s"}}
+    by_hand, again = (
+        tune_freeze_thaw(build, SPACE, tmp_path / name, budget=3, segments=3, seed=1, **way)
+        for name, way in ways.items()
     )
-    assert again.best.value < 0.3 * again.baseline
+    assert again.best.value < 0.3 * again.baseline and timeless(again) == timeless(by_hand)
 
 
 def test_costs_in_seconds(build, tmp_path, monkeypatch):
@@ -324,3 +331,74 @@ def test_a_stock_trainers_secrets_stay_out_of_a_study(build, tmp_path):
         assert study.best.params["extra"] == {"password": "s3cr3t"}
     assert (tmp_path / "best" / "training_args.bin").exists()
     assert [file for file, content in files_in(tmp_path).items() if b"s3cr3t" in content] == []
+
+
+@each_searcher
+def test_a_resumed_study_may_widen_a_range(kind, build, tmp_path):
+    def run(low, high, count):
+        space = {"learning_rate": {"low": low, "high": high, "log": True}}
+        if kind == "max_ucb":
+            return tune_max_ucb({"only": Arm(build, space)}, tmp_path, trials=count)
+        return tune_freeze_thaw(build, space, tmp_path, budget=count, segments=1, pool_size=2)
+
+    first = run(1e-4, 2e-4, 2)
+    for _ in range(2):
+        wider = run(1e-6, 0.1, 4)
+        assert wider.observations[:2] == first.observations and wider.pool[:2] == first.pool
+        assert [1e-4 <= seen.params["learning_rate"] <= 2e-4 for seen in wider.observations[2:]] == [False] * 2
+    assert Study.load(tmp_path) == wider
+    with pytest.raises(ValueError, match=r"differs in `space\S*low`"):
+        run(1e-5, 0.1, 4)
+
+
+def test_the_hp_space_of_hyperparameter_search_serves(build, tmp_path):
+    def hp_space(trial):
+        if trial.suggest_categorical("optim", ["sgd", "adamw_torch"]) == "sgd":
+            return {"optim": "sgd", "learning_rate": 10.0 ** trial.suggest_int("exponent", -3, -2)}
+        return {"optim": "adamw_torch", "learning_rate": 0.03}
+
+    study = tune_freeze_thaw(build, hp_space, tmp_path, budget=9, segments=1)
+    tried = sorted(tuple(seen.params.values()) for seen in study.observations)
+    assert tried == [("adamw_torch", 0.03), ("sgd", 0.001), ("sgd", 0.01)]
+    assert len({seen.value for seen in study.observations}) == 3
+
+
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop = state.global_step == self.step
+
+
+@pytest.mark.slow
+@each_searcher
+def test_workers_share_a_study_and_outlive_a_kill(kind, build, tmp_path):
+    """The first worker dies within its second job. Each result must be that of an unbroken run."""
+
+    def work(fatal=None):
+        builds = count()
+
+        def fragile(params):
+            trainer = build(params)
+            if next(builds) == fatal:
+                trainer.evaluate = lambda: os.kill(os.getpid(), signal.SIGKILL)
+            return trainer
+
+        if kind == "max_ucb":
+            return tune_max_ucb({"only": Arm(fragile, SPACE)}, tmp_path / "s", trials=12, storage=url)
+        return tune_freeze_thaw(fragile, SPACE, tmp_path / "s", budget=12, segments=3)
+
+    url = f"sqlite:///{tmp_path}/s.db" if kind == "max_ucb" else None
+    assert forks.wait([forks.fork(lambda: work(2)), forks.fork(work), forks.fork(work)]) == [-signal.SIGKILL, 0, 0]
+    study = Study.load(tmp_path / "s", storage=url)
+    assert len({(seen.trial, seen.segment) for seen in study.observations}) == study.spent == 12
+    for seen in study.observations:
+        set_seed(0)
+        trainer = build(seen.params)
+        trainer.add_callback(StopAt(4 * seen.segment if kind == "freeze_thaw" else 12))
+        trainer.train()
+        assert seen.value == trainer.evaluate()["eval_loss"]
+    trainer.model.load_state_dict(load_file(tmp_path / "s" / "best" / "model.safetensors"))
+    assert trainer.evaluate()["eval_loss"] == study.best.value
+    assert not list(tmp_path.glob("s/_best*")) + list(tmp_path.glob("s/**/checkpoint-*"))

@@ -54,3 +54,25 @@ def test_suggestions_exhaust_a_grid():
 def test_a_bad_entry_is_refused_by_name(entry):
     with pytest.raises(ValueError, match="The space of `rate` is not valid"):
         Space({"rate": entry})
+
+
+@pytest.mark.parametrize(
+    ("entry", "is_wider"),
+    [
+        ({"low": 2, "high": 12, "step": 2}, True),
+        ({"low": 3, "high": 13, "step": 2}, False),
+        ({"low": 6, "high": 12, "step": 2}, False),
+        ({"low": 2.0, "high": 12.0}, False),
+        ([2, 4, 6, 8], False),
+    ],
+)
+def test_a_wider_range_keeps_every_value_and_adds_the_new_ones_to_a_pool(entry, is_wider):
+    earlier, space = Space({"r": {"low": 4, "high": 8, "step": 2}}).describe(), Space({"r": entry})
+    assert space.covers(earlier) == is_wider
+    if is_wider:
+        assert space.pool_beyond(earlier, 64, seed=0) == [{"r": 2}, {"r": 10}, {"r": 12}]
+
+
+def test_an_hp_space_needs_fixed_ranges():
+    with pytest.raises(ValueError, match="`b` with several ranges"):
+        Space(lambda trial: {"b": trial.suggest_int("b", 0, trial.suggest_int("a", 1, 5))})
