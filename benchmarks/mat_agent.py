@@ -1,10 +1,15 @@
-"""MAT-Agent beside a fixed recipe, the best fixed recipe and random switching, on a test split.
+"""MAT-Agent beside the fixed recipe that it starts from and the best fixed recipe, on a test split.
 
-python benchmarks/mat_agent.py yeast --data yeast.csv.gz    # 103 features, then 14 labels; the last 917 rows test
-python benchmarks/mat_agent.py digits                       # mosaics of scikit-learn's digits
+python benchmarks/mat_agent.py yeast --data yeast.csv.gz
+python benchmarks/mat_agent.py digits       # mosaics of scikit-learn's digits
+python benchmarks/mat_agent.py long_tail    # generated labels, from 30% of the rows down to 1%
 
-Everything is chosen on validation rows, with the first seed: each contender's rate and, on Yeast, the best fixed
-recipe, by one pass over the agents' options. A run is tested at its epoch of best validation mAP, and at its last.
+Yeast is Elisseeff and Weston's (NeurIPS 2001), in MULAN's version: OpenML's data set 40597, as a CSV file with a header,
+103 features and then 14 labels of 0 or 1. The last 917 rows test.
+
+Everything is chosen on validation rows, with the first seed. MAT-Agent takes the rate that is best for the recipe that
+it starts from. The best fixed recipe comes from one pass over the agents' options, and then over the rates again. A run
+is tested at its epoch of best validation mAP, and at its last.
 """
 
 import argparse
@@ -12,7 +17,7 @@ import copy
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,18 +32,17 @@ from transformers import PrinterCallback, ResNetConfig, ResNetForImageClassifica
 from hf_optim import MATAgentConfig, MATAgentTrainer
 from hf_optim.reporting.plot import draw_runs
 from hf_optim.trainers.mat_agent.choices import OFFERED
-from hf_optim.trainers.mat_agent.trainer import _OPTIONS
+from hf_optim.trainers.mat_agent.config import OPTIONS
 
 Rows = list[dict[str, torch.Tensor]]
 
-RATES = (3e-4, 1e-3, 3e-3, 1e-2)
 FIXED = {"augmentations": ["none"], "optimizers": ["adamw"], "schedules": ["cosine"], "losses": ["bce"]}
-PAPERS_FIXED = FIXED | {"optimizers": ["sgd"], "schedules": ["step"]}
-CONTENDERS: dict[str, dict[str, Any]] = {
-    "Fixed: SGD, step, BCE": PAPERS_FIXED,
-    "Fixed: AdamW, cosine, BCE": FIXED,
-    "Random switching": {"epsilon": 1.0},
-    "MAT-Agent": {},
+# Without weight decay `adam` is `adamw`.
+EVERY_OPTION = {
+    "losses": OPTIONS["losses"],
+    "augmentations": OFFERED["features"],
+    "optimizers": ["sgd", "radam", "lars"],
+    "schedules": OPTIONS["schedules"][:-1],
 }
 METRICS = {"map": "mAP", "rare_map": "Rare mAP", "rare_f1": "Rare F1"}
 
@@ -47,7 +51,9 @@ class Task(NamedTuple):
     splits: list[Rows]  # training, validation and test
     model: Callable[[], nn.Module]
     epochs: int
-    rates: tuple[float, ...] = RATES
+    rates: tuple[float, ...]
+    searched: Mapping[str, Sequence[str]] = EVERY_OPTION  # for the best fixed recipe
+    masking: str = "masking"  # the challenger's first augmentation
 
 
 def as_rows(name: str, inputs: np.ndarray, labels: np.ndarray) -> Rows:
@@ -65,6 +71,7 @@ def yeast(file: Path) -> Task:
         [as_rows("features", features[part], labels[part]) for part in parts],
         lambda: nn.Sequential(nn.Linear(103, 256), nn.ReLU(), nn.Dropout(0.5), nn.Linear(256, 14)),
         epochs=40,
+        rates=(1e-3, 3e-3, 1e-2),
     )
 
 
@@ -82,7 +89,29 @@ def digits() -> Task:
     config = ResNetConfig(
         num_channels=1, embedding_size=16, hidden_sizes=[16, 48], depths=[1, 1], layer_type="basic", num_labels=10
     )
-    return Task(splits, lambda: ResNetForImageClassification(config), epochs=30, rates=(*RATES, 3e-2))
+    return Task(
+        splits,
+        lambda: ResNetForImageClassification(config).to(memory_format=torch.channels_last),
+        epochs=30,
+        rates=(1e-2, 3e-2),
+        searched={"losses": ["focal", "asl"], "schedules": ["one_cycle"]},
+        masking="cutout",
+    )
+
+
+def long_tail(seed: int = 0) -> Task:
+    """Twenty labels, each a noisy function of the same 32 hidden units. The rarest has about 15 training rows."""
+    generator = np.random.default_rng(seed)
+    features = generator.normal(size=(6000, 32))
+    scores = np.maximum(features @ generator.normal(size=(32, 32)), 0) @ generator.normal(size=(32, 20))
+    scores = scores / scores.std(0) + 0.3 * generator.normal(size=scores.shape)
+    labels = scores.argsort(0).argsort(0) >= len(scores) * (1 - np.geomspace(0.3, 0.01, 20))
+    return Task(
+        [as_rows("features", features[part], labels[part]) for part in np.split(np.arange(6000), [1536, 2304])],
+        lambda: nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 20)),
+        epochs=15,
+        rates=(3e-3, 1e-2, 3e-2),
+    )
 
 
 class BestEpoch(TrainerCallback):
@@ -111,29 +140,28 @@ def run(task: Task, settings: dict[str, Any], seed: int) -> dict[str, Any]:
         start = time.process_time()
         trainer.train()
         result = {"seconds": time.process_time() - start, "validation": best.map, "log": trainer.state.log_history[:]}
+        extra = max(entry.get("agents/extra_steps", 0) for entry in result["log"])
+        result |= {"cost": 1 + extra / trainer.state.max_steps, "decisions": trainer.decisions}
         result |= trainer.evaluate(test, metric_key_prefix="last")
         trainer.model.load_state_dict(best.weights)
         trainer.evaluate()  # for these weights' thresholds
         return result | trainer.evaluate(test, metric_key_prefix="best")
 
 
-def compare(task: Task, results: Results, seeds: int, search: bool) -> dict[str, list[dict[str, Any]]]:
+def compare(task: Task, results: Results, seeds: int, variants: bool) -> dict[str, list[dict[str, Any]]]:
     def outcome(settings: dict[str, Any], seed: int = 0) -> dict[str, Any]:
         return results.get(f"{sorted(settings.items())} seed {seed}", run, task, settings, seed)
 
     best_of: Callable[..., dict[str, Any]] = partial(max, key=lambda settings: outcome(settings)["validation"])
-    chosen = {name: best_of(base | {"learning_rate": rate} for rate in task.rates) for name, base in CONTENDERS.items()}
-    if search:
-        recipe = best_of(list(chosen.values())[:2])
-        for agent, names in (_OPTIONS | {"augmentations": list(OFFERED["features"])}).items():
-            recipe = best_of(recipe | {agent: [name]} for name in names)
-        chosen["Best fixed recipe"] = best_of(recipe | {"learning_rate": rate} for rate in task.rates)
-    else:
-        chosen["MAT-Agent, no augmentation"] = chosen["MAT-Agent"] | {"augmentations": ["none"]}
-        fixed = FIXED | {"learning_rate": 1e-2}
-        alone = {agent: {key: value for key, value in fixed.items() if key != agent} for agent in ("none", *FIXED)}
-        rows = [[agent, f"{100 * outcome(settings)['validation']:.1f}"] for agent, settings in alone.items()]
-        print_table(["The only agent at work", "Validation mAP"], rows)
+    start = best_of(FIXED | {"learning_rate": rate} for rate in task.rates)
+    best = best_of([start, start | {"augmentations": [task.masking], "losses": ["asl"]}])
+    for agent, names in task.searched.items():
+        best = best_of([best, *(best | {agent: [name]} for name in names)])
+    best = best_of(best | {"learning_rate": rate} for rate in task.rates)
+    default = {"learning_rate": start["learning_rate"]}
+    chosen = {"Starting recipe": start, "Best fixed recipe": best, "MAT-Agent": default}
+    if variants:
+        chosen |= {"Without tries": default | {"try_budget": 0}, "Bandits": default | {"method": "bandit"}}
     for name, settings in chosen.items():
         print(f"{name}: {settings}")
     return {name: [outcome(settings, seed) for seed in range(seeds)] for name, settings in chosen.items()}
@@ -150,26 +178,29 @@ def report(runs: dict[str, list[dict[str, Any]]]) -> None:
             name,
             *(percent([result[key] for result in results]) for key in columns),
             percent([a["best_map"] - b["best_map"] for a, b in zip(runs["MAT-Agent"], results, strict=True)], "+.1f"),
+            f"{statistics.fmean(result['cost'] for result in results):.1f}",
             f"{statistics.fmean(result['seconds'] for result in results):.1f}",
         ]
         for name, results in runs.items()
     ]
-    print_table(["Test rows", *columns.values(), "MAT-Agent's lead in mAP", "CPU s"], rows)
+    print_table(["Test rows", *columns.values(), "MAT-Agent's lead in mAP", "Steps, in runs", "CPU s"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=["yeast", "digits"])
-    parser.add_argument("--data", type=Path, help="Yeast, as a CSV file with a header")
-    parser.add_argument("--seeds", type=int, help="by default 5 for Yeast and 3 for the digits")
+    parser.add_argument("task", choices=["yeast", "digits", "long_tail"])
+    parser.add_argument("--data", type=Path, help="Yeast's file")
+    parser.add_argument("--seeds", type=int, help="by default 3 for the digits, and else 5")
+    parser.add_argument(
+        "--variants", action="store_true", help="also run the challenger without tries, and the bandits"
+    )
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
-    is_yeast = options.task == "yeast"
-    if is_yeast and options.data is None:
+    if options.task == "yeast" and options.data is None:
         parser.error("yeast needs --data")
-    task = yeast(options.data) if is_yeast else digits()
-    results = Results(options.output / f"mat_agent_{options.task}.json", {"epochs": task.epochs})
-    runs = compare(task, results, options.seeds or (5 if is_yeast else 3), search=is_yeast)
+    task = yeast(options.data) if options.task == "yeast" else digits() if options.task == "digits" else long_tail()
+    results = Results(options.output / f"mat_agent_{options.task}.json", {"epochs": task.epochs, "rates": task.rates})
+    runs = compare(task, results, options.seeds or (3 if options.task == "digits" else 5), options.variants)
     report(runs)
     draw_runs(
         {f"MAT-Agent, {options.task}": runs["MAT-Agent"][0]["log"]}, options.output / f"mat_agent_{options.task}.png"

@@ -25,8 +25,8 @@ from hf_optim.scripts.arguments import RecipeArguments
 from hf_optim.scripts.splits import Transform, bad_cell, cells_of, load_splits, matching
 from hf_optim.trainers.arguments import as_mapping
 from hf_optim.trainers.mat_agent.choices import build_augmentations
-from hf_optim.trainers.mat_agent.multilabel import FeatureNetwork, FeatureNetworkConfig, scikit_metrics
-from hf_optim.trainers.mat_agent.trainer import MATAgentConfig
+from hf_optim.trainers.mat_agent.config import MATAgentConfig
+from hf_optim.trainers.mat_agent.models import FeatureNetwork, FeatureNetworkConfig
 from hf_optim.utils.imports import require
 from hf_optim.utils.options import COUNT, DECAY_RATE, option
 
@@ -89,7 +89,6 @@ def load_multilabel_data(
     if script_args.feature_columns if images else script_args.image_column:
         raise _wrong_input("feature_columns" if images else "image_column", images)
     # A missing extra is found before anything is downloaded.
-    scikit_metrics()
     if images:
         require("PIL", extra="vision", purpose="Reading images")
     build_augmentations(training_args.augmentations, "images" if images else "features")

@@ -6,7 +6,8 @@ from hf_optim.trainers.exact_head import ExactHeadConfig, ExactHeadTrainer
 from hf_optim.trainers.hybrid_cot import HybridCoTConfig, HybridCoTTrainer
 from hf_optim.trainers.infifpo.config import InfiFPOConfig
 from hf_optim.trainers.infifpo.trainer import InfiFPOTrainer
-from hf_optim.trainers.mat_agent.trainer import MATAgentConfig, MATAgentTrainer
+from hf_optim.trainers.mat_agent.config import MATAgentConfig
+from hf_optim.trainers.mat_agent.trainer import MATAgentTrainer
 from hf_optim.trainers.pazo.mixin import PaZOConfig, PaZOMixin
 from hf_optim.trainers.pazo.trainer import PaZOTrainer
 from hf_optim.trainers.pro import PROConfig, PROTrainer

@@ -1,11 +1,11 @@
 """Uses of private names of TRL's or Transformers' trainers. `tests/trainers/test_upstream.py` watches them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback, TrainerControl
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hf_optim.data.store import without_damaged_caches
@@ -61,3 +61,38 @@ def uncounted_tokens(trainer: Trainer) -> Iterator[None]:
     vars(trainer).update(before)
     if "_total_train_tokens" in before and "num_tokens" in trainer._metrics["train"]:
         trainer._metrics["train"]["num_tokens"] = [before["_total_train_tokens"]]
+
+
+def train_unobserved(
+    trainer: Any, loader: Any, start: int, stop: int, seed: Callable[[], None], on_step: Callable[[], Any]
+) -> None:
+    """In the middle of `train`, run Trainer's own loop from step `start` to `stop`, on the rows of those steps.
+
+    No callback sees it, and nothing is logged, evaluated or saved. The trainer keeps what its `_run_epoch` was last
+    given in `_epoch_arguments`. `seed` sets the random state, at the moment when a resumed run would load it.
+    """
+
+    class Stop(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            on_step()
+            control.should_training_stop = state.global_step >= stop
+
+    state, gradients, given = copy.copy(trainer.state), trainer.accelerator.gradient_state, trainer._epoch_arguments
+    state.global_step, open_loaders = start, gradients.dataloader_references
+    own = {"state": state, "control": TrainerControl(), "_tr_loss": trainer._tr_loss.clone(), "_epoch_arguments": given}
+    with (
+        replaced(trainer, **own, _load_rng_state=lambda _: seed()),
+        replaced(trainer.callback_handler, callbacks=[Stop()]),
+        replaced(trainer.args, ignore_data_skip=False),
+    ):
+        while not trainer.control.should_training_stop:
+            epoch, done = divmod(state.global_step, given["num_update_steps_per_epoch"])
+            place = {
+                "train_dataloader": loader,
+                "epoch": epoch,
+                "epochs_trained": epoch,
+                "steps_trained_in_current_epoch": done * trainer.args.gradient_accumulation_steps,
+                "resume_from_checkpoint": "a snapshot" if state.global_step == start else None,
+            }
+            trainer._run_epoch(**given | place)
+    gradients.dataloader_references = open_loaders  # a loader that is left midway would stay the active one

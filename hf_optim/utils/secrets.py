@@ -44,6 +44,7 @@ _SAFE_TEXT = frozenset(
             "llm_int8_skip_modules",
             # The methods and optimizers
             "loss_type f_divergence_type fusion pools objective augmentations optimizers schedules losses export_dtype",
+            "method",
             "optimizer base blocks decomposition exchange inner moments preconditioner sketch subspace",
         )
     ).split()

@@ -205,6 +205,10 @@ def mat_agent_trainer(**changes):
     return hf_optim.MATAgentTrainer(filled(nn.Sequential(nn.Linear(4, 2))), args, train_dataset=rows, eval_dataset=rows)
 
 
+def challenger_trainer(**changes):
+    return mat_agent_trainer(losses=["bce", "asl"], try_budget=2.0, **changes)
+
+
 def rank_parts():
     model = filled(nn.Linear(2, 2))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.125)

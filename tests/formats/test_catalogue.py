@@ -32,7 +32,7 @@ SOURCES = {
     "optimizer_state": "optim/state",
     "rank_state": "trainers/checkpoints",
     "synced_reference": "trainers/preference/reference_sync",
-    "mat_agent": "trainers/mat_agent/agents",
+    "mat_agent": "trainers/mat_agent/switching",
     "stages": "pipelines/stages",
     "scored_data": "trainers/infifpo/source_scores",
     "study": "tuning/storage",

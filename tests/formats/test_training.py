@@ -67,7 +67,7 @@ class Steps(TrainerCallback, list):
     ("build", "checkpoint", "remaining"),
     [
         (runs.pro_trainer, "checkpoint_v1/pro", [3, 4]),
-        (runs.mat_agent_trainer, "mat_agent_v1", [5, 6, 7, 8, 9]),
+        (runs.challenger_trainer, "mat_agent_v2", [5, 6, 7, 8, 9]),
     ],
     ids=["pro", "mat_agent"],
 )
@@ -79,6 +79,15 @@ def test_a_checkpoint_ends_as_an_unbroken_run_does(build, checkpoint, remaining)
     assert steps == remaining
     assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), atol=1e-4, rtol=0)
     assert getattr(resumed, "decisions", []) == [pytest.approx(d, abs=1e-4) for d in getattr(whole, "decisions", [])]
+
+
+def test_a_mat_agent_checkpoint_keeps_its_bandits():
+    (whole := runs.mat_agent_trainer(method="bandit", output_dir="whole")).train()
+    checkpoint = runs.restore("mat_agent_v1", "out/checkpoint-4")
+    for start in (checkpoint, "out/checkpoint-6"):  # and so does a checkpoint that follows from it
+        (resumed := runs.mat_agent_trainer(save_strategy="steps", save_steps=6)).train(start)
+        assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), atol=1e-4, rtol=0)
+        assert resumed.decisions == [pytest.approx(decision, abs=1e-4) for decision in whole.decisions]
 
 
 @pytest.mark.parametrize("folder", ["earlier", "out/checkpoint-2"])

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from tests import tiny
-from tests.trainers.test_mat_agent import Spoil, trained
+from tests.trainers.test_mat_agent import BANDIT, FIXED, Spoil, trained
+from tests.trainers.test_mat_agent_challenger import TRIES, Verdicts
 
 
 def main(folder):
@@ -19,7 +20,19 @@ def main(folder):
     }
     for name, (settings, checkpoint) in runs.items():
         spoil = Spoil(8) if rank == 1 else Spoil()  # one rank alone diverges
-        trainer = trained(folder, settings={"num_train_epochs": 5, **settings}, resume=checkpoint, callbacks=[spoil])
+        trainer = trained(
+            folder, settings=BANDIT | {"num_train_epochs": 5, **settings}, resume=checkpoint, callbacks=[spoil]
+        )
+        found[name] = trainer.decisions, tiny.weights(trainer.model)
+    runs = {
+        "default": (TRIES | {"save_strategy": "steps", "save_steps": 4}, None, Verdicts(3, 9, 12)),
+        "default, resumed": (TRIES, folder / "default" / "out" / "checkpoint-4", Verdicts(3, 9, 12)),
+        "rejected": (TRIES, None, Verdicts(3, 9)),
+        "fixed": (FIXED, None, Verdicts()),
+    }
+    for name, (settings, checkpoint, verdicts) in runs.items():
+        with verdicts.imposed():
+            trainer = trained(folder / name, settings=settings, resume=checkpoint, callbacks=[verdicts])
         found[name] = trainer.decisions, tiny.weights(trainer.model)
     assert trainer.model_wrapped is not trainer.model
     torch.save(found, folder / f"{rank}.pt")

@@ -29,6 +29,7 @@ from tests import tiny
 from tests.processes import launch_two_ranks
 
 FIXED = {"augmentations": ["none"], "optimizers": ["adamw"], "schedules": ["cosine"], "losses": ["bce"]}
+BANDIT = {"method": "bandit"}
 
 
 def rows(count=24, seed=0, name="features", shape=(6,)):
@@ -92,7 +93,7 @@ def test_with_one_option_each_the_run_is_ordinary_training(tmp_path):
 
 
 def test_what_is_logged_as_chosen_is_what_trains(tmp_path):
-    trainer, used = build(tmp_path, settings={"num_train_epochs": 6}), []
+    trainer, used = build(tmp_path, settings=BANDIT | {"num_train_epochs": 6}), []
 
     def spy(agent, name, function):
         return lambda *args: used.append((trainer.state.global_step, agent, name)) or function(*args)
@@ -138,9 +139,17 @@ def test_the_reward_comes_from_the_logged_measurements(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"bf16": True, "decision_steps": 5, "gradient_accumulation_steps": 2, "eval_on_start": True}]
+    "settings",
+    [
+        {},
+        pytest.param(
+            {"bf16": True, "decision_steps": 5, "gradient_accumulation_steps": 2, "eval_on_start": True},
+            marks=pytest.mark.slow,
+        ),
+    ],
 )
 def test_resuming_is_exact_within_and_between_intervals(tmp_path, settings):
+    settings = settings | BANDIT
     whole = trained(tmp_path, settings=settings | {"save_strategy": "steps", "save_steps": 2})
     for step in (4, 6, 10, whole.state.max_steps):
         assert_same(trained(tmp_path, settings=settings, resume=tmp_path / "out" / f"checkpoint-{step}"), whole)
@@ -148,10 +157,12 @@ def test_resuming_is_exact_within_and_between_intervals(tmp_path, settings):
         trained(tmp_path, settings={"losses": ["bce"]}, resume=True)
 
 
-def test_only_the_seed_and_not_further_evaluations_change_a_run(tmp_path):
-    first = trained(tmp_path)
-    assert_same(trained(tmp_path, settings={"eval_strategy": "steps", "eval_steps": 4, "eval_on_start": True}), first)
-    assert trained(tmp_path, settings={"seed": 1}).decisions[0] != first.decisions[0]
+@pytest.mark.parametrize("method", [{}, pytest.param(BANDIT, marks=pytest.mark.slow)])
+def test_only_the_seed_and_not_further_evaluations_change_a_run(tmp_path, method):
+    method = method | {"num_train_epochs": 2}
+    first, more = trained(tmp_path, settings=method), {"eval_strategy": "steps", "eval_steps": 4, "eval_on_start": True}
+    assert_same(trained(tmp_path, settings=method | more), first)
+    assert trained(tmp_path, settings=method | {"seed": 1}).decisions[0] != first.decisions[0]
     first.model.load_state_dict(network().state_dict())
     earlier = first.decisions
     set_seed(42)
@@ -159,10 +170,11 @@ def test_only_the_seed_and_not_further_evaluations_change_a_run(tmp_path):
     assert first.decisions == earlier
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vit", "resnet", "vit with an adapter"])
 def test_a_vision_model_tries_every_augmentation_in_bf16_and_resumes(tmp_path, kind):
     data = images() | ({"peft_config": LoraConfig(target_modules="all-linear")} if "adapter" in kind else {})
-    settings = {"decision_steps": 1, "max_steps": 8, "bf16": True, "eval_strategy": "no"}
+    settings = BANDIT | {"decision_steps": 1, "max_steps": 8, "bf16": True, "eval_strategy": "no"}
     whole = trained(tmp_path, vision(kind), settings | {"save_strategy": "steps", "save_steps": 2}, **data)
     assert len({decision["augmentation"] for decision in whole.decisions}) == 7
     assert_same(trained(tmp_path, vision(kind), settings, resume=tmp_path / "out" / "checkpoint-2", **data), whole)
@@ -194,28 +206,29 @@ class Spoil(TrainerCallback):
 
 
 def test_a_diverged_interval_is_undone_also_after_a_resume(tmp_path, warned):
-    spoil = Spoil(7)
-    whole = trained(tmp_path, settings=FIXED | {"save_strategy": "steps", "save_steps": 9}, callbacks=[spoil])
+    spoil, settings = Spoil(7), FIXED | BANDIT
+    whole = trained(tmp_path, settings=settings | {"save_strategy": "steps", "save_steps": 9}, callbacks=[spoil])
     assert [decision["undone"] for decision in whole.decisions] == [False, True, False, False]
     assert whole.decisions[1]["reward"] == -0.2 and len(warned("is undone")) == 1
     assert_close(spoil.weights[12], spoil.weights[6], rtol=0, atol=0)
-    assert_same(trained(tmp_path, settings=FIXED, resume=tmp_path / "out" / "checkpoint-9"), whole)
+    assert_same(trained(tmp_path, settings=settings, resume=tmp_path / "out" / "checkpoint-9"), whole)
     with pytest.raises(FloatingPointError, match="each of the last 4 intervals"):
-        trained(tmp_path / "other", callbacks=[Spoil(*range(24))])
+        trained(tmp_path / "other", settings=BANDIT, callbacks=[Spoil(*range(24))])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Seems like")
 def test_a_gradient_scaler_works_across_switches_and_recovers_from_divergence(tmp_path):
     """Accelerate makes a scaler only on a GPU. Scaling by a power of 2 is exact, so it must change nothing."""
 
     def scaled(**arguments):
-        trainer = build(tmp_path, settings={"num_train_epochs": 5}, **arguments)
+        trainer = build(tmp_path, settings=BANDIT | {"num_train_epochs": 5}, **arguments)
         scaler = trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
         trainer.accelerator.unscale_gradients = lambda: scaler.unscale_(trainer.optimizer.optimizer)
         trainer.train()
         return trainer
 
-    assert_same(scaled(), trained(tmp_path, settings={"num_train_epochs": 5}))
+    assert_same(scaled(), trained(tmp_path, settings=BANDIT | {"num_train_epochs": 5}))
     spoiled = scaled(callbacks=[Spoil(7)])
     assert spoiled.decisions[1]["undone"] and spoiled.accelerator.scaler.get_scale() == 1024
     assert spoiled.lr_scheduler.last_epoch == 30
@@ -263,6 +276,7 @@ def test_the_report_draws_each_choice_over_its_own_interval():
         *({"optim": "sgd"}, {"lr_scheduler_type": "cosine"}, {"label_smoothing_factor": 0.1}, {"eval_delay": 2}),
         *({"losses": ["hinge"]}, {"losses": "bce"}, {"optimizers": []}, {"augmentations": ["cutmix"]}, {"epsilon": 2}),
         *({"reward_weights": {"mAP": 1}}, {"rate_factors": {"sgd": 0}}, {"decision_steps": 0}, {"label_names": ["y"]}),
+        *({"method": "ucb"}, {"win_margin": -1}, {"try_budget": 2, **BANDIT}, {"epsilon": 1, "method": "challenger"}),
     ],
     ids=str,
 )
@@ -308,15 +322,17 @@ def test_missing_extras_are_named(tmp_path, monkeypatch):
     with pytest.raises(ImportError, match=r"hf-optim\[vision\]"):
         build(tmp_path, vision("vit"), **images())
     build(tmp_path, vision("vit"), {"augmentations": ["mixup"]}, **images())
-    monkeypatch.setitem(sys.modules, "sklearn.metrics", None)
-    with pytest.raises(ImportError, match=r"hf-optim\[tuning\]"):
-        build(tmp_path)
 
 
 @pytest.mark.slow
 def test_two_ranks_choose_alike_and_resume_exactly(tmp_path):
     launch_two_ranks("tests.trainers.mat_agent_ranks", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    for found in (first, second):
+        assert {decision["kept"] for decision in found["default"][0]} == {True, False}
+        assert found["default, resumed"][0] == first["default"][0]
+        assert_close(found["default, resumed"][1], first["default"][1], rtol=0, atol=0)
+        assert_close(found["rejected"][1], found["fixed"][1], rtol=0, atol=0)
     assert [decision["undone"] for decision in first["whole"][0]] == [False, False, True, False, False]
     for decisions, weights in (first["resumed"], second["whole"], second["resumed"]):
         assert decisions == first["whole"][0]

@@ -11,9 +11,9 @@ import torch
 from sklearn.metrics import average_precision_score, f1_score, log_loss
 from torch.testing import assert_close
 
-from hf_optim.trainers.mat_agent.agents import Agents, Measurement, Rates, RunState, Weights, reward
+from hf_optim.trainers.mat_agent.bandit import Agents, Measurement, Rates, RunState, Weights, reward
 from hf_optim.trainers.mat_agent.choices import OFFERED, SCHEDULES, SwitchingOptimizer, build_augmentations, rate_factor
-from hf_optim.trainers.mat_agent.multilabel import cross_entropy, measure, rare_labels
+from hf_optim.trainers.mat_agent.multilabel import cross_entropy, jackknife_map, measure, paired_lead, rare_labels
 
 OPTIONS = {"first": "abc", "second": "xyz"}
 
@@ -154,6 +154,22 @@ def test_metrics_match_scikit_learn_and_leave_out_a_label_without_positives():
     assert metrics["rare_f1"] == pytest.approx(best) and best > 0
     assert measure(logits, labels, rare, thresholds + 99)[0]["rare_f1"] == 0
     assert cross_entropy(logits, labels) == pytest.approx(log_loss(labels.ravel(), 1 / (1 + np.exp(-logits.ravel()))))
+
+
+def test_the_paired_lead_and_its_error_are_the_jackknife_of_scikit_learns_map():
+    generator = np.random.default_rng(0)
+    labels = (generator.random((45, 2)) < [0.5, 0.2]).astype(float)
+    first, second = ((strength * labels + generator.normal(size=labels.shape)).round(1) for strength in (2, 1))
+
+    def lead(rows):
+        return average_precision_score(labels[rows], first[rows]) - average_precision_score(labels[rows], second[rows])
+
+    without = np.array([lead(np.arange(45) % 20 != group) for group in range(20)])
+    error = math.sqrt(19 / 20 * ((without - without.mean()) ** 2).sum())
+    found = paired_lead(jackknife_map(first, labels), jackknife_map(second, labels))
+    assert found == pytest.approx((lead(slice(None)), error))
+    # A label with one positive row is left out of the sample that lacks it.
+    assert jackknife_map(np.eye(3), np.eye(3)).tolist() == [1.0] * 4
 
 
 @pytest.mark.parametrize(

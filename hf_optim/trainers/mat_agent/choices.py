@@ -175,6 +175,15 @@ class SwitchingOptimizer(Optimizer):
             MasterWeights(self._inner[name]).load_state_dict(state)
         self._share_moments()
 
+    def restore(self, state_dict: dict[str, Any]) -> None:
+        """Like `load_state_dict`, but later steps leave `state_dict` as it is, so that it can be restored again."""
+        for inner in self._inner.values():
+            inner.state.clear()  # first, so that the device never holds two states
+        self.load_state_dict(state_dict)
+        for name in state_dict["inner"]:
+            for state in self._inner[name].state.values():  # torch copies only what it moves to another device
+                state.update({key: value.clone() for key, value in state.items() if value.is_cpu})
+
     def _build(self, name: str, adam_options: dict[str, Any]) -> Optimizer:
         groups = [{key: group[key] for key in ("params", "weight_decay")} for group in self.param_groups]
         if name in _ADAM_FAMILY:

@@ -1,4 +1,4 @@
-"""Multi-label classification: its metrics, the checks of its labels, and a network for tables."""
+"""Multi-label classification: its metrics, the comparison of two models, and the checks of its labels."""
 
 import math
 from collections.abc import Iterator, Mapping, Sized
@@ -7,20 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from torch import Tensor, nn
 from tqdm.auto import tqdm
-from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_optim.utils.imports import require
 from hf_optim.utils.logging import get_logger
 
 logger = get_logger(__name__)
 
 _NAMES = ("map", "rare_map", "micro_f1", "macro_f1", "rare_f1")
-
-
-def scikit_metrics() -> Any:
-    return require("sklearn.metrics", extra="tuning", purpose="Measuring mAP and F1")
+_JACKKNIFE_GROUPS = 20
 
 
 def rare_labels(counts: np.ndarray) -> np.ndarray:
@@ -46,18 +40,18 @@ def measure(
     """
     if not np.isfinite(logits).all():
         return dict.fromkeys(_NAMES, math.nan), thresholds
-    scikit, labels = scikit_metrics(), labels.astype(np.int8)
-    present = labels.sum(0) > 0
+    flags, every_row = labels > 0, np.ones((1, len(labels)), bool)
+    positives = flags.sum(0)
+    present = positives > 0
     precisions, best = np.zeros(len(present)), np.zeros(len(present))
     for label in np.flatnonzero(present):
-        # One curve gives both, in half the time of a call to `average_precision_score` beside it.
-        precision, recall, cuts = scikit.precision_recall_curve(labels[:, label], logits[:, label])
-        precisions[label] = -np.diff(recall) @ precision[:-1]
-        best[label] = cuts[np.argmax((precision * recall / np.maximum(precision + recall, 1e-12))[:-1])]
+        cuts, predicted, hits = _curve(logits[:, label], flags[:, label], every_row)
+        precisions[label] = _average_precision(predicted, hits)[0]
+        best[label] = cuts[::-1][_f1(hits[0], predicted[0], positives[label])[::-1].argmax()]  # the lowest, if several
     thresholds = best if thresholds is None else thresholds
-    predicted = (logits >= thresholds).astype(np.int8)
-    f1 = scikit.f1_score(labels, predicted, average=None, zero_division=0)
-    micro_f1 = float(scikit.f1_score(labels, predicted, average="micro", zero_division=0))
+    is_predicted = logits >= thresholds
+    hits, predicted = (is_predicted & flags).sum(0), is_predicted.sum(0)
+    f1, micro_f1 = _f1(hits, predicted, positives), float(_f1(hits.sum(), predicted.sum(), positives.sum()))
     metrics = {
         "map": _mean(precisions[present]),
         "rare_map": _mean(precisions[present & rare]),
@@ -68,8 +62,57 @@ def measure(
     return metrics, thresholds
 
 
+def _curve(scores: np.ndarray, flags: np.ndarray, included: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One label's thresholds from high to low, the rows predicted at each, and the positive ones among those.
+
+    `included` is a mask of shape (samples, rows), and both counts have the shape (samples, thresholds).
+    """
+    order = np.argsort(-scores)
+    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))  # tied rows are predicted together
+    return scores[order[ends]], included[:, order].cumsum(1)[:, ends], (included & flags)[:, order].cumsum(1)[:, ends]
+
+
+def _average_precision(predicted: np.ndarray, hits: np.ndarray) -> np.ndarray:
+    """For each sample of a `_curve`. It is 0 where there is no positive row."""
+    precision = hits / np.maximum(predicted, 1)
+    return (np.diff(hits, prepend=0) * precision).sum(1) / np.maximum(hits[:, -1], 1)
+
+
+def _f1(hits: np.ndarray, predicted: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    return 2 * hits / np.maximum(predicted + positives, 1)
+
+
 def _mean(values: np.ndarray) -> float:
     return float(values.mean()) if len(values) else math.nan
+
+
+# Comparing two models on the same rows.
+
+
+def jackknife_map(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The mAP of all rows, and then without each of 20 groups of rows in turn. NaN if a logit is not finite."""
+    groups = min(_JACKKNIFE_GROUPS, len(labels))
+    if not np.isfinite(logits).all():
+        return np.full(groups + 1, math.nan)
+    included = np.arange(len(labels)) % groups != np.arange(-1, groups)[:, None]  # (samples, rows)
+    sums, present = np.zeros(groups + 1), np.zeros(groups + 1)
+    for scores, flags in zip(logits.T, labels.T > 0, strict=True):
+        _, predicted, hits = _curve(scores, flags, included)
+        sums += _average_precision(predicted, hits)
+        present += hits[:, -1] > 0
+    return sums / np.maximum(present, 1)
+
+
+def paired_lead(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
+    """From two results of `jackknife_map`: the first's lead in mAP, and its standard error. NaN counts as 0."""
+    leads = np.nan_to_num(first) - np.nan_to_num(second)
+    return float(leads[0]), float(leads[1:].std() * math.sqrt(len(leads) - 2))
+
+
+def has_won(first: np.ndarray, second: np.ndarray, margin: float) -> bool:
+    """Whether the first leads by more than `margin` standard errors, or the second alone has diverged."""
+    lead, error = paired_lead(first, second)
+    return lead > (0 if np.isnan(second[0]) else margin * error)
 
 
 # Checking and counting the labels, before any training.
@@ -118,46 +161,3 @@ def _labels_of(rows: Any, name: str) -> Iterator[Any]:
         if np.array_equal(stored[0]["labels"], first["labels"]):  # no transform makes them, so decode no image
             return (labels for batch in stored.iter(4096) for labels in batch["labels"])
     return (rows[index]["labels"] for index in tqdm(range(len(rows)), "Counting labels", delay=2, leave=False))
-
-
-class FeatureNetworkConfig(PreTrainedConfig):
-    model_type = "hf_optim_feature_network"
-
-    def __init__(
-        self,
-        feature_columns: list[str] | None = None,
-        num_features: int = 1,
-        hidden_size: int = 256,
-        dropout: float = 0.5,
-        **kwargs: Any,
-    ) -> None:
-        self.feature_columns, self.num_features = feature_columns, num_features
-        self.hidden_size, self.dropout = hidden_size, dropout
-        super().__init__(**kwargs)
-
-
-class FeatureNetwork(PreTrainedModel):
-    """One hidden layer on standardised features: small enough for its card to spell out in plain torch."""
-
-    config_class = FeatureNetworkConfig
-    main_input_name = "features"
-
-    def __init__(self, config: FeatureNetworkConfig) -> None:
-        super().__init__(config)
-        self.register_buffer("mean", torch.zeros(config.num_features))
-        self.register_buffer("scale", torch.ones(config.num_features))
-        self.hidden = nn.Linear(config.num_features, config.hidden_size)
-        self.dropout = nn.Dropout(config.dropout)
-        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
-        self.post_init()
-
-    def _init_weights(self, module: nn.Module) -> None:
-        """Keep torch's default initialisation."""
-
-    def standardise_like(self, features: Tensor) -> None:
-        spread = features.std(0, correction=0)
-        self.mean.copy_(features.mean(0))
-        self.scale.copy_(spread.where(spread > 0, 1.0))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.classifier(self.dropout(self.hidden((features - self.mean) / self.scale).relu()))

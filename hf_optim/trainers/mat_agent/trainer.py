@@ -1,220 +1,61 @@
 """Multi-label training in which agents choose the augmentation, optimizer, schedule and loss."""
 
-# ruff: noqa: RUF009  (`option` is `field`)
-import copy
 import inspect
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
-from functools import partial
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from peft import PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
-from hf_optim.losses.multilabel import asymmetric, binary_cross_entropy, class_balanced, focal, squared_error
+from hf_optim.losses.multilabel import binary_cross_entropy
 from hf_optim.scoring.architecture import is_transformers_model
-from hf_optim.scoring.checkpoints import Checkpoint
-from hf_optim.trainers.arguments import CheckedArguments, as_mapping, default_output_dir, loading_options
+from hf_optim.trainers.arguments import default_output_dir
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.checks import check_adapter
-from hf_optim.trainers.mat_agent.agents import Agents, Rates, RunState, SwitchingCallback, Weights
+from hf_optim.trainers.mat_agent.bandit import Bandit
+from hf_optim.trainers.mat_agent.challenger import Challenger
 from hf_optim.trainers.mat_agent.choices import (
-    OFFERED,
-    RATE_FACTORS,
-    SCHEDULES,
     SwitchingOptimizer,
     SwitchingScheduler,
     augmented_input,
     build_augmentations,
 )
+from hf_optim.trainers.mat_agent.config import MATAgentConfig, as_mat_agent_config
+from hf_optim.trainers.mat_agent.models import FeatureNetwork, load_classifier, with_adapter
 from hf_optim.trainers.mat_agent.multilabel import (
-    FeatureNetwork,
     check_validation,
     count_labels,
     cross_entropy,
     measure,
     rare_labels,
-    scikit_metrics,
 )
-from hf_optim.trainers.sharding import refuse_sharding
+from hf_optim.trainers.mat_agent.switching import Method, SwitchingCallback, read_state
 from hf_optim.trainers.upstream import keep_columns, prepared_inputs
-from hf_optim.utils.options import COUNT, DECAY_RATE, NOT_NEGATIVE, POSITIVE, SHARE, Rule, one_of, option, optional
+from hf_optim.utils.logging import get_logger
 from hf_optim.utils.patching import replaced
-from hf_optim.utils.ranks import gather_over_ranks
 from hf_optim.utils.shards import is_sharded
 
-_LOSSES: dict[str, Any] = {"bce": binary_cross_entropy, "focal": focal, "asl": asymmetric, "mse": squared_error}
-_OPTIONS = {
-    "augmentations": list(dict.fromkeys(name for names in OFFERED.values() for name in names)),
-    "optimizers": list(RATE_FACTORS),
-    "schedules": list(SCHEDULES),
-    "losses": [*_LOSSES, "class_balanced"],
-}
-_COSTS = {"randaugment": 0.1, "autoaugment": 0.1}
-_RULES = {
-    **dict.fromkeys(("epsilon", "fast_rate", "slow_rate", "count_decay"), SHARE),
-    **dict.fromkeys(("ucb_weight", "focal_gamma", "asl_gamma_positive", "asl_gamma_negative"), NOT_NEGATIVE),
-    **dict.fromkeys(("asl_margin", "class_balanced_beta"), DECAY_RATE),
-    "decision_steps": optional(COUNT),
-}
-_NEEDS_LOGITS = "the agents need the logits of all validation rows"
-_UNSUPPORTED = {
-    **dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "an agent chooses among `optimizers`"),
-    **dict.fromkeys(("lr_scheduler_type", "lr_scheduler_kwargs"), "an agent chooses among `schedules`"),
-    **dict.fromkeys(("prediction_loss_only", "batch_eval_metrics", "eval_do_concat_batches"), _NEEDS_LOGITS),
-    "label_smoothing_factor": "an agent chooses among `losses`",
-    "eval_delay": "the agents need an evaluation after every interval",
-    "parallelism_config": "only DDP is supported",
-}
-_HEADS = ("classifier", "score")
+logger = get_logger(__name__)
+
 _PIPELINES = {"images": "image-classification", "tokens": "text-classification"}
-
-
-@dataclass
-class MATAgentConfig(CheckedArguments, TrainingArguments):
-    """`transformers.TrainingArguments` with the agents' options. An agent with a single option is switched off."""
-
-    _unsupported = _UNSUPPORTED
-
-    num_train_epochs: float = option(50.0, "As in Transformers. The agents need some dozens of decisions.")
-    eval_strategy: str = option("epoch", "As in Transformers. Each decision evaluates in any case.")
-    logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
-    decision_steps: int | None = option(None, "Steps between decisions. By default an epoch.")
-
-    augmentations: list[str] | None = option(None, f"By default all that suit the inputs: {OFFERED}.")
-    optimizers: list[str] | None = option(None, f"By default all of {_OPTIONS['optimizers']}.")
-    schedules: list[str] | None = option(None, f"Some of {_OPTIONS['schedules']}. By default all but the last.")
-    losses: list[str] | None = option(None, f"By default all of {_OPTIONS['losses']}.")
-    rate_factors: dict[str, float] | str | None = option(
-        None, f"Each optimizer's rate over `learning_rate`. It updates {RATE_FACTORS}."
-    )
-
-    reward_weights: dict[str, float] | str | None = option(None, f"It updates {Weights()._asdict()}.")
-    option_costs: dict[str, float] | str | None = option(None, f"What the reward charges. It updates {_COSTS}.")
-    epsilon: float = option(Rates.epsilon, "The probability of a random choice. 1 is random switching.")
-    ucb_weight: float = option(Rates.ucb_weight, "The weight of the bonus for options seldom chosen of late.")
-    fast_rate: float = option(Rates.fast_rate, "The rate of the average that is an option's value.")
-    slow_rate: float = option(Rates.slow_rate, "The rate of the average that rewards are compared with.")
-    count_decay: float = option(Rates.count_decay, "What the options' counts are multiplied by at each decision.")
-
-    focal_gamma: float = option(2.0, "The focal loss's exponent.")
-    asl_gamma_positive: float = option(0.0, "The asymmetric loss's exponent for positives.")
-    asl_gamma_negative: float = option(4.0, "The asymmetric loss's exponent for negatives.")
-    asl_margin: float = option(0.05, "The probability below which the asymmetric loss ignores a negative.")
-    class_balanced_beta: float = option(0.999, "The nearer to 1, the more `class_balanced` favours rare labels.")
-
-    model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, if the model is a name.")
-    trust_remote_code: bool = option(False, "Run code from the model's repository.")
-
-    def _check(self) -> None:
-        refuse_sharding(self, "the agents switch optimizers")
-        super()._check()
-        if self.label_names not in (None, ["labels"]):
-            raise ValueError(f"`label_names={self.label_names!r}` is not supported. Name the column `labels`.")
-        if self.model_init_kwargs is not None:
-            self.model_init_kwargs = as_mapping("model_init_kwargs", self.model_init_kwargs)
-        for name, rule in _RULES.items():
-            rule.check(name, getattr(self, name))
-        for name, known in _OPTIONS.items():
-            _check_options(name, getattr(self, name), known)
-        # Each of these checks the mapping that it reads.
-        self._learning_rates()
-        self._reward_weights()
-        self._costs()
-
-    def _is_set(self, name: str) -> bool:
-        """An empty mapping is how a flag or Transformers says "nothing"."""
-        return super()._is_set(name) and getattr(self, name) != {}
-
-    def _rates(self) -> Rates:
-        return Rates(**{item.name: getattr(self, item.name) for item in fields(Rates)})
-
-    def _schedules(self) -> list[str]:
-        return list(self.schedules or _OPTIONS["schedules"][:-1])
-
-    def _learning_rates(self) -> dict[str, float]:
-        factors = RATE_FACTORS | self._numbers("rate_factors", RATE_FACTORS, POSITIVE)
-        return {name: self.learning_rate * factors[name] for name in self.optimizers or RATE_FACTORS}
-
-    def _reward_weights(self) -> Weights:
-        return Weights(**self._numbers("reward_weights", Weights._fields, NOT_NEGATIVE))
-
-    def _costs(self) -> dict[str, float]:
-        names = [name for known in _OPTIONS.values() for name in known]
-        return _COSTS | self._numbers("option_costs", names, NOT_NEGATIVE)
-
-    def _loss_functions(self, counts: Tensor) -> dict[str, Any]:
-        gammas: dict[str, Any] = {"gamma_positive": self.asl_gamma_positive, "gamma_negative": self.asl_gamma_negative}
-        functions = _LOSSES | {
-            "focal": partial(focal, gamma=self.focal_gamma),
-            "asl": partial(asymmetric, **gammas, margin=self.asl_margin),
-            "class_balanced": partial(class_balanced, counts=counts, beta=self.class_balanced_beta),
-        }
-        return {name: functions[name] for name in self.losses or functions}
-
-    def _numbers(self, name: str, keys: Iterable[str], rule: Rule) -> dict[str, float]:
-        given = as_mapping(name, getattr(self, name))
-        for key, value in given.items():
-            if key not in keys:
-                raise ValueError(f"`{name}` has the unknown key {key!r}. Choose from {list(keys)}.")
-            rule.check(f"{name}[{key!r}]", value)
-        return given
-
-
-def _check_options(name: str, given: Any, known: list[str]) -> None:
-    if given is None:
-        return
-    if not isinstance(given, list | tuple) or not given or len(set(map(str, given))) < len(given):
-        raise ValueError(f"`{name}` must be a list of distinct names, such as {known[:2]}, got {given!r}.")
-    for choice in given:
-        one_of(*known).check(name, choice)
-
-
-def _as_mat_agent_config(args: TrainingArguments) -> MATAgentConfig:
-    if not isinstance(args, TrainingArguments):
-        raise TypeError(f"`args` must be a `MATAgentConfig` or `TrainingArguments`, not {type(args).__name__}.")
-    return args if isinstance(args, MATAgentConfig) else MATAgentConfig._adopt(args)
-
-
-def _load_classifier(name: str, args: MATAgentConfig, num_labels: int, quantization_config: Any = None) -> nn.Module:
-    """An image or else a text classifier, in float32 by default. A head of another size is reinitialised."""
-    options = loading_options(args)
-    config = Checkpoint(name, options, causal=False).config
-    is_vision = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    auto = (
-        transformers.AutoModelForImageClassification if is_vision else transformers.AutoModelForSequenceClassification
-    )
-    head = {"num_labels": num_labels, "problem_type": "multi_label_classification", "ignore_mismatched_sizes": True}
-    if quantization_config is not None:
-        options["quantization_config"] = quantization_config
-    transformers.set_seed(args.seed)
-    return auto.from_pretrained(name, **{"dtype": "float32", **head, **options})
-
-
-def _with_adapter(model: nn.Module, peft_config: PeftConfig, seed: int) -> nn.Module:
-    """The head is trained too: it is usually new."""
-    config = copy.deepcopy(peft_config)
-    heads = [name for name, _ in model.named_children() if name in _HEADS]
-    if heads and hasattr(config, "modules_to_save"):
-        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *heads]))
-    transformers.set_seed(seed)
-    return get_peft_model(model, config)
 
 
 class MATAgentTrainer(RunMixin, Trainer):
     """`transformers.Trainer` for multi-label classification, which chooses its own recipe as it trains.
 
-    A row holds the model's inputs, and `labels`: a 0 or 1 for each label. After every epoch the model is measured on
-    `eval_dataset`, and four agents choose the next epoch's augmentation, optimizer, schedule and loss. An epoch that
-    diverges is undone. Evaluation reports `map`, `rare_map`, `micro_f1`, `macro_f1`, `rare_f1` and, as `loss`, the
-    cross-entropy.
+    A row holds the model's inputs, and `labels`: a 0 or 1 for each label. A fixed recipe and a
+    challenger both train, and agents switch the challenger's augmentation, optimizer, schedule and loss. After every
+    epoch the model is the challenger if that wins on `eval_dataset`, and else the fixed run. Evaluation reports `map`,
+    `rare_map`, `micro_f1`, `macro_f1`, `rare_f1` and, as `loss`, the cross-entropy.
+
+    Callbacks see only the steps of the run that leads, so they should not change the weights or the gradients. The
+    other run catches up as if it were resumed. Like a resumed run, it gets other draws from a data set's own random
+    transforms if `decision_steps` cuts an epoch, or with `dataloader_persistent_workers`.
 
     The other arguments are `Trainer`'s. Those that would take an agent's place are refused.
 
@@ -256,9 +97,8 @@ class MATAgentTrainer(RunMixin, Trainer):
         peft_config: PeftConfig | None = None,
         quantization_config: Any = None,
     ) -> None:
-        config = _as_mat_agent_config(args or MATAgentConfig(default_output_dir(model or "", "MAT-Agent")))
+        config = as_mat_agent_config(args or MATAgentConfig(default_output_dir(model or "", "MAT-Agent")))
         config._check()
-        scikit_metrics()
         check_adapter(model, peft_config, quantization_config)
         if any(optimizers) or optimizer_cls_and_kwargs:
             name = "optimizers" if any(optimizers) else "optimizer_cls_and_kwargs"
@@ -280,9 +120,9 @@ class MATAgentTrainer(RunMixin, Trainer):
         if test_dataset is not None:
             count_labels(test_dataset, "test_dataset", len(counts))
         if isinstance(model, str | os.PathLike):
-            model = _load_classifier(os.fspath(model), config, len(counts), quantization_config)
+            model = load_classifier(os.fspath(model), config, len(counts), quantization_config)
         if model is not None and peft_config is not None:
-            model = _with_adapter(model, peft_config, config.seed)
+            model = with_adapter(model, peft_config, config.seed)
         super().__init__(
             *(model, config, data_collator, train_dataset, eval_dataset, processing_class, model_init),
             compute_metrics=compute_metrics,
@@ -298,7 +138,7 @@ class MATAgentTrainer(RunMixin, Trainer):
             stored = [name for name in getattr(eval_dataset, "column_names", inputs) if name != "labels"]
             keep_columns(self, [*self._parameters, "labels", *(stored if len(stored) == 1 else ["features"])])
         self._input, self._kind = augmented_input(self._first_batch())
-        self._switching = SwitchingCallback(self, self._new_run(), self._forget_thresholds)
+        self._switching = SwitchingCallback(self, self._new_method())
         self.add_callback(self._switching)
 
     @property
@@ -312,17 +152,27 @@ class MATAgentTrainer(RunMixin, Trainer):
 
     @property
     def decisions(self) -> list[dict[str, Any]]:
-        """For each finished interval: its last `step`, each agent's choice, the `reward`, and if it was `undone`."""
-        return [dict(decision) for decision in self._switching.run.decisions]
+        """For each finished interval: its last `step`, each agent's choice, the `reward`, and if it was `undone`.
+
+        The challenger's `reward` is its lead in mAP over the fixed recipe, and `kept` says if it became the model.
+        """
+        return [dict(decision) for decision in self._switching.method.decisions]
 
     def _forget_thresholds(self) -> None:
         self._thresholds = None
 
     def _fit_thresholds(self) -> None:
-        """A pass over `eval_dataset` that is neither logged nor recorded."""
-        with torch.random.fork_rng(devices=[]):
-            output = Trainer.evaluation_loop(self, self.get_eval_dataloader(), "Fitting thresholds", False)
-        _, self._thresholds = measure(output.predictions, output.label_ids, rare_labels(self._label_counts))
+        _, self._thresholds = measure(*self._validation_logits(), rare_labels(self._label_counts))
+
+    def _validation_logits(self) -> tuple[Any, Any]:
+        """With the labels, from a pass over `eval_dataset` that is neither logged nor recorded."""
+        with (
+            torch.random.fork_rng(devices=[]),
+            replaced(self, compute_metrics=None),
+            replaced(self.callback_handler, callbacks=[]),
+        ):
+            output = Trainer.evaluation_loop(self, self.get_eval_dataloader(), "Validation", False)
+        return output.predictions, output.label_ids
 
     def _first_batch(self) -> Mapping[str, Any]:
         with torch.random.fork_rng(devices=[]):
@@ -335,7 +185,7 @@ class MATAgentTrainer(RunMixin, Trainer):
             )
         return batch
 
-    def _new_run(self) -> RunState:
+    def _new_method(self, checkpoint: Path | None = None) -> Method:
         args = self.args
         self._augmentations = build_augmentations(args.augmentations, self._kind)
         self._losses = args._loss_functions(torch.tensor(self._label_counts, device=args.device))
@@ -345,7 +195,9 @@ class MATAgentTrainer(RunMixin, Trainer):
             "schedule": args._schedules(),
             "loss": list(self._losses),
         }
-        return RunState(Agents(options, args._rates(), gather_over_ranks(args.seed)[0]))
+        if args._chosen_method() == "bandit":
+            return Bandit(self, options, checkpoint)
+        return Challenger(self, options, args._fixed_recipe(), checkpoint)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in `Trainer`. Afterwards it fits the `thresholds` to the final weights, and measures `test_dataset`."""
@@ -359,12 +211,20 @@ class MATAgentTrainer(RunMixin, Trainer):
         return output
 
     def _check_resumable(self, checkpoint: Path) -> None:
-        earlier, now = RunState.load(checkpoint).agents, self._new_run().agents
-        for agent, arms in earlier.arms.items():
-            if list(arms) != list(now.arms[agent]):
+        with read_state(checkpoint) as (method, _):
+            is_same_method = method == self.args._chosen_method()
+        if not is_same_method:
+            if self.args.method is not None or method != "bandit":
+                raise ValueError(f"{checkpoint} was trained with `method={method!r}`. Set that, or start a new run.")
+            logger.warning("%s goes on with `method='bandit'`, the default when it began.", checkpoint)
+            self.args.method = method
+            self.args._check()
+        earlier, now = self._new_method(checkpoint).options, self._new_method().options
+        for agent, names in earlier.items():
+            if names != now[agent]:
                 raise ValueError(
-                    f"In {checkpoint} the {agent} agent has the options {list(arms)}, but in this run "
-                    f"{list(now.arms[agent])}. Offer the same again, or start a new run from the checkpoint's weights."
+                    f"In {checkpoint} the {agent} agent has the options {names}, but in this run "
+                    f"{now[agent]}. Offer the same again, or start a new run from the checkpoint's weights."
                 )
         super()._check_resumable(checkpoint)
         self._resumed = checkpoint
@@ -383,27 +243,26 @@ class MATAgentTrainer(RunMixin, Trainer):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> SwitchingScheduler:
         """The agents start here too, when a hyperparameter search has already changed the config."""
-        run = self._new_run()
-        if self._resumed is not None:
-            rates = run.agents.rates  # the config's, not the checkpoint's
-            run = RunState.load(self._resumed)
-            run.agents.rates = rates
-        self._switching.start(run, self._resumed)
+        self._switching.method = self._new_method(self._resumed)
         warmup_steps = self.args.get_warmup_steps(num_training_steps)
         self.lr_scheduler = SwitchingScheduler(self.optimizer, num_training_steps, warmup_steps)
         return self.lr_scheduler
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        self._epoch_arguments = kwargs  # with which `train_unobserved` runs the challenger's steps
+        super()._run_epoch(*args, **kwargs)
+
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        choice, targets = self._switching.choice, inputs["labels"].float()
+        choice, targets = self._switching.method.choice, inputs["labels"].float()
         if self._input:
             with torch.no_grad(), torch.autocast(targets.device.type, enabled=False):
                 augmented, targets = self._augmentations[choice["augmentation"]](inputs[self._input], targets)
             inputs = {**inputs, self._input: augmented}
         logits = self._logits(model, inputs)
         loss = self._losses[choice["loss"]](logits, targets).mean()
-        self._switching.record_loss(loss)
+        self._switching.method.record_loss(loss)
         return (loss, {"logits": logits}) if return_outputs else loss
 
     def _logits(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
@@ -454,20 +313,18 @@ class MATAgentTrainer(RunMixin, Trainer):
         return output
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        self._switching.gather_losses()
+        self._switching.method.gather_losses()
         super().save_model(output_dir, _internal_call)
 
     def _save_beside(self, scratch: Path, folder: Path) -> None:
         super()._save_beside(scratch, folder)
-        self._switching.save(scratch, resumable=self._export_plan is None and not self.args.save_only_model)
+        self._switching.method.save(scratch, resumable=self._export_plan is None and not self.args.save_only_model)
 
     def _method_details(self) -> dict[str, Any]:
-        agents = self._switching.run.agents.arms
-        decisions = [decision for decision in self.decisions if decision["step"] <= self._weights_step]
         return {
             "pipeline": _PIPELINES.get(self._kind) if is_transformers_model(self.model) else None,
             "feature_network": isinstance(self.model, FeatureNetwork),
-            "choices": {agent: dict(Counter(d[agent] for d in decisions).most_common()) for agent in agents},
+            **self._switching.method.details(self._weights_step),
             "rare_labels": np.flatnonzero(rare_labels(self._label_counts)).tolist(),
             "thresholds": None if self._thresholds is None else self._thresholds.tolist(),
         }

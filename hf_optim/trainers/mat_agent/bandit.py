@@ -1,27 +1,26 @@
-"""The agents: bandits, their reward, their stored state, and the callback that applies their choices."""
+"""The paper's method, as we read it: four bandits choose each interval's recipe, and learn from one reward."""
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback
+from torch import Tensor
 
-from hf_optim.utils.files import read_record, write_record
+from hf_optim.trainers.mat_agent.snapshot import copy_weights, restore_weights
+from hf_optim.trainers.mat_agent.switching import Method, read_state, write_state
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.ranks import gather_over_ranks
 
 logger = get_logger(__name__)
 # A gain of this size earns three quarters of its term.
 _LARGE_GAIN = 0.01
-_STATE_NAME = "mat_agent.json"
 _FALLBACK_NAME = "mat_agent_fallback.safetensors"
-_FORMAT_VERSION = 1
 _MAX_CONSECUTIVE_DIVERGENCES = 10
 
 
@@ -142,7 +141,10 @@ def convergence(before: float, after: float) -> float:
 def reward(
     before: Measurement, after: Measurement, batch_losses: Sequence[float], cost: float, weights: Weights
 ) -> float:
-    """Always finite: one NaN would freeze the agents for good."""
+    """R = tanh(ΔmAP / 0.01) + 0.5 tanh(Δrare F1 / 0.01) + stability + 0.8 convergence − 0.2 cost, by default.
+
+    It is always finite: one NaN would freeze the agents for good.
+    """
     if _has_diverged(after, batch_losses):
         return -weights.penalty * (cost + 1)
     return (
@@ -168,60 +170,41 @@ class RunState:
     decisions: list[dict[str, Any]] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
-        write_record(
-            folder / _STATE_NAME, _FORMAT_VERSION, {**vars(self), "agents": self.agents.state_dict()}, indent=1
-        )
+        write_state(folder, "bandit", {**vars(self), "agents": self.agents.state_dict()})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        file = folder / _STATE_NAME
-        if not file.exists():
-            raise ValueError(f"{folder} has no {_STATE_NAME}, so it is not MAT-Agent's. Start a new run from it.")
-        with read_record(file, _FORMAT_VERSION, "Resume from an earlier checkpoint.") as content:
+        with read_state(folder) as (_, content):
             agents, before = Agents.from_state_dict(content.pop("agents")), content.pop("before")
             return cls(agents, before and Measurement(*before), **content)
 
 
-class _Snapshot:
-    """A copy, on the CPU, of all that training changes in a model."""
+class Bandit(Method):
+    """Rewards the agents after each interval, and applies their next choice. An interval that diverges is undone."""
 
-    def __init__(self, model: nn.Module, checkpoint: Path | None = None) -> None:
-        """Copy the model, or load the copy that `checkpoint` holds from the start of its interval."""
-        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._model, self._names = model, [*trained, *dict(model.named_buffers())]
-        if checkpoint is not None and (checkpoint / _FALLBACK_NAME).exists():
-            self._copies = load_file(checkpoint / _FALLBACK_NAME)
+    def __init__(self, trainer: Any, options: dict[str, list[str]], checkpoint: Path | None = None) -> None:
+        super().__init__(trainer)
+        rates = trainer.args._rates()
+        if checkpoint is None:
+            self.run = RunState(Agents(options, rates, gather_over_ranks(trainer.args.seed)[0]))
         else:
-            self._copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self._live()}
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for name, tensor in self._live():
-            tensor.copy_(self._copies[name])
-
-    def save(self, folder: Path) -> None:
-        save_file(self._copies, folder / _FALLBACK_NAME)
-
-    def _live(self) -> list[tuple[str, Tensor]]:
-        tensors = {**dict(self._model.named_parameters()), **dict(self._model.named_buffers())}
-        return [(name, tensors[name]) for name in self._names]
-
-
-class SwitchingCallback(TrainerCallback):
-    """Ends an interval, rewards the agents and applies their next choice.
-
-    A decision is made within the evaluation at an interval's last step, so a checkpoint of that step holds it.
-    """
-
-    def __init__(self, trainer: Trainer, run: RunState, on_weights_changed: Callable[[], None]) -> None:
-        self._trainer, self._on_weights_changed = trainer, on_weights_changed
-        self.start(run)
-
-    def start(self, run: RunState, checkpoint: Path | None = None) -> None:
-        self.run, self.choice, self._checkpoint = run, run.agents.ask(), checkpoint
+            self.run = RunState.load(checkpoint)
+            self.run.agents.rates = rates  # the config's, not the checkpoint's
+        self.choice, self._checkpoint = self.run.agents.ask(), checkpoint
         self._losses: list[Tensor] = []  # left on the device, so that no step waits for it
-        self._is_due = False
-        self._evaluated_at: int | None = None
+        self._fallback: dict[str, Tensor] = {}  # the weights with which this interval began
+
+    @property
+    def options(self) -> dict[str, list[str]]:
+        return {agent: list(arms) for agent, arms in self.run.agents.arms.items()}
+
+    @property
+    def decisions(self) -> list[dict[str, Any]]:
+        return self.run.decisions
+
+    def details(self, step: int) -> dict[str, Any]:
+        decisions = [decision for decision in self.decisions if decision["step"] <= step]
+        return {"choices": {agent: dict(Counter(d[agent] for d in decisions).most_common()) for agent in self.options}}
 
     def record_loss(self, loss: Tensor) -> None:
         self._losses.append(loss.detach())
@@ -235,42 +218,25 @@ class SwitchingCallback(TrainerCallback):
     def save(self, folder: Path, resumable: bool) -> None:
         self.run.save(folder)
         if resumable and self.run.batch_losses:  # between intervals the model is its own fallback
-            self._snapshot.save(folder)
+            save_file(self._fallback, folder / _FALLBACK_NAME)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._snapshot = _Snapshot(self._trainer.model, self._checkpoint)
+    def begin(self) -> None:
+        if self._checkpoint is not None and (self._checkpoint / _FALLBACK_NAME).exists():
+            self._fallback = load_file(self._checkpoint / _FALLBACK_NAME)
+        else:
+            self._fallback = copy_weights(self._trainer.model)
         self._apply()
-        self._is_due = self.run.before is None
-        if self._is_due and not args.eval_on_start:
-            self._trainer.evaluate()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._on_weights_changed()
-        is_over = state.global_step % args.decision_steps == 0 if args.decision_steps else state.epoch % 1 == 0
-        if is_over or state.global_step >= state.max_steps:
-            self._is_due = control.should_evaluate = True
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._evaluated_at == state.global_step:
-            control.should_evaluate = False
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def end(self) -> None:
         self.gather_losses()
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
-        """Takes each evaluation of the validation rows. Those within an interval change nothing."""
-        self._evaluated_at = self._trainer.state.global_step
-        if not self._is_due:
-            return
-        self._is_due = False
         # All ranks use rank 0's metrics: hosts may round differently, but must make the same choice.
         now = gather_over_ranks(Measurement(*(metrics[f"eval_{name}"] for name in Measurement._fields)))[0]
-        if self.run.before is not None:
-            self._decide(self.run.before, now)
-        elif _has_diverged(now):
-            raise FloatingPointError("The untrained model's logits on `eval_dataset` are not finite. Check for NaN.")
-        else:
+        if self.run.before is None:
             self._keep(now)
+        else:
+            self._decide(self.run.before, now)
 
     def _decide(self, before: Measurement, after: Measurement) -> None:
         trainer, run, args = self._trainer, self.run, self._trainer.args
@@ -283,10 +249,7 @@ class SwitchingCallback(TrainerCallback):
             {"step": trainer.state.global_step, **self.choice, "reward": interval_reward, "undone": diverged}
         )
         run.batch_losses = []
-        # Numbers only, as most trackers drop text.
-        trainer.log(
-            {"agents/reward": interval_reward, **{f"agents/{agent}/{name}": 1 for agent, name in self.choice.items()}}
-        )
+        self._log(self.choice, reward=interval_reward)
         if diverged:
             self._undo()
         else:
@@ -301,13 +264,13 @@ class SwitchingCallback(TrainerCallback):
     def _keep(self, measurement: Measurement) -> None:
         scaler = self._trainer.accelerator.scaler
         self.run.before, self.run.scaler = measurement, scaler and scaler.state_dict()
-        self._snapshot = _Snapshot(self._trainer.model)
+        self._fallback = copy_weights(self._trainer.model)
 
     def _undo(self) -> None:
         trainer, state = self._trainer, self._trainer.state
-        self._snapshot.restore()
+        restore_weights(trainer.model, self._fallback)
         trainer.lr_scheduler.switching.reset_state()
-        self._on_weights_changed()
+        trainer._forget_thresholds()
         if trainer.accelerator.scaler and self.run.scaler:  # it has halved its scale at each bad step, perhaps to 0
             trainer.accelerator.scaler.load_state_dict(self.run.scaler)
         latest = [decision["undone"] for decision in self.run.decisions[-_MAX_CONSECUTIVE_DIVERGENCES:]]
