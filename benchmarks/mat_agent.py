@@ -4,8 +4,8 @@ python benchmarks/mat_agent.py yeast --data yeast.csv.gz
 python benchmarks/mat_agent.py digits       # mosaics of scikit-learn's digits
 python benchmarks/mat_agent.py long_tail    # generated labels, from 30% of the rows down to 1%
 
-Yeast is Elisseeff and Weston's (NeurIPS 2001), in MULAN's version: OpenML's data set 40597, as a CSV file with a header,
-103 features and then 14 labels of 0 or 1. The last 917 rows test.
+Yeast is Elisseeff and Weston's (NeurIPS 2001), in MULAN's version: OpenML's data set 40597, as a CSV file with a
+header, 103 features and then 14 labels of 0 or 1. The last 917 rows test.
 
 Everything is chosen on validation rows, with the first seed. MAT-Agent takes the rate that is best for the recipe that
 it starts from. The best fixed recipe comes from one pass over the agents' options, and then over the rates again. A run

@@ -26,7 +26,7 @@ RECIPES = {
     "pazo": Command("fine-tune with forward passes only", is_tunable=True),
     "pretrain": Command("pretrain a Llama from scratch, with any of our optimizers", is_tunable=True),
     "sft": Command("fine-tune on text or chats, with any of our optimizers", is_tunable=True),
-    "mat_agent": Command("train a multi-label classifier while agents choose how", "tuning", is_tunable=True),
+    "mat_agent": Command("train a multi-label classifier while agents choose how", is_tunable=True),
     "exact_head": Command("fine-tune an encoder while its linear head is solved exactly", is_tunable=True),
     "order_examples": Command("find the order of few-shot examples with the lowest loss"),
     "restore_image": Command("denoise, deblur or inpaint an image with a diffusion model", "diffusion"),

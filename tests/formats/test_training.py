@@ -84,8 +84,8 @@ def test_a_checkpoint_ends_as_an_unbroken_run_does(build, checkpoint, remaining)
 def test_a_mat_agent_checkpoint_keeps_its_bandits():
     (whole := runs.mat_agent_trainer(method="bandit", output_dir="whole")).train()
     checkpoint = runs.restore("mat_agent_v1", "out/checkpoint-4")
-    for start in (checkpoint, "out/checkpoint-6"):  # and so does a checkpoint that follows from it
-        (resumed := runs.mat_agent_trainer(save_strategy="steps", save_steps=6)).train(start)
+    for start in (checkpoint, "out/checkpoint-8"):  # and so does a checkpoint that follows from it
+        (resumed := runs.mat_agent_trainer(save_strategy="steps", save_steps=4)).train(start)
         assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), atol=1e-4, rtol=0)
         assert resumed.decisions == [pytest.approx(decision, abs=1e-4) for decision in whole.decisions]
 
