@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any, Literal
 
 from torch import Tensor
@@ -152,18 +151,19 @@ class MSAM(PerturbingOptimizer):
             momenta = [self.state[weight]["exp_avg"] for weight in weights]
             add_scaled([local(weight) for weight in weights], momenta, factor, [0] * len(weights))
 
-    def _kernels_for(self, slot: Slot) -> ModuleType | None:
+    def _is_fused(self, slot: Slot) -> bool:
         """On a CPU, one kernel restores a weight, updates it and measures its momentum, in a single pass."""
         if slot.group["base"] != "adamw" or group_of(slot.weight) is not None or gradient(slot).is_sparse:
-            return None
-        return cpu_kernels((slot.part, gradient(slot)))
+            return False
+        moments = [value for value in self.state.get(slot.weight, {}).values() if isinstance(value, Tensor)]
+        return cpu_kernels((slot.part, gradient(slot), *moments)) is not None
 
     def _step(self, slots: list[Slot]) -> None:
         if self._is_perturbed:
             self._left_to_kernel = {
                 slot.weight: self._factors.pop(slot.weight)
                 for slot in slots
-                if slot.weight in self._factors and self._kernels_for(slot)
+                if slot.weight in self._factors and self._is_fused(slot)
             }
         try:
             super()._step(slots)
@@ -184,17 +184,24 @@ class MSAM(PerturbingOptimizer):
                 self._sgd_update(group, members)
 
     def _adamw_update(self, group: Group, slots: list[Slot]) -> None:
-        lr, others = float(group["lr"]), []
+        fused, others = defaultdict(list), []
         for slot in slots:
-            tensors, state = self._adam_tensors(slot), self.state[slot.weight]
-            if kernels := self._kernels_for(slot):
-                row, offset = (slot.part, tensors.grad, *tensors.moments), self._left_to_kernel.pop(slot.weight, 0.0)
-                rates = adam_rates(tensors.step, lr, group["betas"], group["eps"])
-                state["momentum_norm"] = kernels.msam(row, offset, rates, 1 - lr * group["weight_decay"])
+            tensors = self._adam_tensors(slot)
+            self.state[slot.weight].pop("momentum_norm", None)
+            if self._is_fused(slot):
+                fused[tensors.step].append((slot.weight, (tensors.weight, tensors.grad, *tensors.moments)))
             else:
-                state.pop("momentum_norm", None)
                 others.append(tensors)
         adamw_update(others, **adam_options(group))
+        for step, members in fused.items():
+            weights, rows = zip(*members, strict=True)
+            lr, kernels = float(group["lr"]), cpu_kernels(rows[0])
+            assert kernels is not None
+            offsets = [self._left_to_kernel.pop(weight, 0.0) for weight in weights]
+            rates = adam_rates(step, lr, group["betas"], group["eps"])
+            found = kernels.msam(rows, offsets, rates, 1 - lr * group["weight_decay"])
+            for weight, norm in zip(weights, found, strict=True):
+                self.state[weight]["momentum_norm"] = norm
 
     def _sgd_update(self, group: Group, slots: list[Slot]) -> None:
         for slot in slots:

@@ -47,7 +47,7 @@ def test_other_strides_and_float64_take_the_path_in_torch(monkeypatch):
 def test_the_cpu_kernels_keep_the_contract(name, monkeypatch):
     case, compiled = cases.MAIN[name], Mock(wraps=pytest.importorskip(f"{kernels.__name__}.cpu"))
     monkeypatch.setattr(kernels, "_numba", lambda: compiled)
-    large = [cases.Bowl(dtype, [(300, 250), (7,)]) for dtype in (torch.float32, torch.float64)]
+    large = [cases.Bowl(dtype, [(300, 250), (7,), (256, 256), (3, 30001)]) for dtype in (torch.float32, torch.float64)]
     for model in large:
         cases.run(model, case.build(model, eps=1e-3), range(4))
     torch.testing.assert_close(*map(tiny.weights, large), check_dtype=False)

@@ -33,8 +33,9 @@ def alike(rows: Sequence[Row], keys: Sequence[Hashable] | None = None) -> list[l
 
 
 def _is_dense(row: Row) -> bool:
-    """Kernels walk memory, so they would pair the wrong elements of tensors with other strides."""
-    return all(tensor.is_contiguous() and tensor.shape == row[0].shape for tensor in row)
+    """Kernels walk memory from bare addresses, so they would misread other strides, shapes or devices."""
+    shape, device = row[0].shape, row[0].device
+    return all(tensor.is_contiguous() and tensor.shape == shape and tensor.device == device for tensor in row)
 
 
 def gpu_kernels(row: Row) -> ModuleType | None:

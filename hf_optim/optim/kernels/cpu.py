@@ -1,6 +1,8 @@
-"""Numba kernels for MSAM's and ALTO's steps on large float32 tensors, where each pass over memory counts."""
+"""Numba kernels for MSAM's and ALTO's steps on large float32 tensors, where each pass over memory counts.
 
-import math
+One launch takes any number of contiguous rows. A table has a line for each block: its size and its tensors' addresses.
+"""
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +11,7 @@ import numba
 import numpy as np
 import torch
 from numba import float32, prange
+from numba.extending import intrinsic
 from torch import Tensor
 
 from hf_optim.optim.kernels import Row
@@ -29,43 +32,59 @@ def launch(kernel: Any, *arguments: Any) -> None:
         torch.set_num_threads(threads)
 
 
-def msam(row: Row, offset: float, rates: Sequence[float], shrink: float) -> float:
-    """Add `offset` times the first moment to the weight, then take AdamW's step. Returns that moment's new norm."""
-    return _run(_msam, row, offset, *rates, shrink)[0]
+def msam(rows: Sequence[Row], offsets: Sequence[float], rates: Sequence[float], shrink: float) -> list[float]:
+    """Add `offset` times the first moment to each weight, then take AdamW's step. Returns those moments' new norms."""
+    return _run(_msam, rows, offsets, *rates, shrink)[:, 0].tolist()
 
 
 def alto_moments(rows: Sequence[Row], exploring: Sequence[float], rates: Sequence[float], decay: float) -> Tensor:
     """As `_update_moments` in `alto.py`."""
-    norms = [_run(_alto_moments, row, *exploring, *rates, decay) for row in rows]
-    return torch.tensor(norms, dtype=torch.float32, device="cpu")
+    return torch.from_numpy(_run(_alto_moments, rows, [0.0] * len(rows), *exploring, *rates, decay)).float()
 
 
 def alto_descend(
     rows: Sequence[Row], sizes: Sequence[float], rates: Sequence[float], decay: float, seeds: Sequence[int]
 ) -> None:
     """As `_descend` in `alto.py`."""
-    for (weight, _, first, second, _), size in zip(rows, sizes, strict=True):
-        _run(_alto_descend, (weight, first, second), size, *rates[2:], decay)
+    _run(_alto_descend, rows, sizes, *rates[2:], decay)
 
 
-def _run(kernel: Any, row: Row, *numbers: float) -> list[float]:
-    """Returns the roots of the two sums of squares that the kernel may keep."""
-    squares = np.zeros((math.ceil(row[0].numel() / _BLOCK), 2))
-    launch(kernel, squares, *(tensor.detach().view(-1).numpy() for tensor in row), *map(np.float32, numbers))
-    torch.autograd.graph.increment_version(row[0])
-    return np.sqrt(squares.sum(0)).tolist()
+def _run(kernel: Any, rows: Sequence[Row], scales: Sequence[float], *numbers: float) -> np.ndarray:
+    """Each row has its own scale. Returns, for each row, the roots of two sums of squares that the kernel may keep."""
+    sizes = np.array([row[0].numel() for row in rows])
+    blocks = -(-sizes // _BLOCK)
+    owners, first_blocks = np.repeat(np.arange(len(rows)), blocks), blocks.cumsum() - blocks
+    starts = (np.arange(len(owners)) - first_blocks[owners]) * _BLOCK
+    addresses = np.array([[tensor.data_ptr() for tensor in row] for row in rows], dtype=np.uintp)
+    table = np.empty((len(owners), 1 + len(rows[0])), dtype=np.uintp)
+    table[:, 0] = np.minimum(sizes[owners] - starts, _BLOCK)
+    table[:, 1:] = addresses[owners] + (starts * torch.float32.itemsize).astype(np.uintp)[:, None]
+    squares = np.zeros((len(owners), 2))
+    launch(kernel, table, np.array(scales, dtype=np.float32)[owners], squares, *map(np.float32, numbers))
+    torch.autograd.graph.increment_version([row[0] for row in rows])
+    return np.sqrt(np.add.reduceat(squares, first_blocks))
 
 
-@numba.njit(inline="always")
-def _part(array: Any, block: int) -> Any:
-    return array[block * _BLOCK : (block + 1) * _BLOCK]
+@intrinsic
+def _pointer(typing_context, address):
+    pointer = numba.types.CPointer(float32)
+
+    def generate(context, builder, signature, arguments):
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(address), generate
+
+
+@numba.njit
+def _part(table, block, column):
+    return numba.carray(_pointer(table[block, 1 + column]), np.intp(table[block, 0]))
 
 
 @_kernel
-def _msam(squares, weight, grad, first, second, offset, first_rate, second_rate, step_size, correction, eps, shrink):
-    for block in prange(len(squares)):
-        w, g, ms, vs = _part(weight, block), _part(grad, block), _part(first, block), _part(second, block)
-        total = float32(0)
+def _msam(table, offsets, squares, first_rate, second_rate, step_size, correction, eps, shrink):
+    for block in prange(len(table)):
+        w, g, ms, vs = _part(table, block, 0), _part(table, block, 1), _part(table, block, 2), _part(table, block, 3)
+        offset, total = offsets[block], float32(0)
         for i in range(len(w)):
             restored = w[i] + offset * ms[i]
             m = ms[i] + first_rate * (g[i] - ms[i])
@@ -77,12 +96,11 @@ def _msam(squares, weight, grad, first, second, offset, first_rate, second_rate,
 
 @_kernel
 def _alto_moments(
-    squares, weight, grad, first, second, average, pull, average_rate, first_rate, second_rate, step_size, correction,
-    eps, decay,
-):  # fmt: skip
-    for block in prange(len(squares)):
-        w, g, ms, vs = _part(weight, block), _part(grad, block), _part(first, block), _part(second, block)
-        means, weight_total, update_total = _part(average, block), float32(0), float32(0)
+    table, scales, squares, pull, average_rate, first_rate, second_rate, step_size, correction, eps, decay
+):
+    for block in prange(len(table)):
+        w, g, ms, vs = _part(table, block, 0), _part(table, block, 1), _part(table, block, 2), _part(table, block, 3)
+        means, weight_total, update_total = _part(table, block, 4), float32(0), float32(0)
         for i in range(len(w)):
             adapted = g[i] + pull * (means[i] - g[i])
             m = ms[i] + first_rate * (adapted - ms[i])
@@ -95,8 +113,8 @@ def _alto_moments(
 
 
 @_kernel
-def _alto_descend(squares, weight, first, second, size, step_size, correction, eps, decay):
-    for block in prange(len(squares)):
-        w, m, v = _part(weight, block), _part(first, block), _part(second, block)
+def _alto_descend(table, sizes, squares, step_size, correction, eps, decay):
+    for block in prange(len(table)):
+        w, m, v, size = _part(table, block, 0), _part(table, block, 2), _part(table, block, 3), sizes[block]
         for i in range(len(w)):
             w[i] -= size * (step_size * m[i] / (np.sqrt(v[i]) * correction + eps) + decay * w[i])
