@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_optim.optim.base import GradientOptimizer, by_group, gradient, norms
+from hf_optim.optim.distributed_state import ADAPTOR, localized, with_adaptor
 from hf_optim.optim.kernels import Row, alike, cpu_kernels, gpu_kernels
 from hf_optim.optim.precision import (
     HALF,
@@ -214,11 +215,13 @@ class ExplorationAdaptor(GradientOptimizer):
         with self._in_float32():
             inner = self.base_optimizer.state_dict()
         own = super().state_dict()
-        return {**inner, "exploration_adaptor": {"state": own["state"], "hf_optim": own["hf_optim"]}}
+        if self._shard():
+            return with_adaptor(inner, own)
+        return {**inner, ADAPTOR: {"state": own["state"], "hf_optim": own["hf_optim"]}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        inner = dict(state_dict)
-        own = inner.pop("exploration_adaptor", inner)
+        inner = dict(localized(state_dict, self._shard()))
+        own = inner.pop(ADAPTOR, inner)
         progress = self._checked_progress(own)
         with self._in_float32():
             self.base_optimizer.load_state_dict(inner)

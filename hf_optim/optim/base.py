@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from hf_optim.optim.distributed_state import distributed, localized
 from hf_optim.optim.kernels import alike
 from hf_optim.optim.precision import AdamTensors, adam_moments, picked, whole_norms, without_autocast
 from hf_optim.optim.state import BaseOptimizer, Group, Slot, calling_trainer
@@ -173,6 +174,27 @@ class GradientOptimizer(BaseOptimizer):
 
     def eval(self) -> None:
         """Make sure that the model holds the weights to evaluate or save, as it does after every step."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs. Of sharded weights it holds `DTensor`s, as torch's optimizers do.
+
+        Returns:
+            Torch's `state` and `param_groups`, and a versioned header. It loads with `weights_only=True`.
+        """
+        state = super().state_dict()
+        return distributed(state, list(self._slots()), self._split_axis) if self._shard() else state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved state, whose options win over the constructor's, with a warning.
+
+        Args:
+            state_dict: From `state_dict` of the same kind of optimizer, over parameters of the same shapes.
+        """
+        super().load_state_dict(localized(state_dict, self._shard()))
+
+    def _split_axis(self, key: str, slot: Slot) -> int | None:
+        """The axis of this part of a sharded weight's state that runs along its rows; None if each rank has it all."""
+        return 0
 
     def _step(self, slots: list[Slot]) -> None:
         self._prepare_gradients(slots)

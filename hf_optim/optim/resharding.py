@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_optim.optim.sara.optimizer import ELEMENT_WISE
-from hf_optim.optim.sara.subspace import QUANTIZATION_BLOCK, bitsandbytes, is_flipped, quantization_map
+from hf_optim.optim.sara.optimizer import projected_axis
+from hf_optim.optim.sara.subspace import QUANTIZATION_BLOCK, bitsandbytes, quantization_map
 from hf_optim.utils.shards import like, own_rows, shard_of
 
 _State = dict[str, Any]
@@ -59,7 +59,7 @@ def _resharded_entry(entries: list[_State], weight: Tensor, group: _State, is_ou
     for key, value in list(entry.items()):
         if not isinstance(value, Tensor):
             continue
-        axis = _projected_axis(key, weight, group) if is_projected else 0
+        axis = projected_axis(key, weight, group) if is_projected else 0
         if value.ndim == 0 or axis is None:
             entry[key] = value.clone()
             if key.endswith("_codes"):
@@ -72,15 +72,6 @@ def _resharded_entry(entries: list[_State], weight: Tensor, group: _State, is_ou
         else:
             raise ValueError(f"its {key!r} is not made of the weight's rows")
     return entry
-
-
-def _projected_axis(key: str, weight: Tensor, group: _State) -> int | None:
-    """The axis along which SARA splits this part of a projected matrix's state; None if each rank has all of it."""
-    if group["residual"] or group["inner"] not in ELEMENT_WISE:
-        return None
-    if weight.ndim == 3:  # each expert has its own basis and moments
-        return 0
-    return 1 if is_flipped(weight) and key != "basis" else None
 
 
 def _scales_of(key: str) -> str:

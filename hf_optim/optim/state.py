@@ -325,8 +325,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         progress = copy.deepcopy(state_dict.get("hf_optim", {}))
         if progress.pop("shard", None) != self._shard():
             raise ValueError(
-                "This optimizer state belongs to weights that are sharded differently. Each rank must save and load "
-                "its own, which stock trainers do not. Use one of our trainers, or as many processes as saved it."
+                "This optimizer state belongs to weights that are sharded differently. Load each rank's own, on as "
+                "many processes as saved it, or save and load it with a trainer or `torch.distributed.checkpoint`."
             )
         if (writer := progress.pop("optimizer", "another optimizer")) != self._name:
             raise ValueError(

@@ -27,6 +27,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_optim.optim.base import weights_of
+from hf_optim.optim.distributed_state import localized
 from hf_optim.optim.resharding import own_part, resharded
 from hf_optim.reporting.record import RECORD_NAME
 from hf_optim.scoring.architecture import base_model, is_transformers_model
@@ -62,6 +63,7 @@ def _was_sharded(checkpoint: Path) -> bool:
 
 def save_rank_state(file: Path, model: nn.Module, optimizer: Any, scheduler: Any) -> None:
     state = optimizer.state_dict()  # first, as it restores perturbed weights
+    state = localized(state, shard_of(weights_of(optimizer)))
     entries = state["state"].items()
     sharded = [[index, key] for index, entry in entries for key, value in entry.items() if isinstance(value, DTensor)]
     plain = {index: {k: local(v) if isinstance(v, Tensor) else v for k, v in entry.items()} for index, entry in entries}

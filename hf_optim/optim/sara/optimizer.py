@@ -352,6 +352,9 @@ class SARA(GradientOptimizer):
                 transport_momentum(state, basis.mT @ state["basis"])
         state["basis"] = basis
 
+    def _split_axis(self, key: str, slot: Slot) -> int | None:
+        return projected_axis(key, slot.weight, slot.group) if _is_projected(slot) else 0
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._hook_parameters()
@@ -377,6 +380,15 @@ def _groups(params: Parameters, target_modules: Sequence[str] | str | None) -> l
 
 def _is_projected(slot: Slot) -> bool:
     return slot.group["rank"] is not None and _is_matrix(slot.weight)
+
+
+def projected_axis(key: str, weight: Tensor, group: Group) -> int | None:
+    """The axis along which SARA splits this part of a projected matrix's state; None if each rank has all of it."""
+    if group["residual"] or group["inner"] not in ELEMENT_WISE:
+        return None
+    if weight.ndim == 3:  # each expert has its own basis and moments
+        return 0
+    return 1 if is_flipped(weight) and key != "basis" else None
 
 
 def _whole_gradient(slot: Slot) -> Tensor:
