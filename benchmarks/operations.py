@@ -1,0 +1,80 @@
+"""Operations that each optimizer's step sends to a GPU, at Llama-3-8B's shapes in bf16. It needs Triton, and no GPU.
+
+A foreach operation counts once, unless CUDA would take its tensors one by one. On the device it may still be several
+launches, as each covers about 20 million elements. A forward-only step is counted without its passes' own operations.
+"""
+
+import argparse
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from _common import print_table
+from _counting import WAIT, counting, counts_by_step, operations
+from _mezo import mezo_step
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from hf_optim import PaZO
+from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
+from hf_optim.optim.names import gradient_optimizers
+
+SHAPE: dict[str, Any] = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+}
+BUILDERS: dict[str, Callable[[nn.Module], Any]] = {
+    "AdamW, foreach": lambda model: torch.optim.AdamW(model.parameters(), foreach=True),
+    "AdamW, with our rounding": lambda model: StochasticRoundingAdamW(model.parameters()),
+    "AdamW, with our masters": lambda model: MasterWeights(torch.optim.AdamW(model.parameters(), foreach=True)),
+    **{kind.__name__: partial(kind.factory(), lr=1e-5) for kind in gradient_optimizers().values()},
+}
+FORWARD_ONLY: dict[str, Callable[[nn.Module], Any]] = {
+    "MeZO as published": lambda model: partial(mezo_step, model, seed=0),
+    "PaZO": lambda model: PaZO(model, 1e-6).step,
+}
+
+
+def llama(layers: int) -> nn.Module:
+    with torch.device("meta"):
+        return LlamaForCausalLM(LlamaConfig(**SHAPE, num_hidden_layers=layers, use_cache=False)).bfloat16().eval()
+
+
+def forward_only(build: Callable[[nn.Module], Any], model: nn.Module) -> Counter[str]:
+    ids, step, passes = torch.zeros(1, 8, dtype=torch.long, device="meta"), build(model), Counter[str]()
+    with torch.no_grad(), counting() as plain:
+        model(ids, labels=ids)
+
+    def loss() -> torch.Tensor:
+        passes.update(plain)
+        return model(ids, labels=ids).loss
+
+    for _ in range(2):
+        passes.clear()
+        with counting() as counts:
+            step(loss)
+    return counts - passes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, nargs="+", default=[2, 32], help="the depths to count at")
+    parser.add_argument("--only", nargs="+", choices=[*BUILDERS, *FORWARD_ONLY], default=[*BUILDERS, *FORWARD_ONLY])
+    args, rows = parser.parse_args(), []
+    for name in args.only:
+        models = map(llama, args.layers)
+        if name in BUILDERS:  # the first step makes the state, and refreshes SARA's subspaces
+            found = [counts_by_step(BUILDERS[name](model), 2)[-1] for model in models]
+        else:
+            found = [forward_only(FORWARD_ONLY[name], model) for model in models]
+        commonest = ", ".join(f"{key} {count}" for key, count in found[-1].most_common(3) if key != WAIT)
+        rows.append([name, *map(operations, found), found[-1][WAIT], commonest])
+    print_table(["Second step of", *(f"{layers} layers" for layers in args.layers), "Waits", "Commonest"], rows)
+
+
+if __name__ == "__main__":
+    main()
