@@ -9,10 +9,9 @@ import gc
 import random
 import sys
 import tempfile
-from collections.abc import Callable
+import traceback
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, PrinterCallback
 from trl import KTOConfig, KTOTrainer
 
-from hf_optim import ALTO, MSAM, SADL, SARA, PaZO, PROConfig, PROTrainer
+from hf_optim import ALTO, MSAM, SADL, SARA, ExplorationAdaptor, PaZO, PROConfig, PROTrainer
+from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
 from hf_optim.synthesis.decoding import Draft, Sampling, generate
 
 FULL = {
@@ -36,6 +36,16 @@ FULL = {
     "num_attention_heads": 32,
 }
 TINY = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
+COMPARISONS = (
+    "half_precision",
+    "flat_minima",
+    "large_batches",
+    "slow_links",
+    "low_rank",
+    "forward_only",
+    "binary_feedback",
+    "sampling",
+)
 Times = dict[str, float]
 
 
@@ -128,62 +138,96 @@ class Bench:
             weight.grad = torch.randn_like(weight).mul_(1e-3)
         return model
 
-    def optimizers(self) -> Times:
-        model = self.with_gradients()
-        builders: dict[str, Callable[[], Any]] = {
-            "fused AdamW": partial(torch.optim.AdamW, model.parameters(), fused=True)
-        }
-        builders |= {kind.__name__: partial(kind, model, 1e-5) for kind in (MSAM, ALTO, SADL)}
-        if lamb := peer("pytorch_optimizer", "Lamb"):
-            builders["Lamb"] = partial(lamb, model.parameters(), 1e-5)
+    def steps_of(self, builders: dict[str, Any], steps: int = 4) -> Times:
+        """A builder takes a model, and is None for a missing peer. One at a time, or the states would not fit."""
 
-        def step(optimizer: Any) -> None:
-            getattr(optimizer, "train", lambda: None)()  # MSAM's displacement counts
-            optimizer.step()
+        def mean_seconds(optimizer: Any) -> float:
+            def run(count: int) -> None:
+                for _ in range(count):
+                    getattr(optimizer, "train", lambda: None)()  # MSAM's perturbation counts
+                    optimizer.step()
 
-        # One after another, since their states would not all fit.
-        return {name: median_seconds({name: partial(step, build())}, 3, 2)[name] for name, build in builders.items()}
+            run(steps)  # makes the state, and compiles the kernels
+            return seconds(partial(run, steps)) / steps
+
+        return {name: mean_seconds(build(self.with_gradients())) for name, build in builders.items() if build}
+
+    def half_precision(self) -> Times:
+        return self.steps_of(
+            {
+                "fused AdamW": fused_adamw,
+                "with stochastic rounding": lambda model: StochasticRoundingAdamW(model.parameters()),
+                "with master weights": lambda model: MasterWeights(fused_adamw(model)),
+            }
+        )
+
+    def flat_minima(self) -> Times:
+        return self.steps_of({"fused AdamW": fused_adamw, "MSAM": partial(MSAM, lr=1e-5)})
+
+    def large_batches(self) -> Times:
+        lamb = peer("pytorch_optimizer", "Lamb")
+        return self.steps_of(
+            {
+                "Lamb": lamb and (lambda model: lamb(model.parameters(), 1e-5)),
+                "ALTO": partial(ALTO, lr=1e-5),
+                "the adaptor around fused AdamW": lambda model: ExplorationAdaptor(fused_adamw(model)),
+            }
+        )
+
+    def slow_links(self) -> Times:
+        """What a rank computes, over whole rounds. Between its exchanges, DiLoCo is AdamW."""
+        return self.steps_of({"fused AdamW": fused_adamw, "SADL": partial(SADL, lr=1e-5)}, steps=32)
 
     def low_rank(self) -> Times:
-        """The first step refreshes the subspaces. A quarter of the layers, since the peer's SVDs would take minutes."""
-        layers = self.with_gradients().model.layers
+        """The first step refreshes the subspaces. A quarter of the layers, since GaLore's SVDs would take minutes."""
+        layers, rank = self.with_gradients().model.layers, self.tokens // 4
         matrices = [weight for weight in layers[: -(-len(layers) // 4)].parameters() if weight.ndim == 2]
-        optimizers = {"SARA": SARA(matrices, 1e-5, rank=self.tokens // 4)}
+        group = {"params": matrices, "rank": rank, "update_proj_gap": 200, "scale": 0.25, "proj_type": "std"}
+        optimizers: dict[str, Any] = {}
         if galore := peer("galore_torch", "GaLoreAdamW"):
-            group = {
-                "params": matrices,
-                "rank": self.tokens // 4,
-                "update_proj_gap": 200,
-                "scale": 0.25,
-                "proj_type": "std",
-            }
-            optimizers = {"galore-torch": galore([group], 1e-5, no_deprecation_warning=True), **optimizers}
-        refreshes = {f"{name}, refresh": seconds(optimizer.step) for name, optimizer in optimizers.items()}
-        return median_seconds({name: optimizer.step for name, optimizer in optimizers.items()}, 3) | refreshes
+            optimizers["galore-torch"] = galore([dict(group)], 1e-5, no_deprecation_warning=True)
+        if apollo := peer("apollo_torch", "APOLLOAdamW"):
+            optimizers["APOLLO"] = apollo([group | {"proj": "random", "scale_type": "channel"}], 1e-5)
+        optimizers |= {"Muon": torch.optim.Muon(matrices, 1e-5), "SARA": SARA(matrices, 1e-5, rank=rank)}
+        firsts = {f"{name}, first step": seconds(optimizer.step) for name, optimizer in optimizers.items()}
+        return median_seconds({name: optimizer.step for name, optimizer in optimizers.items()}, 3) | firsts
+
+
+def fused_adamw(model: Any) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
 
 def peer(module: str, name: str) -> Any:
-    if find_spec(module) is None:
-        print(f"Left out: {name}, since {module} is not installed.")
+    try:
+        return getattr(import_module(module), name)
+    except ImportError as error:
+        print(f"Left out: {name}, since {module} cannot be imported: {error}")
         return None
-    return getattr(import_module(module), name)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=COMPARISONS)
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     if DEVICE == "cpu" and not options.tiny:
         sys.exit("error: there is no CUDA device. `--tiny` rehearses the script without one.")
-    bench, rows = Bench(options.tiny), []
+    bench, rows, failed = Bench(options.tiny), [], []
     results = Results(options.output / f"gpu{'_tiny' * options.tiny}.json", bench.shape)
-    for comparison in ("binary_feedback", "sampling", "forward_only", "optimizers", "low_rank"):
-        times = results.get(comparison, getattr(bench, comparison))
+    for comparison in options.only:
+        try:
+            times = results.get(comparison, getattr(bench, comparison))
+        except Exception:  # the others still run
+            traceback.print_exc()
+            times = {}
+            failed.append(comparison)
         rows += [[comparison, name, f"{t:.4f}", f"{next(iter(times.values())) / t:.2f}"] for name, t in times.items()]
         gc.collect()
         torch.cuda.empty_cache()
     print_table(["Comparison", "Contender", "Seconds", "Speed, relative to the first"], rows)
+    if failed:
+        sys.exit(f"error: {', '.join(failed)} failed; see above. The other figures are saved, and a rerun skips them.")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,24 @@
 """Momentum-SAM beside AdamW.
 
+vision   test accuracy of a small convolutional network on digits with wrong labels, beside SGD and two-pass SAM
 quality  held-out loss and sharpness of a small Llama that overfits, beside Nesterov momentum and two-pass SAM
+rates    a short fine-tune of a pretrained encoder, by learning rate and rho
 speed    whole training steps of a real model
 """
 
 import argparse
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 from _common import MODEL, Results, print_table
+from _digits import digits, fit, network, percent, tuned
+from _finetune import SETTINGS, finetune
 from _language import DEVICE, LENGTH, Size, load_corpus, loss_of, mean_loss, pretrain, sharpness, small_llama
 from _shapes import median_seconds, seconds
 from _sweep import Run, column, draw, mean_curve, over_seeds, run_part, sweep
@@ -33,15 +39,49 @@ REGULARISERS = {
 }
 
 
-def sam_backward(model: nn.Module, rows: Tensor, rho: float) -> None:
+NOISE, BATCH, EPOCHS = 0.4, 64, 30
+RATES = {"SGD": (0.01, 0.03, 0.1), "AdamW": (1e-3, 3e-3, 1e-2)}
+DECAYS = {"SGD": (5e-4, 3e-3, 1e-2, 3e-2), "AdamW": (0.01, 0.3, 1.0, 3.0)}
+RADII = {"MSAM": (0.1, 0.3, 1.0, 3.0), "SAM": (0.03, 0.1, 0.3, 1.0)}
+
+
+def sam_backward(model: nn.Module, loss: Callable[[], Tensor], rho: float) -> None:
     weights = list(model.parameters())
-    ascent = torch.autograd.grad(loss_of(model, rows), weights)
+    ascent = torch.autograd.grad(loss(), weights)
     scale = rho / torch.nn.utils.get_total_norm(ascent).item()
     for sign in (1, -1):
         for weight, direction in zip(weights, ascent, strict=True):
             weight.data.add_(direction, alpha=sign * scale)
         if sign == 1:
-            loss_of(model, rows).backward()
+            loss().backward()
+
+
+def classify(base: str, method: str, seed: int, lr: float, rho: float = 0.0, weight_decay: float = 0.0) -> Run:
+    model = network(seed)
+    options: dict[str, Any] = {"weight_decay": weight_decay or DECAYS[base][0]}
+    optimizer: Any
+    if method == "MSAM":
+        optimizer = MSAM(model.parameters(), lr, rho, base="sgd" if base == "SGD" else "adamw", **options)
+    elif base == "SGD":
+        optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, fused=True, **options)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True, **options)
+
+    def backward(loss: Callable[[], Tensor]) -> None:
+        sam_backward(model, loss, rho) if method == "SAM" else loss().backward()
+
+    return fit(model, optimizer, digits(NOISE), BATCH, EPOCHS, seed, backward, checks=10)
+
+
+def vision(args: argparse.Namespace) -> None:
+    """Each contender tries three rates with four values of its regulariser: rho, or else the weight decay."""
+    results, rows = Results(args.output / "msam_digits.json", {"noise": NOISE, "batch": BATCH, "epochs": EPOCHS}), []
+    for base, method in product(RATES, ("alone", *RADII)):
+        grid = {"lr": RATES[base]} | ({"rho": RADII[method]} if method in RADII else {"weight_decay": DECAYS[base]})
+        search = partial(tuned, results, f"{base}, {method}", partial(classify, base, method), grid)
+        (setting, runs), (_, stopped) = search(), search(by="best validation")
+        rows.append([base, method, setting, percent(runs), percent(stopped, "stopped")])
+    print_table(["Base", "Method", "Setting", "Test accuracy", "With early stopping"], rows)
 
 
 def train(data: Path, corpus_name: str, name: str, strength: float, lr: float, seed: int) -> Run:
@@ -57,7 +97,8 @@ def train(data: Path, corpus_name: str, name: str, strength: float, lr: float, s
         optimizer = torch.optim.AdamW(weights, lr, weight_decay=decay, fused=True)
 
     def backward(rows: Tensor) -> None:
-        sam_backward(model, rows, strength) if name == "SAM" else loss_of(model, rows).backward()
+        loss = partial(loss_of, model, rows)
+        sam_backward(model, loss, strength) if name == "SAM" else loss().backward()
 
     run = pretrain(model, optimizer, corpus, SIZE, seed, backward)
     seen = corpus.train.unfold(0, LENGTH + 1, LENGTH)[::4]
@@ -90,6 +131,15 @@ def quality(args: argparse.Namespace) -> None:
     draw(args.output / "msam.png", panels)
 
 
+def rates(args: argparse.Namespace) -> None:
+    """At rho 0 it is AdamW."""
+    results, rows = Results(args.output / "msam_rates.json", SETTINGS), []
+    for lr, rho in ((1e-4, 0), (3e-4, 0), (1e-4, 0.3), (3e-4, 0.3), (3e-4, 0.03)):
+        run = results.get(f"{lr}|{rho}", finetune, args.data, partial(MSAM, lr=lr, rho=rho))
+        rows.append([lr, rho, f"{run['loss']:.3f}", f"{run['accuracy']:.1f}"])
+    print_table(["Learning rate", "rho", "Held-out loss", "Accuracy"], rows)
+
+
 def step_times(tokens: int = 1024, repeats: int = 5) -> dict[str, list[float]]:
     """Medians of the whole step, and of the optimizer's part in it, which is far less noisy."""
     ids = torch.randint(1000, (tokens // 256, 256), device=DEVICE)
@@ -120,4 +170,4 @@ def speed(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_part(__doc__, quality, speed)
+    run_part(__doc__, vision, quality, rates, speed)
