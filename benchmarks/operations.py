@@ -1,4 +1,4 @@
-"""Operations that each optimizer's step sends to a GPU, at Llama-3-8B's shapes in bf16. It needs Triton, and no GPU.
+"""The operations that each optimizer's step sends to a GPU, at Llama-3-8B's shapes in bf16. It runs without one.
 
 A foreach operation counts once, unless CUDA would take its tensors one by one. On the device it may still be several
 launches, as each covers about 20 million elements. A forward-only step is counted without its passes' own operations.
@@ -17,7 +17,7 @@ from _mezo import mezo_step
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from hf_optim import PaZO
+from hf_optim import ExplorationAdaptor, PaZO
 from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
 from hf_optim.optim.names import gradient_optimizers
 
@@ -32,6 +32,8 @@ BUILDERS: dict[str, Callable[[nn.Module], Any]] = {
     "AdamW, with our rounding": lambda model: StochasticRoundingAdamW(model.parameters()),
     "AdamW, with our masters": lambda model: MasterWeights(torch.optim.AdamW(model.parameters(), foreach=True)),
     **{kind.__name__: partial(kind.factory(), lr=1e-5) for kind in gradient_optimizers().values()},
+    # Torch's default on a GPU, but not on the meta device.
+    "ExplorationAdaptor": partial(ExplorationAdaptor.factory(), lr=1e-5, foreach=True),
 }
 FORWARD_ONLY: dict[str, Callable[[nn.Module], Any]] = {
     "MeZO as published": lambda model: partial(mezo_step, model, seed=0),
@@ -46,11 +48,14 @@ def llama(layers: int) -> nn.Module:
 
 def forward_only(build: Callable[[nn.Module], Any], model: nn.Module) -> Counter[str]:
     ids, step, passes = torch.zeros(1, 8, dtype=torch.long, device="meta"), build(model), Counter[str]()
-    with torch.no_grad(), counting() as plain:
-        model(ids, labels=ids)
+    plain = {}
+    for mode in (torch.no_grad, torch.inference_mode):  # they dispatch other operations for the same pass
+        with mode(), counting() as counts:
+            model(ids, labels=ids)
+            plain[torch.is_inference_mode_enabled()] = counts
 
     def loss() -> torch.Tensor:
-        passes.update(plain)
+        passes.update(plain[torch.is_inference_mode_enabled()])
         return model(ids, labels=ids).loss
 
     for _ in range(2):

@@ -42,6 +42,15 @@ def test_a_run_record_fills_a_card(tmp_path):
         assert expected in card.text
 
 
+def test_a_state_that_a_stock_trainer_gathered_from_two_ranks_goes_on():
+    model = cases.Bowl(shapes=[*cases.SHAPES, (7, 4), (3, 9), (1, 5)])
+    loaded, own = (cases.MAIN["msam"].build(model) for _ in range(2))
+    cases.run(model, own, range(4))
+    loaded.load_state_dict(torch.load(FIXTURES / "optimizer_state_v1" / "gathered.bin", weights_only=True))
+    assert loaded.state_dict()["hf_optim"] == own.state_dict()["hf_optim"]
+    assert_close(loaded.state_dict()["state"], own.state_dict()["state"])
+
+
 def test_a_moving_reference_gets_its_weights_back():
     weights = runs.synced_reference(FIXTURES / "synced_reference_v1")._reference.live_weights
     assert list(weights) == ["model.norm.weight"] and (weights["model.norm.weight"] == 2).all()

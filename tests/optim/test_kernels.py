@@ -9,6 +9,7 @@ import torch
 from hf_optim.optim import kernels, precision
 from tests import tiny
 from tests.optim import cases, kernel_checks, test_contract
+from tests.processes import run
 
 
 @pytest.fixture
@@ -35,11 +36,20 @@ def test_a_list_is_updated_as_each_tensor_alone_would_be(check, dtype, path, req
     check(dtype, "cpu")
 
 
+@pytest.mark.slow
+def test_the_kernels_compile_for_a_gpu(tmp_path):
+    """The interpreter accepts much that the compiler does not."""
+    gpu = pytest.importorskip(f"{kernels.__name__}.gpu")
+    result = run("-m", "tests.optim.compiling", env={"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)})
+    assert set(result.stdout.split()) == {name for name in vars(gpu) if name.endswith("_kernel")}
+
+
 def test_other_strides_and_float64_take_the_path_in_torch(monkeypatch):
     monkeypatch.setattr(kernels, "triton_on", lambda device: Mock())
     square = torch.zeros(3, 3)
     assert kernels.gpu_kernels((square, square))
     assert not kernels.gpu_kernels((square, square.T)) and not kernels.gpu_kernels((square, square.double()))
+    assert not kernels.gpu_kernels((square, square.to("meta")))
 
 
 @pytest.mark.slow  # compiles the kernels
