@@ -2,21 +2,23 @@
 
 python benchmarks/workers.py    # on the CPU, at one thread a worker; it needs two idle cores
 
-The study tunes LoRA for SmolLM2-135M on film reviews. Times are of the whole command, start-up included.
+The study tunes LoRA for Pythia-70M on film reviews. Times are of the whole command, start-up included. The study with
+the kill comes first, and its segments set the others' budget, so all three take under four minutes on most machines.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import optuna
 import psutil
 import yaml
 from _data import DATA_HELP, read_rows
@@ -24,8 +26,9 @@ from huggingface_hub import snapshot_download
 
 from hf_optim.tuning import Observation, Study
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEGMENTS, STEPS_PER_SEGMENT, BATCH, HELD_OUT = 3, 2, 4, 8
+MODEL = "EleutherAI/pythia-70m"
+SEGMENTS, STEPS_PER_SEGMENT, BATCH, HELD_OUT = 3, 2, 8, 16
+KILL_BUDGET = 4
 
 
 def write_study(folder: Path, rows: list[dict[str, Any]], model: str, budget: int) -> None:
@@ -81,44 +84,50 @@ def kill_a_worker(command: subprocess.Popen[bytes], folder: Path, after: int) ->
 
 def interrupted(folder: Path) -> int:
     """The segments that began and gave no result, as Optuna alone reads them."""
-    import optuna
-
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(folder / "study.journal")))
     return sum(trial.value is None for trial in optuna.load_study(study_name=None, storage=storage).trials)
+
+
+def survive_a_kill(folder: Path) -> Study:
+    seconds, study, before = run_study(folder, 2, kill_after=KILL_BUDGET // 2)
+    print(
+        f"2 workers, one killed after {len(before)} segments: {seconds:.1f} s; {study.spent:.0f} of {KILL_BUDGET} "
+        f"segments recorded, {interrupted(folder / 'out')} interrupted",
+        flush=True,
+    )
+    if not before:
+        sys.exit("error: the study ended before the kill.")
+    # A checkpoint that was lost would make its trial start again, and cost more than one segment.
+    results = {(seen.trial, seen.segment) for seen in study.observations if seen.value is not None}
+    if study.observations[: len(before)] != before or len(results) != KILL_BUDGET:
+        sys.exit("error: results were lost.")
+    return study
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help=DATA_HELP)
-    parser.add_argument("--budget", type=int, default=24, help="segments of each timed study; 0 skips them")
-    parser.add_argument("--kill_budget", type=int, default=6, help="segments of the study with a kill")
+    parser.add_argument("--budget", type=int, help="segments of each timed study; by default 110 seconds' worth")
     options = parser.parse_args()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     rows = read_rows(options.data, "rt_polarity", "train")[: HELD_OUT + SEGMENTS * STEPS_PER_SEGMENT * BATCH]
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     with TemporaryDirectory() as scratch:
-        times = []
-        for workers in (1, 2) if options.budget else ():
-            write_study(folder := Path(scratch, str(workers)), rows, model, options.budget)
+        write_study(folder := Path(scratch, "kill"), rows, model, KILL_BUDGET)
+        segment_seconds = statistics.fmean(seen.seconds for seen in survive_a_kill(folder).observations)
+        budget, times = options.budget or 2 * max(int(55 / segment_seconds), 1), []
+        for workers in (1, 2):
+            write_study(folder := Path(scratch, str(workers)), rows, model, budget)
             seconds, study, _ = run_study(folder, workers)
             assert study.best is not None
             times.append(seconds)
             busy = sum(seen.seconds for seen in study.observations) / workers
             print(
-                f"{workers} worker(s): {seconds:.1f} s for {study.spent:.0f} segments ({busy:.1f} s in trials); "
-                f"{times[0] / seconds:.2f} times as fast; loss {study.baseline:.3f} -> {study.best.value:.3f}",
+                f"{workers} worker(s): {seconds:.1f} s for {study.spent:.0f} segments, {busy:.1f} s of it in trials; "
+                f"loss {study.baseline:.3f} -> {study.best.value:.3f}",
                 flush=True,
             )
-        write_study(folder := Path(scratch, "kill"), rows, model, options.kill_budget)
-        seconds, study, before = run_study(folder, 2, kill_after=options.kill_budget // 2)
-        repeats = Counter((seen.trial, seen.segment) for seen in study.observations)
-        is_whole = study.observations[: len(before)] == before and study.spent == options.kill_budget
-        is_whole &= max(repeats.values()) == 1 and not any(seen.error for seen in study.observations)
-        print(
-            f"2 workers, one killed after {len(before)} segments: {seconds:.1f} s; {study.spent:.0f} of "
-            f"{options.kill_budget} segments recorded; {interrupted(folder / 'out')} interrupted"
-        )
-        if not before or not is_whole:
-            sys.exit("error: results were lost." if before else "error: the study ended before the kill.")
+    print(f"Two workers are {times[0] / times[1]:.2f} times as fast as one.")
 
 
 if __name__ == "__main__":

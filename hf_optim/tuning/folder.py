@@ -43,8 +43,9 @@ class StudyFolder:
         self.path, self.url, self._overwrite = path, url, overwrite
         self._worker, self._exit = uuid.uuid4().hex[:12], ExitStack()
         self._turn = FileLock(path / "_study.lock")
+        self._examine()  # before a lock file is left among a stranger's
         path.mkdir(parents=True, exist_ok=True)
-        with self.turn(), locked(path, self._examine):
+        with self.turn(), locked(path):
             self.stored = self._load()
 
     def __enter__(self) -> Self:

@@ -15,7 +15,10 @@ from optuna.trial import FrozenTrial, TrialState
 from hf_optim.tuning.arms import sampler_factory
 from hf_optim.tuning.max_ucb import MaxUCB
 from hf_optim.tuning.space import SamplerFactory, Space
+from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import WHOLE
+
+logger = get_logger(__name__)
 
 
 class MaxUCBSampler(BaseSampler):
@@ -76,6 +79,15 @@ class MaxUCBSampler(BaseSampler):
         """A random value of `param_distribution` for `trial`, if `study` does not know `param_name` in its arm yet."""
         seed = np.random.default_rng([self._seed, trial.number, *param_name.encode()]).integers(2**31)
         return RandomSampler(int(seed)).sample_independent(study, trial, param_name, param_distribution)
+
+    def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
+        """Warn once if `trial`, which ends in `state` with `values`, is the fifth of `study` and all five are equal."""
+        earlier = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        if state == TrialState.COMPLETE and len(earlier) == 4 and all(t.values == list(values or ()) for t in earlier):
+            logger.warning(
+                "The first five trials all scored the same. Unless a later one differs there is no winner, though "
+                "Optuna names one. Check that the parameters reach the trainer, or choose a finer metric."
+            )
 
     def _pull(
         self,

@@ -61,7 +61,8 @@ def tune_freeze_thaw(
     Args:
         build: Makes a new trainer, with a new model and an `eval_dataset`, from a dict of parameters.
         space: For each parameter an Optuna distribution, a list of choices, or `{"low", "high", "log", "step"}`. Or
-            an `hp_space`, as `Trainer.hyperparameter_search` takes it; `build` then gets what that returns.
+            an `hp_space`, as `Trainer.hyperparameter_search` takes it; `build` then gets what that returns. A range
+            of two `int`s has whole values only, so write 0.0 and 1.0 for fractions.
         output_dir: The study's folder.
         budget: The most to spend, in the unit of `cost`.
         segments: A run is cut into so many equal parts. A trial is evaluated, and may pause, after each.

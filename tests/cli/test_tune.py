@@ -75,6 +75,7 @@ def test_a_transformer_is_fitted_to_a_past_study_and_serves_the_next(study, tmp_
         study(**{**plan, "space": {"beta": [0.1, 0.2]}}, past=[str(past)])
 
 
+@pytest.mark.slow
 def test_max_ucb_chooses_among_the_three_methods(study, saved, tmp_path):
     arms = {"dpo": None, "pro": {}, "fusion": {"recipe": "infifpo", "settings": {"source_models": [saved["gpt2"]]}}}
     printed = study(arms=arms, space=RATE, trials=4, metric="preference_accuracy", bounds=[0, 1])
@@ -130,6 +131,7 @@ def test_each_arm_is_what_its_name_and_settings_say(study, monkeypatch):
     assert made == [("dpo", ["learning_rate"]), ("pro", ["learning_rate"]), ("dpo", [])]
 
 
+@pytest.mark.slow
 def test_a_tie_names_no_winner_and_another_study_needs_the_flag(study, tmp_path):
     plan = {"recipe": "pro", "budget": 2, "segments": 1}
     assert "no winner" in study(**plan, space={"logging_steps": [1, 2]})

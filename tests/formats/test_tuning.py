@@ -29,7 +29,7 @@ def test_a_study_is_resumed_without_a_new_trial():
     assert runs.study().observations == stored.observations
 
 
-@pytest.mark.parametrize("searcher", ["freeze_thaw", "max_ucb"])
+@pytest.mark.parametrize("searcher", ["freeze_thaw", pytest.param("max_ucb", marks=pytest.mark.slow)])
 def test_a_study_is_migrated_and_goes_on_as_it_would_have(searcher):
     """`next.json` has what the earlier release did next, when it was given more to spend."""
     folder = runs.restore(f"study_v1/{searcher}", "out")

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments, ViTConfig, ViTForImageClassification, set_seed
 
+from hf_optim.trainers.run_folder import check_before_scoring
 from hf_optim.tuning import (
     Arm,
     FreezeThaw,
@@ -157,6 +158,18 @@ def test_a_search_improves_stops_early_and_teaches_the_next(build, tmp_path):
         for name, way in ways.items()
     )
     assert again.best.value < 0.3 * again.baseline and timeless(again) == timeless(by_hand)
+
+
+def test_a_trainer_may_name_the_studys_folder(build, tmp_path):
+    """A trainer that scores rows as it is built checks its `output_dir` then."""
+
+    def checking(params):
+        trainer = build(params, output_dir=str(tmp_path))
+        trainer.args.overwrite_output_dir = False
+        check_before_scoring(trainer.args, "dpo")
+        return trainer
+
+    assert tune_freeze_thaw(checking, SPACE, tmp_path, budget=1).best is not None
 
 
 def test_costs_in_seconds(build, tmp_path, monkeypatch):

@@ -51,6 +51,13 @@ def test_running_trials_are_spread_over_the_arms():
     assert {study.ask().suggest_categorical("arm", list("abcde")) for _ in range(5)} == set("abcde")
 
 
+@pytest.mark.parametrize("slope", [0, 1])
+def test_it_says_when_all_trials_score_the_same(warned, slope):
+    study = optuna.create_study(sampler=MaxUCBSampler("arm"))
+    study.optimize(lambda trial: slope * trial.suggest_categorical("arm", [0, 1]), n_trials=7)
+    assert len(warned("no winner")) == 1 - slope
+
+
 def test_a_name_that_the_space_lacks_is_refused():
     study = optuna.create_study(sampler=MaxUCBSampler("optimiser"))
     with pytest.raises(ValueError, match=r"its parameters: \['optim'\]"):
