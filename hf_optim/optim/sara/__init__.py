@@ -1,4 +1,4 @@
-"""SARA: low-rank Adam in sampled subspaces."""
+"""SARA: full-rank steps from a low-rank state, in sampled subspaces."""
 
 from hf_optim.optim.sara.optimizer import SARA
 

@@ -1,110 +1,81 @@
-"""SARA (Zhang, Yin, Wang and others, NeurIPS 2025): low-rank Adam in sampled subspaces."""
+"""SARA (Zhang, Yin, Wang and others, NeurIPS 2025): an optimizer whose state lives in sampled subspaces."""
 
-import re
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_optim.optim.base import GradientOptimizer, Hooks, Replicas, first_non_finite, gradient
-from hf_optim.optim.precision import adamw_update, add_scaled, widened, without_autocast, working_dtype
-from hf_optim.optim.sara.subspace import (
-    INNER,
-    RefreshSync,
+from hf_optim.optim.precision import adamw_update, add_scaled, without_autocast, working_dtype
+from hf_optim.optim.sara.groups import is_projected, make_groups
+from hf_optim.optim.sara.rules import INNER, Stack, apply_rule, transports, works_on_shards
+from hf_optim.optim.sara.storage import (
+    ADAM_MOMENTS,
+    adamw_8bit_update,
     bitsandbytes,
-    choose_basis,
-    corrected_eps,
-    fira_residual,
-    is_flipped,
-    overlap,
-    shared_bases,
-    transport_momentum,
-    upright,
+    float_dtype,
+    load_moments,
+    stacked,
+    store_moments,
+    unstacked,
 )
-from hf_optim.optim.state import (
-    Group,
-    Parameters,
-    Slot,
-    as_list,
-    calling_trainer,
-    check_per_layer,
-    is_named,
-    usual_groups,
-)
+from hf_optim.optim.sara.subspace import RefreshSync, choose_basis, is_flipped, overlap, shared_bases
+from hf_optim.optim.state import Group, Parameters, Slot, calling_trainer, check_per_layer
 from hf_optim.utils.options import ADAM_RULES, COUNT, POSITIVE, SWITCH, one_of, optional
-from hf_optim.utils.shards import group_of, is_distributed, own_rows, summed, whole
+from hf_optim.utils.shards import group_of, is_distributed, own_rows, whole
 
-# Embeddings and output heads, for parameters known only by name and for heads that the model does not declare.
-_UNPROJECTED = re.compile(r"embed|(^|\.)(wte|wpe|shared|lm_head|head|score|classifier|qa_outputs)\.")
-
-# The inner optimizers that treat each element alone, so that a rank can step its own rows.
-ELEMENT_WISE = ("adam", "adam_8bit")
-
-
-def _is_matrix(weight: Tensor) -> bool:
-    """Or a stack of them, as experts' weights are."""
-    return weight.ndim in (2, 3) and min(weight.shape) > 1
-
-
-def _projected_names(
-    named: list[tuple[str, Tensor]], model: nn.Module | None, target_modules: Sequence[str] | str | None
-) -> set[str]:
-    matrices = {name: weight for name, weight in named if _is_matrix(weight)}
-    if target_modules is not None:
-        patterns = [target_modules] if isinstance(target_modules, str) else target_modules
-        return {name for pattern in patterns for name in _matches(pattern, matrices)}
-    excluded = set() if model is None else _embeddings_and_convolutions(model)
-    return {name for name, weight in matrices.items() if id(weight) not in excluded and not _UNPROJECTED.search(name)}
-
-
-def _matches(pattern: str, matrices: dict[str, Tensor]) -> list[str]:
-    names = [name for name, weight in matrices.items() if weight.requires_grad]
-    try:
-        found = [name for name in matrices if re.search(pattern, name)]
-    except (re.error, TypeError) as error:
-        raise ValueError(f"{pattern!r} in `target_modules` is not a regular expression: {error}.") from error
-    if set(found).isdisjoint(names):
-        raise ValueError(f"{pattern!r} in `target_modules` matches no matrix among the trained, such as {names[1:4]}.")
-    return found
-
-
-def _embeddings_and_convolutions(model: nn.Module) -> set[int]:
-    modules = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.Conv1d)]
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    return {id(weight) for module in [*modules, head] if module is not None for weight in module.parameters()}
+# The most elements that step together, in a float32 copy. A CPU is fastest within its cache, a GPU with few launches.
+_CPU_STACK, _GPU_STACK = 1 << 20, 1 << 27
 
 
 class SARA(GradientOptimizer):
-    """Keeps each matrix's moments in a subspace of rank r, sampled anew from the gradient every so often.
+    """Trains all weights, but keeps each matrix's momentum in a subspace of rank r, sampled anew every so often.
 
-    The basis P holds r singular vectors of the gradient G, drawn in proportion to their singular values. Each step is
+    Take a matrix as m × n with m ≤ n. Its basis P holds r singular vectors of the gradient G, drawn in proportion to
+    their singular values. With R = Pᵀ G and β = `betas[0]`, the default step is
 
-        W ← W − lr · scale · P · inner(Pᵀ G),    then W ← (1 − lr · weight_decay) · W
+        M ← β M + (1 − β) R
+        U = P · NewtonSchulz(β M + (1 − β) R) + 2 √(m − r) · (G − P R) / ‖G‖
+        W ← W − lr · scale · normalise(U)
 
-    Embeddings, output heads and vectors take Adam steps at the unscaled `lr`. As in GaLore, `eps` is added before
-    the bias correction, and the decay follows the step.
+    where `normalise` gives the rows one norm, and then the columns an RMS of 1. The state is r (m + n) numbers.
+    `inner="adam"` takes the paper's step, W ← W − lr · scale · P · Adam(R), with r (m + 2 n) numbers.
+
+    Embeddings, output heads, convolutions and vectors take Adam steps at the unscaled `lr`. Each expert in a 3-D
+    weight has its own subspace. As in GaLore, `eps` is added before the bias correction, and decay follows the step.
 
     Args:
-        params: A model, named parameters, parameters or groups. Without names, every matrix is projected, unless
-            its group has `rank=None`.
+        params: A model, named parameters, parameters or groups. Without names, embeddings are projected too, unless
+            their group has `rank=None`.
         lr: The learning rate.
         rank: r. It is capped at the matrix's shorter side.
         update_interval: Optimizer steps between two refreshes of the subspace.
-        scale: The factor on the step of projected matrices.
-        subspace: `"sampled"` (SARA), `"top"` (GaLore) or `"random"` (GoLore).
-        inner: `"adam"`, `"adafactor"`, `"adam_mini"` or `"adam_8bit"`. Adafactor takes its momentum from `betas[0]`.
-        residual: Also step along the part of G outside the subspace, as Fira does.
-        moments: At a refresh, `"keep"` them as they are, or `"transport"` the first into the new basis.
-        decomposition: `"gram"` or the slower `"svd"`. By default `"svd"` for the top subspace, which then follows
-            `galore-torch` step for step, and otherwise `"gram"`.
+        scale: The factor on the step of projected matrices. The default step has an RMS of `lr · scale`, about as
+            AdamW's has.
+        subspace: `"sampled"` (SARA), `"top"` (as in GaLore) or `"random"` (as in GoLore, with no decomposition).
+        inner: `"muon"`, or one of the paper's: `"adam"`, `"adafactor"`, `"adam_mini"` or `"adam_8bit"`. Adafactor
+            takes its momentum from `betas[0]`. Adam-mini has one second moment for each row of R.
+        residual: Also step along the part of G outside the subspace. The paper's rules then do so as Fira's code does,
+            along G − `scale` · P R. By default, only `"muon"` does.
+        moments: At a refresh, `"keep"` them as they are, or `"transport"` the first into the new basis. By default,
+            only `"muon"` transports.
+        state_dtype: `"float32"`, `"bfloat16"` (rounded stochastically) or `"int8"` (bitsandbytes, with a bf16 basis),
+            for all matrices, embeddings included. `"auto"` is bf16 for half-precision weights, and else float32.
+        decomposition: `"gram"` or the slower `"svd"`. By default `"svd"` for the top subspace, where `inner="adam"`
+            then follows `galore-torch` step for step. `"gram"` treats singular values below about a thousandth of the
+            largest as zero, and draws them last.
         target_modules: Regular expressions, searched in parameter names, that choose the matrices to project.
         per_layer: Update each parameter during the backward pass and free its gradient at once. This rules out
             gradient accumulation, clipping, fp16 scaling and several processes, and refuses a trainer with any of them.
+            A non-finite gradient skips only its own parameter. After a plain loop, delete the optimizer before
+            another takes over.
         betas: Adam's.
         eps: Adam's.
-        weight_decay: As above.
-        seed: For the sampling, and the rounding of half-precision weights. It must be the same on all ranks.
+        weight_decay: Each step ends with W ← (1 − lr · weight_decay) · W.
+        seed: For the sampling, and for rounding to half precision. It must be the same on all ranks.
     """
 
     _name = "sara"
@@ -116,8 +87,9 @@ class SARA(GradientOptimizer):
         "scale": POSITIVE,
         "subspace": one_of("sampled", "top", "random"),
         "inner": one_of(*INNER),
-        "residual": SWITCH,
-        "moments": one_of("keep", "transport"),
+        "residual": optional(SWITCH),
+        "moments": one_of(None, "keep", "transport"),
+        "state_dtype": one_of("auto", "float32", "bfloat16", "int8"),
         "decomposition": one_of(None, "gram", "svd"),
     }
 
@@ -130,9 +102,10 @@ class SARA(GradientOptimizer):
         scale: float = 0.25,
         *,
         subspace: Literal["sampled", "top", "random"] = "sampled",
-        inner: Literal["adam", "adafactor", "adam_mini", "adam_8bit"] = "adam",
-        residual: bool = False,
-        moments: Literal["keep", "transport"] = "keep",
+        inner: Literal["muon", "adam", "adafactor", "adam_mini", "adam_8bit"] = "muon",
+        residual: bool | None = None,
+        moments: Literal["keep", "transport"] | None = None,
+        state_dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto",
         decomposition: Literal["gram", "svd"] | None = None,
         target_modules: Sequence[str] | str | None = None,
         per_layer: bool = False,
@@ -150,6 +123,7 @@ class SARA(GradientOptimizer):
             "inner": inner,
             "residual": residual,
             "moments": moments,
+            "state_dtype": state_dtype,
             "decomposition": decomposition,
             "betas": betas,
             "eps": eps,
@@ -158,7 +132,7 @@ class SARA(GradientOptimizer):
         }
         SWITCH.check("per_layer", per_layer)
         self._per_layer, self._target_modules = per_layer, target_modules
-        super().__init__(_groups(params, target_modules), defaults, params)
+        super().__init__(make_groups(params, target_modules), defaults, params)
         self._attach()
 
     def _attach(self) -> None:
@@ -174,7 +148,7 @@ class SARA(GradientOptimizer):
             raise ValueError("`update_proj_gap` is galore-torch's option, not SARA's. Call it `update_interval`.")
         if "proj_type" in options:
             raise ValueError("`proj_type` is galore-torch's option, not SARA's. The shorter side is always projected.")
-        if options["inner"] == "adam_8bit":
+        if options["inner"] == "adam_8bit" or options["state_dtype"] == "int8":
             bitsandbytes()
 
     def _sharding_obstacle(self, slot: Slot) -> str | None:
@@ -260,49 +234,72 @@ class SARA(GradientOptimizer):
         weight.grad = None
 
     def _update(self, slots: list[Slot]) -> None:
-        self._refresh([slot for slot in slots if _is_projected(slot)])
+        projected = [slot for slot in slots if is_projected(slot)]
+        self._refresh(projected)
+        for members in self._alike([slot for slot in slots if not is_projected(slot)], by_shape=False):
+            self._update_whole(members)
+        for members in self._alike(projected, by_shape=True):
+            weight = members[0].weight
+            count = max(1, (_CPU_STACK if weight.is_cpu else _GPU_STACK) // weight.numel())
+            for first in range(0, len(members), count):
+                self._update_projected(members[first : first + count])
+
+    def _alike(self, slots: list[Slot], by_shape: bool) -> Iterator[list[Slot]]:
+        """The slots that can step together, in the same order on every rank."""
+        found = defaultdict(list)
         for slot in slots:
-            if _is_projected(slot):
-                self._update_projected(slot)
-            else:
-                self._update_whole(slot)
+            weight = slot.weight
+            layout = by_shape and (weight.shape, weight.dtype, weight.device, group_of(weight))
+            found[id(slot.group), self._steps_taken(slot), layout].append(slot)
+        return iter(found.values())
 
-    def _update_whole(self, slot: Slot) -> None:
-        group, tensors = slot.group, self._adam_tensors(slot)
-        # AdamW decays before its step. With these two values that comes to the same as decaying after it.
-        shrink = 1 - group["lr"] * group["weight_decay"]
-        lr, decay = group["lr"] * shrink, group["weight_decay"] / shrink
-        adamw_update([tensors], lr=lr, betas=group["betas"], eps=corrected_eps(group, tensors.step), weight_decay=decay)
+    def _update_whole(self, slots: list[Slot]) -> None:
+        group, step, tensors = slots[0].group, self._steps_taken(slots[0]) + 1, []
+        # AdamW decays before its step, and adds eps after the bias correction. These values make it step as GaLore does.
+        shrink = 1 - float(group["lr"]) * group["weight_decay"]
+        options = {
+            "lr": float(group["lr"]) * shrink,
+            "betas": group["betas"],
+            "eps": group["eps"] / math.sqrt(1 - group["betas"][1] ** step),
+            "weight_decay": group["weight_decay"] / shrink,
+        }
+        for slot in slots:
+            state, is_large = self.state[slot.weight], slot.weight.ndim > 1
+            if is_large and group["state_dtype"] == "int8":
+                state["step"] = step
+                adamw_8bit_update(slot.part, gradient(slot), state, self._seed(slot), **options)
+                continue
+            if is_large and step == 1:
+                dtype = float_dtype(group["state_dtype"], slot.weight)
+                state.update({name: slot.part.new_zeros(slot.part.shape, dtype=dtype) for name in ADAM_MOMENTS})
+            tensors.append(self._adam_tensors(slot))
+        adamw_update(tensors, **options)
 
-    def _update_projected(self, slot: Slot) -> None:
-        group, state = slot.group, self.state[slot.weight]
-        state["step"] = state.get("step", 0) + 1
-        dtype, shrink = working_dtype(slot.weight), 1 - float(group["lr"]) * group["weight_decay"]
-        if _needs_whole_gradient(slot):
-            full = _whole_gradient(slot).to(dtype)
-            change = torch.zeros_like(full)
-            self._descend(slot, change, full, shrink)
-            add_scaled(slot.part, change[own_rows(slot.weight)], 1.0, self._seed(slot), shrink)
-        else:
-            with widened(slot.part, self._seed(slot)) as weight:
-                self._descend(slot, weight, gradient(slot).to(dtype), shrink)
+    def _update_projected(self, slots: list[Slot]) -> None:
+        """Step matrices of one shape as one stack."""
+        weight, group, step = slots[0].weight, slots[0].group, self._steps_taken(slots[0]) + 1
+        states, seeds = [self.state[slot.weight] for slot in slots], [self._seed(slot) for slot in slots]
+        dtype, flipped, is_gathered = working_dtype(weight), is_flipped(weight), _needs_whole_gradient(slots[0])
+        grads = [_whole_gradient(slot) if is_gathered else gradient(slot) for slot in slots]
+        basis = stacked([state["basis"] for state in states], dtype)
+        # Ranks split the rows of a matrix, but hold whole experts.
+        ranks = None if is_gathered or weight.ndim == 3 else group_of(weight)
+        if ranks is not None and not flipped:
+            basis = basis[:, own_rows(weight)]
+        stack = Stack(stacked(grads, dtype), basis, flipped, min(weight.shape[-2:]), ranks)
 
-    def _descend(self, slot: Slot, weight: Tensor, grad: Tensor, shrink: float) -> None:
-        """`weight` and `grad` are whole, or one rank's rows."""
-        group, state, flipped = slot.group, self.state[slot.weight], is_flipped(slot.weight)
-        basis, scale = state["basis"], group["scale"]
-        # Rows of the side that is not projected need nothing from other ranks, and their moments are sharded too.
-        if weight.ndim == 2 and not flipped and group_of(slot.weight) is not None and not _needs_whole_gradient(slot):
-            basis = basis[own_rows(slot.weight)]
-            projected = summed(basis.mT @ grad, slot.weight)
-        else:
-            projected = _project(grad, basis, flipped)
-        direction, correction = INNER[group["inner"]](projected, state, group)
-        size = -float(group["lr"]) * correction * shrink
-        _add_product(weight, basis, direction, flipped, size * scale, shrink)
-        if group["residual"]:
-            residual = _add_product(grad.clone(), basis, projected, flipped, -scale)
-            upright(weight).add_(fira_residual(upright(residual), projected, direction, state), alpha=size)
+        moments = load_moments(states, dtype)
+        factor = apply_rule(stack, moments, group, step)
+        store_moments(states, moments, _moment_dtype(slots[0]), seeds)
+        for state in states:
+            state["step"] = step
+
+        steps = unstacked(stack.values, len(slots), grads[0])
+        if is_gathered:
+            steps = [whole_step[own_rows(weight)] for whole_step in steps]
+        lr = float(group["lr"])
+        shrink = 1 - lr * group["weight_decay"]
+        add_scaled([slot.part for slot in slots], steps, -lr * factor * shrink, seeds, shrink)
 
     def _refresh(self, slots: list[Slot]) -> None:
         """Give a new basis to those that are due. Ranks that share a matrix split the work, and so get equal bases."""
@@ -331,7 +328,7 @@ class SARA(GradientOptimizer):
         waits = [
             -(self._steps_taken(slot) + (slot.weight in weights)) % slot.group["update_interval"]
             for slot in self._trained()
-            if _is_projected(slot)
+            if is_projected(slot)
         ]
         return min(waits, default=self.defaults["update_interval"] - 1)
 
@@ -348,14 +345,25 @@ class SARA(GradientOptimizer):
             basis = basis[own_rows(slot.weight)].clone()
         if "basis" in state:
             state["overlap"] = overlap(basis, state["basis"])
-            if group["moments"] == "transport":
-                transport_momentum(state, basis.mT @ state["basis"])
-        state["basis"] = basis
+            if transports(group) and "exp_avg" in (moments := load_moments([state], basis.dtype)):
+                rotation = stacked([basis.mT @ state["basis"].to(basis.dtype)], basis.dtype)
+                moved = {"exp_avg": rotation @ moments["exp_avg"]}
+                store_moments([state], moved, _moment_dtype(slot), [self._seed(slot, "transport")])
+        state["basis"] = basis.to(float_dtype(group["state_dtype"], slot.weight))
+
+    def _split_axis(self, key: str, slot: Slot) -> int | None:
+        return projected_axis(key, slot.weight, slot.group) if is_projected(slot) else 0
 
     def _split_axis(self, key: str, slot: Slot) -> int | None:
         return projected_axis(key, slot.weight, slot.group) if _is_projected(slot) else 0
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "hf_optim" in state_dict:  # a state from before `state_dtype` is in float32
+            header, former = state_dict["hf_optim"], {"state_dtype": "float32"}
+            state_dict = state_dict | {
+                "hf_optim": header | {"options": former | header["options"]},
+                "param_groups": [former | group for group in state_dict["param_groups"]],
+            }
         super().load_state_dict(state_dict)
         self._hook_parameters()
 
@@ -368,18 +376,13 @@ class SARA(GradientOptimizer):
             self._attach()
 
 
-def _groups(params: Parameters, target_modules: Sequence[str] | str | None) -> list[Any]:
-    entries = as_list(params)
-    if not is_named(entries):
-        if target_modules is not None:
-            raise ValueError("`target_modules` needs names. Pass the model, or `model.named_parameters()`.")
-        return entries
-    chosen = _projected_names(entries, params if isinstance(params, nn.Module) else None, target_modules)
-    return usual_groups(entries, lambda name, weight: {} if name in chosen else {"rank": None})
-
-
-def _is_projected(slot: Slot) -> bool:
-    return slot.group["rank"] is not None and _is_matrix(slot.weight)
+def projected_axis(key: str, weight: Tensor, group: Group) -> int | None:
+    """The axis along which SARA splits this part of a projected matrix's state; None if each rank has all of it."""
+    if not works_on_shards(group):
+        return None
+    if weight.ndim == 3:  # each expert has its own basis and moments
+        return 0
+    return 1 if is_flipped(weight) and key != "basis" else None
 
 
 def projected_axis(key: str, weight: Tensor, group: Group) -> int | None:
@@ -397,18 +400,10 @@ def _whole_gradient(slot: Slot) -> Tensor:
 
 
 def _needs_whole_gradient(slot: Slot) -> bool:
-    """Variants that take statistics across rows need the whole gradient on each rank."""
-    return group_of(slot.weight) is not None and (slot.group["residual"] or slot.group["inner"] not in ELEMENT_WISE)
+    return group_of(slot.weight) is not None and not works_on_shards(slot.group)
 
 
-def _project(matrix: Tensor, basis: Tensor, flipped: bool) -> Tensor:
-    """basisᵀ · upright(matrix). On a CPU the transposed product is quicker, even with the copy."""
-    return ((matrix if flipped else matrix.mT) @ basis).mT.contiguous()
-
-
-def _add_product(
-    matrix: Tensor, basis: Tensor, coordinates: Tensor, flipped: bool, scale: float, shrink: float = 1.0
-) -> Tensor:
-    """upright(matrix) ← shrink · upright(matrix) + scale · basis @ coordinates, with no temporary of its size."""
-    factors = (coordinates.mT, basis.mT) if flipped else (basis, coordinates)
-    return (matrix.addmm_ if matrix.ndim == 2 else matrix.baddbmm_)(*factors, beta=shrink, alpha=scale)
+def _moment_dtype(slot: Slot) -> torch.dtype:
+    if slot.group["state_dtype"] == "int8" or slot.group["inner"] == "adam_8bit":
+        return torch.uint8
+    return float_dtype(slot.group["state_dtype"], slot.weight)

@@ -1,26 +1,15 @@
-"""SARA's subspaces: choosing one, sharing that work among ranks, and the optimizers that run inside."""
+"""SARA's subspaces: choosing one, and sharing that work among ranks."""
 
-import math
 from collections.abc import Callable, Iterator
-from functools import cache
-from types import ModuleType
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from hf_optim.optim.precision import AdamTensors, adam_moments, adamw_update, working_dtype
-from hf_optim.optim.state import Group, Slot
+from hf_optim.optim.precision import working_dtype
+from hf_optim.optim.state import Slot
 from hf_optim.utils.shards import whole
-
-_State = dict[str, Any]
-
-QUANTIZATION_BLOCK = 256  # bitsandbytes' block size for optimizer state
-_ADAFACTOR_EPS = 1e-30
-_ADAFACTOR_DECAY = 0.8
-_FIRA_GROWTH = 1.01
 
 # Choosing the subspace in which a matrix's moments live. Every tensor here is a matrix or a stack of them.
 
@@ -96,7 +85,8 @@ def choose_basis(grad: Tensor, rank: int, subspace: str, decomposition: str, gen
 
 def overlap(basis: Tensor, other: Tensor) -> Tensor:
     """‖PᵀQ‖² / r: 1 for the same subspace, r / m on average for two random ones."""
-    return (basis.mT @ other).square().sum((-2, -1)).mean() / basis.shape[-1]
+    dtype = working_dtype(basis)
+    return (basis.to(dtype).mT @ other.to(dtype)).square().sum((-2, -1)).mean() / basis.shape[-1]
 
 
 # Refreshes on several ranks: one rank decomposes each matrix, and sends the basis to the others.
@@ -163,118 +153,3 @@ class RefreshSync:
         self._steps_to_wait, *bounds = notes.tolist()
         lowest, highest = bounds[: len(slots)], [-bound for bound in bounds[len(slots) :]]
         return [slot for slot, low, high in zip(slots, lowest, highest, strict=True) if slot and low == high]
-
-
-# The optimizers that SARA runs inside a subspace. Each maps the projected gradient R to a direction N.
-
-
-def _bias_correction(betas: tuple[float, float], step: int) -> float:
-    return math.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
-
-
-def corrected_eps(group: Group, step: int) -> float:
-    """GaLore adds eps before the bias correction. This is the eps that gives the same step when added after it."""
-    return group["eps"] / math.sqrt(1 - group["betas"][1] ** step)
-
-
-def _adam(projected: Tensor, state: _State, group: Group) -> tuple[Tensor, float]:
-    direction, step = torch.zeros_like(projected), state["step"]
-    correction = _bias_correction(group["betas"], step)
-    # A step of this size from zero ends at M / (√V + eps).
-    tensors = AdamTensors(direction, projected, adam_moments(state, projected), step)
-    adamw_update([tensors], lr=-1 / correction, betas=group["betas"], eps=corrected_eps(group, step))
-    return direction, correction
-
-
-def _average(state: _State, name: str, value: Tensor, decay: float) -> Tensor:
-    if name not in state:
-        state[name] = torch.zeros_like(value)
-    return state[name].lerp_(value, 1 - decay)
-
-
-def _adam_mini(projected: Tensor, state: _State, group: Group) -> tuple[Tensor, float]:
-    first = _average(state, "exp_avg", projected, group["betas"][0])
-    second = _average(state, "exp_avg_sq", projected.square().mean(-1, keepdim=True), group["betas"][1])
-    return first / (second.sqrt() + group["eps"]), _bias_correction(group["betas"], state["step"])
-
-
-def _adafactor(projected: Tensor, state: _State, group: Group) -> tuple[Tensor, float]:
-    squares, decay = projected.square().add_(_ADAFACTOR_EPS), 1 - state["step"] ** -_ADAFACTOR_DECAY
-    rows = _average(state, "exp_avg_sq_row", squares.mean(-1, keepdim=True), decay)
-    columns = _average(state, "exp_avg_sq_column", squares.mean(-2, keepdim=True), decay)
-    # Factor by factor, since the product of the two can underflow.
-    direction = projected * (rows / rows.mean(-2, keepdim=True)).rsqrt() * columns.rsqrt()
-    direction /= direction.square().mean((-2, -1), keepdim=True).sqrt().clamp(min=1)
-    if group["betas"][0] == 0:
-        return direction, 1.0
-    lr = float(group["lr"])  # its momentum averages whole steps
-    return _average(state, "exp_avg", direction * lr, group["betas"][0]) * (1 / lr if lr else 0.0), 1.0
-
-
-def bitsandbytes() -> ModuleType:
-    try:
-        from bitsandbytes import functional
-    except ImportError as error:
-        raise ImportError("`inner='adam_8bit'` needs bitsandbytes: `pip install bitsandbytes`.") from error
-    return functional
-
-
-@cache
-def quantization_map(signed: bool, device: torch.device) -> Tensor:
-    return bitsandbytes().create_dynamic_map(signed=signed).to(device)
-
-
-def _adam_8bit(projected: Tensor, state: _State, group: Group) -> tuple[Tensor, float]:
-    grad, step = projected.float(), state["step"]
-    for name in ("exp_avg", "exp_avg_sq"):
-        if f"{name}_codes" not in state:
-            state[f"{name}_codes"] = torch.zeros_like(grad, dtype=torch.uint8)
-            state[f"{name}_scales"] = grad.new_zeros(math.ceil(grad.numel() / QUANTIZATION_BLOCK))
-    direction, correction = torch.zeros_like(grad), _bias_correction(group["betas"], step)
-    bitsandbytes().optimizer_update_8bit_blockwise(
-        *("adam", grad, direction, state["exp_avg_codes"], state["exp_avg_sq_codes"], *group["betas"]),
-        beta3=0.0,
-        alpha=0.0,
-        eps=corrected_eps(group, step),
-        step=step,
-        lr=-1 / correction,
-        qmap1=quantization_map(True, grad.device),
-        qmap2=quantization_map(False, grad.device),
-        absmax1=state["exp_avg_scales"],
-        absmax2=state["exp_avg_sq_scales"],
-    )
-    return direction.to(projected.dtype), correction
-
-
-# Each returns N, and the factor on the learning rate.
-INNER: dict[str, Callable[[Tensor, _State, Group], tuple[Tensor, float]]] = {
-    "adam": _adam,
-    "adafactor": _adafactor,
-    "adam_mini": _adam_mini,
-    "adam_8bit": _adam_8bit,
-}
-
-
-def transport_momentum(state: _State, rotation: Tensor) -> None:
-    """M ← rotation · M, in whichever form M is stored."""
-    if "exp_avg" in state:
-        state["exp_avg"] = rotation @ state["exp_avg"]
-    elif "exp_avg_codes" in state:
-        library, options = (
-            bitsandbytes(),
-            {"code": quantization_map(True, rotation.device), "blocksize": QUANTIZATION_BLOCK},
-        )
-        momentum = library.dequantize_blockwise(state["exp_avg_codes"], absmax=state["exp_avg_scales"], **options)
-        state["exp_avg_codes"], quantized = library.quantize_blockwise(rotation.float() @ momentum, **options)
-        state["exp_avg_scales"] = quantized.absmax
-
-
-def fira_residual(residual: Tensor, projected: Tensor, direction: Tensor, state: _State) -> Tensor:
-    """The gradient's `residual`, in place: scaled per column as its projection was, and limited in its growth."""
-    residual *= direction.norm(dim=-2, keepdim=True) / (projected.norm(dim=-2, keepdim=True) + 1e-8)
-    size = torch.linalg.matrix_norm(residual, keepdim=True)
-    bound = _FIRA_GROWTH * state.get("residual_norm", torch.zeros_like(size))
-    # A bound of zero would keep the residual at zero for ever.
-    shrink = torch.where((bound > 0) & (size > bound), bound / size, 1.0)
-    state["residual_norm"] = size * shrink
-    return residual.mul_(shrink)
