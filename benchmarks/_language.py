@@ -1,8 +1,6 @@
 """Pretraining a very small Llama on a text file: the task of the optimizers' quality benchmarks."""
 
-import gzip
 import math
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _data import read_text
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -41,19 +40,13 @@ class Corpus:
 
 
 @cache
-def load_corpus(folder: Path, name: str) -> Corpus:
-    train, validation = (_read(folder, f"{name}_{split}") for split in ("train", "validation"))
+def load_corpus(folder: Path | None, name: str) -> Corpus:
+    train, validation = (read_text(folder, name, split) for split in ("train", "validation"))
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([train], VOCABULARY, show_progress=False)
     train_ids, held_out = (torch.tensor(tokenizer.encode(text).ids, device=DEVICE) for text in (train, validation))
     halves = held_out.unfold(0, LENGTH + 1, LENGTH).chunk(2)
     return Corpus(train_ids, *(half[:HELD_OUT_ROWS] for half in halves))
-
-
-def _read(folder: Path, stem: str) -> str:
-    for file in folder.glob(f"{stem}.txt*"):
-        return (gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()).decode()
-    sys.exit(f"error: {folder} holds no {stem}.txt or {stem}.txt.gz; docs/benchmarks.md describes the data.")
 
 
 def small_llama(size: Size, seed: int) -> nn.Module:

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from _common import Results, mean_and_error
+from _data import DATA_HELP
 from matplotlib.figure import Figure
 
 Run = dict[str, Any]
@@ -20,12 +21,10 @@ def run_part(description: str | None, *parts: Callable[[argparse.Namespace], Non
     by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=by_name)
-    parser.add_argument("--data", type=Path, help="the folder of NAME_train.* and NAME_validation.* files")
+    parser.add_argument("--data", type=Path, help=DATA_HELP)
     parser.add_argument("--corpora", nargs="+", default=CORPORA, help="the names of the texts to pretrain on")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
-    if args.data is None and args.part in ("quality", "compare", "defaults", "real", "sampling", "link"):
-        parser.error("this part needs --data")
     by_name[args.part](args)
 
 
@@ -41,6 +40,13 @@ def sweep(results: Results, name: str, run: Callable[[float, int], Run], guess: 
         best = values.index(best_of(results, name, run, values))
         values = [values[0] / 2, *values] if best < len(values) / 2 else [*values, 2 * values[-1]]
     return best_of(results, name, run, values)
+
+
+def bracket(results: Results, name: str, run: Callable[[float, int], Run], guess: float, factor: float = 2) -> float:
+    """The best value on a grid around `guess`, which grows until the best has a worse neighbour on each side."""
+    while (best := best_of(results, name, run, [guess, guess / factor, guess * factor])) != guess:
+        guess = best
+    return best
 
 
 def over_seeds(results: Results, name: str, run: Callable[[float, int], Run], value: float) -> list[Run]:

@@ -1,94 +1,185 @@
-"""SARA beside GaLore.
+"""SARA beside its peers.
 
-quality  perplexity and subspace overlap of a small Llama, beside Fira and AdamW
-speed    refreshes, ordinary steps and state bytes beside galore-torch, at a real model's shapes
-memory   peak memory of Trainer in bf16, beside AdamW and Transformers' layer-wise GaLore
+quality   perplexity of a small Llama, beside AdamW, Muon, GaLore, Fira and APOLLO
+finetune  how far a short fine-tune of SmolLM2-135M lowers its loss, beside AdamW
+speed     refreshes, ordinary steps and state bytes beside galore-torch, at a real model's shapes
+memory    peak memory of Trainer in bf16, beside AdamW and Transformers' GaLore
 """
 
 import argparse
+import math
 import tempfile
-from functools import partial
-from itertools import product
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from _common import QUIET, Results, in_fresh_process, print_table, time_steps
-from _language import Size, load_corpus, loss_of, pretrain, small_llama
+from _common import MODEL, QUIET, Results, in_fresh_process, mean_and_error, print_table, time_steps
+from _data import read_text
+from _language import LENGTH, Size, load_corpus, loss_of, mean_loss, pretrain, small_llama
 from _shapes import LARGE_MODEL, median_seconds, seconds, with_random_gradients
-from _sweep import Run, column, draw, mean_curve, over_seeds, perplexity, run_part, sweep
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+from _sweep import Run, bracket, over_seeds, perplexity, run_part
+from torch import Tensor
+from torch.optim import AdamW, Muon, Optimizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from hf_optim import SARA
 
+SIZE = Size(layers=2, width=64, batch=8, steps=300)
+RANK, INTERVAL = 16, 50
+PROJECTION = {"rank": RANK, "update_proj_gap": INTERVAL, "proj_type": "std"}
+FINETUNE_STEPS, FINETUNE_BATCH, FINETUNE_HELD_OUT = 16, 2, 8
 
-class Task(NamedTuple):
-    size: Size
-    rank: int
-    interval: int
-    first_rate: float
-    contenders: tuple[str, ...]
+Builder = Callable[[list[Tensor], float, int], Optimizer]
 
 
-CONTENDERS: dict[str, dict[str, Any] | None] = {
-    "SARA": {},
-    "GaLore": {"subspace": "top"},
-    "Fira": {"subspace": "top", "residual": True},
-    "AdamW": None,
+def adamw(weights: list[Tensor], lr: float, seed: int) -> Optimizer:
+    return AdamW(weights, lr, weight_decay=0, fused=True)
+
+
+def muon(weights: list[Tensor], lr: float, seed: int) -> Optimizer:
+    return Muon(weights, lr, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+
+
+def galore(weights: list[Tensor], lr: float, seed: int) -> Optimizer:
+    from galore_torch import GaLoreAdamW
+
+    return GaLoreAdamW([{"params": weights, "scale": 0.25, **PROJECTION}], lr, no_deprecation_warning=True)
+
+
+def apollo(weights: list[Tensor], lr: float, seed: int) -> Optimizer:
+    from apollo_torch import APOLLOAdamW
+
+    return APOLLOAdamW([{"params": weights, "scale": 1.0, "proj": "random", "scale_type": "channel", **PROJECTION}], lr)
+
+
+def sara(weights: list[Tensor], lr: float, seed: int, **options: Any) -> Optimizer:
+    return SARA(weights, lr, **{"rank": RANK, "update_interval": INTERVAL, "seed": seed, **options})
+
+
+# Each steps the matrices, and has the rate at which its search starts.
+CONTENDERS: dict[str, tuple[Builder, float]] = {
+    "AdamW": (adamw, 2.5e-3),
+    "Muon": (muon, 1e-2),
+    "SARA": (sara, 1e-2),
+    "GaLore": (galore, 2e-2),
+    "Fira": (partial(sara, inner="adam", subspace="top", residual=True), 1e-2),
+    "APOLLO": (apollo, 1e-2),
+    "SARA, the paper's rule": (partial(sara, inner="adam"), 2e-2),
 }
-TASKS = {
-    "long": Task(Size(layers=2, width=64, batch=16, steps=1200), 16, 100, 1e-2, ("SARA", "GaLore")),
-    # A larger model on a quarter of the tokens, which stays far from what its rank allows.
-    "short": Task(Size(layers=3, width=128, batch=8, steps=600), 32, 50, 2e-2, tuple(CONTENDERS)),
-}
-MEMORY_CONTENDERS: dict[str, dict[str, Any] | None] = {
-    "AdamW": None,
+# These take SARA's rate.
+VARIANTS: dict[str, dict[str, Any]] = {"SARA, 8-bit": {"state_dtype": "int8"}, "SARA, rank 4": {"rank": 4}}
+GALORE = {"optim_target_modules": ["attn", "mlp"]}
+# Options for SARA, or else for the trainer.
+MEMORY_CONTENDERS: dict[str, dict[str, Any]] = {
     "SARA": {},
     "SARA, per layer": {"per_layer": True},
-    "GaLore, layer-wise": None,
+    "GaLore": {"optim": "galore_adamw", **GALORE},
+    "GaLore, layer-wise": {"optim": "galore_adamw_layerwise", **GALORE},
+    "AdamW": {},
 }
 
 
-def train(data: Path, corpus: str, task: Task, options: dict[str, Any] | None, lr: float, seed: int) -> Run:
-    model = small_llama(task.size, seed)
-    overlaps: list[Any] = []
-    optimizer: Any = torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
-    if options is not None:
-        optimizer = SARA(model, lr, task.rank, task.interval, seed=seed, **options)
+class Together(Optimizer):
+    """Optimizers of different weights, under one schedule."""
 
-    def backward(rows: torch.Tensor) -> None:
-        loss_of(model, rows).backward()
-        overlaps.append(None if options is None else optimizer.subspace_overlap())
+    def __init__(self, *parts: Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self.parts = parts
 
-    run = pretrain(model, optimizer, load_corpus(data, corpus), task.size, seed, backward)
-    refreshes = [(step, overlaps[step + 1]) for step in range(task.interval, task.size.steps, task.interval)]
-    return run if options is None else {**run, "overlaps": refreshes, "overlap": fmean(y for _, y in refreshes)}
+    def step(self, closure: Any = None) -> Any:
+        for part in self.parts:
+            part.step()
+
+
+def train(
+    data: Path | None, corpus: str, build: Builder, embedding_lr: float, lr: float, seed: int, rest: Builder = adamw
+) -> Run:
+    """`build` makes the optimizer of the layers' matrices, and `rest` that of the embeddings, head and norms."""
+    model = small_llama(SIZE, seed)
+    matrices = [weight for name, weight in model.named_parameters() if "_proj" in name]
+    others = [weight for name, weight in model.named_parameters() if "_proj" not in name]
+    optimizer = build(matrices, lr, seed)
+    both = Together(optimizer, rest(others, embedding_lr, seed))
+    run = pretrain(model, both, load_corpus(data, corpus), SIZE, seed, lambda rows: loss_of(model, rows).backward())
+    return {**run, "state": state_bytes(optimizer)}
 
 
 def quality(args: argparse.Namespace) -> None:
-    rows, panels = [], {}
-    for (length, task), corpus in product(TASKS.items(), args.corpora):
-        settings = {**vars(task.size), "rank": task.rank, "interval": task.interval}
-        results, best = Results(args.output / f"sara_{length}_{corpus}.json", settings), {}
-        for name in task.contenders:
-            run = partial(train, args.data, corpus, task, CONTENDERS[name])
-            lr = sweep(results, name, run, 1.5e-3 if name == "AdamW" else task.first_rate)
-            runs = best[name] = over_seeds(results, name, run, lr)
-            overlap = column(runs, "overlap", ".2f") if "overlap" in runs[0] else ""
-            rows.append([length, corpus, name, lr, perplexity(runs), overlap])
-        if length == "long":
-            panels[corpus, "step", "held-out loss"] = {name: mean_curve(runs)[2:] for name, runs in best.items()}
-            panels[corpus, "step", "overlap with the previous subspace"] = {
-                name: mean_curve(runs, "overlaps") for name, runs in best.items() if "overlaps" in runs[0]
-            }
-    print_table(["Run", "Data", "Optimizer", "Learning rate", "Perplexity", "Overlap"], rows)
-    draw(args.output / "sara.png", panels)
+    rows = []
+    for corpus in args.corpora:
+        results = Results(args.output / f"sara_{corpus}.json", {**vars(SIZE), "rank": RANK, "interval": INTERVAL})
+        on_corpus = partial(train, args.data, corpus)
+
+        def with_embedding_rate(rate: float, seed: int, run: Callable[..., Run] = on_corpus) -> Run:
+            return run(adamw, rate, CONTENDERS["AdamW"][1], seed)
+
+        # It is tuned for AdamW, and then serves all.
+        embedding_lr = bracket(results, "Embeddings", with_embedding_rate, 2e-2)
+        rates, runs = {}, {}
+        for name, (build, guess) in CONTENDERS.items():
+            run = partial(on_corpus, build, embedding_lr)
+            rates[name] = bracket(results, name, run, guess)
+            runs[name] = over_seeds(results, name, run, rates[name])
+        for name, options in VARIANTS.items():
+            rest = partial(sara, **options, rank=None, eps=1e-8) if "state_dtype" in options else adamw
+            run = partial(on_corpus, partial(sara, **options), embedding_lr, rest=rest)
+            rates[name], runs[name] = rates["SARA"], over_seeds(results, name, run, rates["SARA"])
+        for name, found in runs.items():
+            rows.append([corpus, name, embedding_lr, rates[name], found[0]["state"] // 1024, perplexity(found)])
+    print_table(["Data", "Optimizer", "Embeddings' rate", "Matrices' rate", "Their state, KiB", "Perplexity"], rows)
 
 
-def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+@cache
+def finetuning_rows(data: Path | None, split: str) -> Tensor:
+    text = read_text(data, "wikitext2", split)[:200_000]
+    ids = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False).input_ids[0]
+    return ids.unfold(0, LENGTH, LENGTH)
+
+
+def held_out_losses(model: Any, data: Path | None) -> Run:
+    """On evenly spaced rows. The first half of the text chooses the rate, and the second gives the figure."""
+    halves = finetuning_rows(data, "validation").to(model.device).chunk(2)
+    tuning, report = (half[:: len(half) // FINETUNE_HELD_OUT][:FINETUNE_HELD_OUT] for half in halves)
+    return {"tuning": mean_loss(model.eval(), tuning), "loss": mean_loss(model, report)}
+
+
+def pretrained() -> Any:
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+def finetune_once(data: Path | None, name: str, lr: float, seed: int) -> Run:
+    """With the defaults of Trainer and of the optimizer."""
+    settings = {"max_steps": FINETUNE_STEPS, "per_device_train_batch_size": FINETUNE_BATCH, "seed": seed, **QUIET}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(
+            pretrained(),
+            TrainingArguments(folder, learning_rate=lr, **settings),
+            train_dataset=[{"input_ids": row, "labels": row} for row in finetuning_rows(data, "train").tolist()],
+            optimizer_cls_and_kwargs=(SARA.factory, {}) if name == "SARA" else None,
+        )
+        trainer.train()
+    return {**held_out_losses(trainer.model, data), "state": state_bytes(trainer.optimizer)}
+
+
+def finetune(args: argparse.Namespace) -> None:
+    settings = {"model": MODEL, "steps": FINETUNE_STEPS, "batch": FINETUNE_BATCH, "held_out": FINETUNE_HELD_OUT}
+    results, rows = Results(args.output / "sara_finetune.json", settings), []
+    before = results.get("Before", lambda: held_out_losses(pretrained(), args.data))["loss"]
+    for name in ("AdamW", "SARA"):
+        run = partial(finetune_once, args.data, name)
+        lr = bracket(results, name, run, 3e-4, factor=3)
+        runs = over_seeds(results, name, run, lr)
+        gain = mean_and_error([before - found["loss"] for found in runs], ".3f")
+        rows.append([name, f"{lr:.3g}", f"{runs[0]['state'] / 2**20:.0f}", perplexity(runs), gain])
+    print(f"Perplexity before: {math.exp(before):.2f}")
+    print_table(["Optimizer", "Learning rate", "State, MiB", "Perplexity", "Fall in loss"], rows)
+
+
+def state_bytes(optimizer: Any) -> int:
     values = [value for state in optimizer.state.values() for value in state.values()]
-    tensors = [getattr(value, "ortho_matrix", value) for value in values]  # galore-torch keeps P in an object
+    tensors = [getattr(value, "ortho_matrix", value) for value in values]  # the peers keep P in an object
     return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
@@ -115,15 +206,13 @@ def peak_memory(name: str) -> float:
     """Two steps on one short row, so that the optimizer, and not the activations, sets the peak."""
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(LARGE_MODEL), dtype=torch.bfloat16)
     settings: dict[str, Any] = {"max_steps": 2, "per_device_train_batch_size": 1, "max_grad_norm": 0, **QUIET}
-    if name.startswith("GaLore"):
-        settings |= {"optim": "galore_adamw_layerwise", "optim_target_modules": ["attn", "mlp"]}
-    options = MEMORY_CONTENDERS[name]
+    options, is_ours = MEMORY_CONTENDERS[name], name.startswith("SARA")
     with tempfile.TemporaryDirectory() as folder:
         trainer = Trainer(
             model,
-            TrainingArguments(folder, **settings),
+            TrainingArguments(folder, **settings, **({} if is_ours else options)),
             train_dataset=[{"input_ids": list(range(8)), "labels": list(range(8))}] * 2,
-            optimizer_cls_and_kwargs=None if options is None else (SARA.factory, options),
+            optimizer_cls_and_kwargs=(SARA.factory, options) if is_ours else None,
         )
         return time_steps(trainer)["peak_gib"]
 
@@ -135,4 +224,4 @@ def memory(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_part(__doc__, quality, speed, memory)
+    run_part(__doc__, quality, finetune, speed, memory)

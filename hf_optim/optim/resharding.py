@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_optim.optim.sara.optimizer import projected_axis
-from hf_optim.optim.sara.subspace import QUANTIZATION_BLOCK, bitsandbytes, quantization_map
+from hf_optim.optim.sara.storage import QUANTIZATION_BLOCK, bitsandbytes, quantization_map
 from hf_optim.utils.shards import like, own_rows, shard_of
 
 _State = dict[str, Any]
@@ -64,7 +64,7 @@ def _resharded_entry(entries: list[_State], weight: Tensor, group: _State, is_ou
             entry[key] = value.clone()
             if key.endswith("_codes"):
                 entry[_scales_of(key)] = entries[0][_scales_of(key)].clone()
-        elif is_projected and key.endswith("_codes"):
+        elif is_ours and key.endswith("_codes"):
             entry[key], entry[_scales_of(key)] = _requantized(entries, key, weight, axis)
         elif is_projected or value.shape[1:] == weight.shape[1:]:
             part = own_part([earlier[key] for earlier in entries], weight, axis)

@@ -17,7 +17,7 @@ dtype: bfloat16
 max_length: 256
 
 optimizer: sara
-optimizer_kwargs: {rank: 128, update_interval: 200, scale: 0.25}
+optimizer_kwargs: {rank: 128, update_interval: 200, scale: 0.25}  # add `inner: adam` for the paper's rule
 adam_epsilon: 1.0e-6
 learning_rate: 1.0e-2
 lr_scheduler_type: cosine_with_min_lr

@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
 
 def _galore(**options):
-    options |= {"rank": 3, "update_interval": 3}
+    options = {"rank": 3, "update_interval": 3, "inner": "adam", **options}
     return Case("sara", {"subspace": "top", **options}, lambda weights: reference.GaLore(weights, **options))
 
 
@@ -67,6 +67,11 @@ MAIN = {
     "adaptor": Case("exploration_adaptor", {}, reference.Exploring),
 }
 CASES = MAIN | {
+    "muon": Case(
+        "sara",
+        {"rank": 3, "update_interval": 3, "subspace": "top"},
+        lambda weights: reference.Orthogonalized(weights, rank=3, update_interval=3),
+    ),
     "galore": _galore(),
     "fira": _galore(residual=True),
     "transport": _galore(moments="transport"),

@@ -123,6 +123,29 @@ class GaLore(Reference):
         return (w - size * (step.T if flip else step)) * (1 - lr * decay)
 
 
+class Orthogonalized(GaLore):
+    """SARA's default rule, in the top subspace. Newton-Schulz is applied to the singular values themselves."""
+
+    def update(self, w, g, s, lr, decay):
+        if w.ndim != 2:
+            return super().update(w, g, s, lr, decay)
+        flip = w.shape[0] >= w.shape[1]
+        g = g.T if flip else g
+        if (self.t - 1) % self.update_interval == 0:
+            top = torch.linalg.svd(g).U[:, : self.rank]
+            s["projector"] = top @ top.T
+        inside = s["projector"] @ g
+        s["m"] = s["projector"] @ self.average(s, "m", inside, 0.9)
+        left, values, right = torch.linalg.svd(0.9 * s["m"] + 0.1 * inside, full_matrices=False)
+        x = values / values.norm()
+        for _ in range(5):
+            x = 3.4445 * x - 4.775 * x**3 + 2.0315 * x**5
+        u = (left * x) @ right + 2 * math.sqrt(len(g) - self.rank) * (g - inside) / g.norm()
+        u = u / u.norm(dim=1, keepdim=True)
+        u = u / u.square().mean(0).sqrt()
+        return (w - lr * self.scale * (u.T if flip else u)) * (1 - lr * decay)
+
+
 class Sketched(Reference):
     """One worker. `matrix(round, half)` gives the dense sketching matrix of a round."""
 

@@ -20,7 +20,12 @@ from hf_optim.utils.shards import whole
 
 SHAPES = [(8, 6), (5, 9), (6, 6), (3, 4, 5), (7, 2), (4,)]
 STEPS, INTERVAL = 7, 3
-VARIANTS = {"plain": {}, "fira": {"residual": True, "moments": "transport"}, "bf16": {}}
+VARIANTS = {
+    "plain": {},
+    "paper": {"inner": "adam"},
+    "fira": {"inner": "adam", "residual": True, "moments": "transport"},
+    "bf16": {},
+}
 
 
 class Matrices(nn.Module):

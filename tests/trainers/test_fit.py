@@ -92,7 +92,13 @@ def test_quantised_weights_count_with_their_scales(wide):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("sara", {"rank": 8}), ("sara", {"rank": 8, "inner": "adam_mini"}), ("msam", {}), ("alto", {}), ("sadl", {})],
+    [
+        ("sara", {"rank": 8}),
+        ("sara", {"rank": 8, "inner": "adam", "state_dtype": "int8"}),
+        ("msam", {}),
+        ("alto", {}),
+        ("sadl", {}),
+    ],
 )
 def test_the_state_of_our_optimizers(name, options, dtype):
     model = tiny.model(**WIDE).to(dtype)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -244,14 +244,14 @@ class SARA(GradientOptimizer):
             for first in range(0, len(members), count):
                 self._update_projected(members[first : first + count])
 
-    def _alike(self, slots: list[Slot], by_shape: bool) -> Iterator[list[Slot]]:
+    def _alike(self, slots: list[Slot], by_shape: bool) -> list[list[Slot]]:
         """The slots that can step together, in the same order on every rank."""
         found = defaultdict(list)
         for slot in slots:
             weight = slot.weight
             layout = by_shape and (weight.shape, weight.dtype, weight.device, group_of(weight))
             found[id(slot.group), self._steps_taken(slot), layout].append(slot)
-        return iter(found.values())
+        return list(found.values())
 
     def _update_whole(self, slots: list[Slot]) -> None:
         group, step, tensors = slots[0].group, self._steps_taken(slots[0]) + 1, []

@@ -17,8 +17,8 @@ _STATE_BYTES = {
     **{"4bit": 1, "lion_8bit": 1, "rmsprop_bnb_8bit": 1, "8bit": 2, "lion": 4, "rmsprop": 4, "adagrad": 4},
     **{"ademamix": 12, "adam": 8, "msam": 8, "sadl": 8, "alto": 12, "exploration": 12},
 }
-# Bytes of moments for each number of a matrix that SARA has projected.
-_PROJECTED_BYTES = {"adam": 8, "adafactor": 4, "adam_mini": 4, "adam_8bit": 2}
+# How many moments of the projection's size each of SARA's rules keeps, where that is not one.
+_SARA_MOMENTS = {"adam": 2, "adam_8bit": 2}
 # The head works on tiles of the logits, of at most so many tokens and vocabulary entries.
 _TILE = 4096, 32768
 # On a CPU, ours keeps up to so many logits for the backward pass.
@@ -46,18 +46,24 @@ class Optimizer:
         if self.name == "adamw":
             return 2 * weight.size
         if self.name == "sara":
-            rank = self.options.get("rank", 128)
-            if rank is None or weight.block is None or len(weight.shape) < 2:
-                return 8 * weight.numel
-            short, long = sorted(weight.shape[-2:])
-            moments = _PROJECTED_BYTES.get(self.options.get("inner", "adam"), 0)
-            return weight.numel // (short * long) * min(rank, short) * (4 * short + moments * long)
+            return self._sara_state(weight)
         state = weight.numel * next((size for pattern, size in _STATE_BYTES.items() if pattern in self.name), 0)
         if weight.itemsize == 2 and self.name == "msam":
             return state + 2 * weight.numel  # the unperturbed values
         if weight.itemsize == 2 and self.has_masters:
             return state + 4 * weight.numel
         return state
+
+    def _sara_state(self, weight: Weight) -> float:
+        if len(weight.shape) < 2:
+            return 8 * weight.numel
+        rank, inner = self.options.get("rank", 128), self.options.get("inner", "muon")
+        itemsize = {"float32": 4, "bfloat16": 2, "int8": 1}.get(self.options.get("state_dtype", ""), weight.itemsize)
+        if rank is None or weight.block is None:
+            return 2 * itemsize * weight.numel
+        short, long = sorted(weight.shape[-2:])
+        moments = _SARA_MOMENTS.get(inner, 1) * (1 if inner == "adam_8bit" else itemsize) * long
+        return weight.numel // (short * long) * min(rank, short) * (max(2, itemsize) * short + moments)
 
     @property
     def has_masters(self) -> bool:
