@@ -207,7 +207,7 @@ def test_a_state_from_before_state_dtype_goes_on_with_the_papers_rule_in_float32
     expected = run(model, optimizer, range(2, 5))
     model.load_state_dict(weights)
     optimizer = SARA(model, 1e-2, 3, 3)
-    with pytest.warns(UserWarning, match="'inner': 'adam'.*"):
+    with pytest.warns(UserWarning, match="'inner': 'adam'"):
         optimizer.load_state_dict(state)
     assert_equal(run(model, optimizer, range(2, 5)), expected)
     assert optimizer._options().items() >= former.items()

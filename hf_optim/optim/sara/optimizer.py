@@ -255,7 +255,7 @@ class SARA(GradientOptimizer):
 
     def _update_whole(self, slots: list[Slot]) -> None:
         group, step, tensors = slots[0].group, self._steps_taken(slots[0]) + 1, []
-        # AdamW decays before its step, and adds eps after the bias correction. These values make it step as GaLore does.
+        # AdamW decays before its step, and adds eps after the bias correction. These values give GaLore's step.
         shrink = 1 - float(group["lr"]) * group["weight_decay"]
         options = {
             "lr": float(group["lr"]) * shrink,

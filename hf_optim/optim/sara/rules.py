@@ -155,7 +155,7 @@ def _adafactor(projected: Tensor, moments: Moments, group: Group, step: int) -> 
 
 
 def _scale_as_fira(residual: Tensor, projected: Tensor, direction: Tensor, moments: Moments) -> None:
-    """Scale each column of the gradient's `residual` as its projection was scaled, and limit the growth of the whole."""
+    """Scale each column of the gradient's `residual` as its projection was scaled, and limit its growth."""
     residual *= direction.norm(dim=-2, keepdim=True) / (projected.norm(dim=-2, keepdim=True) + 1e-8)
     size = torch.linalg.matrix_norm(residual, keepdim=True)
     bound = _FIRA_GROWTH * moments.get("residual_norm", torch.zeros_like(size))
