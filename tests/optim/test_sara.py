@@ -74,11 +74,23 @@ def test_the_gram_route_finds_the_svds_subspace_at_any_scale(shape, subspace):
         torch.testing.assert_close(basis.mT @ basis, torch.eye(5).expand(*shape[:-2], 5, 5))
 
 
+@pytest.mark.parametrize("shape", [(40, 60), (60, 40), (3, 40, 50)])
+def test_a_sketch_finds_the_strong_directions_at_any_scale(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape, generator=seeded()), full_matrices=False)
+    grad = (left * 0.7 ** torch.arange(40)) @ right
+    exact = choose_basis(grad.double(), 4, "top", "svd", seeded()).float()
+    for scale in (1e-28, 1.0, 1e15):
+        basis = choose_basis(grad * scale, 4, "top", "sketch", seeded())
+        assert overlap(basis, exact) > 0.999
+        torch.testing.assert_close(basis.mT @ basis, torch.eye(4).expand(*shape[:-2], 4, 4))
+
+
+@pytest.mark.parametrize("decomposition", ["gram", "sketch"])
 @pytest.mark.parametrize("size", [32, 256])
-def test_a_null_direction_is_never_drawn_before_a_real_one(size):
-    for seed in range(20):
+def test_a_null_direction_is_never_drawn_before_a_real_one(size, decomposition):
+    for seed in range(10):
         grad = torch.randn(size, 8, generator=seeded(seed)) @ torch.randn(8, 2 * size, generator=seeded(99))
-        basis = choose_basis(grad, 8, "sampled", "gram", seeded(seed))
+        basis = choose_basis(grad, 8, "sampled", decomposition, seeded(seed))
         assert (basis @ basis.T @ grad - grad).norm() < 1e-4 * grad.norm()
 
 
@@ -135,9 +147,10 @@ def test_rounding_noise_does_not_become_a_step():
     assert weight[5].abs().max() < 0.02 and not weight[:, 7].any()
 
 
-def test_an_idle_expert_stays_where_it_is():
+@pytest.mark.parametrize("interval", [2, 200])
+def test_an_idle_expert_stays_where_it_is(interval):
     grad = torch.randn(2, 8, 12, generator=seeded())
-    weight, optimizer = fixed_steps(grad, 2, rank=2)
+    weight, optimizer = fixed_steps(grad, 2, rank=2, update_interval=interval)
     before = weight.clone()
     grad[1] = 0
     optimizer.step()

@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_optim.optim.base import GradientOptimizer, Hooks, Replicas, first_non_finite, gradient
 from hf_optim.optim.precision import adamw_update, add_scaled, without_autocast, working_dtype
 from hf_optim.optim.sara.groups import is_projected, make_groups
-from hf_optim.optim.sara.rules import INNER, Stack, apply_rule, transports, works_on_shards
+from hf_optim.optim.sara.rules import INNER, Stack, apply_rule, decomposition_of, transports, works_on_shards
 from hf_optim.optim.sara.storage import (
     ADAM_MOMENTS,
     adamw_8bit_update,
@@ -64,9 +64,10 @@ class SARA(GradientOptimizer):
             only `"muon"` transports.
         state_dtype: `"float32"`, `"bfloat16"` (rounded stochastically) or `"int8"` (bitsandbytes, with a bf16 basis),
             for all matrices, embeddings included. `"auto"` is bf16 for half-precision weights, and else float32.
-        decomposition: `"gram"` or the slower `"svd"`. By default `"svd"` for the top subspace, where `inner="adam"`
-            then follows `galore-torch` step for step. `"gram"` treats singular values below about a thousandth of the
-            largest as zero, and draws them last.
+        decomposition: `"sketch"`, the default for `"muon"`, is a randomised SVD that finds 3 r directions to draw
+            from. The paper's rules draw from all m, by `"gram"`: the eigenvectors of G Gᵀ, with singular values below
+            about a thousandth of the largest taken as zero. In the top subspace they use the slow `"svd"`, and
+            `"adam"` then follows `galore-torch` step for step.
         target_modules: Regular expressions, searched in parameter names, that choose the matrices to project.
         per_layer: Update each parameter during the backward pass and free its gradient at once. This rules out
             gradient accumulation, clipping, fp16 scaling and several processes, and refuses a trainer with any of them.
@@ -90,7 +91,7 @@ class SARA(GradientOptimizer):
         "residual": optional(SWITCH),
         "moments": one_of(None, "keep", "transport"),
         "state_dtype": one_of("auto", "float32", "bfloat16", "int8"),
-        "decomposition": one_of(None, "gram", "svd"),
+        "decomposition": one_of(None, "sketch", "gram", "svd"),
     }
 
     def __init__(
@@ -106,7 +107,7 @@ class SARA(GradientOptimizer):
         residual: bool | None = None,
         moments: Literal["keep", "transport"] | None = None,
         state_dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto",
-        decomposition: Literal["gram", "svd"] | None = None,
+        decomposition: Literal["sketch", "gram", "svd"] | None = None,
         target_modules: Sequence[str] | str | None = None,
         per_layer: bool = False,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -334,10 +335,9 @@ class SARA(GradientOptimizer):
 
     def _choose_basis(self, slot: Slot, grad: Tensor) -> Tensor:
         group = slot.group
-        decomposition = group["decomposition"] or ("svd" if group["subspace"] == "top" else "gram")
         generator = torch.Generator().manual_seed(self._seed(slot, "subspace"))
         grad = grad.to(working_dtype(slot.weight))
-        return choose_basis(grad, group["rank"], group["subspace"], decomposition, generator)
+        return choose_basis(grad, group["rank"], group["subspace"], decomposition_of(group), generator)
 
     def _set_basis(self, slot: Slot, basis: Tensor) -> None:
         group, state = slot.group, self.state[slot.weight]

@@ -51,7 +51,11 @@ class Stack(NamedTuple):
 
     def norm(self, axes: str) -> Tensor:
         dims = [{"m": -2, "n": -1}[axis] for axis in axes]
-        return self.summed(vector_norm(self.upright, dim=dims, keepdim=True).square().contiguous(), axes).sqrt_()
+        if self.values.is_cpu and axes == ("n" if self.flipped else "m"):  # where `vector_norm` is slow across rows
+            squares = self.upright.square().sum(dims, keepdim=True)
+        else:
+            squares = vector_norm(self.upright, dim=dims, keepdim=True).square()
+        return self.summed(squares.contiguous(), axes).sqrt_()
 
     def project(self) -> Tensor:
         return self.summed(self.basis.mT @ self.upright, "m")
@@ -68,6 +72,14 @@ def has_residual(group: Group) -> bool:
 
 def transports(group: Group) -> bool:
     return group["inner"] == "muon" if group["moments"] is None else group["moments"] == "transport"
+
+
+def decomposition_of(group: Group) -> str:
+    if group["decomposition"] is not None:
+        return group["decomposition"]
+    if group["inner"] == "muon":  # its residual reaches the weak directions, which a sketch leaves out
+        return "sketch"
+    return "svd" if group["subspace"] == "top" else "gram"
 
 
 def works_on_shards(group: Group) -> bool:

@@ -11,6 +11,9 @@ from hf_optim.optim.precision import working_dtype
 from hf_optim.optim.state import Slot
 from hf_optim.utils.shards import whole
 
+# A sketch finds this many directions for each that is drawn.
+_OVERSAMPLING = 3
+
 # Choosing the subspace in which a matrix's moments live. Every tensor here is a matrix or a stack of them.
 
 
@@ -45,6 +48,18 @@ def gram_spectrum(grad: Tensor) -> tuple[Tensor, Tensor]:
     return vectors.flip(-1), squares.masked_fill(is_noise, 0).sqrt().flip(-1)
 
 
+def _sketched_spectrum(grad: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """About the top `count` of them, by a randomised SVD (Halko and others, 2011), with no m × m eigenproblem."""
+    matrix = upright(grad)
+    if count >= matrix.shape[-2]:
+        return gram_spectrum(grad)
+    mixed = matrix.mT @ torch.randn(matrix.shape[-2], count, generator=generator).to(grad)
+    mixed /= mixed.abs().amax((-2, -1), keepdim=True).clamp(min=torch.finfo(grad.dtype).tiny)  # against underflow
+    span = torch.linalg.qr(matrix @ mixed).Q
+    vectors, values = gram_spectrum(span.mT @ matrix)
+    return span @ vectors, values
+
+
 def sample_indices(values: Tensor, rank: int, generator: torch.Generator) -> Tensor:
     """`rank` distinct indices in ascending order, each drawn in proportion to its value among those left.
 
@@ -74,7 +89,10 @@ def choose_basis(grad: Tensor, rank: int, subspace: str, decomposition: str, gen
     rank = min(rank, *grad.shape[-2:])
     if subspace == "random":
         return _random_basis(grad, rank, generator).contiguous()
-    vectors, values = _svd_spectrum(grad) if decomposition == "svd" else gram_spectrum(grad)
+    if decomposition == "sketch":
+        vectors, values = _sketched_spectrum(grad, _OVERSAMPLING * rank, generator)
+    else:
+        vectors, values = _svd_spectrum(grad) if decomposition == "svd" else gram_spectrum(grad)
     if subspace == "top":
         basis = vectors[..., :rank]
     else:
