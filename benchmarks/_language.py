@@ -91,6 +91,7 @@ def pretrain(
     size: Size,
     seed: int,
     backward: Callable[[Tensor], None],
+    curve_points: int = CURVE_POINTS,
 ) -> dict[str, Any]:
     """`backward(rows)` leaves the gradients of a batch in the model."""
     scheduler, curve = schedule(optimizer, size.steps), []
@@ -99,7 +100,7 @@ def pretrain(
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        if step * CURVE_POINTS % size.steps < CURVE_POINTS:
+        if step * curve_points % size.steps < curve_points:
             curve.append((step, mean_loss(model, corpus.report[:CURVE_ROWS])))
     return {"tuning": mean_loss(model, corpus.tuning), "loss": mean_loss(model, corpus.report), "curve": curve}
 

@@ -102,7 +102,11 @@ def train(
     others = [weight for name, weight in model.named_parameters() if "_proj" not in name]
     optimizer = build(matrices, lr, seed)
     both = Together(optimizer, rest(others, embedding_lr, seed))
-    run = pretrain(model, both, load_corpus(data, corpus), SIZE, seed, lambda rows: loss_of(model, rows).backward())
+
+    def backward(rows: Tensor) -> None:
+        loss_of(model, rows).backward()
+
+    run = pretrain(model, both, load_corpus(data, corpus), SIZE, seed, backward, curve_points=0)
     return {**run, "state": state_bytes(optimizer)}
 
 

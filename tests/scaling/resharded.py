@@ -29,6 +29,8 @@ from tests.trainers.conftest import builder
 # The variants whose state is laid out in another way.
 VARIANTS = ("fira", "transport", "adafactor", "8bit", "adaptor_around_msam")
 OPTIMIZERS = {name: optim.CASES[name].build for name in (*optim.MAIN, *VARIANTS) if name != "sadl"} | {
+    # Only the first matrix is projected.
+    "int8": partial(optim.MAIN["sara"].build, state_dtype="int8", target_modules="weights.0"),
     "adamw": lambda model: torch.optim.AdamW(model.parameters(), lr=1e-2),
     "pazo": partial(PaZO, lr=1e-3, preconditioner="tensor"),
 }

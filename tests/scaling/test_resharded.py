@@ -26,7 +26,7 @@ def on_three(root):
 def test_an_optimizers_state_goes_from_one_or_two_ranks_to_three_and_from_two_to_one(root, on_three, name):
     unbroken = resharded.bowl_run(name, range(4))
     on_one = resharded.bowl_run(name, range(2, 4), resume_from=root / "bowl 2" / name)
-    tolerance = 5e-4 if name == "8bit" else 1e-8  # each shard is quantised apart; a step is about 1e-2
+    tolerance = {"8bit": 5e-4, "int8": 2e-3}.get(name, 1e-8)  # each shard is quantised apart; a step is about 1e-2
     for weights in (on_one, on_three["bowl", name, 1], on_three["bowl", name, 2]):
         assert_close(weights, unbroken, rtol=0, atol=tolerance)
 
