@@ -62,7 +62,7 @@ def sara(weights: list[Tensor], lr: float, seed: int, **options: Any) -> Optimiz
 CONTENDERS: dict[str, tuple[Builder, float]] = {
     "AdamW": (adamw, 2.5e-3),
     "Muon": (muon, 1e-2),
-    "SARA": (sara, 1e-2),
+    "SARA": (sara, 2.5e-3),
     "GaLore": (galore, 2e-2),
     "Fira": (partial(sara, inner="adam", subspace="top", residual=True), 1e-2),
     "APOLLO": (apollo, 1e-2),

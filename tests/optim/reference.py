@@ -143,7 +143,7 @@ class Orthogonalized(GaLore):
         u = (left * x) @ right + 2 * math.sqrt(len(g) - self.rank) * (g - inside) / g.norm()
         u = u / u.norm(dim=1, keepdim=True)
         u = u / u.square().mean(0).sqrt()
-        return (w - lr * self.scale * (u.T if flip else u)) * (1 - lr * decay)
+        return (w - lr * (u.T if flip else u)) * (1 - lr * decay)
 
 
 class Sketched(Reference):

@@ -134,9 +134,9 @@ def test_a_zero_gradient_does_not_silence_firas_residual():
 
 @pytest.mark.parametrize("shape", [(24, 60), (60, 24), (3, 24, 30)])
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
-def test_the_default_step_has_full_rank_and_adamws_size_whatever_the_gradients(shape, size):
+def test_the_default_step_has_full_rank_and_an_rms_of_lr_whatever_the_gradients_size(shape, size):
     weight, _ = fixed_steps(size * torch.randn(shape, generator=seeded()), 1, rank=4, lr=1.0)
-    assert weight.square().mean().sqrt().item() == pytest.approx(0.25, rel=1e-4)
+    assert weight.square().mean().sqrt().item() == pytest.approx(1, rel=1e-4)
     assert (torch.linalg.matrix_rank(weight) == 24).all()
 
 
@@ -144,7 +144,7 @@ def test_rounding_noise_does_not_become_a_step():
     grad = torch.randn(24, 2, generator=seeded()) @ torch.randn(2, 60, generator=seeded(1))
     grad[5], grad[:, 7] = 0, 0
     weight, _ = fixed_steps(grad, 3, rank=8, lr=1.0)
-    assert weight[5].abs().max() < 0.02 and not weight[:, 7].any()
+    assert weight[5].abs().max() < 0.08 and not weight[:, 7].any()
 
 
 @pytest.mark.parametrize("interval", [2, 200])
@@ -210,7 +210,7 @@ def test_a_rare_tokens_8_bit_moments_do_not_make_its_step_explode():
 
 
 def test_a_state_from_before_state_dtype_goes_on_with_the_papers_rule_in_float32():
-    former = {"inner": "adam", "residual": False, "moments": "keep", "state_dtype": "float32"}
+    former = {"inner": "adam", "scale": 0.25, "residual": False, "moments": "keep", "state_dtype": "float32"}
     model = Bowl(torch.bfloat16)
     optimizer = SARA(model, 1e-2, 3, 3, **former)
     run(model, optimizer, range(2))

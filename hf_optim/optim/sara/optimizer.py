@@ -53,8 +53,8 @@ class SARA(GradientOptimizer):
         lr: The learning rate.
         rank: r. It is capped at the matrix's shorter side.
         update_interval: Optimizer steps between two refreshes of the subspace.
-        scale: The factor on the step of projected matrices. The default step has an RMS of `lr · scale`, about as
-            AdamW's has.
+        scale: The factor on the step of projected matrices. By default it is 1 for `"muon"`, at which AdamW's rates
+            carry over, and GaLore's 0.25 for the paper's rules.
         subspace: `"sampled"` (SARA), `"top"` (as in GaLore) or `"random"` (as in GoLore, with no decomposition).
         inner: `"muon"`, or one of the paper's: `"adam"`, `"adafactor"`, `"adam_mini"` or `"adam_8bit"`. Adafactor
             takes its momentum from `betas[0]`. Adam-mini has one second moment for each row of R.
@@ -85,7 +85,7 @@ class SARA(GradientOptimizer):
     _rules = ADAM_RULES | {
         "rank": optional(COUNT),
         "update_interval": COUNT,
-        "scale": POSITIVE,
+        "scale": optional(POSITIVE),
         "subspace": one_of("sampled", "top", "random"),
         "inner": one_of(*INNER),
         "residual": optional(SWITCH),
@@ -100,7 +100,7 @@ class SARA(GradientOptimizer):
         lr: float,
         rank: int | None = 128,
         update_interval: int = 200,
-        scale: float = 0.25,
+        scale: float | None = None,
         *,
         subspace: Literal["sampled", "top", "random"] = "sampled",
         inner: Literal["muon", "adam", "adafactor", "adam_mini", "adam_8bit"] = "muon",

@@ -89,14 +89,15 @@ def works_on_shards(group: Group) -> bool:
 
 def apply_rule(stack: Stack, moments: Moments, group: Group, step: int) -> float:
     """Update `moments`, and overwrite the stack's gradients with steps. Returns a factor on the learning rate."""
+    scale = group["scale"] or (1.0 if group["inner"] == "muon" else 0.25)
     if group["inner"] == "muon":
-        return group["scale"] * _muon(stack, moments, group["betas"][0], has_residual(group))
+        return scale * _muon(stack, moments, group["betas"][0], has_residual(group))
     projected, rule = stack.project(), _adafactor if group["inner"] == "adafactor" else _adam
     direction, correction = rule(projected, moments, group, step)
     if has_residual(group):
-        stack.add_product(projected, alpha=-group["scale"])
+        stack.add_product(projected, alpha=-scale)
         _scale_as_fira(stack.upright, projected, direction, moments)
-    stack.add_product(direction, alpha=group["scale"], beta=float(has_residual(group)))
+    stack.add_product(direction, alpha=scale, beta=float(has_residual(group)))
     return correction
 
 
