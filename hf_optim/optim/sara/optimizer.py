@@ -354,9 +354,6 @@ class SARA(GradientOptimizer):
     def _split_axis(self, key: str, slot: Slot) -> int | None:
         return projected_axis(key, slot.weight, slot.group) if is_projected(slot) else 0
 
-    def _split_axis(self, key: str, slot: Slot) -> int | None:
-        return projected_axis(key, slot.weight, slot.group) if _is_projected(slot) else 0
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "hf_optim" in state_dict:  # a state from before `state_dtype` is in float32
             header, former = state_dict["hf_optim"], {"state_dtype": "float32"}
@@ -379,15 +376,6 @@ class SARA(GradientOptimizer):
 def projected_axis(key: str, weight: Tensor, group: Group) -> int | None:
     """The axis along which SARA splits this part of a projected matrix's state; None if each rank has all of it."""
     if not works_on_shards(group):
-        return None
-    if weight.ndim == 3:  # each expert has its own basis and moments
-        return 0
-    return 1 if is_flipped(weight) and key != "basis" else None
-
-
-def projected_axis(key: str, weight: Tensor, group: Group) -> int | None:
-    """The axis along which SARA splits this part of a projected matrix's state; None if each rank has all of it."""
-    if group["residual"] or group["inner"] not in ELEMENT_WISE:
         return None
     if weight.ndim == 3:  # each expert has its own basis and moments
         return 0

@@ -127,7 +127,7 @@ def orthogonalize(matrices: Tensor, complete: Callable[[Tensor], Tensor] = lambd
 def _muon(stack: Stack, moments: Moments, beta: float, residual: bool) -> float:
     """Muon's step inside the subspace, plus the gradient outside it, with rows and then columns normalised.
 
-    Orthogonalising the whole sum is hardly better. It would cost m / r times as much, and need whole gradients.
+    Orthogonalising the whole sum was no better. It would cost (m / r)² times as much, and need whole gradients.
     """
     projected, size = stack.project(), stack.norm("mn")
     nesterov = _average(moments, "exp_avg", projected, beta).lerp(projected, 1 - beta)
