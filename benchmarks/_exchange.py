@@ -1,69 +1,71 @@
-"""SADL's rivals as DDP hooks, and a count of the bytes that each rank hands to collectives."""
+"""Several of SADL's ranks in one process. Only the link between them is replaced."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from hf_optim import SADL
-
-COMPRESSION = 0.01
-SADL_OPTIONS: dict[str, dict[str, Any]] = {
-    "SADL": {"compression": COMPRESSION},
-    "SADL, 10 local steps": {"compression": 10 * COMPRESSION, "local_steps": 10, "local_lr": 0.5},
-    "SADL, exchange='weights'": {"compression": COMPRESSION, "exchange": "weights"},
-}
+from hf_optim.optim.sadl.exchange import Arrival, Link
 
 
-def top_k_hook(errors: dict[Tensor, Tensor], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """Send the largest entries with their indices, and carry the rest over to the next step."""
-    weights, buffer = bucket.parameters(), bucket.buffer()
-    total = buffer + torch.cat([errors.get(weight, buffer.new_zeros(weight.numel())) for weight in weights])
-    indices = total.abs().topk(round(len(total) * COMPRESSION / 2), sorted=False).indices
-    message = torch.stack([indices.int(), total[indices].view(torch.int32)])
-    messages = [torch.empty_like(message) for _ in range(dist.get_world_size())]
-    dist.all_gather(messages, message)
-    total[indices] = 0
-    errors.update(zip(weights, total.split([weight.numel() for weight in weights]), strict=True))
-    buffer.zero_()
-    for places, values in messages:
-        buffer.index_add_(0, places, values.view(torch.float32), alpha=1 / len(messages))
-    future: torch.futures.Future[Tensor] = torch.futures.Future()
-    future.set_result(buffer)
-    return future
+class MemoryLink(Link):
+    """`mail` holds the messages on their way, by collective and receiver. `sent` counts the bytes to other ranks."""
+
+    def __init__(self, rank: int, size: int, mail: dict[tuple[int, int], list[Future[Tensor]]]) -> None:
+        self.rank, self.size, self._mail = rank, size, mail
+        self.sent = self._calls = 0
+
+    def all_gather(self, message: Tensor) -> Arrival:
+        return self.all_to_all(message.expand(self.size, *message.shape))
+
+    def all_to_all(self, shards: Tensor) -> Arrival:
+        self._calls += 1
+        self.sent += shards[1:].nbytes
+        for receiver, shard in enumerate(shards):
+            inbox = self._mail.setdefault((self._calls, receiver), [Future() for _ in shards])
+            inbox[self.rank].set_result(shard)
+        key = self._calls, self.rank
+
+        def arrival() -> Tensor:
+            result = torch.stack([message.result(timeout=60) for message in self._mail[key]])
+            del self._mail[key]
+            return result
+
+        return arrival
 
 
-def distribute(model: nn.Module, name: str, lr: float, seed: int, power_rank: int = 1) -> tuple[nn.Module, Any]:
-    """The DDP wrapper and the optimizer of a contender."""
-    # One bucket, since PowerSGD's chained collectives can cross between buckets on gloo.
-    wrapper = DistributedDataParallel(model, broadcast_buffers=False, bucket_cap_mb=4096)
-    if name in SADL_OPTIONS:
-        return wrapper, SADL(model, lr, seed=seed, **SADL_OPTIONS[name])
-    hooks: dict[str, tuple[Any, Any]] = {
-        "DDP": (None, default_hooks.allreduce_hook),  # what DDP does anyway, but where it can be counted
-        "PowerSGD": (powerSGD_hook.PowerSGDState(None, power_rank, 2, random_seed=seed), powerSGD_hook.powerSGD_hook),
-        "Top-k": ({}, top_k_hook),
-    }
-    wrapper.register_comm_hook(*hooks[name])
-    return wrapper, torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
+class EchoLink(Link):
+    """Answers as if every rank had sent the same: all of one rank's work, and no traffic."""
+
+    def __init__(self, size: int) -> None:
+        self.rank, self.size = 0, size
+
+    def all_gather(self, message: Tensor) -> Arrival:
+        return lambda: message.repeat(self.size, 1, 1)
+
+    def all_to_all(self, shards: Tensor) -> Arrival:
+        return lambda: shards
 
 
-@contextmanager
-def counted_bytes() -> Iterator[list[int]]:
-    sent: list[int] = []
+class LinkedSADL(SADL):
+    def __init__(self, link: Link, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.link: Any = link
 
-    def counting(collective: Callable[..., Any], position: int) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            sent.append(args[position].nbytes)
-            return collective(*args, **kwargs)
+    def _link(self) -> Link:
+        return self.link
 
-        return call
 
-    with mock.patch.multiple(dist, all_reduce=counting(dist.all_reduce, 0), all_gather=counting(dist.all_gather, 1)):
-        yield sent
+def linked_ranks(models: Sequence[Any], lr: float, **options: Any) -> list[LinkedSADL]:
+    """An optimizer for each model. With rounds of two steps or more, they may step in turn."""
+    mail: dict[tuple[int, int], list[Future[Tensor]]] = {}
+    return [LinkedSADL(MemoryLink(rank, len(models), mail), model, lr, **options) for rank, model in enumerate(models)]
+
+
+def together(work: Callable[[Any], Any], ranks: Sequence[Any]) -> list[Any]:
+    """For work that waits for the other ranks, such as `flush`."""
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        return list(pool.map(work, ranks))
