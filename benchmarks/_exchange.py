@@ -69,3 +69,29 @@ def together(work: Callable[[Any], Any], ranks: Sequence[Any]) -> list[Any]:
     """For work that waits for the other ranks, such as `flush`."""
     with ThreadPoolExecutor(len(ranks)) as pool:
         return list(pool.map(work, ranks))
+
+
+def one_of_four_ranks(model: Any, lr: float = 1e-5) -> SADL:
+    """For timing and counting on one device, where SADL itself would have nothing to exchange."""
+    return LinkedSADL(EchoLink(4), model, lr)
+
+
+class OneRankOfDiLoCo:
+    """Its peer there: fused AdamW, and every `local_steps` an outer Nesterov step. It compresses nothing."""
+
+    def __init__(self, model: Any, lr: float = 1e-5, local_steps: int = 16) -> None:
+        self._weights, self._local_steps, self._steps = list(model.parameters()), local_steps, 0
+        self._shared = [weight.detach().clone() for weight in self._weights]
+        self._inner = torch.optim.AdamW(self._weights, lr, fused=True)
+        self._outer = torch.optim.SGD(self._shared, 0.7, 0.9, nesterov=True, foreach=True)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self._inner.step()
+        self._steps += 1
+        if self._steps % self._local_steps == 0:
+            for shared, change in zip(self._shared, torch._foreach_sub(self._shared, self._weights), strict=True):
+                shared.grad = change
+            self._outer.step()
+            self._outer.zero_grad()
+            torch._foreach_copy_(self._weights, self._shared)

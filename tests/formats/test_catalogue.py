@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from hf_optim import SARA, InfiFPOConfig, InfiFPOTrainer, cooling, load_feedback, tuning
+from hf_optim import SADL, SARA, InfiFPOConfig, InfiFPOTrainer, cooling, load_feedback, tuning
 from hf_optim.reporting.record import RunRecord
 from hf_optim.reporting.results import Evaluation
 from hf_optim.trainers.checkpoints import load_rank_state
@@ -30,6 +30,7 @@ SOURCES = {
     "evaluation": "reporting/results",
     "checkpoint": "reporting/record",
     "optimizer_state": "optim/state",
+    "sadl_exchange": "optim/sadl/exchange",
     "rank_state": "trainers/checkpoints",
     "synced_reference": "trainers/preference/reference_sync",
     "mat_agent": "trainers/mat_agent/switching",
@@ -95,6 +96,12 @@ def later_optimizer_state():
     SARA(torch.nn.Linear(4, 4), 1e-2, rank=1).load_state_dict(stored["optimizer"])
 
 
+def later_sadl_exchange():
+    state = torch.load("out/ranks.pt", weights_only=True)["optimizers"][0]
+    state["exchange"]["format_version"] = 99
+    SADL(torch.nn.Linear(4, 4), 1e-2).load_state_dict(state)
+
+
 def later_rank_state():
     torch.save(torch.load("out/rank_0_of_2.pt", weights_only=True) | {"format_version": 99}, "later.pt")
     load_rank_state(Path("later.pt"), *runs.rank_parts())
@@ -117,6 +124,7 @@ LATER = {
     "evaluation": lambda _: later_json("out/hf_optim_evaluation.json") and Evaluation.of(Path("out")),
     "checkpoint": lambda _: later_json("out/pro/hf_optim_run.json") and runs.pro_trainer().train("out/pro"),
     "optimizer_state": lambda _: later_optimizer_state(),
+    "sadl_exchange": lambda _: later_sadl_exchange(),
     "rank_state": lambda _: later_rank_state(),
     "synced_reference": lambda _: later_metadata("out/reference.safetensors") or runs.synced_reference("out"),
     "mat_agent": lambda _: later_json("out/mat_agent.json") and runs.mat_agent_trainer(output_dir="new").train("out"),

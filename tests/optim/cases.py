@@ -10,16 +10,16 @@ from torch import nn
 from hf_optim import PaZO
 from hf_optim.optim.names import optimizer_class
 from hf_optim.optim.precision import derive_seed
-from hf_optim.optim.sadl import Sketch
+from hf_optim.optim.sadl.sketch import Sketch
 from tests import tiny
 from tests.optim import reference
 
 SHAPES = [(6, 10), (10, 6), (6, 6), (3, 5, 7), (6,)]
 
 
-def dense_sketch(sizes, compression, kind, seed, turn=0):
+def dense_sketch(sizes, compression, kind, seed):
     """The matrix of a sketch, column by column."""
-    sketch = Sketch(sizes, compression, kind, seed, torch.empty(0, dtype=torch.float64), turn)
+    sketch = Sketch(sizes, compression, kind, seed, torch.empty(0, dtype=torch.float64))
     return torch.stack([sketch.compress(unit.split(sizes)) for unit in torch.eye(sum(sizes)).double()], 1)
 
 
@@ -50,7 +50,7 @@ def _sadl(sketch="srht", **options):
 
         return reference.Sketched(weights, matrix=matrix, **options)
 
-    return Case("sadl", {"compression": 0.25, "sketch": sketch, **options}, transcription)
+    return Case("sadl", {"exchange": "updates", "compression": 0.25, "sketch": sketch, **options}, transcription)
 
 
 def _msam(base):
@@ -82,7 +82,7 @@ CASES = MAIN | {
     "count_sketch": _sadl("count_sketch", amsgrad=True),
     "gaussian_split": _sadl("gaussian", split=True, amsgrad=True),
     "local_steps": _sadl(local_steps=2, local_lr=0.1),
-    "sadl_weights": Case("sadl", {"compression": 0.25, "exchange": "weights"}, reference.AdamW),
+    "sadl_weights": Case("sadl", {}, reference.AdamW),
     "msam_sgd": _msam("sgd"),
     "adaptor_around_msam": Case("exploration_adaptor", {"base": optimizer_class("msam"), "alpha": 0.5, "beta": 0.01}),
 }

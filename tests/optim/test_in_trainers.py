@@ -176,7 +176,9 @@ class StopEarly(TrainerCallback):
 
 @pytest.mark.parametrize("callback", [TrainerCallback, StopEarly])
 def test_our_trainers_finish_sadls_last_round(callback, saved, tmp_path):
-    trainer = ours(saved["pivot"], tmp_path, optimizer="sadl", optimizer_kwargs={"local_steps": 8})
+    trainer = ours(
+        saved["pivot"], tmp_path, optimizer="sadl", optimizer_kwargs=CASES["local_steps"].options | {"local_steps": 8}
+    )
     before = tiny.weights(trainer.model)
     trainer.add_callback(callback)
     trainer.train()  # at most 5 steps

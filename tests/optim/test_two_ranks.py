@@ -2,9 +2,11 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks._exchange import together
 from hf_optim import SADL
 from tests import tiny
 from tests.optim.cases import MAIN, Bowl, assert_equal
+from tests.optim.test_sadl_exchange import ranks_of, train
 from tests.processes import launch_two_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("optim_ranks")]
@@ -35,6 +37,7 @@ def test_a_resume_inside_a_round_keeps_the_ranks_equal_and_says_what_it_lost(fou
     assert_equal(first["ends"][1], second["ends"][1])
     assert first["warnings"] == [] and "goes on from rank 0's local progress" in second["warnings"][0]
     assert "goes on from rank 0's" in found["sadl_weights"][1]["warnings"][0]
+    assert_equal(*(rank["ends"][1] for rank in found["sadl_weights"]))
 
 
 def test_ranks_that_keep_their_own_states_resume_exactly(found):
@@ -45,15 +48,16 @@ def test_ranks_that_keep_their_own_states_resume_exactly(found):
 
 def test_sadl_replaces_ddps_all_reduce(found):
     assert found["traffic of DDP"][0] == pytest.approx(1, abs=0.01)
-    for name in ("traffic", "traffic in DPO", "traffic of weights"):
+    for name in ("traffic", "traffic in DPO"):
         assert all(1 / 105 < share < 1 / 95 for share in found[name]), name
+    assert all(1 / 125 < share < 1 / 105 for share in found["traffic of weights"])
     assert found["traffic of local steps"][0] == pytest.approx(0.01 / 4, rel=0.05)
 
 
 def test_two_workers_equal_one_on_the_joined_batch_whatever_the_buckets_and_overflows(found):
     model = Bowl()
     model.unused = nn.Parameter(torch.ones(3, dtype=torch.float64))
-    optimizer = SADL(model.parameters(), 0.01, 0.25)
+    optimizer = SADL(model.parameters(), 0.01, 0.25, exchange="updates")
     for step in range(4):
         ((model(2 * step) + model(2 * step + 1)) / 2).backward()
         optimizer.step()
@@ -61,16 +65,30 @@ def test_two_workers_equal_one_on_the_joined_batch_whatever_the_buckets_and_over
     torch.testing.assert_close(found["loop"][0], tiny.weights(model))
     for weights in (*found["loop"], *found["small buckets"], *found["overflow"]):
         assert_equal(weights, found["loop"][0])
-    for clean, overflowed in found["weights overflow"]:
-        assert_equal(overflowed, clean)
 
 
-def test_exchanging_weights_brings_the_ranks_to_their_mean(found):
-    (apart, mixed, flushed), (other, other_mixed, other_flushed) = found["mixing"]
-    assert (apart["weights.0"] - other["weights.0"]).abs().max() > 1e-3
-    for weights in (mixed, other_mixed):
-        torch.testing.assert_close(weights["weights.0"], (apart["weights.0"] + other["weights.0"]) / 2)
-    assert_equal(flushed, other_flushed)
+def test_real_ranks_do_what_the_simulated_ones_do(found):
+    models, optimizers = ranks_of(2)
+    train(models, optimizers, range(10))
+    together(SADL.flush, optimizers)
+    for rank, (weights, shards) in enumerate(found["real ranks"]):
+        assert_equal(weights, tiny.weights(models[0]))
+        assert shards.tolist() == [[2 * rank, 2 * rank + 1], [2 * rank + 10, 2 * rank + 11]]
+
+
+@pytest.mark.parametrize("run", [0, 1], ids=["shorter than a round", "stopped early"])
+def test_a_stock_trainer_saves_the_ranks_consensus(found, run):
+    (first, saved), (second, _) = (rank[run] for rank in found["consensus"])
+    assert_equal(first, second)
+    assert_equal(saved, {name: second[name] for name in saved})
+    assert not saved["lm_head.weight"].equal(tiny.model().lm_head.weight)
+
+
+def test_ranks_of_the_first_release_go_on_from_their_mean(found):
+    (first, first_end), (second, second_end) = found["first release"]
+    assert not first["weights.0"].equal(second["weights.0"])
+    assert_equal(first_end, second_end)
+    torch.testing.assert_close(first_end, {name: (first[name] + second[name]) / 2 for name in first})
 
 
 def test_ddp_keeps_its_other_duties(found):

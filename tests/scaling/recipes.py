@@ -36,7 +36,7 @@ def settings_of(root):
     sampling |= {**model, "dataset_name": f"{root}/prompts.jsonl", "test_split_size": 0.2}
     sampling |= {"sft_kwargs": {"max_steps": 4}}
     llama = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 280, "max_length": 8}
-    sadl = {"optimizer": "sadl", "optimizer_kwargs": {"compression": 0.25, "exchange": "weights"}}
+    sadl = {"optimizer": "sadl", "optimizer_kwargs": {"compression": 0.01}}
     return {
         "infifpo": {**model, **source, "dataset_name": f"{root}/pairs.jsonl", "precompute_ref_batch_size": 2},
         "pro with LoRA": {**model, "dataset_name": f"{root}/mixture.jsonl", "use_peft": True, "merge_adapter": True},
