@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks._exchange import linked_ranks, together
+from benchmarks._counting import counts_by_step, operations
+from benchmarks._exchange import linked_ranks, one_of_four_ranks, together
 from hf_optim import SADL
 from hf_optim.optim.sadl import pieces
 from hf_optim.optim.sadl.exchange import decode, encode
@@ -196,6 +197,16 @@ def test_steps_far_below_the_spacing_of_half_precision_add_up(dtype):
             optimizer.step()
     together(SADL.flush, optimizers)
     assert (1.5 - weights[0].double().mean().item()) / (40 * lr) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "build", [one_of_four_ranks, lambda model: SADL(model, 0.01, exchange="updates")], ids=["default", "paper"]
+)
+def test_more_tensors_take_no_more_operations(build):
+    pytest.importorskip("triton")
+    models = [Bowl(torch.bfloat16, [(64, 32)] * layers).to("meta") for layers in (2, 4)]
+    few, many = (counts_by_step(build(model), 6)[2:] for model in models)  # with a whole round
+    assert few == many and max(map(operations, many)) < 100
 
 
 def test_an_option_of_the_papers_method_selects_it_and_says_so():

@@ -264,13 +264,12 @@ class SADL(PerturbingOptimizer):
         _check_one_device(slots)
         if len({weight.dtype == torch.float64 for weight in weights}) > 1:
             raise ValueError("SADL cannot mix float64 parameters with others. Cast the model to one of the two.")
+        # Through the host, so that a resumed run needs no more memory than a new one. A frozen weight's is dropped.
+        self._exchange = None
+        earlier = {weight: state.pop("unsent").cpu() for weight, state in self.state.items() if "unsent" in state}
         self._exchange = Exchange(weights, link)
-        for slot in self._slots():
-            if not slot.weight.requires_grad:  # or it would keep the last exchange's buffer alive
-                self.state.get(slot.weight, {}).pop("unsent", None)
         for weight, unsent in zip(weights, self._exchange.unsent, strict=True):
-            state = self.state[weight]
-            state["unsent"] = unsent.copy_(state["unsent"]) if "unsent" in state else unsent
+            self.state[weight]["unsent"] = unsent.copy_(earlier[weight]) if weight in earlier else unsent
         if loaded is not None:
             self._exchange.resume(loaded)
         return self._exchange
