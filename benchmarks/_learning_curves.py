@@ -36,7 +36,10 @@ def taskset(folder: Path) -> dict[str, Curves]:
 
 
 def nmtlc(folder: Path) -> dict[str, Curves]:
-    """Log perplexity at even points of each run, from its first checkpoint to its last."""
+    """Log perplexity at even points of each run, from its first checkpoint to its last.
+
+    Many curves of the models trained from scratch jump back midway. They are used as they are.
+    """
     points = pd.read_csv(folder / "nmtlc_curves.csv.gz").sort_values("checkpoint")
     curves = {run: np.log(rows.to_numpy()) for run, rows in points.groupby("run")["perplexity"]}
     tasks = {}

@@ -1,23 +1,27 @@
-"""Random search and Optuna's pruned searches, replayed on a table of curves."""
+"""Random search and Optuna's pruned searches, replayed on a table of curves.
+
+Random search runs each configuration to its end. Optuna's sampler and pruners have their defaults, with a least
+resource of one segment, and a suggestion goes to the nearest untried configuration.
+"""
 
 import numpy as np
 import optuna
 
 from hf_optim.tuning.curves import Curves
 
-PEERS = ("Random search", "TPE + ASHA", "TPE + Hyperband")
+PEERS = ("random", "tpe+asha", "tpe+hyperband")
 
 
 def peer_order(peer: str, task: Curves, budget: int, seed: int) -> list[int]:
     """The configuration that each segment of the budget goes to. No peer looks at the cost, so one order serves all."""
     segments = task.scores.shape[1]
-    if peer == "Random search":
+    if peer == "random":
         return np.random.default_rng(seed).permutation(len(task.configs)).repeat(segments)[:budget].tolist()
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     pruners = {
-        "TPE + ASHA": optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
-        "TPE + Hyperband": optuna.pruners.HyperbandPruner(min_resource=1, max_resource=segments),
+        "tpe+asha": optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
+        "tpe+hyperband": optuna.pruners.HyperbandPruner(min_resource=1, max_resource=segments),
     }
     sampler = optuna.samplers.TPESampler(seed=seed)
     # Hyperband hashes the study's name to choose brackets.

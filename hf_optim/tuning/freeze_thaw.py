@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 from scipy.special import betainc, ndtr
 
 from hf_optim.tuning.curves import Array, Curves, CurveSampler, as_configs
-from hf_optim.tuning.gaussian_process import GaussianProcessSampler
+from hf_optim.tuning.features import Pool
+from hf_optim.tuning.pretrained import has_plateaued, most_valuable
 from hf_optim.tuning.utility import Utility
 from hf_optim.utils.files import VERSION_KEY, check_version
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
@@ -23,6 +24,7 @@ from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
 _BETA = math.exp(-1)
 _GAMMA = math.log2(5)
 _SHORTLIST = 16
+_SPENT = "the budget is spent"
 _FORMAT_VERSION = 1
 
 
@@ -98,9 +100,13 @@ class ScoredSegment:
 class FreezeThaw:
     """Chooses which configuration of a pool to train for one more segment, and when to stop paying for more.
 
-    Each round it samples the curves' futures and picks the configuration with the highest expected gain in utility at
-    its best horizon. It stops when the utility has fallen from its peak by more than a threshold, which is the higher
-    the likelier that configuration is to win the loss back.
+    By default a pretrained network forecasts how far each configuration could beat the best score. The one with the
+    highest reservation value runs next: the sure gain that is worth as much as trying it (Weitzman's index). The search
+    stops when no value is above 0, or when its five best runs have levelled off at much the same score.
+
+    With a `sampler` it follows the paper, CFBO. It samples the curves' futures and picks the configuration with the
+    highest expected gain in utility at its best horizon. It stops when the utility has fallen from its peak by more
+    than a threshold, which is the higher the likelier that configuration is to win the loss back.
 
     A segment is the part of a run between two evaluations, such as an epoch. `ask` depends only on the arguments
     below and on what was told, so repeating the calls of `tell` restores a study, as `load_state_dict` does.
@@ -110,12 +116,13 @@ class FreezeThaw:
         segments: How many make a full run.
         budget: The most that the study may spend, in the unit of `cost`.
         utility: What a score is worth at a given cost. By default cost is no concern, and the whole budget is used.
-        sampler: The model of learning curves; by default `GaussianProcessSampler()`.
+        sampler: A model of learning curves for the paper's rule, such as `GaussianProcessSampler(past)`.
         cost: With "segments", each is expected to cost 1. With "seconds", each configuration's cost is learnt from
-            what is told; the last segment may then overrun the budget, and is charged as if it had just used it up.
+            what is told: the mean of its segments, or a regression on the hyperparameters if it is untried. The last
+            segment may then overrun the budget, and is charged as if it had just used it up.
         initial_score: The score before any training, if it is known.
-        samples: The futures drawn for each promising configuration. Fewer make a decision faster.
-        seed: Decides the samples, and the choice among equals.
+        samples: The futures that a `sampler` draws for each of 16 promising configurations. Fewer make a decision faster.
+        seed: Decides the first configuration, the samples, and the choice among equals.
 
     Attributes:
         stop_reason: Why the last `ask` gave None; None if it did not.
@@ -148,8 +155,7 @@ class FreezeThaw:
         pool = as_configs(configs)
         self._curves = Curves(pool, np.full((len(pool), segments), np.nan), initial_score)
         self._segments, self._budget, self._utility, self._unit, self._seed = segments, budget, utility, cost, seed
-        self._sampler = GaussianProcessSampler() if sampler is None else sampler
-        self._samples = samples
+        self._sampler, self._samples, self._pool = sampler, samples, Pool(pool)
         self._reset()
 
     def _reset(self) -> None:
@@ -256,26 +262,41 @@ class FreezeThaw:
         """The configuration to run, or the reason for running none."""
         if (self._failed | (self._done == self._segments)).all():
             return None, "every configuration has finished or failed"
-        proposal = self._propose(busy)
-        if proposal is None:
-            return None, "the budget is spent"
-        index, probability = proposal
-        if self._regret() > stopping_threshold(probability):
-            return None, "more training is unlikely to be worth its cost"
-        return index, None
-
-    def _propose(self, busy: Array) -> tuple[int, float] | None:
-        """The best configuration to run and its chance of paying, or None if no segment is affordable."""
         costs = self._segment_costs()
         committed = self.spent + costs[busy].sum()
         if committed >= self._budget:
-            return None
+            return None, _SPENT
         charges = segment_charges(self._utility, committed, self._budget, self._done, costs, self._segments)
         rng = np.random.default_rng([self._seed, len(self._history)])
         candidates = rng.permutation(np.flatnonzero(np.isfinite(charges).any(1) & ~self._failed & ~busy))
         if not len(candidates):
-            return None
-        forecast = self._sampler.forecast(self.curves, np.array([entry.index for entry in self._history], dtype=int))
+            return None, _SPENT
+        if self._sampler is None:
+            affordable = (self._budget - committed) / np.maximum(costs, 1e-9)
+            index, should_stop = self._by_reservation_value(candidates, charges, affordable)
+        else:
+            index, probability = self._by_acquisition(self._sampler, candidates, charges, rng)
+            should_stop = self._regret() > stopping_threshold(probability)
+        # Without a model to show, there is nothing to stop for.
+        if should_stop and self._best is not None:
+            return None, "more training is unlikely to be worth its cost"
+        return index, None
+
+    def _by_reservation_value(self, candidates: Array, charges: Array, affordable: Array) -> tuple[int, bool]:
+        """The pretrained model's choice among `candidates`, and whether to stop instead."""
+        told = np.array([entry.score for entry in self._history])
+        index, value = most_valuable(self._pool, self._curves, told, candidates, charges, affordable)
+        # Under a staircase, the segments after a step are free, however far the utility fell at that step.
+        if not self._history or charges[index, self._done[index]] == 0:
+            return index, False
+        fall = max(entry.utility for entry in self._history) - self._history[-1].utility
+        return index, value < 0 or has_plateaued(self._curves.scores, fall)
+
+    def _by_acquisition(
+        self, sampler: CurveSampler, candidates: Array, charges: Array, rng: np.random.Generator
+    ) -> tuple[int, float]:
+        """The paper's choice among `candidates`, and its chance of paying."""
+        forecast = sampler.forecast(self.curves, np.array([entry.index for entry in self._history], dtype=int))
         # The order also breaks ties, as when no sample gains anything: by the estimate, and then at random.
         estimates = _approximate_gain(*forecast.moments(), self._best_score, charges)[candidates]
         shortlist = candidates[np.argsort(-estimates, kind="stable")[:_SHORTLIST]]
@@ -288,7 +309,6 @@ class FreezeThaw:
         return int(shortlist[gains.argmax()]), float(probabilities[gains.argmax()])
 
     def _regret(self) -> float:
-        # Without a model to show, there is nothing to stop for.
         if self._best is None:
             return 0.0
         utilities = [entry.utility for entry in self._history]

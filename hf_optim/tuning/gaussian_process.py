@@ -1,4 +1,4 @@
-"""The default model of learning curves: a Gaussian process, with a prior from past studies.
+"""A model of learning curves: a Gaussian process, with a prior from past studies.
 
 A score departs from its prior mean by the sum of
 
@@ -274,14 +274,16 @@ class Posterior:
         return flat.reshape(cross.shape)
 
 
-# The default curve sampler, and the prior that it takes from past studies.
+# The curve sampler, and the prior that it takes from past studies.
 
 
 class GaussianProcessSampler:
     """A Gaussian process over configurations and segments, which needs no training beforehand.
 
     Curves are expected to rise with diminishing returns, and to resemble those of similar configurations. How much,
-    how noisily and which hyperparameters matter is fitted to the study as it grows.
+    how noisily and which hyperparameters matter is fitted to the study as it grows. Low scores are compressed, and
+    an untried configuration keeps a small chance of being unlike all that were tried; both help where most runs fail.
+    Beyond 1000 observations the curves are thinned.
 
     Args:
         past: Studies of related tasks in the same search space, with scores on a like scale. Their mean becomes the

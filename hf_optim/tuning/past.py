@@ -63,7 +63,11 @@ def curve_sampler(sampler: CurveSampler | Name | None, past: list[Curves], folde
         if past:
             raise ValueError(f"The sampler in {sampler} is trained already, so remove `past`.")
         return TransformerSampler.from_pretrained(sampler)
-    one_of("gaussian_process", "transformer").check("sampler", sampler)
+    one_of("pretrained", "gaussian_process", "transformer").check("sampler", sampler)
+    if sampler == "pretrained":
+        if past:
+            raise ValueError("`sampler: pretrained` cannot learn from `past`. Remove one of the two.")
+        return None
     return GaussianProcessSampler(past) if sampler == "gaussian_process" else _FittedAtFirstUse(past, folder)
 
 

@@ -70,9 +70,9 @@ def tune_freeze_thaw(
         utility: What a score is worth at a given cost. The default spends the whole budget.
         cost: "segments", or wall-clock "seconds", which include building, saving and evaluating, and are
             summed over the workers.
-        sampler: The model of learning curves: a `CurveSampler`, "gaussian_process", "transformer" (which is fitted to
-            `past` and saved in `output_dir/sampler`), or such a folder. By default `FreezeThaw`'s or, with `past`, the
-            Gaussian process.
+        sampler: The model of learning curves: "pretrained" (the default), "gaussian_process" (the default with
+            `past`), "transformer" (which is fitted to `past` and saved in `output_dir/sampler`), such a folder, or a
+            `CurveSampler`. All but the first follow the paper's rule.
         past: Earlier studies to learn from, as folders or `Study` objects. They need the same metric and space, but
             their ranges may be narrower.
         max_checkpoints: The most paused trials kept on disk. The worst are dropped; one that is wanted again is

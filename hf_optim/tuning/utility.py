@@ -19,7 +19,6 @@ _OCTAVES = 7
 Outcome = tuple[float, float]
 _POWERS = {"linear": [1.0], "quadratic": [2.0], "sqrt": [0.5], "staircase": [], "mixture": [1.0, 2.0, 0.5]}
 FORM = one_of(*_POWERS)
-# The paper fixes the larger one, at which a consistent user who minds cost only a little is fitted as not minding it.
 _TEMPERATURES = (0.001, 0.05)
 _EDGES = (0.2, 0.4, 0.6, 0.8)
 _NEGLIGIBLE = 1e-6
@@ -220,7 +219,9 @@ def _number(value: Any) -> Any:
 def fit_utility(choices: Iterable[Choice], *, form: str = "linear", edges: Sequence[float] | None = None) -> Utility:
     """The utility under which the choices are likeliest, if a ≻ b has the probability sigmoid((U(a) − U(b))/τ).
 
-    The temperature τ is fitted too, between 0.001 and 0.05.
+    The temperature τ is fitted too, between 0.001 and 0.05. The paper fixes it at 0.05, at which a user who minds cost
+    only a little is fitted as not minding it. For the same reason `ask_choices` spaces its exchange rates by their
+    logarithm, where the paper draws outcomes uniformly.
 
     Args:
         choices: From `ask_choices` or `read_choices`.

@@ -161,13 +161,14 @@ def test_in_seconds_only_affordable_steps_are_offered_and_an_overrun_is_charged_
     assert (search.ask(), search.stop_reason) == (None, "the budget is spent")
 
 
-@pytest.mark.parametrize("with_past", [False, True])
-def test_telling_alone_restores_a_study(with_past):
+@pytest.mark.parametrize("model", ["pretrained", "gaussian_process", "with_past"])
+def test_telling_alone_restores_a_study(model):
     configs, table = study(24, span=0.4)
-    past = [Curves(*study(10, 3, seed=1, span=0.4))] if with_past else []
+    past = [Curves(*study(10, 3, seed=1, span=0.4))] if model == "with_past" else []
 
     def start():
-        return FreezeThaw(configs, 5, 40, utility=Utility(0.001), sampler=GaussianProcessSampler(past), cost="seconds")
+        sampler = None if model == "pretrained" else GaussianProcessSampler(past)
+        return FreezeThaw(configs, 5, 40, utility=Utility(0.001), sampler=sampler, cost="seconds")
 
     costs = 1 + configs[:, 1]
     whole = run(start(), table, costs).history
@@ -179,10 +180,10 @@ def test_telling_alone_restores_a_study(with_past):
         assert run(restored, table, costs).history == whole
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_small_study_in_a_narrow_band_finds_the_top_and_a_penalty_shortens_it(seed):
+@pytest.mark.parametrize(("seed", "sampler"), [(0, None), (1, None), (2, None), (0, GaussianProcessSampler())])
+def test_a_small_study_in_a_narrow_band_finds_the_top_and_a_penalty_shortens_it(seed, sampler):
     configs, table = study(seed=seed)
-    free, costly = (run(FreezeThaw(configs, 5, 30, utility=Utility(a), seed=seed), table) for a in (0, 2**-6))
+    free, costly = (run(FreezeThaw(configs, 5, 30, utility=Utility(a), sampler=sampler, seed=seed), table) for a in (0, 2**-6))
     assert free.best.score > table.max() - 0.001
     assert costly.history[-1].utility > Utility(2**-6)(1, table.max())
     assert costly.spent < free.spent == 30
@@ -190,8 +191,9 @@ def test_a_small_study_in_a_narrow_band_finds_the_top_and_a_penalty_shortens_it(
 
 @pytest.mark.parametrize(("count", "segments"), [(1, 1), (1, 4), (3, 1), (3, 3)])
 @pytest.mark.parametrize("score", [0.0, 0.5, 1.0])
-def test_degenerate_studies_run_to_their_end(count, segments, score):
-    search = run(FreezeThaw(np.zeros((count, 1)), segments, 20), np.full((count, segments), score))
+@pytest.mark.parametrize("sampler", [None, GaussianProcessSampler()])
+def test_degenerate_studies_run_to_their_end(count, segments, score, sampler):
+    search = run(FreezeThaw(np.zeros((count, 1)), segments, 20, sampler=sampler), np.full((count, segments), score))
     assert search.spent == count * segments
     assert (search.curves.scores == score).all()
 
