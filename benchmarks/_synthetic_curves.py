@@ -75,7 +75,9 @@ def synthetic_task(rng: np.random.Generator, count: int, segments: int) -> Curve
     if rng.random() < 0.08:  # a restart of the schedule, which repeats the curve's shape
         time = (time - 1e-9) % rng.uniform(0.3, 0.7) + 1e-9
     pace = np.minimum(speed, 0) * rng.uniform(0.6, 1) + 0.3 * np.tanh(np.maximum(speed, 0))
-    progress = (log_uniform(rng, 2, 20) if rng.random() < 0.5 else log_uniform(rng, 10, 300)) * 10 ** pace[:, None] * time
+    progress = (
+        (log_uniform(rng, 2, 20) if rng.random() < 0.5 else log_uniform(rng, 10, 300)) * 10 ** pace[:, None] * time
+    )
     bend = np.exp(rng.normal(0.2, 0.45) + log_uniform(rng, 0.03, 0.25) * smooth[2])[:, None]
     # Some curves level off quickly, and others go on rising by a power law.
     power = np.exp(bend * np.log(progress))
@@ -84,7 +86,10 @@ def synthetic_task(rng: np.random.Generator, count: int, segments: int) -> Curve
     easy, sooner = log_uniform(rng, 0.003, 0.3), log_uniform(rng, 5, 300)
     scores = start + (1 - easy) * ceiling * rise + easy * np.sqrt(height * ceiling) * (1 - 1 / (1 + sooner * progress))
     if rng.random() < 0.5:  # overfitting
-        onset = log_uniform(rng, 1.5, 20) * np.exp(log_uniform(rng, 0.03, 0.15 if is_forgiving else 0.6) * smooth[3])[:, None]
+        onset = (
+            log_uniform(rng, 1.5, 20)
+            * np.exp(log_uniform(rng, 0.03, 0.15 if is_forgiving else 0.6) * smooth[3])[:, None]
+        )
         scores -= ceiling * log_uniform(rng, 0.05, 0.8) * np.tanh(np.log1p((progress / onset) ** 2) / 3) * 1.5
     # Runs start from different models, or from different random weights.
     head_start = height * (log_uniform(rng, 0.02, 0.5) if rng.random() < 0.3 else log_uniform(rng, 5e-4, 0.01))

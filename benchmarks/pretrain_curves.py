@@ -6,6 +6,7 @@ The network thus learns the situations that its own choices lead to.
 
 import argparse
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ def search_examples(rng: np.random.Generator, weights: Mapping[str, Array] | Non
 
 def new_network(inputs: int) -> nn.Sequential:
     sizes = [inputs, HIDDEN_SIZE, HIDDEN_SIZE, HIDDEN_SIZE, len(HORIZON_POWERS) * BINS]
-    layers = [part for pair in zip(sizes, sizes[1:], strict=False) for part in (nn.Linear(*pair), nn.ReLU())]
+    layers = [part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -115,7 +116,9 @@ def new_examples(tasks: int, weights: Mapping[str, Array] | None, rng: np.random
 def trained(examples: list[dict[str, Array]], weights: Mapping[str, Array] | None, seed: int) -> dict[str, Array]:
     """Goes on from `weights`, which have not seen the last round's examples."""
     torch.manual_seed(seed)
-    features, bins = (torch.from_numpy(np.concatenate([part[key] for part in examples])) for key in ("features", "bins"))
+    features, bins = (
+        torch.from_numpy(np.concatenate([part[key] for part in examples])) for key in ("features", "bins")
+    )
     network = new_network(features.shape[1])
     if weights is not None:
         for number, layer in enumerate(network[::2]):

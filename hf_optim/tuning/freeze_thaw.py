@@ -24,6 +24,7 @@ from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
 _BETA = math.exp(-1)
 _GAMMA = math.log2(5)
 _SHORTLIST = 16
+_LEAST_RUNS = 5
 _SPENT = "the budget is spent"
 _FORMAT_VERSION = 1
 
@@ -101,8 +102,8 @@ class FreezeThaw:
     """Chooses which configuration of a pool to train for one more segment, and when to stop paying for more.
 
     By default a pretrained network forecasts how far each configuration could beat the best score. The one with the
-    highest reservation value runs next: the sure gain that is worth as much as trying it (Weitzman's index). The search
-    stops when no value is above 0, or when its five best runs have levelled off at much the same score.
+    highest reservation value runs next: the sure gain that is worth as much as trying it (Weitzman's index). Once five
+    have been tried, the search stops when no value is above 0, or when its five best runs have levelled off together.
 
     With a `sampler` it follows the paper, CFBO. It samples the curves' futures and picks the configuration with the
     highest expected gain in utility at its best horizon. It stops when the utility has fallen from its peak by more
@@ -117,11 +118,11 @@ class FreezeThaw:
         budget: The most that the study may spend, in the unit of `cost`.
         utility: What a score is worth at a given cost. By default cost is no concern, and the whole budget is used.
         sampler: A model of learning curves for the paper's rule, such as `GaussianProcessSampler(past)`.
-        cost: With "segments", each is expected to cost 1. With "seconds", each configuration's cost is learnt from
-            what is told: the mean of its segments, or a regression on the hyperparameters if it is untried. The last
-            segment may then overrun the budget, and is charged as if it had just used it up.
+        cost: With "segments", each is expected to cost 1. With "seconds", a configuration's cost is the mean of those
+            told, or comes from a regression on the hyperparameters while it is untried. The last segment may then
+            overrun the budget, and is charged as if it had just used it up.
         initial_score: The score before any training, if it is known.
-        samples: The futures that a `sampler` draws for each of 16 promising configurations. Fewer make a decision faster.
+        samples: The futures that a `sampler` draws for each of 16 promising configurations.
         seed: Decides the first configuration, the samples, and the choice among equals.
 
     Attributes:
@@ -286,8 +287,11 @@ class FreezeThaw:
         """The pretrained model's choice among `candidates`, and whether to stop instead."""
         told = np.array([entry.score for entry in self._history])
         index, value = most_valuable(self._pool, self._curves, told, candidates, charges, affordable)
+        # A forecast leaves out what a run teaches about the others, which is most of its worth at the start.
+        if np.count_nonzero(self._done) < min(_LEAST_RUNS, len(self._done)):
+            return index, False
         # Under a staircase, the segments after a step are free, however far the utility fell at that step.
-        if not self._history or charges[index, self._done[index]] == 0:
+        if charges[index, self._done[index]] == 0:
             return index, False
         fall = max(entry.utility for entry in self._history) - self._history[-1].utility
         return index, value < 0 or has_plateaued(self._curves.scores, fall)

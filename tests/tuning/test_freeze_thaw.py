@@ -183,7 +183,9 @@ def test_telling_alone_restores_a_study(model):
 @pytest.mark.parametrize(("seed", "sampler"), [(0, None), (1, None), (2, None), (0, GaussianProcessSampler())])
 def test_a_small_study_in_a_narrow_band_finds_the_top_and_a_penalty_shortens_it(seed, sampler):
     configs, table = study(seed=seed)
-    free, costly = (run(FreezeThaw(configs, 5, 30, utility=Utility(a), sampler=sampler, seed=seed), table) for a in (0, 2**-6))
+    free, costly = (
+        run(FreezeThaw(configs, 5, 30, utility=Utility(a), sampler=sampler, seed=seed), table) for a in (0, 2**-6)
+    )
     assert free.best.score > table.max() - 0.001
     assert costly.history[-1].utility > Utility(2**-6)(1, table.max())
     assert costly.spent < free.spent == 30

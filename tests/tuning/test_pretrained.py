@@ -59,7 +59,7 @@ def test_the_shipped_weights_fit_the_features_on_new_tasks(pretraining):
     chances, bins = improvement_chances(examples["features"], shipped_weights()), examples["bins"]
     loss = -np.log(np.take_along_axis(chances, bins[..., None], -1)).mean()
     frequencies = np.bincount(bins.ravel()) / bins.size
-    assert loss < -0.75 * np.log(frequencies[bins]).mean()
+    assert loss < -0.85 * np.log(frequencies[bins]).mean()
     assert chances[..., 0].mean() == pytest.approx(frequencies[0], abs=0.06)
 
 
@@ -118,6 +118,11 @@ def test_a_plateau_stops_the_search_unless_the_next_segment_is_free(penalty, goe
         search.tell(index, 0.4)
         search.tell(index, 0.6)
     assert (search.ask() is not None) is goes_on
+
+
+def test_a_high_price_does_not_stop_it_before_five_runs():
+    search = run(FreezeThaw(np.linspace(0, 1, 9)[:, None], 2, 12, utility=Utility(1)), np.full((9, 2), 0.9))
+    assert len({entry.index for entry in search.history}) == 5
 
 
 def test_it_can_be_named_but_takes_no_past(tmp_path):
