@@ -1,6 +1,5 @@
 """LoRA on SST-2's labels, while the loss on the model's earlier answers to other requests must stay under a limit."""
 
-import json
 import random
 import statistics
 import tempfile
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 from _common import MODEL, QUIET, Results, mean_and_error, print_table
+from _data import read_rows
 from datasets import Dataset, disable_progress_bars
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
@@ -29,8 +29,8 @@ _PROMPT_TOKENS = 9
 _REQUESTS = ("Summary", "Reply", "Explanation", "Question")
 
 
-def _reviews(file: Path, tokenizer: Any, count: int, seed: int) -> list[dict[str, Any]]:
-    rows = [row for row in map(json.loads, file.read_text().splitlines()) if len(row["sentence"].split()) <= 12]
+def _reviews(data: Path | None, split: str, tokenizer: Any, count: int, seed: int) -> list[dict[str, Any]]:
+    rows = [row for row in read_rows(data, "sst2", split) if len(row["sentence"].split()) <= 12]
     examples = []
     for row in random.Random(seed).sample(rows, count):
         prompt, answer = tokenizer([f"{row['sentence']}\nSentiment:", WORDS[row["label"]]]).input_ids
@@ -40,14 +40,14 @@ def _reviews(file: Path, tokenizer: Any, count: int, seed: int) -> list[dict[str
 
 
 @cache
-def _own_answers(file: Path, count: int, seed: int) -> list[dict[str, Any]]:
+def _own_answers(data: Path | None, count: int, seed: int) -> list[dict[str, Any]]:
     """Short reviews with requests other than their sentiment, and what the model answers before training."""
     tokenizer, model = (
         AutoTokenizer.from_pretrained(MODEL),
         AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
     )
     rng = random.Random(seed)
-    texts = [f"{json.loads(line)['sentence']}\n{rng.choice(_REQUESTS)}:" for line in file.read_text().splitlines()]
+    texts = [f"{row['sentence']}\n{rng.choice(_REQUESTS)}:" for row in read_rows(data, "sst2", "train")]
     prompts = torch.tensor(rng.sample([ids for ids in tokenizer(texts).input_ids if len(ids) == _PROMPT_TOKENS], count))
     lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), SETTINGS["written"])
     rows = model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=False, **lengths).tolist()
@@ -91,11 +91,11 @@ class _Watch(TrainerCallback):
     on_train_begin = on_step_end
 
 
-def _run(data: Path, method: str, seed: int) -> dict[str, Any]:
+def _run(data: Path | None, method: str, seed: int) -> dict[str, Any]:
     tokenizer, steps, batch = AutoTokenizer.from_pretrained(MODEL), SETTINGS["steps"], SETTINGS["batch"]
-    train = _reviews(data / "sst2_train.jsonl", tokenizer, steps * batch, seed)
-    test = _reviews(data / "sst2_validation.jsonl", tokenizer, _HELD_OUT["reviews"], 0)
-    answers = _own_answers(data / "sst2_train.jsonl", SETTINGS["retained"] + _HELD_OUT["answers"], seed)
+    train = _reviews(data, "train", tokenizer, steps * batch, seed)
+    test = _reviews(data, "validation", tokenizer, _HELD_OUT["reviews"], 0)
+    answers = _own_answers(data, SETTINGS["retained"] + _HELD_OUT["answers"], seed)
     retained, unseen = answers[: SETTINGS["retained"]], answers[SETTINGS["retained"] :]
     if method == "Replay":  # one retained row in each batch
         batches = ([*train[step * batch : (step + 1) * batch], retained[step % len(retained)]] for step in range(steps))
@@ -133,7 +133,7 @@ def _run(data: Path, method: str, seed: int) -> dict[str, Any]:
     }
 
 
-def compare(data: Path, output: Path, seeds: int) -> dict[str, list[dict[str, Any]]]:
+def compare(data: Path | None, output: Path, seeds: int) -> dict[str, list[dict[str, Any]]]:
     disable_progress_bars()
     results = Results(output / "sip_language.json", SETTINGS)
     runs: dict[str, list[dict[str, Any]]] = {method: [] for method in METHODS}

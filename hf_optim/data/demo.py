@@ -123,6 +123,13 @@ def _demo_answers(split: str) -> Dataset:
     return demo_pairs(split).remove_columns("rejected").rename_column("chosen", "completion")
 
 
+def _demo_requests(split: str) -> Dataset:
+    """Requests that call for whole sentences, with no answers."""
+    forms = ("Tell me about the {}.", "Why would someone like the {}?", "Describe a {} to a child.")
+    requests = [form.format(noun) for noun in (*_ANIMALS, *_PLACES) for form in forms]
+    return Dataset.from_dict({"prompt": [[{"role": "user", "content": request}] for request in requests]})
+
+
 def _demo_stories(split: str) -> Dataset:
     """Stories from a small grammar. Each keeps to its hero, thing and place, so that attention pays."""
     rng = random.Random(split)
@@ -167,5 +174,6 @@ GENERATED = {
     "generated:unlabeled": _demo_unlabeled,
     "generated:mixed": _demo_mixture,
     "generated:answers": _demo_answers,
+    "generated:requests": _demo_requests,
     "generated:stories": _demo_stories,
 }

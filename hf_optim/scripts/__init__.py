@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_optim.scripts.arguments import DataArguments, FusionArguments, RecipeArguments, column_mapping, parse_recipe
     from hf_optim.scripts.console import launch
+    from hf_optim.scripts.retained import RetainedArguments, describe_limit, retained_splits
     from hf_optim.scripts.splits import (
         ClassificationArguments,
         load_splits,
@@ -28,8 +29,10 @@ __all__ = [
     "DataArguments",
     "FusionArguments",
     "RecipeArguments",
+    "RetainedArguments",
     "checkpoint_to_resume",
     "column_mapping",
+    "describe_limit",
     "is_done",
     "launch",
     "load_splits",
@@ -40,6 +43,7 @@ __all__ = [
     "prompted_splits",
     "push_saved_model",
     "reserve_output_dir",
+    "retained_splits",
     "template_for",
     "text_splits",
 ]
@@ -48,7 +52,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """`hf-optim --help` imports this package, and importing TRL takes seconds, so each name is loaded on first use."""
     if name in __all__:
-        for module in ("console", "arguments", "splits", "training"):  # the lightest first
+        for module in ("console", "arguments", "splits", "training", "retained"):  # the lightest first
             names = vars(import_module(f"{__name__}.{module}"))
             if name in names:
                 return names[name]

@@ -33,7 +33,7 @@ _YAML_NOTE = "Each flag is also a key of the YAML file, and overrides it."
 _DATA = ("dataset_name", "datasets")
 _INPUTS = (
     *_DATA,
-    *("eval_dataset_name", "unlabeled_dataset_name", "short_dataset_name", "examples"),
+    *("eval_dataset_name", "unlabeled_dataset_name", "short_dataset_name", "retained_dataset_name", "examples"),
     *("model_name_or_path", "source_models", "short_model_name_or_path"),
 )
 # Where a key is given, these would silently win over it, or contradict it. A dot reaches into a mapping.

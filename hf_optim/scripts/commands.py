@@ -26,6 +26,7 @@ RECIPES = {
     "pazo": Command("fine-tune with forward passes only", is_tunable=True),
     "pretrain": Command("pretrain a Llama from scratch, with any of our optimizers", is_tunable=True),
     "sft": Command("fine-tune on text or chats, with any of our optimizers", is_tunable=True),
+    "constrained": Command("fine-tune under a limit on what the model may forget", is_tunable=True),
     "mat_agent": Command("train a multi-label classifier while agents choose how", is_tunable=True),
     "exact_head": Command("fine-tune an encoder while its linear head is solved exactly", is_tunable=True),
     "order_examples": Command("find the order of few-shot examples with the lowest loss"),
@@ -49,6 +50,7 @@ _STREAMING = ("dataset_streaming", "streaming")
 _SHARDING = ("fsdp", "fsdp_config", "deepspeed")
 REFUSED_FLAGS = {
     **dict.fromkeys(("infifpo_pipeline", "hybrid_cot", "order_examples", "score", "sources"), _STREAMING),
+    "constrained": _SHARDING,
     "exact_head": (
         *_STREAMING,
         *_SHARDING,

@@ -24,7 +24,7 @@ from hf_optim.utils.folders import existing, occupied
 
 # The metrics in a step's line. All the others are in trainer_state.json, and go to the trackers.
 _SHOWN = (
-    *("loss", "rewards/accuracies", "mean_token_accuracy", "grad_norm", "learning_rate"),
+    *("loss", "rewards/accuracies", "mean_token_accuracy", "kl", "grad_norm", "learning_rate"),
     *("eval_loss", "eval_accuracy", "eval_preference_accuracy"),
 )
 

@@ -102,9 +102,7 @@ class Export:
             if not self._args.should_save:
                 return model
             model = PeftModel.from_pretrained(self._reload(base_model(model)), adapter, torch_device="cpu")
-        wanted = self._wanted(model.get_base_model())
-        kept = share_kept(rounding_sums(_merge_samples(model), wanted)) if is_half(wanted) else 1.0
-        plan = self._merged = self._decide(wanted, kept, {})
+        plan = self._merged = self.plan_merge(model)
         if reloads:
             plan.details["measured_before"] = "merging"
         elif is_half(plan.dtype):  # all ranks measure what rounding leaves of the adapter
@@ -118,6 +116,12 @@ class Export:
         if not is_half(plan.dtype) and is_half(base_model(model).dtype):  # the device may not hold twice the weights
             model.to("cpu", plan.dtype).load_adapter(adapter, model.active_adapter, torch_device="cpu")
         return model.merge_and_unload()
+
+    def plan_merge(self, model: PeftModel) -> Plan:
+        """For saving a whole, unquantised model with its adapter merged."""
+        wanted = self._wanted(model.get_base_model())
+        kept = share_kept(rounding_sums(_merge_samples(model), wanted)) if is_half(wanted) else 1.0
+        return self._decide(wanted, kept, {})
 
     def _reload(self, base: Any) -> nn.Module:
         """Whole and unquantised, on the CPU, and in half precision if it was trained or stored so."""

@@ -36,7 +36,10 @@ _PAUSES = (2, 10, 30)
 _OUR_FILES = ("hf_optim_*.json",)
 _LIBRARY_FILES = ("*config.json", "trainer_state.json")
 # What a checkpoint holds only to resume from.
-_RESUMING_FILES = ("*.pt", "*.pth", "global_step*", "latest", "zero_to_fp32.py", "trainer_state.json", "*_fallback.*")
+_RESUMING_FILES = (
+    *("*.pt", "*.pth", "global_step*", "latest", "zero_to_fp32.py", "trainer_state.json", "*_fallback.*"),
+    "kl_limit.safetensors",
+)
 # What is pushed from `output_dir`. Anything else there may be private, such as the data or a config with a token.
 _PUSHED_FILES = (
     *MODEL_FILES,

@@ -24,7 +24,7 @@ _SAFE_TEXT = frozenset(
             # Models, data and folders
             "model model_name_or_path base_model_name_or_path source_models tokenizer_name processing_class name",
             "revision model_revision subfolder dataset_name eval_dataset_name dataset_config dataset_train_split",
-            "dataset_test_split unlabeled_dataset_name",
+            "dataset_test_split unlabeled_dataset_name retained_dataset_name retained_dataset_columns",
             "path data_dir data_files split output_dir cache_dir offload_folder chat_template_path",
             "resume_from_checkpoint hub_model_id hub_revision deepspeed fsdp_config accelerator_config",
             # How rows are read
@@ -50,7 +50,7 @@ _SAFE_TEXT = frozenset(
     ).split()
 )
 # Mappings whose keys are the user's, and whose values are all of one safe kind.
-_SAFE_MAPPINGS = ("dataset_columns", "data_files", "device_map")
+_SAFE_MAPPINGS = ("dataset_columns", "retained_dataset_columns", "data_files", "device_map")
 # A command line's form of a mapping, which is safe as long as its values are numbers and switches.
 _PLAIN_PAIRS = re.compile(r"(\s*\w+\s*=\s*([-+.\de]{1,12}|true|false)\s*(,|$))*", re.IGNORECASE)
 _SAFE_VARIABLES = re.compile(

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.processes import ROOT
 
 TRAINING = ("infifpo", "infifpo_pipeline", "hybrid_cot", "pro", "dpo", "pazo", "sft", "pretrain", "mat_agent")
-TRAINING += ("exact_head",)
+TRAINING += ("exact_head", "constrained")
 
 
 def parsed(name, *flags):

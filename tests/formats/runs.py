@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import yaml
 from datasets import Dataset
+from peft import LoraConfig
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl import ModelConfig
@@ -193,6 +194,13 @@ def constrained_trainer(**changes):
     )
     args = hf_optim.ConstrainedConfig(**TRAINING | changes)
     return hf_optim.ConstrainedTrainer("model", args=args, train_dataset=new, retained_dataset=kept)
+
+
+def kl_limit_trainer(**changes):
+    rows = Dataset.from_list([{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS])
+    args = hf_optim.ConstrainedConfig(**TRAINING | {"kl_limit": 0.001, "max_new_tokens": 4} | changes)
+    adapter = LoraConfig(r=1, target_modules=["v_proj"])
+    return hf_optim.ConstrainedTrainer("model", args, train_dataset=rows, retained_dataset=rows, peft_config=adapter)
 
 
 def mat_agent_trainer(**changes):

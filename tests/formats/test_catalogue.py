@@ -33,6 +33,7 @@ SOURCES = {
     "sadl_exchange": "optim/sadl/exchange",
     "rank_state": "trainers/checkpoints",
     "synced_reference": "trainers/preference/reference_sync",
+    "kl_limit": "trainers/constrained/kl_limit",
     "mat_agent": "trainers/mat_agent/switching",
     "stages": "pipelines/stages",
     "scored_data": "trainers/infifpo/source_scores",
@@ -127,6 +128,9 @@ LATER = {
     "sadl_exchange": lambda _: later_sadl_exchange(),
     "rank_state": lambda _: later_rank_state(),
     "synced_reference": lambda _: later_metadata("out/reference.safetensors") or runs.synced_reference("out"),
+    "kl_limit": lambda _: (
+        later_metadata("out/kl_limit.safetensors") or runs.kl_limit_trainer(output_dir="new").train("out")
+    ),
     "mat_agent": lambda _: later_json("out/mat_agent.json") and runs.mat_agent_trainer(output_dir="new").train("out"),
     "stages": lambda command: later_json("out/_stages/sample.json") and runs.stages(command),
     "scored_data": lambda _: later_scored_data(),

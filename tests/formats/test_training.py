@@ -76,9 +76,10 @@ class Steps(TrainerCallback, list):
     ("build", "checkpoint", "remaining"),
     [
         (runs.pro_trainer, "checkpoint_v1/pro", [3, 4]),
+        (runs.kl_limit_trainer, "kl_limit_v1", [3, 4]),
         (runs.challenger_trainer, "mat_agent_v2", [5, 6, 7, 8, 9]),
     ],
-    ids=["pro", "mat_agent"],
+    ids=["pro", "kl_limit", "mat_agent"],
 )
 def test_a_checkpoint_ends_as_an_unbroken_run_does(build, checkpoint, remaining):
     (whole := build()).train()

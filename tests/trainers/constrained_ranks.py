@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.trainers.test_constrained import on_ranks
+from tests.trainers import test_constrained, test_kl_limit
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    torch.save(on_ranks(folder, 2), folder / f"{dist.get_rank()}.pt")
+    weights = [module.on_ranks(folder, 2) for module in (test_constrained, test_kl_limit)]
+    torch.save(weights, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()

@@ -13,7 +13,6 @@ from trl import SFTConfig, SFTTrainer
 from hf_optim import MSAM, ConstrainedConfig, ConstrainedTrainer
 from hf_optim.solvers import sip
 from tests import tiny
-from tests.processes import launch_two_ranks
 
 TOKENIZER = tiny.tokenizer()
 _ARGUMENTS = inspect.signature(ConstrainedTrainer).parameters.keys() - {"args"}
@@ -250,9 +249,10 @@ def mean_answer_loss(model, rows):
 
 def test_retained_prompts_are_not_scored_whatever_the_train_rows_are(tmp_path):
     rows = tiny.pairs(3, sides=("completion",))
-    trainer = build(tmp_path, train_dataset=Dataset.from_dict({"text": ["a cat"]}), retained_dataset=rows)
-    expected = mean_answer_loss(trainer.model, rows)
-    assert trainer.measure_retained()["retained_mean"] == pytest.approx(expected, abs=1e-4)
+    data = {"retained_dataset": rows, "retained_eval_dataset": rows.select([1])}
+    trainer = build(tmp_path, train_dataset=Dataset.from_dict({"text": ["a cat"]}), **data)
+    metrics, expected = trainer.measure_retained(), [mean_answer_loss(trainer.model, part) for part in data.values()]
+    assert [metrics["retained_mean"], metrics["eval_retained_loss"]] == pytest.approx(expected, abs=1e-4)
 
 
 def test_groups_of_text_rows_beside_packed_training_rows(tmp_path):
@@ -275,15 +275,8 @@ def test_a_quantised_model_keeps_its_adapter_in_float32(saved, tmp_path):
     assert trainer.measure_retained()["retained_violation"] < 0.01 * tiny.logged(trainer, "retained_limit")[0]
 
 
-@pytest.mark.slow
-def test_two_ranks_match_one_process(tmp_path):
-    launch_two_ranks("tests.trainers.constrained_ranks", tmp_path)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert_close(second, first, rtol=0, atol=0)
-    assert_close(first, on_ranks(tmp_path, 1), rtol=0, atol=1e-4)
-
-
 def on_ranks(tmp_path, count):
+    """For the test of two ranks in test_kl_limit.py."""
     options = {"optim": "sgd", "learning_rate": 0.3, "max_steps": 3, "allowed_increase": -0.05}
     trainer = trained(tmp_path, per_device_train_batch_size=8 // count, **options)
     assert trainer.args.world_size == count
