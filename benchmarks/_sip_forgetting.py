@@ -162,9 +162,7 @@ def compare(data: Path | None, output: Path, seeds: int) -> Runs:
         own = enumerate(runs["Limit", limit])
         return mean_and_error([run["new"] - _penalty_at(runs, seed, axis, run[axis]) for seed, run in own], "+.3f")
 
-    print(
-        "\nThe saved model's KL as a share of its limit, and its loss on WikiText less the penalty's at equal forgetting:"
-    )
+    print("\nThe KL as a share of its limit, and the loss on WikiText less the penalty's at equal forgetting:")
     print_table(
         ("Limit", "Share, by seed", "At equal retained KL", "At equal held-out KL", "At equal loss on stories"),
         (

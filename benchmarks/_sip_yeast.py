@@ -58,10 +58,9 @@ class _Problem:
 
 
 _problem = cache(_Problem)
-Trace = list[list[float]]  # the two robust losses at each step
 
 
-def _barrier(kind: str, problem: _Problem, rate: float, speed: float) -> tuple[Point, Trace]:
+def _barrier(kind: str, problem: _Problem, rate: float, speed: float) -> Point:
     result = sip.minimize(
         lambda x: problem.robust(x, 0)[0],
         lambda x: problem.robust(x, 1)[0] - problem.limit,
@@ -72,19 +71,18 @@ def _barrier(kind: str, problem: _Problem, rate: float, speed: float) -> tuple[P
         max_steps=SETTINGS["steps"],
         progress=False,
     )
-    return result.last_x, np.stack([result.history["value"], result.history["constraint"] + problem.limit], 1).tolist()
+    return result.last_x
 
 
-def _weighted(problem: _Problem, rate: float, weight: float) -> tuple[Point, Trace]:
-    x, trace = problem.start(), []
+def _weighted(problem: _Problem, rate: float, weight: float) -> Point:
+    x = problem.start()
     optimizer = torch.optim.SGD(x.values(), rate / weight)
     for _ in range(SETTINGS["steps"]):
         optimizer.zero_grad()
         first, second = problem.robust(x, 0, 1)
         (first + weight * second).backward()
         optimizer.step()
-        trace.append([first.item(), second.item()])
-    return x, trace
+    return x
 
 
 class _Lagrangian(cooper.ConstrainedMinimizationProblem):
@@ -93,26 +91,24 @@ class _Lagrangian(cooper.ConstrainedMinimizationProblem):
         multiplier = cooper.multipliers.DenseMultiplier(num_constraints=1)
         self.kept = cooper.Constraint(cooper.ConstraintType.INEQUALITY, multiplier=multiplier)
         self._problem = problem
-        self.trace: Trace = []
 
     def compute_cmp_state(self, x: Point) -> Any:
         first, second = self._problem.robust(x, 0, 1)
-        self.trace.append([first.item(), second.item()])
         state = cooper.ConstraintState(violation=(second - self._problem.limit)[None])
         return cooper.CMPState(loss=first, observed_constraints={self.kept: state})
 
 
-def _cooper(primal: Any, problem: _Problem, rate: float, dual_rate: float) -> tuple[Point, Trace]:
+def _cooper(primal: Any, problem: _Problem, rate: float, dual_rate: float) -> Point:
     x, lagrangian = problem.start(), _Lagrangian(problem)
     dual = torch.optim.SGD(lagrangian.dual_parameters(), dual_rate, maximize=True)
     optimizer = cooper.optim.SimultaneousOptimizer(lagrangian, primal(x.values(), rate), dual)
     for _ in range(SETTINGS["steps"]):
         optimizer.roll({"x": x})
-    return x, lagrangian.trace
+    return x
 
 
 # A setting is a step size, and the speed, the dual step size or the weight.
-_METHODS: dict[str, tuple[Callable[..., tuple[Point, Trace]], list[tuple[float, float]]]] = {
+_METHODS: dict[str, tuple[Callable[..., Point], list[tuple[float, float]]]] = {
     "iDB-PD, proportional": (partial(_barrier, "proportional"), list(product(_RATES, (0.1, 1)))),
     "iDB-PD, two-sided": (partial(_barrier, "two_sided"), list(product(_RATES, (0.1, 1)))),
     "iDB-PD, theory": (partial(_barrier, "theory"), list(product(_RATES, (0.3, 1)))),
@@ -126,7 +122,7 @@ _METHODS: dict[str, tuple[Callable[..., tuple[Point, Trace]], list[tuple[float, 
 def _run(file: Path, method: str, setting: tuple[float, float], seed: int) -> dict[str, Any]:
     problem, start = _problem(file, seed), time.process_time()
     try:
-        x, trace = _METHODS[method][0](problem, *setting)
+        x = _METHODS[method][0](problem, *setting)
     except (ValueError, FloatingPointError) as error:
         if seed in _SEEDS or "not finite" not in str(error):
             raise
@@ -138,8 +134,6 @@ def _run(file: Path, method: str, setting: tuple[float, float], seed: int) -> di
         "excess": second / problem.limit - 1,
         "worst": problem.losses(x, 1)[0].max().item() / problem.limit - 1,
         "seconds": seconds,
-        "limit": problem.limit,
-        "trace": [[round(loss, 5) for loss in losses] for losses in trace[::5]],
     }
 
 

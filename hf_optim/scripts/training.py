@@ -17,6 +17,7 @@ from hf_optim.reporting.plot import History
 from hf_optim.scoring.architecture import name_of
 from hf_optim.scoring.fingerprint import digest
 from hf_optim.scripts.arguments import DataArguments, FusionArguments, RecipeArguments
+from hf_optim.scripts.retained import RetainedArguments
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.pushing import upload
 from hf_optim.trainers.run_folder import reserved
@@ -44,6 +45,8 @@ def reserve_output_dir(
     inputs = [*_data_names(script_args), script_args.eval_dataset_name]
     if isinstance(script_args, FusionArguments):
         inputs += [script_args.unlabeled_dataset_name, *(source["model"] for source in script_args.sources())]
+    if isinstance(script_args, RetainedArguments):
+        inputs.append(script_args.retained_dataset_name)
     if model_args is not None:
         inputs.append(model_args.model_name_or_path)
         check_export(script_args, training_args, model_args)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_optim.trainers.constrained import prompts
-from hf_optim.trainers.constrained.kl_limit import PenaltyWeights, largest_share, rows_of_step
+from hf_optim.trainers.constrained.kl_limit import PenaltyWeights, largest_scale, rows_of_step
 from tests import tiny
 from tests.processes import launch_two_ranks
 from tests.trainers import test_constrained
@@ -96,13 +96,15 @@ def test_the_controller_finds_the_multiplier_of_a_quadratic_problem(multiplier):
         weight = penalty.weights.item()
         penalty.update(torch.tensor([x * x / 2]).double(), limit, (step + 1) / 600)
         x += 0.1 / multiplier * max(1 - weight * x, -1)  # clipped, as the gradient is
-    assert weight == pytest.approx(multiplier, rel=0.1) and x * x / 2 == pytest.approx(limit, rel=0.15)
+    assert weight == pytest.approx(multiplier, rel=0.15) and 0.8 * limit < x * x / 2 < limit
 
 
-def test_the_search_for_a_share():
-    assert 0.99 <= 50 * largest_share(lambda share: 50 * share**3) ** 3 <= 1
-    assert 0.49 < largest_share(lambda share: 0.5 if share < 0.5 else 2.0) < 0.5
-    assert largest_share(lambda share: 0.3) == 1 and largest_share(lambda share: 1.5 + share) == 0
+def test_the_search_for_a_scale():
+    assert 0.99 <= 50 * largest_scale(lambda scale: 50 * scale**3) ** 3 <= 1
+    assert 0.49 < largest_scale(lambda scale: 0.5 if scale < 0.5 else 2.0) < 0.5
+    assert largest_scale(lambda scale: 0.3) == 1 and largest_scale(lambda scale: 1.5 + scale) == 0
+    assert 0.99 <= 0.9 * largest_scale(lambda scale: 0.9 * scale**3, may_grow=True) ** 3 <= 1
+    assert largest_scale(lambda scale: 0.9 * scale) == largest_scale(lambda scale: 0.5 * scale, may_grow=True) == 1
 
 
 def test_a_pass_reads_each_prompt_once():

@@ -26,11 +26,16 @@ STATE_NAME = "kl_limit.safetensors"
 _STATE_VERSION = 1
 
 # The controller's constants were chosen on the task of benchmarks/_sip_forgetting.py, apart from its test rows.
-_AIM = 0.96  # the divergence lags behind its falling target, so that ends a little under the limit
+# The aim is under the limit, because scaling the change up at the end gains more than a lower weight would, and scaling
+# it down costs more than a higher one.
+_AIM = 0.86
 _ALLOWANCE = 1.2
 _SMOOTHING = 0.9
 _GAIN = 0.05
 _MAX_LOG_WEIGHT = math.log(1000)
+
+# The final scaling. It goes up only a little, and only if the penalty has held the run back.
+_MAX_SCALE, _MIN_RATIO_TO_GROW, _MIN_WEIGHT_TO_GROW = 1.15, 0.75, 0.1
 _CLOSE_ENOUGH = 0.99
 _MAX_TRIALS = 12
 
@@ -61,25 +66,28 @@ class PenaltyWeights:
         self.log_base = (self.log_base + _GAIN * (ratio - 1).clamp(max=2)).clamp(-_MAX_LOG_WEIGHT, _MAX_LOG_WEIGHT)
 
 
-def largest_share(ratio_at: Callable[[float], float]) -> float:
-    """A share in [0, 1] at which the rising function `ratio_at` is just within 1, or 0 if none is found.
+def largest_scale(ratio_at: Callable[[float], float], may_grow: bool = False) -> float:
+    """A scale at which the rising function `ratio_at` is just within 1, or 0 if it is never found to be within.
 
     A divergence grows about as the square of the change in the weights, so a secant on log scales needs few trials.
     """
-    share, ratio = 1.0, ratio_at(1.0)
-    if ratio <= 1:
-        return share
-    low, high, power = 0.0, 1.0, 2.0
+    scale, ratio, power = 1.0, ratio_at(1.0), 2.0
+    if ratio > 1:
+        low, high = 0.0, 1.0
+    elif may_grow and _MIN_RATIO_TO_GROW <= ratio < _CLOSE_ENOUGH:
+        low, high = 1.0, _MAX_SCALE
+    else:
+        return scale
     for _ in range(_MAX_TRIALS):
-        guess = share * ((1 + _CLOSE_ENOUGH) / 2 / ratio) ** (1 / power)
+        guess = scale * ((1 + _CLOSE_ENOUGH) / 2 / ratio) ** (1 / power)
         if not low < guess < high:
             guess = (low + high) / 2
         found = max(ratio_at(guess), 1e-12)
         if _CLOSE_ENOUGH <= found <= 1:
             return guess
         low, high = (guess, high) if found <= 1 else (low, guess)
-        power = min(max(math.log(found / ratio) / math.log(guess / share), 1.0), 4.0)
-        share, ratio = guess, found
+        power = min(max(math.log(found / ratio) / math.log(guess / scale), 1.0), 4.0)
+        scale, ratio = guess, found
     return low
 
 
@@ -93,8 +101,8 @@ def rows_of_step(group: range, step: int, count: int, seed: int) -> list[int]:
 class KLLimit(TrainerCallback):
     """Each step adds the weighted gradient of a few prompts' divergence, so its cost does not grow with their number.
 
-    That brings the run near the limit. At the end all prompts are measured, and the weights move straight back towards
-    the initial ones until the limit holds. That needs only forward passes, and also helps on prompts never seen.
+    That brings the run near the limit. At the end all prompts are measured, and the change in the weights is scaled
+    until it just holds the limit. That needs only forward passes, and so cannot overfit the retained prompts.
     """
 
     remedy = "Raise the limit, or train to the end."
@@ -109,7 +117,7 @@ class KLLimit(TrainerCallback):
         self._divergences: Tensor | None = None  # of all prompts, if the present weights have been measured
         self._held_out_metrics: dict[str, float] = {}
         self._step_metrics: dict[str, float] = {}
-        self._share_kept = 1.0
+        self._final_scale = 1.0
         self.has_started = False
 
     @property
@@ -143,36 +151,36 @@ class KLLimit(TrainerCallback):
         means = torch.stack([part.mean() for part in found.split(sizes.tolist())])
         self._penalty.update(means, args.kl_limit, (step + 1) / state.max_steps)
         self._step_metrics = {"kl": means.max().item(), "kl_weight": weights.max().item()}
-        self._divergences, self._held_out_metrics, self._share_kept = None, {}, 1.0
+        self._divergences, self._held_out_metrics, self._final_scale = None, {}, 1.0
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step + 1 == state.max_steps:  # before the last evaluation and checkpoint
-            self.settle()
+            self.settle(may_grow=self._penalty.weights.max().item() > _MIN_WEIGHT_TO_GROW)
 
     @torch.no_grad()
-    def settle(self, as_saved: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
-        """Scale the change since the start down until the weights, as `as_saved` shows them, hold the limit."""
+    def settle(self, as_saved: Callable[[], AbstractContextManager[Any]] = nullcontext, may_grow: bool = False) -> None:
+        """Scale the change since the start until the weights, as `as_saved` shows them, hold the limit."""
         present = 1.0
 
-        def ratio_at(share: float) -> float:
+        def ratio_at(scale: float) -> float:
             nonlocal present
-            if share != present:
+            if scale != present:
                 for name, weight in self._weights.items():
-                    weight.lerp_(self._initial[name].to(weight), 1 - share / present)
-                present = share
+                    weight.lerp_(self._initial[name].to(weight), 1 - scale / present)
+                present = scale
             with as_saved():
                 self.measure()
             return self.excess + 1
 
-        share = largest_share(ratio_at) or 1.0  # without a solution, nothing is given up
-        if share != present:
-            ratio_at(share)
-        self._share_kept *= share
-        if share < 0.8:
+        scale = largest_scale(ratio_at, may_grow) or 1.0  # without a solution, nothing is given up
+        if scale != present:
+            ratio_at(scale)
+        self._final_scale *= scale
+        if scale < 0.8:
             logger.warning(
                 "To hold `kl_limit`, only %.0f%% of the change in the weights was kept. A longer run or a lower "
                 "learning rate would learn more within the limit.",
-                100 * share,
+                100 * scale,
             )
 
     # Measuring.
@@ -215,7 +223,7 @@ class KLLimit(TrainerCallback):
         return self._step_metrics
 
     def details(self) -> dict[str, Any]:
-        return {"held_out_prompts": len(self._held_out or ()), "share_of_change_kept": self._share_kept}
+        return {"held_out_prompts": len(self._held_out or ()), "final_scale": self._final_scale}
 
     # Checkpoints.
 
