@@ -94,7 +94,7 @@ def digits() -> Task:
         lambda: ResNetForImageClassification(config).to(memory_format=torch.channels_last),
         epochs=30,
         rates=(1e-2, 3e-2),
-        searched={"losses": ["focal", "asl"], "schedules": ["one_cycle"]},
+        searched={"losses": ["asl"], "schedules": ["one_cycle"]},
         masking="cutout",
     )
 
@@ -111,6 +111,7 @@ def long_tail(seed: int = 0) -> Task:
         lambda: nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 20)),
         epochs=15,
         rates=(3e-3, 1e-2, 3e-2),
+        searched={agent: EVERY_OPTION[agent] for agent in ("losses", "augmentations")},
     )
 
 
@@ -190,7 +191,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=["yeast", "digits", "long_tail"])
     parser.add_argument("--data", type=Path, help="Yeast's file")
-    parser.add_argument("--seeds", type=int, help="by default 3 for the digits, and else 5")
+    parser.add_argument("--seeds", type=int, help="by default 5 for Yeast, and else 3")
     parser.add_argument(
         "--variants", action="store_true", help="also run the challenger without tries, and the bandits"
     )
@@ -200,7 +201,7 @@ def main() -> None:
         parser.error("yeast needs --data")
     task = yeast(options.data) if options.task == "yeast" else digits() if options.task == "digits" else long_tail()
     results = Results(options.output / f"mat_agent_{options.task}.json", {"epochs": task.epochs, "rates": task.rates})
-    runs = compare(task, results, options.seeds or (3 if options.task == "digits" else 5), options.variants)
+    runs = compare(task, results, options.seeds or (5 if options.task == "yeast" else 3), options.variants)
     report(runs)
     draw_runs(
         {f"MAT-Agent, {options.task}": runs["MAT-Agent"][0]["log"]}, options.output / f"mat_agent_{options.task}.png"

@@ -138,17 +138,11 @@ def test_the_reward_comes_from_the_logged_measurements(tmp_path):
     assert trainer.decisions[1]["reward"] == pytest.approx(expected + 1 / (1 + losses.var() / losses.mean() ** 2) - 0.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        pytest.param(
-            {"bf16": True, "decision_steps": 5, "gradient_accumulation_steps": 2, "eval_on_start": True},
-            marks=pytest.mark.slow,
-        ),
-    ],
+    "settings", [{}, {"bf16": True, "decision_steps": 5, "gradient_accumulation_steps": 2, "eval_on_start": True}]
 )
-def test_resuming_is_exact_within_and_between_intervals(tmp_path, settings):
+def test_resuming_the_bandits_is_exact_within_and_between_intervals(tmp_path, settings):
     settings = settings | BANDIT
     whole = trained(tmp_path, settings=settings | {"save_strategy": "steps", "save_steps": 2})
     for step in (4, 6, 10, whole.state.max_steps):

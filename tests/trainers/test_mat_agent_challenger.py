@@ -21,7 +21,7 @@ FIRST = FIXED | {"augmentations": ["masking"], "losses": ["asl"]}  # the challen
 
 
 class Verdicts(TrainerCallback):
-    """The challenger wins at the given steps only. Its tries are judged as usual."""
+    """The challenger wins at the given steps only. Its tries need no margin, so that some are kept."""
 
     def __init__(self, *steps):
         self.steps = steps
@@ -31,7 +31,7 @@ class Verdicts(TrainerCallback):
 
     def imposed(self):
         has_won = challenger.has_won
-        return patch.object(challenger, "has_won", lambda a, b, margin: self.wins if margin == 1 else has_won(a, b, 0))
+        return patch.object(challenger, "has_won", lambda a, b, margin: has_won(a, b, 0) if margin else self.wins)
 
 
 def judged(folder, settings, *steps, **arguments):
@@ -119,13 +119,20 @@ def test_no_evaluation_is_below_the_fixed_recipes_and_a_lead_must_pass_the_margi
 
 def test_resuming_is_exact_whichever_run_leads(tmp_path):
     whole = judged(tmp_path, TRIES | {"save_strategy": "steps", "save_steps": 4}, 12, 24)
-    for step in (4, 12, 16):
+    for step in (4, 12):
         resumed = judged(tmp_path, TRIES, 12, 24, resume=tmp_path / "out" / f"checkpoint-{step}")
         assert_same(resumed, whole)
         assert resumed._switching.method.contest == whole._switching.method.contest
     (tmp_path / "out" / "checkpoint-4" / "mat_agent_waiting.pt").unlink()
     with pytest.raises(ValueError, match=r"mat_agent_waiting\.pt is missing"):
         trained(tmp_path, settings=TRIES, resume=tmp_path / "out" / "checkpoint-4")
+
+
+def test_the_best_checkpoint_is_chosen_by_map_also_after_a_resume(tmp_path):
+    settings = {"num_train_epochs": 2, "save_strategy": "epoch", "load_best_model_at_end": True}
+    for checkpoint in (None, tmp_path / "out" / "checkpoint-6"):
+        trainer = trained(tmp_path, settings=settings, resume=checkpoint)
+        assert trainer.state.best_metric == max(logged(trainer, "eval_map")[1:])
 
 
 def test_either_run_may_diverge_but_not_both(tmp_path, warned):

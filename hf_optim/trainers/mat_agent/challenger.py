@@ -94,6 +94,7 @@ class Challenger(Method):
         if self._alternatives == 0:
             return
         _check_host_memory(trainer)
+        _rank_checkpoints_by_map(trainer.args)
         start = Snapshot.take(trainer, trainer.state.global_step)
         self._loader = trainer.get_train_dataloader()  # a second one, as Trainer's may be in the middle of an epoch
         start.restore_random_state(trainer.args)
@@ -218,6 +219,13 @@ class Challenger(Method):
         state = self._trainer.state
         can_try = self._alternatives > 0 and self._try_steps > 0 and state.global_step < state.max_steps
         return can_try and self._rounds_passed > self.contest.rounds
+
+
+def _rank_checkpoints_by_map(args: Any) -> None:
+    """Transformers' default, the loss, would pass over a better model that was not trained on cross-entropy."""
+    if args.metric_for_best_model == "loss":
+        logger.warning("The best checkpoint is chosen by mAP. For the loss, set `metric_for_best_model='eval_loss'`.")
+        args.metric_for_best_model, args.greater_is_better = "map", True
 
 
 def _check_host_memory(trainer: Any) -> None:

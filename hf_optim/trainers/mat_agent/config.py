@@ -81,7 +81,7 @@ class MATAgentConfig(CheckedArguments, TrainingArguments):
     method: str | None = option(
         None, "`challenger`, or the paper's `bandit`. By default the first, unless an option of the bandits is set."
     )
-    win_margin: float = option(1.0, "The standard errors by which the challenger's mAP must beat the fixed recipe's.")
+    win_margin: float = option(0.0, "The standard errors by which the challenger's mAP must beat the fixed recipe's.")
     try_budget: float = option(1.0, "The most steps that the challenger's tries may take, as a share of the run's.")
 
     augmentations: list[str] | None = option(None, f"By default all that suit the inputs: {OFFERED}.")
