@@ -199,9 +199,9 @@ def test_mat_agent_learns_while_it_switches_in_bf16(tmp_path):
     rows = [{"features": row, "labels": (row[:3] > 0).float()} for row in torch.randn(32, 6)]
     args = MATAgentConfig(**tiny.settings(tmp_path, use_cpu=DEVICE == "cpu", bf16=True, num_train_epochs=4))
     trainer = MATAgentTrainer(torch.nn.Linear(6, 3), args, train_dataset=rows, eval_dataset=rows)
-    before = trainer.evaluate()["eval_loss"]
+    before = trainer.evaluate()["eval_map"]
     trainer.train()
-    assert trainer.model.weight.device.type == DEVICE and trainer.evaluate()["eval_loss"] < before
+    assert trainer.model.weight.device.type == DEVICE and trainer.evaluate()["eval_map"] > before
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral_window"])

@@ -25,8 +25,8 @@ from hf_optim.utils.ranks import gather_over_ranks
 logger = get_logger(__name__)
 
 _WAITING_NAME = "mat_agent_waiting.pt"
-# The challenger starts with these, where they are offered. An augmentation slows learning before it helps, so no short
-# try would ever choose one.
+# The challenger starts with these, where they are offered. An augmentation slows learning before it helps, so a short
+# try seldom chooses one.
 _FIRST_CHOICES = ("masking", "cutout", "asl")
 # The shares of the run after which the agents try their options. Early switches matter most.
 _ROUNDS = (0.1, 0.3, 0.6)

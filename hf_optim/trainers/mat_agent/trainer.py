@@ -57,6 +57,10 @@ class MATAgentTrainer(RunMixin, Trainer):
     other run catches up as if it were resumed. Like a resumed run, it gets other draws from a data set's own random
     transforms if `decision_steps` cuts an epoch, or with `dataloader_persistent_workers`.
 
+    F1 is measured at `thresholds`, and a label with no positive row is left out of the means. A run resumes bit for bit
+    from a checkpoint at any step. If the challenger diverges it starts again from the fixed run, and if both diverge
+    the run stops. Under `method="bandit"` an interval that diverges is undone.
+
     The other arguments are `Trainer`'s. Those that would take an agent's place are refused.
 
     Args:
