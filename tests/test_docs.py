@@ -27,6 +27,7 @@ SHORTER = {
     "dpo": "--max_steps 2",
     "infifpo": "--max_steps 2",
     "pazo": "--max_steps 2",
+    "constrained": "--max_steps 2 --max_new_tokens 4",
     "pretrain": "--max_steps 2",
     "hybrid_cot": "--max_steps 2 --max_new_tokens 4 --num_responses 2 --judge judge.py:lenient",
 }

@@ -285,6 +285,10 @@ def minimize(
     - "decaying": `speed` / (k + 2)^1.001, as in the paper's experiments;
     - "theory": T^(1/3) times that, as in its theorem, which also wants a `step_size` of at most about T^(−1/3).
 
+    The limit is approached from outside, so set it a little tight. "decaying" travels only about `step_size` · `speed`
+    · ln T towards it, and can stall. Where the constraint is flat while violated, there is nothing to follow. The steps
+    are plain gradient steps, which crawl on a network that needs Adam.
+
     Args:
         f: A `Maximum`, or a function from x to a scalar tensor, such as one that ends in `robust_loss`.
         constraint: The same.

@@ -52,7 +52,7 @@ def lora(**options):
     return LoraConfig(r=4, target_modules="all-linear", **options)
 
 
-@pytest.mark.parametrize("has_adapter", [False, True])
+@pytest.mark.parametrize("has_adapter", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_it_holds_a_limit_that_plain_fine_tuning_breaks(has_adapter, tmp_path, warned):
     start = tiny.model(num_hidden_layers=1)
     optimizer = torch.optim.Adam(start.parameters(), lr=0.01)
@@ -83,6 +83,7 @@ def test_it_holds_a_limit_that_plain_fine_tuning_breaks(has_adapter, tmp_path, w
     assert before - with_limit > 0.7 * (before - without)
 
 
+@pytest.mark.slow
 def test_far_from_the_limit_it_is_the_parent_bit_for_bit(tmp_path):
     options = {"max_steps": 3, "gradient_accumulation_steps": 2, "activation_checkpointing": True}
     plain = trained(tmp_path, (SFTTrainer, SFTConfig), peft_config=lora(lora_dropout=0.2), **options)
@@ -123,6 +124,7 @@ def test_with_sgd_it_takes_the_solvers_steps(increase, tmp_path):
     assert_close(tiny.weights(trainer.model), result.last_x, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_corrections_hold_the_limit_where_steps_are_too_long_for_the_barrier(tmp_path):
     options = {"learning_rate": 0.05, "max_steps": 4, "lr_scheduler_type": "constant"}
     bare, corrected = build(tmp_path, max_corrections=0, **options), trained(tmp_path, max_corrections=10, **options)
@@ -143,6 +145,7 @@ def test_a_model_that_does_not_hold_the_limit_is_not_delivered(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_the_saved_weights_hold_the_limit_itself(dtype, tmp_path):
     name = tiny.save(tmp_path / "model", "llama", TOKENIZER, dtype=dtype, num_hidden_layers=1)
     options = {"model": name, "model_init_kwargs": {"dtype": "float32"}, "limit_tolerance": 0.05, "max_steps": 3}
@@ -151,6 +154,7 @@ def test_the_saved_weights_hold_the_limit_itself(dtype, tmp_path):
     assert sip.robust_loss(row_losses(after), 0.1) <= 0.9 * sip.robust_loss(row_losses(before), 0.1)
 
 
+@pytest.mark.slow
 def test_rounding_must_not_break_the_limit(tmp_path):
     name = tiny.save(tmp_path / "model", "llama", TOKENIZER, dtype=torch.bfloat16, num_hidden_layers=1)
     trainer = trained(tmp_path, model=name, model_init_kwargs={"dtype": "float32"}, loss_limit=100.0, max_steps=2)
@@ -168,6 +172,7 @@ def test_rounding_must_not_break_the_limit(tmp_path):
     assert dtypes == [torch.bfloat16, torch.float32]
 
 
+@pytest.mark.slow
 def test_easy_rows_are_not_forgotten_beneath_a_hard_one(tmp_path):
     model, easy = tiny.model(num_hidden_layers=1), RETAINED.select(range(4))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -203,6 +208,7 @@ def test_the_limit_is_on_the_text_and_not_on_eos_or_the_template(row, before, tm
     assert trainer.measure_retained()["retained_loss"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_learning_to_stop_buys_no_room_for_forgetting(tmp_path):
     new, kept = (Dataset.from_dict({"text": [text] * 4}) for text in ("the bird", "a red dog"))
     trainer = build(tmp_path, train_dataset=new, retained_dataset=kept, allowed_increase=0.02, learning_rate=0.03)
@@ -211,6 +217,7 @@ def test_learning_to_stop_buys_no_room_for_forgetting(tmp_path):
     assert text_loss(trainer.model, "<s>", "a red dog") <= 1.02 * start
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit_with_the_first_limit(saved, tmp_path):
     def again(**changes):
         options = {"save_strategy": "steps", "save_steps": 3, "max_steps": 5, "learning_rate": 0.05, **changes}
@@ -235,6 +242,7 @@ def test_it_resumes_bit_for_bit_with_the_first_limit(saved, tmp_path):
         resumed.train(checkpoint)
 
 
+@pytest.mark.slow
 def test_the_report_is_of_the_best_model_when_that_is_loaded(tmp_path):
     options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 2}
     trainer = build(tmp_path, eval_dataset=NEW, load_best_model_at_end=True, greater_is_better=True, **options)
@@ -255,6 +263,7 @@ def test_retained_prompts_are_not_scored_whatever_the_train_rows_are(tmp_path):
     assert [metrics["retained_mean"], metrics["eval_retained_loss"]] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_groups_of_text_rows_beside_packed_training_rows(tmp_path):
     groups = {"answers": tiny.pairs(3, sides=("completion",)), "others": tiny.pairs(2, seed=1, sides=("completion",))}
     rows = tiny.pairs(8, seed=2, sides=("completion",))
@@ -266,6 +275,7 @@ def test_groups_of_text_rows_beside_packed_training_rows(tmp_path):
     assert "5 retained rows in 2 groups" in (tmp_path / "out/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_quantised_model_keeps_its_adapter_in_float32(saved, tmp_path):
     pytest.importorskip("bitsandbytes")
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -283,6 +293,7 @@ def on_ranks(tmp_path, count):
     return tiny.weights(trainer.model)
 
 
+@pytest.mark.slow
 def test_it_keeps_the_parents_constructor_and_takes_its_configs(tmp_path):
     ours, parents = (list(inspect.signature(kind).parameters.values()) for kind in (ConstrainedTrainer, SFTTrainer))
     assert [item.name for item in ours if item.kind is not item.KEYWORD_ONLY] == [item.name for item in parents]

@@ -77,6 +77,7 @@ def test_each_group_holds_the_limit_and_held_out_prompts_are_reported(tmp_path):
     assert "The limit is held" in card and "| 3 held-out prompts |" in card
 
 
+@pytest.mark.slow
 def test_the_penalty_teaches_more_than_scaling_a_free_run_down(tmp_path, monkeypatch):
     def loss():
         trainer = build(tmp_path, kl_limit=0.05, max_steps=15, learning_rate=3e-3)
@@ -123,7 +124,7 @@ def test_a_conversation_loses_its_answer_and_a_continuation_ends_at_a_stop_token
     assert len(trainer._limit.rows.continuations[0]) == 1
 
 
-@pytest.mark.parametrize("has_adapter", [False, True])
+@pytest.mark.parametrize("has_adapter", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_it_resumes_bit_for_bit_on_the_same_continuations(has_adapter, saved, tmp_path, monkeypatch):
     def again(model=saved["pivot"]):
         adapter = lora(lora_dropout=0.1) if has_adapter else None
@@ -147,7 +148,7 @@ def test_it_resumes_bit_for_bit_on_the_same_continuations(has_adapter, saved, tm
             again().train(checkpoint)
 
 
-@pytest.mark.parametrize("has_adapter", [False, True])
+@pytest.mark.parametrize("has_adapter", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_limit_holds_after_merging_and_rounding(has_adapter, tmp_path):
     name = tiny.save(tmp_path / "model", "llama", TOKENIZER, dtype=torch.bfloat16, num_hidden_layers=1)
     options = {"model_init_kwargs": {"dtype": "float32"}, "kl_limit": 0.002, "export_dtype": "bfloat16"}
@@ -163,6 +164,7 @@ def test_the_limit_holds_after_merging_and_rounding(has_adapter, tmp_path):
     assert not list(tmp_path.rglob("kl_limit.*"))
 
 
+@pytest.mark.slow
 def test_the_recipe(hf_optim, saved, tmp_path):
     tiny.pairs(4, sides=("completion",)).to_json(tmp_path / "new.jsonl")
     PROMPTS.rename_column("prompt", "ask").to_json(tmp_path / "kept.jsonl")

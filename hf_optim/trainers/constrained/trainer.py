@@ -24,6 +24,7 @@ from hf_optim.trainers.constrained.kl_limit import KLLimit
 from hf_optim.trainers.constrained.loss_limit import LossLimit
 from hf_optim.trainers.constrained.rows import RetainedRows, as_groups
 from hf_optim.trainers.export import Plan, dtype_of
+from hf_optim.trainers.fit.plan import check_supervised_run
 from hf_optim.trainers.long_rows import LongRowsSFTTrainer, keeps_all_rows
 from hf_optim.trainers.optimizers import check_optimizer, choose_optimizer
 from hf_optim.utils.logging import get_logger
@@ -55,6 +56,9 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
     The final weights are corrected until they hold the limit. If they cannot, `train` raises a `ValueError`, and so
     does `save_model`; checkpoints stay. Where rounding to half precision would break the limit, and no correction
     helps, the model is saved in float32. The metrics of `train` gain those of `measure_retained`.
+
+    DDP works, and shares the retained rows among the ranks. `torch_compile` is refused, as are MSAM, SADL, PaZO, and
+    optimizers that are schedule-free or step during the backward pass.
 
     Args:
         model: A causal language model, or its name or folder. The weights that are trained must be in float32.
@@ -99,8 +103,10 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
         check_supported(optimizers[0])
         if isinstance(model, nn.Module) and is_sharded(model):
             raise ValueError("A sharded `model` is not supported: the limit needs whole gradients. Use DDP.")
+        source = os.fspath(model) if isinstance(model, os.PathLike) else model
+        check_supervised_run(config, source, None, peft_config, quantization_config)
         super().__init__(
-            os.fspath(model) if isinstance(model, os.PathLike) else model,
+            source,
             config,
             data_collator=data_collator,
             train_dataset=train_dataset,
@@ -117,6 +123,8 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
             formatting_func=formatting_func,
         )
         self._check_setup()
+        loaded = source if isinstance(source, str) else self.model
+        check_supervised_run(config, loaded, self.train_dataset, peft_config, quantization_config)
         keep_4bit_layout(self.model)
         self._given_rows, self._given_retained = train_dataset, retained_dataset
         kind = LossLimit if self.args.kl_limit is None else KLLimit
