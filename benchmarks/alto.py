@@ -85,7 +85,7 @@ def quality(args: argparse.Namespace) -> None:
 
 def rates(args: argparse.Namespace) -> None:
     results, rows = Results(args.output / "alto_rates.json", SETTINGS), []
-    for lr, scale in ((1e-3, 1.0), (3e-3, 1.0), (1e-2, 1.0), (3e-3, 0.1)):
+    for lr, scale in ((3e-4, 1.0), (1e-3, 1.0), (3e-3, 1.0), (1e-2, 1.0), (1e-3, 0.1), (3e-3, 0.1)):
         run = results.get(f"{lr}|{scale}", finetune, args.data, partial(ALTO, lr=lr, absolute_lr_scale=scale))
         rows.append([lr, scale, f"{run['loss']:.3f}", f"{run['accuracy']:.1f}"])
     print_table(["Learning rate", "absolute_lr_scale", "Held-out loss", "Accuracy"], rows)

@@ -134,7 +134,7 @@ def quality(args: argparse.Namespace) -> None:
 def rates(args: argparse.Namespace) -> None:
     """At rho 0 it is AdamW."""
     results, rows = Results(args.output / "msam_rates.json", SETTINGS), []
-    for lr, rho in ((1e-4, 0), (3e-4, 0), (1e-4, 0.3), (3e-4, 0.3), (3e-4, 0.03)):
+    for lr, rho in ((3e-5, 0), (1e-4, 0), (3e-4, 0), (1e-4, 0.03), (1e-4, 0.3), (1e-4, 3)):
         run = results.get(f"{lr}|{rho}", finetune, args.data, partial(MSAM, lr=lr, rho=rho))
         rows.append([lr, rho, f"{run['loss']:.3f}", f"{run['accuracy']:.1f}"])
     print_table(["Learning rate", "rho", "Held-out loss", "Accuracy"], rows)
