@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from _common import QUIET, Results, print_table, time_steps
+from _exchange import EchoLink, LinkedSADL
 from _language import DEVICE
 from _mezo import mezo_step
 from _shapes import median_seconds, seconds, word_tokenizer
@@ -24,7 +25,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, PrinterCallback
 from trl import KTOConfig, KTOTrainer
 
-from hf_optim import ALTO, MSAM, SADL, SARA, ExplorationAdaptor, PaZO, PROConfig, PROTrainer
+from hf_optim import ALTO, MSAM, SARA, ExplorationAdaptor, PaZO, PROConfig, PROTrainer
 from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
 from hf_optim.synthesis.decoding import Draft, Sampling, generate
 
@@ -127,9 +128,8 @@ class Bench:
         def loss() -> torch.Tensor:
             return model(input_ids=ids, labels=ids).loss
 
-        works = {
-            f"PaZO, {name}": partial(PaZO(model, 1e-6, preconditioner=name).step, loss) for name in ("block", "tensor")
-        }
+        optimizers = {"PaZO": PaZO(model, 5e-3, relative_lr=True), "PaZO, block": PaZO(model, 1e-6)}
+        works = {name: partial(optimizer.step, loss) for name, optimizer in optimizers.items()}
         return median_seconds({"MeZO as published": partial(mezo_step, model, loss, 0), **works}, repeats=5, warm_ups=2)
 
     def with_gradients(self) -> Any:
@@ -176,7 +176,8 @@ class Bench:
 
     def slow_links(self) -> Times:
         """What a rank computes, over whole rounds. Between its exchanges, DiLoCo is AdamW."""
-        return self.steps_of({"fused AdamW": fused_adamw, "SADL": partial(SADL, lr=1e-5)}, steps=32)
+        ours = {f"SADL, one of {ranks} ranks": partial(LinkedSADL, EchoLink(ranks), lr=1e-5) for ranks in (2, 8)}
+        return self.steps_of({"fused AdamW": fused_adamw, **ours}, steps=8)
 
     def low_rank(self) -> Times:
         """The first step refreshes the subspaces. A quarter of the layers, since GaLore's SVDs would take minutes."""

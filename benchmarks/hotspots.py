@@ -1,7 +1,7 @@
 """Where each step's time goes, at SmolLM2-135M's shapes, and how far it is from the machine's limit.
 
 A step's limit is the longer of two times: its matrix products at the best measured rate, and one read and write of the
-memory that it must change, at the best measured bandwidth.
+memory that it must change, at the bandwidth of a plain sweep.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from _shapes import median_seconds, with_random_gradients
 from torch.profiler import profile
 from transformers import AutoModelForCausalLM
 
-from hf_optim import ALTO, MSAM, SADL, SARA, PaZO
+from hf_optim import ALTO, MSAM, SARA, PaZO
 from hf_optim.scoring.engine import Engine
 from hf_optim.scoring.rendering import Encoded
 
@@ -36,22 +36,25 @@ def steps() -> Iterator[Step]:
     yield "A preference batch, both passes", lambda: engine(pairs).logps.sum().backward(), flops, 0
     phrases, pazo = engine.packer([Encoded(ids(14), [ids(1)]) for _ in range(16)]), PaZO(model, 1e-6)
     flops = 4 * (size - head) * phrases.input_ids.numel()
-    yield "PaZO", lambda: pazo.step(lambda: engine(phrases, normalize=False).logps.mean()), flops, 0
+    yield "PaZO, block", lambda: pazo.step(lambda: engine(phrases, normalize=False).logps.mean()), flops, 0
     model = with_random_gradients(MODEL)
     # Each reads the gradient, and reads and writes the weights and its full-size buffers.
-    for kind, buffers in ((MSAM, 2), (ALTO, 3), (SADL, 2)):
+    for kind, buffers in ((MSAM, 2), (ALTO, 3)):
         optimizer = kind(model, 1e-5)
         yield kind.__name__, lambda o=optimizer: (o.train(), o.step()), 0, 4 * size * (3 + 2 * buffers)  # type: ignore[misc]
     yield "SARA, between refreshes", SARA(model, 1e-5, rank=128).step, 4 * 128 * (size - head), 4 * size * 3
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=[""], help="how the steps' names begin, such as MSAM ALTO")
+    wanted = tuple(parser.parse_args().only)
     matrix, vector = torch.randn(2048, 2048), torch.ones(2**27)
-    best = median_seconds({"product": lambda: matrix @ matrix, "sweep": lambda: vector.mul_(1.0)})
-    rate, bandwidth, rows = 2 * 2048**3 / best["product"], 2 * vector.nbytes / best["sweep"], []
-    for name, work, flops, moved in steps():
-        seconds = median_seconds({name: work}, repeats=3, warm_ups=2)[name]
+    rate, bandwidth, rows = 2 * 2048**3 / median_seconds({"product": lambda: matrix @ matrix})["product"], 0.0, []
+    for name, work, flops, moved in (step for step in steps() if step[0].startswith(wanted)):
+        # In turns with the sweep, since a shared machine's bandwidth drifts.
+        times = median_seconds({name: work, "sweep": lambda: vector.mul_(1.0)}, repeats=3 if flops else 9, warm_ups=2)
+        seconds, bandwidth = times[name], 2 * vector.nbytes / times["sweep"]
         with profile() as profiled:
             work()
         costs: dict[str, float] = {}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from _common import print_table
 from _counting import WAIT, counting, counts_by_step, operations
+from _exchange import EchoLink, LinkedSADL
 from _mezo import mezo_step
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -32,12 +33,14 @@ BUILDERS: dict[str, Callable[[nn.Module], Any]] = {
     "AdamW, with our rounding": lambda model: StochasticRoundingAdamW(model.parameters()),
     "AdamW, with our masters": lambda model: MasterWeights(torch.optim.AdamW(model.parameters(), foreach=True)),
     **{kind.__name__: partial(kind.factory(), lr=1e-5) for kind in gradient_optimizers().values()},
+    "SADL": partial(LinkedSADL, EchoLink(2), lr=1e-5),  # alone, it would be AdamW
     # Torch's default on a GPU, but not on the meta device.
     "ExplorationAdaptor": partial(ExplorationAdaptor.factory(), lr=1e-5, foreach=True),
 }
 FORWARD_ONLY: dict[str, Callable[[nn.Module], Any]] = {
     "MeZO as published": lambda model: partial(mezo_step, model, seed=0),
-    "PaZO": lambda model: PaZO(model, 1e-6).step,
+    "PaZO": lambda model: PaZO(model, 5e-3, relative_lr=True).step,
+    "PaZO, block": lambda model: PaZO(model, 1e-6).step,
 }
 
 
@@ -46,8 +49,16 @@ def llama(layers: int) -> nn.Module:
         return LlamaForCausalLM(LlamaConfig(**SHAPE, num_hidden_layers=layers, use_cache=False)).bfloat16().eval()
 
 
-def forward_only(build: Callable[[nn.Module], Any], model: nn.Module) -> Counter[str]:
-    ids, step, passes = torch.zeros(1, 8, dtype=torch.long, device="meta"), build(model), Counter[str]()
+def usual_step(name: str, model: nn.Module) -> Counter[str]:
+    """Not the first, which makes the state and SARA's subspaces. For SADL, the mean over a round."""
+    optimizer = BUILDERS[name](model)
+    steps = optimizer._round_length() if name == "SADL" else 1
+    total = sum(counts_by_step(optimizer, 1 + steps)[1:], Counter[str]())
+    return Counter({key: round(count / steps) for key, count in total.items()})
+
+
+def forward_only(name: str, model: nn.Module) -> Counter[str]:
+    ids, step, passes = torch.zeros(1, 8, dtype=torch.long, device="meta"), FORWARD_ONLY[name](model), Counter[str]()
     plain = {}
     for mode in (torch.no_grad, torch.inference_mode):  # they dispatch other operations for the same pass
         with mode(), counting() as counts:
@@ -72,13 +83,10 @@ def main() -> None:
     args, rows = parser.parse_args(), []
     for name in args.only:
         models = map(llama, args.layers)
-        if name in BUILDERS:  # the first step makes the state, and refreshes SARA's subspaces
-            found = [counts_by_step(BUILDERS[name](model), 2)[-1] for model in models]
-        else:
-            found = [forward_only(FORWARD_ONLY[name], model) for model in models]
+        found = [usual_step(name, model) if name in BUILDERS else forward_only(name, model) for model in models]
         commonest = ", ".join(f"{key} {count}" for key, count in found[-1].most_common(3) if key != WAIT)
         rows.append([name, *map(operations, found), found[-1][WAIT], commonest])
-    print_table(["Second step of", *(f"{layers} layers" for layers in args.layers), "Waits", "Commonest"], rows)
+    print_table(["A step of", *(f"{layers} layers" for layers in args.layers), "Waits", "Commonest"], rows)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,12 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
+from benchmarks._exchange import EchoLink, LinkedSADL
 from hf_optim import (
     ConstrainedConfig,
     ConstrainedTrainer,
@@ -156,6 +158,32 @@ def test_an_optimizer_steps_and_resumes_on_the_device(name, dtype):
         leaf for leaf in tree_leaves(list(optimizer.state.values())) if isinstance(leaf, torch.Tensor) and leaf.ndim
     ]
     assert loss().item() < start and {tensor.device.type for tensor in tensors} <= {DEVICE}
+
+
+STEPPERS = {
+    "msam": cases.MAIN["msam"].build,
+    "alto": cases.MAIN["alto"].build,
+    "sara": cases.CASES["muon"].build,
+    "sadl, 2 ranks": lambda model: LinkedSADL(EchoLink(2), model, 1e-2, compression=0.02),
+    "sadl, 4 ranks": lambda model: LinkedSADL(EchoLink(4), model, 1e-2, compression=0.02),
+    "pazo": lambda model: PaZO(model, 5e-3, relative_lr=True),
+}
+
+
+@pytest.mark.parametrize("name", STEPPERS)
+def test_an_optimizer_moves_a_model_as_on_the_cpu(name):
+    """Only nearly, since a sign or an Adam step flips where a gradient is all rounding error."""
+
+    def change_on(device):
+        model = tiny.model().to(device)
+        ids = torch.randint(300, (4, 12), generator=torch.Generator().manual_seed(0)).to(device)
+        start, optimizer = parameters_to_vector(model.parameters()).detach(), STEPPERS[name](model)
+        for _ in range(4):
+            cases.step_on(lambda: model(ids, labels=ids).loss, optimizer)
+        return (parameters_to_vector(model.parameters()).detach() - start).cpu()
+
+    expected = change_on("cpu")
+    assert (change_on(DEVICE) - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,6 @@ def round_with_dither(values: Tensor, dtype: torch.dtype, dither: Tensor) -> Ten
 
 def round_into(weights: Sequence[Tensor], values: Sequence[Tensor], seeds: Sequence[int]) -> None:
     """Give the weights these float32 values, rounded stochastically for those in half precision."""
-    if isinstance(weights, Tensor):
-        weights, values, seeds = [weights], [values], [seeds]
     for rows, its_seeds in _batches(list(zip(weights, values, strict=True)), seeds):
         dtype = rows[0][0].dtype
         if dtype not in HALF:
@@ -170,10 +168,6 @@ def _batches(rows: Sequence[Row], seeds: Sequence[int]) -> Iterator[tuple[list[R
 @contextmanager
 def widened(weights: Sequence[Tensor], seeds: Sequence[int]) -> Iterator[list[Tensor]]:
     """The weights, to be changed in place. Those in half precision are float32 copies, which are then rounded back."""
-    if isinstance(weights, Tensor):
-        with widened([weights], [seeds]) as (one,):
-            yield one
-        return
     wide = in_float32(weights)
     yield wide
     halves = [index for index, weight in enumerate(weights) if weight.dtype in HALF]
@@ -194,8 +188,6 @@ def add_scaled(
     weights: Sequence[Tensor], directions: Sequence[Tensor], scale: float, seeds: Sequence[int], shrink: float = 1.0
 ) -> None:
     """weight ← shrink · weight + scale · direction."""
-    if isinstance(weights, Tensor):
-        weights, directions, seeds = [weights], [directions], [seeds]
     for rows, its_seeds in _batches(list(zip(weights, directions, strict=True)), seeds):
         if not _has_half(rows[0]):
             _add([weight for weight, _ in rows], [direction for _, direction in rows], scale, shrink)
@@ -314,15 +306,3 @@ def _torch_adamw(columns: list[list[Tensor]], step: int, options: dict[str, Any]
     peak = maximum[0] if maximum else []
     mode = {"fused": fused, "foreach": not fused, "amsgrad": bool(peak), "maximize": False}
     adamw(weights, grads, first, second, peak, list(done), **mode, **options)
-
-
-def split_adamw_update(
-    tensors: AdamTensors, square: Tensor, *, lr: float, betas: tuple[float, float], eps: float, weight_decay: float
-) -> None:
-    """The same step, where the second moment averages `square` in place of the gradient's own square."""
-    first, second, *maximum = tensors.moments
-    first.lerp_(tensors.grad, 1 - betas[0])
-    second.lerp_(square.to(second.dtype), 1 - betas[1])
-    second = maximum[0].clamp_(min=second) if maximum else second
-    direction = first / (second / (1 - betas[1] ** tensors.step)).sqrt_().add_(eps)
-    add_scaled(tensors.weight, direction, -lr / (1 - betas[0] ** tensors.step), tensors.seed, 1 - lr * weight_decay)

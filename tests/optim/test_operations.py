@@ -4,16 +4,18 @@ import pytest
 import torch
 
 from benchmarks._counting import WAIT, counting, counts_by_step, operations
+from benchmarks._exchange import EchoLink, LinkedSADL
 from hf_optim.optim.half_precision import MasterWeights, StochasticRoundingAdamW
 from tests.optim import cases
 
 pytest.importorskip("triton")
 
-BUILDERS = {name: cases.CASES[name].build for name in ("msam", "msam_sgd", "alto", "adaptor")} | {
+BUILDERS = {name: cases.CASES[name].build for name in ("msam", "msam_sgd", "alto", "sara")} | {
     "rounding": lambda model: StochasticRoundingAdamW(model.parameters()),
+    "adaptor": lambda model: cases.MAIN["adaptor"].build(model, foreach=True),  # as on a GPU
+    "sadl": lambda model: LinkedSADL(EchoLink(2), model, 1e-2, compression=1.0),  # a round in every step
     "masters": lambda model: MasterWeights(torch.optim.AdamW(model.parameters(), foreach=True)),
 }
-BUILDERS["adaptor"] = lambda model: cases.MAIN["adaptor"].build(model, foreach=True)  # as on a GPU
 
 
 def test_the_count_is_of_kernels_and_waits():
@@ -32,4 +34,4 @@ def test_the_count_is_of_kernels_and_waits():
 def test_more_tensors_take_no_more_operations(name, dtype):
     models = [cases.Bowl(dtype, [(16, 32), (32, 16), (16,)] * layers).to("meta") for layers in (2, 3)]
     few, many = (counts_by_step(BUILDERS[name](model), 2)[-1] for model in models)
-    assert few == many and 0 < operations(many) < 100
+    assert few == many and 0 < operations(many) < 200

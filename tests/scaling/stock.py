@@ -21,6 +21,8 @@ from tests.scaling.sharded import accelerates_own_route, bowl, weights_of
 
 IN_TRAINER = [(name, kind) for name in ("sara", "msam", "alto") for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT")]
 VARIANTS = {name: case for name, case in cases.CASES.items() if case.name != "sadl"}
+VARIANTS["8bit, embeddings too"] = cases.Case("sara", {**cases.MAIN["sara"].options, "state_dtype": "int8"})
+VARIANTS["8bit, unprojected"] = cases.Case("sara", {"rank": None, "state_dtype": "int8"})
 IDS = torch.randint(300, (24, 10), generator=torch.Generator().manual_seed(0)).tolist()
 
 
