@@ -68,9 +68,13 @@ class ExplorationAdaptor(GradientOptimizer):
 
     It shares its groups with `optimizer`. Schedule, step and save the adaptor; its state includes the other's.
     Its `factory` also takes `base`, the optimizer to wrap: a class, or its name in `torch.optim`, by default `"AdamW"`.
+    That gets all options but `alpha`, `beta` and `seed`.
+
+    It keeps one float32 buffer for each weight, where the paper's form keeps two, and holds the adapted gradients
+    during a step. The base optimizer then sees float32 copies of half-precision weights, so small updates survive.
 
     Args:
-        optimizer: Any torch optimizer that steps without a closure.
+        optimizer: Any torch optimizer that steps without a closure, but not SADL, PaZO or per-layer SARA.
         alpha: Below 0, the search keeps moving along valleys; above 0, it converges sooner. |alpha| · (1 − beta) < 1.
         beta: The decay rate of the average.
         seed: For the rounding of half-precision weights. It must be the same on all ranks.
@@ -307,7 +311,8 @@ class ALTO(GradientOptimizer):
         θ ← θ − lr · r · ‖θ‖ / ‖r‖
 
     Vectors, and tensors that are all zero at their first step, such as LoRA's B, would hardly move under that rule.
-    They take the step `lr · absolute_lr_scale · r`.
+    They take the step `lr · absolute_lr_scale · r`. A stack of experts is one tensor, with one ratio. Unlike in the
+    authors' code, the ratio also applies without weight decay.
 
     Args:
         params: A model, named parameters, parameters or groups. With the first two, vectors are not decayed.

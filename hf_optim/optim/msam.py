@@ -36,13 +36,21 @@ class MSAM(PerturbingOptimizer):
         w − rho · m / ‖m‖
 
     and the base optimizer then updates w. The model holds w itself except during a training pass and its backward.
+    If a step is interrupted, w is restored before any `state_dict`, or any pass in evaluation mode without gradients.
+    In float32 that takes no buffer, and is exact up to rounding. In half precision a copy is kept during the pass.
+
+    Trainer calls `train` before each pass. A plain loop may do the same, and must if its loss involves no module.
+    Otherwise any pass of the model with gradients counts, in training mode unless the model has never been in it.
+    After such a loop, run the model under `torch.no_grad()`, or call `eval` before you merge or copy it.
 
     Args:
         params: A model, named parameters, parameters or groups. With the first two, vectors are not decayed.
         lr: The base optimizer's learning rate.
-        rho: The length of the perturbation. At 0 this is the base optimizer.
+        rho: The length of the perturbation. At 0 this is the base optimizer. Search 0.01 to 3, and lower with LoRA.
+            To perturb only some layers, as the paper does with the norm layers, set it to 0 in the other groups.
         base: `"adamw"`, or `"sgd"` with momentum and coupled weight decay.
-        rho_warmup_steps: Steps without perturbation. By default, as long as the learning rate is warming up.
+        rho_warmup_steps: Steps without perturbation. By default, as long as the learning rate is warming up: until
+            it reaches the scheduler's peak, or first falls. Set it for a schedule that does neither.
         betas: AdamW's.
         eps: AdamW's.
         momentum: SGD's.
