@@ -60,6 +60,7 @@ def main() -> None:
         costs: dict[str, float] = {}
         for event in profiled.key_averages():
             key = "matrix products" if event.key in PRODUCTS else event.key.removeprefix("aten::")
+            key = "our kernels and Python" if key.startswith("Optimizer.step") else key
             costs[key] = costs.get(key, 0) + event.self_cpu_time_total
         largest = sorted(costs, key=lambda key: -costs[key])[:4]
         shares = ", ".join(f"{key} {costs[key] / sum(costs.values()):.0%}" for key in largest)
