@@ -110,6 +110,8 @@ def metric_settings(
 def losses_differ(trainers: Iterable[Mapping[str, Any]], tuned: Iterable[str]) -> bool:
     """Whether trials would each have a loss of their own, judged by the trainers' identities and the tuned names."""
     trainers = list(trainers)
+    if any(trainer["class"] == "MATAgentTrainer" for trainer in trainers):  # each trial may end on another loss
+        return True
     kinds = {repr([trainer["class"], *map(trainer["args"].get, _LOSS_OPTIONS)]) for trainer in trainers}
     options = {"source_models", *(name for trainer in trainers for name in _LOSS_OPTIONS if name in trainer["args"])}
     return len(kinds) > 1 or any(name.partition(".")[0] in options for name in tuned)
@@ -118,7 +120,8 @@ def losses_differ(trainers: Iterable[Mapping[str, Any]], tuned: Iterable[str]) -
 def unlike_losses() -> ValueError:
     return ValueError(
         "The trials have different losses, so the lowest `eval_loss` need not be the best model. Set `metric`, for "
-        "example to `eval_preference_accuracy`, or to `eval_loss` if you know that they compare."
+        "example to `eval_preference_accuracy` (`eval_map` for MAT-Agent), or to `eval_loss` if you know that they "
+        "compare."
     )
 
 

@@ -28,6 +28,7 @@ from hf_optim.tuning import (
     tune_freeze_thaw,
     tune_max_ucb,
 )
+from hf_optim.tuning.study import losses_differ
 from hf_optim.utils.folders import LOCK_NAME
 from tests import forks, tiny
 
@@ -415,3 +416,8 @@ def test_workers_share_a_study_and_outlive_a_kill(kind, build, tmp_path):
     trainer.model.load_state_dict(load_file(tmp_path / "s" / "best" / "model.safetensors"))
     assert trainer.evaluate()["eval_loss"] == study.best.value
     assert not list(tmp_path.glob("s/_best*")) + list(tmp_path.glob("s/**/checkpoint-*"))
+
+
+def test_mat_agent_needs_a_named_metric():
+    assert losses_differ([{"class": "MATAgentTrainer", "args": {}}], ["learning_rate"])
+    assert not losses_differ([{"class": "Trainer", "args": {}}], ["learning_rate"])
