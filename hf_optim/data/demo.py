@@ -126,7 +126,7 @@ def _demo_answers(split: str) -> Dataset:
 def _demo_requests(split: str) -> Dataset:
     """Requests that call for whole sentences, with no answers."""
     forms = ("Tell me about the {}.", "Why would someone like the {}?", "Describe a {} to a child.")
-    requests = [form.format(noun) for noun in (*_ANIMALS, *_PLACES) for form in forms]
+    requests = [form.format(noun) for noun in _ANIMALS for form in forms]
     return Dataset.from_dict({"prompt": [[{"role": "user", "content": request}] for request in requests]})
 
 

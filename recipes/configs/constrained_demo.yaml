@@ -4,7 +4,7 @@ dataset_name: "generated:answers"
 retained_dataset_name: "generated:requests"
 output_dir: runs/constrained
 
-kl_limit: 0.02
+kl_limit: 0.1
 max_new_tokens: 16
 retained_per_step: 4
 

@@ -156,6 +156,8 @@ def test_the_limit_holds_after_merging_and_rounding(has_adapter, tmp_path):
     trainer.train()
     if has_adapter:
         trainer.merge_adapter()
+    else:
+        trainer.round_for_export()
     trainer.save_model()
     initial, stored = (AutoModelForCausalLM.from_pretrained(folder) for folder in (name, tmp_path / "out"))
     assert stored.dtype == torch.bfloat16

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -236,10 +236,9 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
 
     def round_for_export(self) -> None:
         """As in our other trainers, unless the rounded weights would break the limit."""
-        if self._limit.has_started and not self.args._merges_adapter:
-            with self._within_limit(self._export.plan(self.model)):
-                super().round_for_export()
-        else:
+        plan = self._export.plan(self.model)
+        is_checked = self._limit.has_started and not self.args._merges_adapter and plan.dtype != dtype_of(self.model)
+        with self._within_limit(plan) if is_checked else nullcontext():
             super().round_for_export()
 
     def merge_adapter(self) -> None:
