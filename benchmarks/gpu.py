@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from _common import QUIET, Results, print_table, time_steps
-from _exchange import EchoLink, LinkedSADL
+from _exchange import EchoLink, LinkedSADL, OneRankOfDiLoCo
 from _language import DEVICE
 from _mezo import mezo_step
 from _shapes import median_seconds, seconds, word_tokenizer
@@ -175,9 +175,9 @@ class Bench:
         )
 
     def slow_links(self) -> Times:
-        """What a rank computes, over whole rounds. Between its exchanges, DiLoCo is AdamW."""
+        """What a rank computes, over whole rounds. Nothing is sent."""
         ours = {f"SADL, one of {ranks} ranks": partial(LinkedSADL, EchoLink(ranks), lr=1e-5) for ranks in (2, 8)}
-        return self.steps_of({"fused AdamW": fused_adamw, **ours}, steps=8)
+        return self.steps_of({"DiLoCo": OneRankOfDiLoCo, **ours}, steps=16)
 
     def low_rank(self) -> Times:
         """The first step refreshes the subspaces. A quarter of the layers, since GaLore's SVDs would take minutes."""
