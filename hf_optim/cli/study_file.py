@@ -263,6 +263,8 @@ def run_study(name: str | None, given: argparse.Namespace, flags: list[str]) -> 
     keys = {flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")}
     if misplaced := sorted(keys & _STUDY_KEYS):
         raise ValueError(f"`{misplaced[0]}` belongs to the study, not the recipe. Write it in the file of `--space`.")
+    if guessed := sorted(keys & {"worker", "num_workers", "n_workers", "n_jobs"}):
+        raise ValueError(f"There is no flag `--{guessed[0]}`. Did you mean `--workers`?")
     if space_file is None and (config or own_inputs(dict.fromkeys(keys, True))):
         raise ValueError("The demo's study suits only the demo's data. Say what to tune with `--space FILE.yaml`.")
     file = space_file or announced_demo("tune")

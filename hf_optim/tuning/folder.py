@@ -85,7 +85,9 @@ class StudyFolder:
             stored = self._load()  # again, as another worker may have begun it since
             found = [] if stored is None else differences(stored, fresh, self._may_resume_in(spaces, stored))
             if found and not self._overwrite:
-                raise occupied(self.path, f"a study that differs in {', '.join(found[:5])}", self._results())
+                is_space = any(name.startswith("`space.") for name in found)
+                rule = " (to resume it, keep its parameters and choices, and narrow no range)" if is_space else ""
+                raise occupied(self.path, f"a study that differs in {', '.join(found[:5])}{rule}", self._results())
             if stored is None or found:
                 self._check_alone("replaced")
                 for path in self._results():

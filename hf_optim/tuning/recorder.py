@@ -13,6 +13,7 @@ import yaml
 from tqdm.auto import tqdm
 
 from hf_optim.tuning.folder import StudyFolder
+from hf_optim.tuning.resuming import untried_ranges
 from hf_optim.tuning.space import Params, plain, recordable_params
 from hf_optim.tuning.storage import Job
 from hf_optim.tuning.study import Observation, Study
@@ -114,6 +115,12 @@ class Recorder:
                 "All trials scored the same `%s`, so there is no winner. Check that the parameters reach the model "
                 "and its optimizer, or choose a finer metric.",
                 self.study.settings["metric"],
+            )
+        if self._folder is not None and (names := untried_ranges(self.study)):
+            logger.warning(
+                "No trial has tried the new part of the range of `%s`. To search it, raise `%s` and run again.",
+                "`, `".join(names),
+                "budget" if self.study.pool else "trials",
             )
         return self.study
 

@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hf_optim import optim
 from hf_optim.tuning.space import Space, reportable
 from hf_optim.tuning.study import Study
 from hf_optim.utils.secrets import changed, recordable
@@ -17,8 +19,10 @@ _SAFE_SETTINGS = (
     *("metric", "scoring", "searcher", "cost", "arms", "class"),
     *("train_dataset", "eval_dataset", "data", "cv", "rows", "tokenizer"),
 )
-# The first release's studies lack these, and still resume.
-_ADDED_LATER = ("files", "class", "rows", "tokenizer")
+# The first release's studies lack these, or lose them in `upgraded`, and still resume.
+_ADDED_LATER = ("files", "class", "rows", "tokenizer", "optimizer")
+_CHANGED_DEFAULTS = ("max_length", "relative_lr", "fusion", "method")
+_RENAMED_TRAINERS = {"BaselineDPOTrainer": "DPOTrainer", "RecordedSFTTrainer": "SupervisedTrainer"}
 
 
 def described(settings: Mapping[str, Any], key: str = "space") -> dict[Any, Any]:
@@ -36,6 +40,18 @@ def covers(spaces: Spaces, stored: Study) -> bool:
     return earlier.keys() == spaces.keys() and all(spaces[arm].covers(earlier[arm]) for arm in spaces)
 
 
+def untried_ranges(study: Study) -> list[str]:
+    """The parameters whose range was widened, but which no trial has taken beyond its first range."""
+    first, names = described(study.settings, "first_space"), []
+    for arm, space in described(study.settings).items():
+        points = [seen.point for seen in study.observations if seen.arm == arm]
+        for name, then in first[arm].items():
+            is_widened = isinstance(then, Mapping) and then != space[name]
+            if is_widened and all(then["low"] <= point[name] <= then["high"] for point in points):
+                names.append(name)
+    return list(dict.fromkeys(names))
+
+
 def differences(stored: Study, fresh: Study, may_widen: bool) -> list[str]:
     """What keeps `stored` from going on as `fresh`. `may_widen` says that their spaces need not be compared."""
     ignored = ["first_space", "migrated", *(["space"] if may_widen else [])]
@@ -49,19 +65,31 @@ def differences(stored: Study, fresh: Study, may_widen: bool) -> list[str]:
 
 def first_release_defaults(study: Study, arm: str | None) -> dict[str, Any]:
     """What a study of the first release had for the options whose defaults have changed since; else nothing."""
-    args = _first_release_trainers(upgraded(study)).get(arm, {}).get("args", {})
-    return {name: args[name] for name in ("max_length", "relative_lr") if args.get(name) is not None}
+    trainer = _first_release_trainers(upgraded(study)).get(arm, {})
+    args = trainer.get("args", {}) | ({"method": "bandit"} if trainer.get("class") == "MATAgentTrainer" else {})
+    return {name: args[name] for name in _CHANGED_DEFAULTS if args.get(name) is not None}
 
 
 def upgraded(study: Study) -> Study:
     """Rename the settings of a study that the first release began."""
     for trainer in _first_release_trainers(study).values():
         args = trainer["args"]
-        if trainer["class"] == "BaselineDPOTrainer":
-            trainer["class"] = "DPOTrainer"
+        trainer["class"] = _RENAMED_TRAINERS.get(trainer["class"], trainer["class"])
         if args.get("relative_lr", False) is None and args["learning_rate"] is not None:  # which made it absolute
             args["relative_lr"] = False
+        if args.get("optimizer") is not None:  # which, with `optimizer_kwargs`, says all that the user chose
+            trainer["optimizer"] = None
+        for kind_and_options in filter(None, trainer["optimizer"] or ()):
+            kind_and_options[0] = _renamed_optimizer(kind_and_options[0])
     return study
+
+
+def _renamed_optimizer(text: str) -> str:
+    """The `repr` of one of our classes, or of its `factory`, names a module that has moved."""
+    if (match := re.search(r"<class 'hf_optim\.optim\._[\w.]+\.(\w+)'>", text)) is None:
+        return text
+    kind: Any = getattr(optim, match[1], None)
+    return text if kind is None else repr(kind.factory if ".factory " in text else kind)
 
 
 def _first_release_trainers(study: Study) -> dict[str | None, dict[str, Any]]:

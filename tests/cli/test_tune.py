@@ -142,6 +142,11 @@ def test_a_tie_names_no_winner_and_another_study_needs_the_flag(study, tmp_path)
     assert (tmp_path / "study" / "best_config.yaml").exists() and not (tmp_path / "study" / "tied").exists()
 
 
+def test_a_guess_at_the_flag_for_workers_is_answered(hf_optim):
+    with pytest.raises(SystemExit, match="Did you mean `--workers`"):
+        hf_optim("tune", "--num_workers", "2")
+
+
 def test_a_key_that_stands_twice_is_refused(hf_optim, tmp_path):
     (tmp_path / "space.yaml").write_text("space: {beta: [1, 2]}\nbudget: 3\nspace: {seed: [1, 2]}\n")
     with pytest.raises(SystemExit, match=r"(?s)`space` stands twice.*line 3"):

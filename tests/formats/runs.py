@@ -277,6 +277,22 @@ def pazo_study(command):
     command("tune", "pazo", "--space", "s.yaml", "--output_dir", "out")
 
 
+def recipes_study(command, trials):
+    """A trainer that was renamed, an optimizer whose module has moved, and a default that has changed."""
+    pairs = write_rows("p.jsonl", PAIRS)
+    rows = write_rows("t.jsonl", [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS])
+    arms = {
+        "sft": {"settings": {"dataset_name": rows, "optimizer": "sara"}},
+        "infifpo": {"settings": {"dataset_name": pairs, "source_models": ["model"]}},
+    }
+    for arm in arms.values():
+        arm["settings"]["eval_dataset_name"] = arm["settings"]["dataset_name"]
+    settings = {"model_name_or_path": "model", "max_steps": 1, "use_cpu": True, "bf16": False, "report_to": "none"}
+    plan = {"arms": arms, "space": {"learning_rate": [1e-4, 1e-3]}, "metric": "eval_loss", "trials": trials}
+    Path("s.yaml").write_text(yaml.safe_dump({**plan, "settings": settings}))
+    command("tune", "--space", "s.yaml", "--output_dir", "out")
+
+
 def stage_settings():
     """A digest of the settings in each stage's key, for both staged recipes."""
     settings = {"model_name_or_path": "model", "dataset_name": write_rows("problems.jsonl", PROBLEMS), **TRAINING}

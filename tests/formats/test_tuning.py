@@ -10,7 +10,10 @@ import torch
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from hf_optim.optim import SARA
 from hf_optim.tuning import Choice, Curves, FreezeThaw, MaxUCB, Study, TransformerSampler, read_choices
+from hf_optim.tuning.resuming import first_release_defaults
+from hf_optim.tuning.space import plain
 from tests.formats import FIXTURES, runs
 
 
@@ -62,6 +65,20 @@ def test_a_study_of_pazo_keeps_its_absolute_rate(hf_optim):
     runs.pazo_study(hf_optim)
     assert Study.load("out").observations == stored.observations
     assert "relative_lr: false" in Path("out/best_config.yaml").read_text()
+
+
+def test_a_study_of_recipes_outlives_new_names_and_defaults(hf_optim):
+    stored = Study.load(runs.restore("study_v1/recipes", "out"))
+    runs.recipes_study(hf_optim, trials=2)
+    assert Study.load("out").observations == stored.observations
+    assert "fusion: max_margin" in Path("out/best_config.yaml").read_text()
+
+
+def test_a_study_of_mat_agent_keeps_the_bandits_and_finds_a_factory_that_has_moved():
+    factory = "<bound method BaseOptimizer.factory of <class 'hf_optim.optim._sara.SARA'>>"
+    trainer = {"class": "MATAgentTrainer", "args": {}, "optimizer": [[factory, {"rank": 2}], None]}
+    assert first_release_defaults(Study({"trainer": trainer}), None) == {"method": "bandit"}
+    assert trainer["optimizer"] == plain([(SARA.factory, {"rank": 2}), None])
 
 
 def test_a_freeze_thaw_search_goes_on():

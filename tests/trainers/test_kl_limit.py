@@ -56,6 +56,14 @@ def test_the_divergence_and_its_gradient_are_exact(architecture, tmp_path, monke
     assert len(calls) == 4  # two batches, each computed again for its backward pass
 
 
+@pytest.mark.parametrize("are_messages", [False, True])
+def test_string_prompts_beside_chats_draw_a_warning(are_messages, tmp_path, caplog):
+    chats = tiny.pairs(2, conversational=True, sides=("completion",))
+    retained = tiny.pairs(2, conversational=are_messages, sides=())
+    build(tmp_path, train_dataset=chats, retained_dataset=retained, retained_eval_dataset=retained)
+    assert caplog.text.count("get no chat template") == (not are_messages)
+
+
 def test_each_group_holds_the_limit_and_held_out_prompts_are_reported(tmp_path):
     initial = tiny.model(num_hidden_layers=1)
     groups = {"plain": PROMPTS, "chats": tiny.pairs(2, conversational=True, sides=())}

@@ -348,7 +348,7 @@ def test_a_stock_trainers_secrets_stay_out_of_a_study(build, tmp_path):
 
 
 @each_searcher
-def test_a_resumed_study_may_widen_a_range(kind, build, tmp_path):
+def test_a_resumed_study_may_widen_a_range(kind, build, tmp_path, caplog):
     def run(low, high, count):
         space = {"learning_rate": {"low": low, "high": high, "log": True}}
         if kind == "max_ucb":
@@ -356,12 +356,14 @@ def test_a_resumed_study_may_widen_a_range(kind, build, tmp_path):
         return tune_freeze_thaw(build, space, tmp_path, budget=count, segments=1, pool_size=2)
 
     first = run(1e-4, 2e-4, 2)
+    run(1e-6, 0.1, 2)  # with nothing left to spend
     for _ in range(2):
         wider = run(1e-6, 0.1, 4)
         assert wider.observations[:2] == first.observations and wider.pool[:2] == first.pool
         assert [1e-4 <= seen.params["learning_rate"] <= 2e-4 for seen in wider.observations[2:]] == [False] * 2
     assert Study.load(tmp_path) == wider
-    with pytest.raises(ValueError, match=r"differs in `space\S*low`"):
+    assert caplog.text.count("No trial has tried the new part of the range of `learning_rate`") == 1
+    with pytest.raises(ValueError, match=r"differs in `space\S*low`.*narrow no range"):
         run(1e-5, 0.1, 4)
 
 

@@ -15,6 +15,7 @@ from datasets import Dataset
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
+from trl import is_conversational
 
 from hf_optim.data.messages import to_text
 from hf_optim.scoring.architecture import base_model, logit_transform
@@ -23,8 +24,11 @@ from hf_optim.scoring.rendering import Encoder, Example, template_kwargs_of
 from hf_optim.synthesis.decoding import Draft, Sampling, generate
 from hf_optim.synthesis.work import progress_bar
 from hf_optim.trainers.constrained.rows import as_groups, local_batches
+from hf_optim.utils.logging import get_logger
 from hf_optim.utils.patching import in_eval_mode, replaced, without_cudnn_attention
 from hf_optim.utils.ranks import gather_over_ranks, require_same_on_all_ranks
+
+logger = get_logger(__name__)
 
 _LOGITS_AT_ONCE = 2**25  # 128 MiB in float32
 _SAMPLING_BATCHES = 4  # sampling keeps no activations, so it takes this many times `retained_batch_size`
@@ -62,7 +66,7 @@ class RetainedPrompts:
     """A prompt's divergence is the mean over its continuation's tokens, and a group's the mean over its prompts."""
 
     def __init__(self, trainer: Any, retained: Any, argument: str) -> None:
-        self._trainer = trainer
+        self._trainer, self._is_limited = trainer, argument == "retained_dataset"
         self._length_limit = trainer._length_limit(trainer.args)
         groups = [self._tokenised(name, rows) for name, rows in as_groups(retained, argument).items()]
         self._prompts = [ids for group in groups for ids in group]
@@ -80,7 +84,17 @@ class RetainedPrompts:
         trainer = self._trainer
         column = next((c for c in ("prompt", "messages", trainer.args.dataset_text_field) if c in rows.features), None)
         if column is None:
-            raise ValueError(f"{name} has the columns {rows.column_names}, but no `prompt`. Rename one of them.")
+            raise ValueError(
+                f"{name} has the columns {rows.column_names}, but no `prompt`. Rename one of them, or give the recipe "
+                "`--retained_dataset_columns prompt=NAME`."
+            )
+        if self._is_limited and isinstance(rows.with_format(None)[0][column], str) and _are_chats(trainer._given_rows):
+            logger.warning(
+                "The training rows are chats, but the prompts of %s are strings, which get no chat template. So the "
+                "limit says little about the model's answers in a chat. Write each prompt as "
+                '[{"role": "user", "content": ...}].',
+                name,
+            )
         encoder = Encoder(trainer.processing_class, trainer.chat_template and {"chat_template": trainer.chat_template})
         prompts = []
         for index, row in enumerate(rows.with_format(None)):
@@ -208,6 +222,10 @@ class RetainedPrompts:
 
     def _length(self, index: int) -> int:
         return len(self._prompts[index]) + (len(self.continuations[index]) if self.continuations else 0)
+
+
+def _are_chats(rows: Any) -> bool:
+    return isinstance(rows, Dataset) and len(rows) > 0 and is_conversational(rows.with_format(None)[0])
 
 
 @contextmanager
