@@ -144,7 +144,7 @@ def main() -> None:
     parser.add_argument("part", choices=["taskset", "nmtlc", "speed"])
     parser.add_argument("--data", type=Path, required=True, help="the folder of the curves")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--tasks", choices=["held-out", "development", "all"], default="held-out")
     parser.add_argument("--small", action="store_true", help="64 configurations of 5 segments, and a budget of 40")
     parser.add_argument(

@@ -141,7 +141,7 @@ def stored(file: Path, make: Callable[..., dict[str, Array]], *args: Any) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/pretrain_curves"))
-    parser.add_argument("--tasks", type=int, nargs="+", default=[300, 4200], help="new tasks in each round")
+    parser.add_argument("--tasks", type=int, nargs="+", default=[300, 4200, 3000], help="new tasks in each round")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.set_flush_denormal(True)  # the chances of far bins underflow, which slows a CPU down

@@ -16,7 +16,7 @@ from scipy.special import betainc, ndtr
 
 from hf_optim.tuning.curves import Array, Curves, CurveSampler, as_configs
 from hf_optim.tuning.features import Pool
-from hf_optim.tuning.pretrained import has_plateaued, most_valuable
+from hf_optim.tuning.pretrained import most_valuable
 from hf_optim.tuning.utility import Utility
 from hf_optim.utils.files import VERSION_KEY, check_version
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
@@ -24,7 +24,6 @@ from hf_optim.utils.options import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, one_of
 _BETA = math.exp(-1)
 _GAMMA = math.log2(5)
 _SHORTLIST = 16
-_LEAST_RUNS = 5
 _SPENT = "the budget is spent"
 _FORMAT_VERSION = 1
 
@@ -103,7 +102,7 @@ class FreezeThaw:
 
     By default a pretrained network forecasts how far each configuration could beat the best score. The one with the
     highest reservation value runs next: the sure gain that is worth as much as trying it (Weitzman's index). Once five
-    have been tried, the search stops when no value is above 0, or when its five best runs have levelled off together.
+    have been tried, the search stops when no expected gain is worth its cost, and sooner if the best runs end alike.
 
     With a `sampler` it follows the paper, CFBO. It samples the curves' futures and picks the configuration with the
     highest expected gain in utility at its best horizon. It stops when the utility has fallen from its peak by more
@@ -274,27 +273,15 @@ class FreezeThaw:
             return None, _SPENT
         if self._sampler is None:
             affordable = (self._budget - committed) / np.maximum(costs, 1e-9)
-            index, should_stop = self._by_reservation_value(candidates, charges, affordable)
+            told = np.array([entry.score for entry in self._history])
+            index, goes_on = most_valuable(self._pool, self._curves, told, candidates, charges, affordable)
         else:
             index, probability = self._by_acquisition(self._sampler, candidates, charges, rng)
-            should_stop = self._regret() > stopping_threshold(probability)
+            goes_on = self._regret() <= stopping_threshold(probability)
         # Without a model to show, there is nothing to stop for.
-        if should_stop and self._best is not None:
+        if not goes_on and self._best is not None:
             return None, "more training is unlikely to be worth its cost"
         return index, None
-
-    def _by_reservation_value(self, candidates: Array, charges: Array, affordable: Array) -> tuple[int, bool]:
-        """The pretrained model's choice among `candidates`, and whether to stop instead."""
-        told = np.array([entry.score for entry in self._history])
-        index, value = most_valuable(self._pool, self._curves, told, candidates, charges, affordable)
-        # A forecast leaves out what a run teaches about the others, which is most of its worth at the start.
-        if np.count_nonzero(self._done) < min(_LEAST_RUNS, len(self._done)):
-            return index, False
-        # Under a staircase, the segments after a step are free, however far the utility fell at that step.
-        if charges[index, self._done[index]] == 0:
-            return index, False
-        fall = max(entry.utility for entry in self._history) - self._history[-1].utility
-        return index, value < 0 or has_plateaued(self._curves.scores, fall)
 
     def _by_acquisition(
         self, sampler: CurveSampler, candidates: Array, charges: Array, rng: np.random.Generator

@@ -28,7 +28,8 @@ _WASTED = 0.1
 _SEGMENTS_PER_TRY = 25.0
 # The untried configurations that the network is asked about.
 _SHORTLIST = 16
-_PLATEAU_RUNS, _LEAST_GAIN = 5, 0.02
+# The runs that a search tries before it may stop, and whose spread shows a flat top.
+_TOP_RUNS = 5
 
 
 def horizons(done: Array, segments: int) -> Array:
@@ -61,7 +62,7 @@ def reservation_values(chances: Array, gains: Array, charges: Array, spare_segme
 
     That is the g with E[max(gain − charge − g, 0)] = the cost of finding out + g / tries, at the best horizon. It is
     high for a long shot that is cheap to test, which expected improvement passes over. The last term makes it expected
-    improvement again as the budget runs out. Below 0, the configuration is not worth its next segment.
+    improvement again as the budget runs out.
 
     Args:
         chances: [n, horizons, bins] probabilities of the `gains`.
@@ -80,10 +81,37 @@ def reservation_values(chances: Array, gains: Array, charges: Array, spare_segme
     return np.where(within_reach, values.max(-1), -np.inf).max(-1)
 
 
+def flatness(scores: Array) -> float:
+    """At least 1, and high where the best runs have all gained much more than what parts them.
+
+    Real tasks have a flat top more often than the network expects, so its forecasts are divided by this for stopping.
+    `scores` is [runs, T], with NaN where a segment was not run.
+    """
+    peaks = np.sort(np.nanmax(scores, axis=1))[-_TOP_RUNS:]
+    gain, spread = peaks[-1] - np.median(scores[:, 0]), peaks[-1] - peaks[0]
+    return max(float(gain / (spread + 2 * RESOLUTION)) ** 1.5, 1.0)
+
+
+def is_worth_more(scores: Array, expected_gains: Array, charges: Array) -> bool:
+    """Whether any configuration is expected to gain, by some horizon, what it costs to find out.
+
+    Args:
+        scores: [N, T] of the whole study.
+        expected_gains: [n, horizons].
+        charges: [n, horizons], as in `reservation_values`.
+    """
+    started = scores[~np.isnan(scores[:, 0])]
+    # A forecast leaves out what a run teaches about the others, which is most of its worth at the start.
+    if len(started) < min(_TOP_RUNS, len(scores)):
+        return True
+    costs = (1 - _WASTED) * charges[:, :1] + _WASTED * charges
+    return bool((expected_gains >= flatness(started) * costs).any())
+
+
 def most_valuable(
     pool: Pool, curves: Curves, told: Array, candidates: Array, charges: Array, affordable: Array
-) -> tuple[int, float]:
-    """The one of `candidates` with the highest reservation value, and that value. Their order breaks ties.
+) -> tuple[int, bool]:
+    """The one of `candidates` with the highest reservation value, and whether to go on. Their order breaks ties.
 
     Args:
         pool: Of `curves.configs`.
@@ -96,30 +124,13 @@ def most_valuable(
     if not len(told):
         # The most central of a few: users put their ranges around the values that they expect to work.
         few = candidates[: 1 + len(candidates) // 16]
-        return int(few[pool.edge[few].argmin()]), np.inf
+        return int(few[pool.edge[few].argmin()]), True
     runs, segments = Runs(pool, curves.scores, told, curves.initial_score), curves.scores.shape[1]
     is_untried = np.isnan(curves.scores[candidates, 0])
     options = np.concatenate([candidates[~is_untried], runs.promising(_SHORTLIST, candidates[is_untried])])
     done = (~np.isnan(curves.scores[options])).sum(1)
     chances = improvement_chances(runs.features(options), shipped_weights())
     at_horizons = np.take_along_axis(charges[options], horizons(done, segments), axis=1)
-    values = reservation_values(chances, improvements(runs.best), at_horizons, affordable[options] - segments)
-    return int(options[values.argmax()]), float(values.max())
-
-
-def has_plateaued(scores: Array, fall: float) -> bool:
-    """Whether five runs have reached much the same top, and the utility has since fallen by half of what parts them.
-
-    Real tasks have a flat top more often than the network expects, and it would go on looking for a higher one.
-
-    Args:
-        scores: [N, T], with NaN where a segment was not run.
-        fall: How far the study's utility lies below its peak.
-    """
-    started = scores[~np.isnan(scores[:, 0])]
-    if len(started) < _PLATEAU_RUNS:
-        return False
-    peaks = np.sort(np.nanmax(started, axis=1))
-    spread, gain = peaks[-1] - peaks[-_PLATEAU_RUNS], peaks[-1] - np.median(started[:, 0])
-    # Runs that have learnt nothing are also alike, but they are no plateau.
-    return bool(gain > max(3 * spread, _LEAST_GAIN) and fall > spread / 2)
+    gains = improvements(runs.best)
+    values = reservation_values(chances, gains, at_horizons, affordable[options] - segments)
+    return int(options[values.argmax()]), is_worth_more(curves.scores, chances @ gains, at_horizons)

@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 from hf_optim.tuning import FreezeThaw, Utility
 from hf_optim.tuning.features import Pool, Runs
 from hf_optim.tuning.past import curve_sampler
-from hf_optim.tuning.pretrained import has_plateaued, horizons, improvement_chances, reservation_values, shipped_weights
+from hf_optim.tuning.pretrained import horizons, improvement_chances, is_worth_more, reservation_values, shipped_weights
 from tests.processes import ROOT
 from tests.tuning.test_freeze_thaw import run
 
@@ -98,25 +98,25 @@ def test_it_finds_the_few_runs_that_learn_and_then_stops():
 
 
 @pytest.mark.parametrize(
-    ("peaks", "fall", "expected"),
+    ("peaks", "least_gain"),
     [
-        ([0.6, 0.6, 0.6, 0.6, 0.61], 0.006, True),
-        ([0.6, 0.6, 0.6, 0.6, 0.61], 0.004, False),
-        ([0.6, 0.6, 0.6, 0.61], 0.1, False),
-        ([0.45, 0.5, 0.6, 0.6, 0.61], 0.1, False),
-        ([0.41] * 5, 0.1, False),
+        ([0.551, 0.56, 0.57, 0.58, 0.6], 8 * 0.002),  # a gain of four times the spread
+        ([0.4, 0.4, 0.4, 0.4, 0.6], 0.002),
+        ([0.4] * 5, 0.002),  # runs that learnt nothing are alike, but are no flat top
     ],
 )
-def test_a_plateau_is_five_runs_that_learnt_and_ended_alike(peaks, fall, expected):
-    assert has_plateaued(np.array([*([0.4, peak, np.nan] for peak in peaks), [np.nan] * 3]), fall) is expected
+def test_a_flat_top_raises_the_gain_that_is_worth_going_on_for(peaks, least_gain):
+    scores, charges = np.array([*([0.4, peak, np.nan] for peak in peaks), [np.nan] * 3]), [[0.001, 0.011, np.inf]]
+    answers = [is_worth_more(scores, np.array([[0, k * least_gain, 1]]), np.array(charges)) for k in (0.99, 1.01)]
+    assert answers == [False, True]
 
 
-@pytest.mark.parametrize(("penalty", "goes_on"), [(0, True), (0.001, False)])
-def test_a_plateau_stops_the_search_unless_the_next_segment_is_free(penalty, goes_on):
+@pytest.mark.parametrize(("penalty", "goes_on"), [(0, True), (0.01, False)])
+def test_a_flat_top_stops_the_search_unless_the_next_segment_is_free(penalty, goes_on):
     search = FreezeThaw(np.linspace(0, 1, 9)[:, None], 9, 99, utility=Utility(penalty, stairs=[(0.05, 0.1)]))
     for index in range(5):
-        search.tell(index, 0.4)
-        search.tell(index, 0.6)
+        for score in (0.4, 0.6, 0.6):
+            search.tell(index, score)
     assert (search.ask() is not None) is goes_on
 
 
