@@ -87,6 +87,8 @@ def flatness(scores: Array) -> float:
     Real tasks have a flat top more often than the network expects, so its forecasts are divided by this for stopping.
     `scores` is [runs, T], with NaN where a segment was not run.
     """
+    if len(scores) < _TOP_RUNS:
+        return 1.0
     peaks = np.sort(np.nanmax(scores, axis=1))[-_TOP_RUNS:]
     gain, spread = peaks[-1] - np.median(scores[:, 0]), peaks[-1] - peaks[0]
     return max(float(gain / (spread + 2 * RESOLUTION)) ** 1.5, 1.0)

@@ -120,6 +120,11 @@ def test_a_flat_top_stops_the_search_unless_the_next_segment_is_free(penalty, go
     assert (search.ask() is not None) is goes_on
 
 
+def test_a_pool_of_one_rising_run_is_no_flat_top():
+    table = [0.9 * (1 - 0.8 ** np.arange(1, 11))]
+    assert run(FreezeThaw([[0.5]], 10, 10, utility=Utility(0.02)), table).spent == 10
+
+
 def test_a_high_price_does_not_stop_it_before_five_runs():
     search = run(FreezeThaw(np.linspace(0, 1, 9)[:, None], 2, 12, utility=Utility(1)), np.full((9, 2), 0.9))
     assert len({entry.index for entry in search.history}) == 5
