@@ -279,6 +279,11 @@ def test_options_are_refused_by_name(tmp_path, settings):
         build(tmp_path, settings=settings)
 
 
+def test_options_of_both_methods_are_both_named(tmp_path):
+    with pytest.raises(ValueError, match="`try_budget` is for the challenger, and `epsilon` for the bandits"):
+        build(tmp_path, settings={"try_budget": 0, "epsilon": 0.2})
+
+
 def test_the_card_takes_the_options_of_trainers_own(tmp_path):
     build(tmp_path, vision("resnet"), **images()).create_model_card(tasks="image-classification", license="mit")
     assert ModelCard.load(tmp_path / "out" / "README.md").data.license == "mit"

@@ -118,6 +118,9 @@ class MATAgentConfig(CheckedArguments, TrainingArguments):
             self.model_init_kwargs = as_mapping("model_init_kwargs", self.model_init_kwargs)
         for name, rule in _RULES.items():
             rule.check(name, getattr(self, name))
+        given = [next(filter(self._is_set, names), None) for names in _METHODS.values()]
+        if self.method is None and all(given):
+            raise ValueError(f"`{given[0]}` is for the challenger, and `{given[1]}` for the bandits. Remove one.")
         for method in _METHODS.keys() - {self._chosen_method()}:
             refuse_options(
                 self, dict.fromkeys(filter(self._is_set, _METHODS[method]), f"it is for `method={method!r}`")
