@@ -110,8 +110,8 @@ def mean_loss(model: Llama, rows: Tensor) -> float:
     return loss if math.isfinite(loss) else math.inf
 
 
-def adamw(model: Llama, lr: float) -> torch.optim.AdamW:
-    return torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
+def adamw(model: Llama, lr: float, beta1: float = 0.9) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), lr, (beta1, 0.999), weight_decay=0, fused=True)
 
 
 def with_power_sgd(model: Llama, seed: int) -> nn.Module:

@@ -10,7 +10,7 @@ import math
 import os
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -45,9 +45,19 @@ DENSE_BYTES = sum(weight.nbytes for weight in Llama(0).parameters())
 DILOCO_BITS, DILOCO_STEPS = 4, 15
 # Its outer rate and Nesterov momentum: the paper's, and two gentler ones for so short a run.
 DILOCO_OUTER = [(0.7, 0.9), (0.7, 0.5), (1.0, 0.0)]
-# Where each sweep starts on 2 ranks, and the step of its grid.
-RATES = {"DDP": 6e-3, "SADL": 6e-3, "DiLoCo": 6e-3, "SADL, 0.0023": 6e-3, "PowerSGD": 3e-3, "The paper's SADL": 6e-3}
+# SADL's default, which DiLoCo and one row of DDP get too.
+BETA1 = 0.8
+# Where each sweep starts, and the step of its grid.
+RATES = defaultdict(lambda: 6e-3, PowerSGD=3e-3)
 GRID = math.sqrt(2)
+# The rows, by method and number of ranks. "SADL, 0.0023" has that `compression`.
+ROWS = [
+    *((name, ranks) for name in ("DDP", "SADL", "DiLoCo") for ranks in (2, 4)),
+    *((name, 2) for name in ("DDP, beta1 0.8", "PowerSGD", "SADL, 0.0023")),
+    ("DDP, beta1 0.8", 4),
+    ("PowerSGD", 4),
+    ("The paper's SADL", 2),
+]
 
 
 def scores(model: Llama, corpus: Corpus, all_reduces: float) -> Run:
@@ -60,10 +70,12 @@ def train_as_one(name: str, corpus: Corpus, ranks: int, lr: float, seed: int) ->
     """These methods are linear in the gradient, so one process on the joined batch does what the ranks would."""
     model = Llama(seed)
     wrapper = with_power_sgd(model, seed) if name == "PowerSGD" else model
-    optimizer = SADL(model, lr, exchange="updates", seed=seed) if name == "The paper's SADL" else adamw(model, lr)
+    optimizer: torch.optim.Optimizer = adamw(model, lr, BETA1 if name == "DDP, beta1 0.8" else 0.9)
+    if name == "The paper's SADL":
+        optimizer = SADL(model, lr, exchange="updates", seed=seed)
     with all_reduced_bytes() as sizes:
         deque(training([optimizer], wrapper, batches(corpus, ranks, seed)), 0)
-    return scores(model, corpus, {"DDP": STEPS, "PowerSGD": sum(sizes) / DENSE_BYTES}.get(name, 0.01 * STEPS))
+    return scores(model, corpus, {"PowerSGD": sum(sizes) / DENSE_BYTES, "The paper's SADL": STEPS / 100}.get(name, STEPS))
 
 
 def train_sadl(compression: float, corpus: Corpus, ranks: int, lr: float, seed: int) -> Run:
@@ -79,7 +91,7 @@ def train_sadl(compression: float, corpus: Corpus, ranks: int, lr: float, seed: 
 def train_diloco(outer_options: tuple[float, float], corpus: Corpus, ranks: int, lr: float, seed: int) -> Run:
     shared, *replicas = (Llama(seed) for _ in range(ranks + 1))
     outer = torch.optim.SGD(shared.parameters(), *outer_options, nesterov=outer_options[1] > 0)
-    optimizers = [adamw(replica, lr) for replica in replicas]
+    optimizers = [adamw(replica, lr, BETA1) for replica in replicas]
     for step in training(optimizers, partial(summed_loss, replicas), batches(corpus, ranks, seed)):
         if step % DILOCO_STEPS == 0 or step == STEPS:
             diloco_round(outer, shared, replicas)
@@ -97,9 +109,9 @@ def tuned(results: Results, name: str, ranks: int, corpus: Corpus) -> tuple[str,
     def loss(variant: str, lr: float) -> float:
         return results.get(f"{variant}|{ranks}|{lr:.3g}|0", variants[variant], corpus, ranks, lr, 0)["tuning"]
 
-    guess = RATES[name] * math.sqrt(ranks / 2)
+    guess = RATES[name]
     best = min(variants, key=lambda variant: loss(variant, guess))
-    rates = [guess, guess * GRID]
+    rates = [guess / GRID, guess, guess * GRID]
     # The grid grows until the best rate has a worse one on each side.
     while (lr := min(rates, key=partial(loss, best))) in (rates[0], rates[-1]):
         rates = [lr / GRID, *rates] if lr == rates[0] else [*rates, lr * GRID]
@@ -108,19 +120,20 @@ def tuned(results: Results, name: str, ranks: int, corpus: Corpus) -> tuple[str,
 
 def quality(args: argparse.Namespace) -> None:
     """The rates are tuned on the first text."""
+    torch.set_flush_denormal(True)  # they slow a CPU down
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # for PowerSGD's hook
     results = {text: Results(args.output / f"sadl_{text}.json", SETTINGS) for text in args.corpora}
-    rows, ddp = [], {}
-    for name in RATES:
-        for ranks in (2,) if name == "The paper's SADL" else (2, 4):
-            variant, train, lr = tuned(results[args.corpora[0]], name, ranks, load_corpus(args.data, args.corpora[0]))
-            cells = []
-            for text in args.corpora:
-                run = partial(train, load_corpus(args.data, text), ranks)
-                runs = over_seeds(results[text], f"{variant}|{ranks}", run, lr)
-                mean = fmean(math.exp(run["loss"]) for run in runs)
-                cells.append(f"{perplexity(runs)} ({mean / ddp.setdefault((text, ranks), mean) - 1:+.1%})")
-            rows.append([ranks, variant, f"{lr:.2g}", f"{runs[0]['saving']:.0f}", *cells])
+    rows = []
+    ddp: dict[tuple[str, int], float] = {}
+    for name, ranks in ROWS:
+        variant, train, lr = tuned(results[args.corpora[0]], name, ranks, load_corpus(args.data, args.corpora[0]))
+        cells = []
+        for text in args.corpora:
+            run = partial(train, load_corpus(args.data, text), ranks)
+            runs = over_seeds(results[text], f"{variant}|{ranks}", run, lr)
+            mean = fmean(math.exp(run["loss"]) for run in runs)
+            cells.append(f"{perplexity(runs)} ({mean / ddp.setdefault((text, ranks), mean) - 1:+.1%})")
+        rows.append([ranks, variant, f"{lr:.2g}", f"{runs[0]['saving']:.0f}", *cells])
     print_table(["Ranks", "Method", "Rate", "Times fewer bytes", *args.corpora], sorted(rows, key=lambda row: row[0]))
     dist.destroy_process_group()
 

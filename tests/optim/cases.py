@@ -82,7 +82,7 @@ CASES = MAIN | {
     "count_sketch": _sadl("count_sketch", amsgrad=True),
     "gaussian_split": _sadl("gaussian", split=True, amsgrad=True),
     "local_steps": _sadl(local_steps=2, local_lr=0.1),
-    "sadl_weights": Case("sadl", {}, reference.AdamW),
+    "sadl_weights": Case("sadl", {"betas": (0.9, 0.999)}, reference.AdamW),
     "msam_sgd": _msam("sgd"),
     "adaptor_around_msam": Case("exploration_adaptor", {"base": optimizer_class("msam"), "alpha": 0.5, "beta": 0.01}),
 }

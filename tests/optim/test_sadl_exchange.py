@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from transformers import TrainingArguments
 
 from benchmarks._counting import counts_by_step, operations
 from benchmarks._exchange import linked_ranks, one_of_four_ranks, together
@@ -51,7 +52,7 @@ def test_steps_follow_the_formulas(count, monkeypatch):
     monkeypatch.setattr(pieces, "_CPU_CHUNK", 512)
     # Whole blocks where the mean is relayed, since its scale also counts the padding.
     models = [Bowl(shapes=SHAPES if count == 2 else [(32, 24), (16, 16)]) for _ in range(count)]
-    optimizers = linked_ranks([model.parameters() for model in models], 0.01, weight_decay=0.3)
+    optimizers = linked_ranks([model.parameters() for model in models], 0.01, betas=(0.9, 0.999), weight_decay=0.3)
     ranks = [reference.AdamW(model.parameters()) for model in models]
     consensus = [weight.clone() for weight in ranks[0].w]
     unrelayed, delay = [torch.zeros_like(weight) for weight in consensus], min(count - 1, 2)
@@ -207,6 +208,21 @@ def test_more_tensors_take_no_more_operations(build):
     models = [Bowl(torch.bfloat16, [(64, 32)] * layers).to("meta") for layers in (2, 4)]
     few, many = (counts_by_step(build(model), 6)[2:] for model in models)  # with a whole round
     assert few == many and max(map(operations, many)) < 100
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "betas"),
+    [
+        ({}, {}, (0.8, 0.999)),
+        ({"adam_beta2": 0.95}, {}, (0.8, 0.95)),
+        ({"adam_beta1": 0.85}, {}, (0.85, 0.999)),
+        ({}, {"betas": (0.9, 0.99)}, (0.9, 0.99)),
+        ({}, {"exchange": "updates"}, (0.9, 0.999)),
+    ],
+)
+def test_its_lower_momentum_gives_way_to_what_the_user_chose(settings, options, betas, tmp_path):
+    config = TrainingArguments(**tiny.settings(tmp_path, **settings))
+    assert SADL._from_config(config, Bowl(), **options).defaults["betas"] == betas
 
 
 def test_an_option_of_the_papers_method_selects_it_and_says_so():

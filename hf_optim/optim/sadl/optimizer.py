@@ -7,7 +7,7 @@ Either way the model is the same on all ranks, and a rank's own progress is adde
 import math
 import warnings
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,7 @@ from hf_optim.optim.precision import (
 )
 from hf_optim.optim.sadl.exchange import FORMAT_VERSION, SHARE_OF_A_ROUND, Exchange, Link, link_beside
 from hf_optim.optim.sadl.sketch import Sketch, floored_squares, split_adamw_update
-from hf_optim.optim.state import Group, Parameters, Slot, calling_trainer, copied_to, usual_groups
+from hf_optim.optim.state import Group, Parameters, Slot, calling_trainer, copied_to, options_from, usual_groups
 from hf_optim.utils.files import VERSION_KEY, check_version
 from hf_optim.utils.options import ADAM_RULES, COUNT, POSITIVE, SWITCH, Rule, one_of, optional
 from hf_optim.utils.shards import is_distributed
@@ -41,6 +41,8 @@ _SHARE = Rule(lambda value: POSITIVE.holds(value) and 1e-5 <= value <= 1, "the s
 # The options that only the paper's method has, with their defaults.
 _PAPER_OPTIONS = {"sketch": "srht", "local_lr": None, "split": False, "max_grad_norm": None}
 _PAPER_LOCAL_LR = 0.01
+# The other ranks' steps arrive late, which acts as more momentum. Less of AdamW's own makes up for it.
+_BETA1 = 0.8
 # Each round sends more than half of what is left.
 _FLUSH_ROUNDS = 4
 
@@ -65,7 +67,8 @@ class SADL(PerturbingOptimizer):
             its noise reaches weights that have no gradient. The last four options below belong to it, and select it.
         local_steps: Makes the rounds this many times longer, and so divides the traffic.
         amsgrad: Divide by the second moment's running maximum.
-        betas: AdamW's.
+        betas: AdamW's. By default (0.8, 0.999), or (0.9, 0.999) in the paper's method. A trainer's `adam_beta1`
+            replaces the 0.8 only if you have changed it.
         eps: AdamW's.
         weight_decay: AdamW's.
         seed: For the sketches, and the rounding of half-precision weights. It must be the same on all ranks.
@@ -101,7 +104,7 @@ class SADL(PerturbingOptimizer):
         exchange: Literal["weights", "updates"] | None = None,
         local_steps: int = 1,
         amsgrad: bool = False,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float, float] | None = None,
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         seed: int = 0,
@@ -118,6 +121,8 @@ class SADL(PerturbingOptimizer):
                 "`exchange='updates'` if you want the paper's method.",
                 stacklevel=2,
             )
+        if betas is None:
+            betas = (0.9 if exchange == "updates" else _BETA1, 0.999)
         defaults = {
             "lr": lr,
             "compression": compression,
@@ -133,6 +138,15 @@ class SADL(PerturbingOptimizer):
         super().__init__(usual_groups(params), defaults, params)
         self._progress.update(round=0, local_step=0)
         self._replicas = Replicas(self, replace_all_reduce=True)
+
+    @classmethod
+    def _from_config(cls, config: Any, params: Any, /, **given: Any) -> Self:
+        options = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}
+        options |= options_from(config, given)
+        is_paper = given.get("exchange") == "updates" or _paper_option_in(_PAPER_OPTIONS | given)
+        if not is_paper and "betas" not in given and config.adam_beta1 == type(config).adam_beta1:
+            options["betas"] = _BETA1, config.adam_beta2
+        return cls(params, **options)
 
     def _check_options(self, options: Group) -> None:
         super()._check_options(options)
