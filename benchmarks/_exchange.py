@@ -38,7 +38,7 @@ class MemoryLink(Link):
 
 
 class EchoLink(Link):
-    """Answers as if every rank had sent the same: all of one rank's work, and no traffic."""
+    """Answers as if every rank had sent the same: all of one rank's work, and no traffic. For one device."""
 
     def __init__(self, size: int) -> None:
         self.rank, self.size = 0, size
@@ -71,13 +71,8 @@ def together(work: Callable[[Any], Any], ranks: Sequence[Any]) -> list[Any]:
         return list(pool.map(work, ranks))
 
 
-def one_of_four_ranks(model: Any, lr: float = 1e-5) -> SADL:
-    """For timing and counting on one device, where SADL itself would have nothing to exchange."""
-    return LinkedSADL(EchoLink(4), model, lr)
-
-
 class OneRankOfDiLoCo:
-    """Its peer there: fused AdamW, and every `local_steps` an outer Nesterov step. It compresses nothing."""
+    """SADL's peer on one device: fused AdamW, and every `local_steps` an outer Nesterov step. It compresses nothing."""
 
     def __init__(self, model: Any, lr: float = 1e-5, local_steps: int = 16) -> None:
         self._weights, self._local_steps, self._steps = list(model.parameters()), local_steps, 0

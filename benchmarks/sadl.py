@@ -75,7 +75,9 @@ def train_as_one(name: str, corpus: Corpus, ranks: int, lr: float, seed: int) ->
         optimizer = SADL(model, lr, exchange="updates", seed=seed)
     with all_reduced_bytes() as sizes:
         deque(training([optimizer], wrapper, batches(corpus, ranks, seed)), 0)
-    return scores(model, corpus, {"PowerSGD": sum(sizes) / DENSE_BYTES, "The paper's SADL": STEPS / 100}.get(name, STEPS))
+    return scores(
+        model, corpus, {"PowerSGD": sum(sizes) / DENSE_BYTES, "The paper's SADL": STEPS / 100}.get(name, STEPS)
+    )
 
 
 def train_sadl(compression: float, corpus: Corpus, ranks: int, lr: float, seed: int) -> Run:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from benchmarks._counting import counts_by_step, operations
-from benchmarks._exchange import linked_ranks, one_of_four_ranks, together
+from benchmarks._exchange import EchoLink, LinkedSADL, linked_ranks, together
 from hf_optim import SADL
 from hf_optim.optim.sadl import pieces
 from hf_optim.optim.sadl.exchange import decode, encode
@@ -201,12 +202,12 @@ def test_steps_far_below_the_spacing_of_half_precision_add_up(dtype):
 
 
 @pytest.mark.parametrize(
-    "build", [one_of_four_ranks, lambda model: SADL(model, 0.01, exchange="updates")], ids=["default", "paper"]
+    "build", [partial(LinkedSADL, EchoLink(4)), partial(SADL, exchange="updates")], ids=["default", "paper"]
 )
 def test_more_tensors_take_no_more_operations(build):
     pytest.importorskip("triton")
     models = [Bowl(torch.bfloat16, [(64, 32)] * layers).to("meta") for layers in (2, 4)]
-    few, many = (counts_by_step(build(model), 6)[2:] for model in models)  # with a whole round
+    few, many = (counts_by_step(build(model, 0.01), 10)[6:] for model in models)  # with a whole round
     assert few == many and max(map(operations, many)) < 100
 
 

@@ -12,6 +12,7 @@ the messages, and relays the result as signs too, with error feedback of its own
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import cache
 from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -45,10 +46,15 @@ def encode(blocks: Tensor, counts: Tensor | int = BLOCK) -> Tensor:
     return torch.cat([signs, scales.view(torch.uint8)], 1)
 
 
+@cache
+def _signs_by_byte(device: torch.device, dtype: torch.dtype) -> Tensor:
+    byte = torch.arange(256)
+    return ((byte[:, None] >> byte[:8] & 1) * 2 - 1).to(device, dtype)
+
+
 def decode(message: Tensor, dtype: torch.dtype) -> Tensor:
     """The (blocks, 256) numbers that a message stands for."""
-    byte = torch.arange(256, device=message.device)
-    table = ((byte[:, None] >> byte[:8] & 1) * 2 - 1).to(dtype)  # the eight signs in each possible byte
+    table = _signs_by_byte(message.device, dtype)
     signs = nn.functional.embedding(message[:, :_SIGN_BYTES].int(), table).view(-1, BLOCK)
     return signs.mul_(message[:, _SIGN_BYTES:].contiguous().view(torch.bfloat16))
 
@@ -157,18 +163,17 @@ class Exchange:
             arrival = link.all_to_all(sent.view(link.size, len(self._unrelayed), -1))
             yield
             shards, chunks = arrival(), self._chunks(len(self._unrelayed), link.size)
-            relayed = torch.cat(
-                [encode(decode_mean(shards[:, rows], self._dtype) + self._unrelayed[rows]) for rows in chunks]
-            )
+            relayed = torch.cat([encode(self._to_relay(shards, rows)) for rows in chunks])
             arrival = link.all_gather(relayed)
             yield
             messages = arrival().view(1, *sent.shape)
-            for rows in chunks:
-                self._unrelayed[rows].add_(decode_mean(shards[:, rows], self._dtype)).sub_(
-                    decode(relayed[rows], self._dtype)
-                )
+            for rows in chunks:  # computed again, since keeping it would take another buffer
+                self._unrelayed[rows] = self._to_relay(shards, rows).sub_(decode(relayed[rows], self._dtype))
         self._apply(messages, sent)
         self._sent = None
+
+    def _to_relay(self, shards: Tensor, rows: slice) -> Tensor:
+        return decode_mean(shards[:, rows], self._dtype).add_(self._unrelayed[rows])
 
     def _apply(self, messages: Tensor, sent: Tensor) -> None:
         chunks = self._chunks(sum(self._sizes) // BLOCK)
@@ -179,9 +184,8 @@ class Exchange:
                 mean = decode_mean(messages[:, rows], self._dtype).view(-1)
                 targets = [weights[index][span] for index, span, _ in pieces]  # without their padding
                 changes = [mean[piece.place][: len(target)] for piece, target in zip(pieces, targets, strict=True)]
-                add_scaled(
-                    targets, changes, 1.0, [derive_seed(self._seed, index, span.start) for index, span, _ in pieces]
-                )
+                seeds = [derive_seed(self._seed, index, span.start) for index, span, _ in pieces]
+                add_scaled(targets, changes, 1.0, seeds)
         torch._foreach_zero_(self._padding)
 
     def _chunks(self, blocks: int, copies: int = 1) -> list[slice]:
