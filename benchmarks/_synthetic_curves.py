@@ -22,7 +22,7 @@ def _settings(rng: np.random.Generator, count: int) -> tuple[Array, Array]:
         numeric = np.floor(numeric * levels) / (levels - 1)
     if rng.random() < 0.7:
         return numeric, np.zeros((count, 0))
-    choices = rng.integers(2, 7)
+    choices = int(rng.integers(2, 7))
     return numeric, np.eye(choices)[rng.integers(choices, size=count)]
 
 
@@ -52,7 +52,7 @@ def synthetic_task(rng: np.random.Generator, count: int, segments: int) -> Curve
 
     # The speed, in decades above the best one. `width` is the decades that the first column spans.
     width = log_uniform(rng, 0.4, 4) if rng.random() < 0.55 else rng.uniform(4, 10)
-    slopes = rng.normal(0, 0.15, columns) * (rng.random(columns) < 0.5)
+    slopes: Array = np.asarray(rng.normal(0, 0.15, columns)) * (rng.random(columns) < 0.5)
     slopes[0] = 1
     speed = width * ((numeric - 0.5) @ slopes - rng.normal(0, 0.2) - _beyond_thresholds(rng, numeric, 0.25))
     speed += log_uniform(rng, 0.05, 0.5) * (smooth[0] + by_choice)

@@ -53,7 +53,13 @@ def outcome(task: Curves, utility: Utility, budget: int, scores: list[float]) ->
 
 
 def replay_ours(task: Curves, budget: int, sampler: CurveSampler | None, seed: int) -> Outcomes:
-    found, options = [], {"sampler": sampler, "initial_score": task.initial_score, "samples": SAMPLES, "seed": seed}
+    found = []
+    options: dict[str, Any] = {
+        "sampler": sampler,
+        "initial_score": task.initial_score,
+        "samples": SAMPLES,
+        "seed": seed,
+    }
     for utility in map(Utility, PENALTIES.values()):
         search = FreezeThaw(task.configs, task.scores.shape[1], budget, utility=utility, **options)
         curves = list(map(iter, task.scores))

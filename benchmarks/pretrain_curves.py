@@ -102,7 +102,7 @@ def weights_of(network: nn.Sequential) -> dict[str, Array]:
     """As `improvement_chances` takes them."""
     return {
         f"{number}.{name}": tensor.numpy().copy()
-        for number, layer in enumerate(network[::2])
+        for number, layer in enumerate(list(network)[::2])
         for name, tensor in layer.state_dict().items()
     }
 
@@ -121,7 +121,7 @@ def trained(examples: list[dict[str, Array]], weights: Mapping[str, Array] | Non
     )
     network = new_network(features.shape[1])
     if weights is not None:
-        for number, layer in enumerate(network[::2]):
+        for number, layer in enumerate(list(network)[::2]):
             layer.load_state_dict({name: torch.tensor(weights[f"{number}.{name}"]) for name in ("weight", "bias")})
         with torch.no_grad():
             print(f"Loss on new tasks: {loss_of(network, features[-20_000:], bins[-20_000:]):.3f}")

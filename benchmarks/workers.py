@@ -23,6 +23,7 @@ import psutil
 import yaml
 from _data import DATA_HELP, read_rows
 from huggingface_hub import snapshot_download
+from optuna.storages.journal import JournalFileBackend
 
 from hf_optim.tuning import Observation, Study
 
@@ -84,7 +85,7 @@ def kill_a_worker(command: subprocess.Popen[bytes], folder: Path, after: int) ->
 
 def interrupted(folder: Path) -> int:
     """The segments that began and gave no result, as Optuna alone reads them."""
-    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(folder / "study.journal")))
+    storage = optuna.storages.JournalStorage(JournalFileBackend(str(folder / "study.journal")))
     return sum(trial.value is None for trial in optuna.load_study(study_name=None, storage=storage).trials)
 
 

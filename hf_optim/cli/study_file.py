@@ -291,7 +291,7 @@ def _freeze_thaw(
     check_keys(plan, KEYS["freeze_thaw"], file)
     _require(plan, ["recipe", "space", "budget"], file)
     recipe, space = _recipe(plan, flags, folder)
-    options = _options(plan, [*_METRIC, *_FREEZE_THAW, "sampler"]) | {
+    options: dict[str, Any] = _options(plan, [*_METRIC, *_FREEZE_THAW, "sampler"]) | {
         "past": _past_studies(plan),
         "storage": folder.url,
     }

@@ -41,7 +41,8 @@ def explore(grads: Sequence[Tensor], averages: Sequence[Tensor], pull: float, ra
     With `exploring_rates`, this equals the paper's g + alpha · a, where a averages the differences of successive
     gradients, with one buffer in place of two.
     """
-    grads, adapted = in_float32(grads), {}
+    grads = in_float32(grads)
+    adapted: dict[int, Tensor] = {}
     for members in alike(list(zip(grads, averages, strict=True))):
         its_grads, its_averages = picked(grads, members), picked(averages, members)
         adapted.update(zip(members, torch._foreach_lerp(its_grads, its_averages, pull), strict=True))

@@ -304,5 +304,5 @@ def _torch_adamw(columns: list[list[Tensor]], step: int, options: dict[str, Any]
     fused = device.type in _FUSED_DEVICES and all(tensor.is_contiguous() for column in columns for tensor in column)
     done = torch.full((len(weights),), step - 1, dtype=torch.float32, device=device if fused else "cpu")
     peak = maximum[0] if maximum else []
-    mode = {"fused": fused, "foreach": not fused, "amsgrad": bool(peak), "maximize": False}
+    mode: dict[str, Any] = {"fused": fused, "foreach": not fused, "amsgrad": bool(peak), "maximize": False}
     adamw(weights, grads, first, second, peak, list(done), **mode, **options)

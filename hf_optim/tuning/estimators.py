@@ -125,7 +125,8 @@ class MaxUCBSearchCV(MetaEstimatorMixin, BaseEstimator):
         assert best is not None and best.arm is not None
         best_params = search.spaces[best.arm].params(best.point)
         self.study_, self.best_score_ = study, best.value
-        self.best_arm_, self.best_params_ = (None, None) if study.best is None else (best.arm, best_params)
+        self.best_arm_ = None if study.best is None else best.arm
+        self.best_params_ = None if study.best is None else best_params
         self.best_estimator_ = self._estimator(best.arm, best_params).fit(X, y, **fit_params)
         trials = study.observations
         self.cv_results_ = {

@@ -140,7 +140,8 @@ class RetainedPrompts:
     @torch.no_grad()
     def keep_initial(self, head: InitialHead) -> None:
         """Each rank keeps all prompts' states, since a step may give it any of them."""
-        self._head, args, found = head, self._trainer.args, {}
+        self._head, args = head, self._trainer.args
+        found: dict[int, Any] = {}
         with in_eval_mode(self._trainer.model):
             self._check_head()
             for batch in local_batches(args, range(len(self)), self._length, is_shared=False):

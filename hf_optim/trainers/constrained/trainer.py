@@ -75,6 +75,8 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
     _method = "constrained"
     _stops_at_non_finite_loss = True
 
+    train_dataset: Any
+
     def __init__(
         self,
         model: str | os.PathLike[str] | nn.Module,
