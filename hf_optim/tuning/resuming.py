@@ -22,6 +22,7 @@ _SAFE_SETTINGS = (
 # The first release's studies lack these, or lose them in `upgraded`, and still resume.
 _ADDED_LATER = ("files", "class", "rows", "tokenizer", "optimizer")
 _CHANGED_DEFAULTS = ("max_length", "relative_lr", "fusion", "method")
+_CHANGED_IN_PAZO = ("preconditioner", "lr_scheduler_type")
 _RENAMED_TRAINERS = {"BaselineDPOTrainer": "DPOTrainer", "RecordedSFTTrainer": "SupervisedTrainer"}
 
 
@@ -67,7 +68,8 @@ def first_release_defaults(study: Study, arm: str | None) -> dict[str, Any]:
     """What a study of the first release had for the options whose defaults have changed since; else nothing."""
     trainer = _first_release_trainers(upgraded(study)).get(arm, {})
     args = trainer.get("args", {}) | ({"method": "bandit"} if trainer.get("class") == "MATAgentTrainer" else {})
-    return {name: args[name] for name in _CHANGED_DEFAULTS if args.get(name) is not None}
+    names = [*_CHANGED_DEFAULTS, *(_CHANGED_IN_PAZO if trainer.get("class") == "PaZOTrainer" else ())]
+    return {name: args[name] for name in names if args.get(name) is not None}
 
 
 def upgraded(study: Study) -> Study:
