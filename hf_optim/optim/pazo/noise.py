@@ -6,7 +6,8 @@ plain tensor operations give the same numbers.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cache
 from types import ModuleType
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from hf_optim.optim.pazo.noise_constants import CUBIC, LINEAR, MIXERS, STEP
-from hf_optim.optim.precision import DITHER_STRIDE, HALF, derive_seed, round_with_dither, working_dtype
+from hf_optim.optim.precision import DITHER_STRIDE, HALF, derive_seed, flattened, round_with_dither, working_dtype
 
 _RUN = 1 << 13  # elements that a thread takes at a time
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 17, 1 << 22
@@ -37,6 +38,14 @@ class Direction(NamedTuple):
 
     def times(self, factor: float) -> "Direction":
         return self._replace(scale=self.scale * factor)
+
+
+class Move(NamedTuple):
+    """weight ← shrink · weight + direction."""
+
+    weight: Tensor
+    direction: Direction
+    shrink: float
 
 
 def hashed_normal(index: Tensor, keys: tuple[int, ...]) -> Tensor:
@@ -94,6 +103,20 @@ def shift_range(weight: Tensor, direction: Direction, start: int, out: Tensor, s
         noise = normal(direction.seed, direction.offset + span.start, len(part), weight.device)
         part.copy_(_add(weight[span], _shaped(direction, noise, span, weight), index, keys[2], shrink))
     return out
+
+
+def move_weights(moves: Sequence[Move]) -> None:
+    """In place. On a GPU, all weights of one dtype take one launch."""
+    together = defaultdict(list)
+    for weight, direction, shrink in moves:
+        if not _factors(direction) and (kernels := _triton_kernels_for(weight)):
+            keys = _keys(direction.seed, direction.offset)
+            together[kernels, weight.device, weight.dtype].append((weight, keys, direction.scale, shrink))
+        else:
+            with flattened([weight]) as (flat,):
+                shift_range(flat, direction, 0, flat, shrink)
+    for (kernels, *_), rows in together.items():
+        kernels.shift_together(rows)
 
 
 def shift_rows(weight: Tensor, direction: Direction, rows: Tensor, width: int) -> Tensor:

@@ -4,13 +4,15 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hf_optim.optim.pazo.noise import Direction, shift_range
+from hf_optim.optim.pazo.guidance import Guide
+from hf_optim.optim.pazo.noise import Direction, Move, move_weights
 from hf_optim.optim.pazo.perturbation import perturbed, perturbed_shards
 from hf_optim.optim.pazo.preconditioners import (
     PRECONDITIONERS,
@@ -21,11 +23,12 @@ from hf_optim.optim.pazo.preconditioners import (
     Preconditioner,
     hessian_operator,
 )
-from hf_optim.optim.precision import HALF, flattened, without_autocast
-from hf_optim.optim.state import BaseOptimizer, Group, Parameters, Slot, as_list, is_named, usual_groups
+from hf_optim.optim.pazo.taps import Layout, find_layout, refuses_gradients
+from hf_optim.optim.precision import HALF, without_autocast
+from hf_optim.optim.state import BaseOptimizer, Parameters, Slot, as_list, is_named, usual_groups
 from hf_optim.utils.options import COUNT, NOT_NEGATIVE, NUMBER, POSITIVE, SHARE, SWITCH, WHOLE, one_of, optional
 from hf_optim.utils.patching import without_cudnn_attention
-from hf_optim.utils.shards import is_distributed, local, own_rows
+from hf_optim.utils.shards import is_distributed, own_rows, reshard
 
 Closure = Callable[[], Tensor | float]
 
@@ -45,6 +48,7 @@ class _Step:
 
     preconditioner: Preconditioner
     directions: dict[int, Directions]
+    guide: Guide | None
     losses: Tensor | None = None  # plus and minus for each direction, then the unperturbed loss if it is needed
 
 
@@ -57,15 +61,26 @@ class PaZO(BaseOptimizer):
         p = (L(θ + probe_size · u) − L(θ − probe_size · u)) / (2 · probe_size)
         θ ← θ − lr · (p · u + weight_decay · θ)
 
-    The perturbation is never written to the weights. Under `torch.distributed`, the ranks' losses are averaged.
+    The `"guided"` preconditioner takes its direction from the gradient at a Transformers model's head. In two passes, it
+    trains a classifier's head, and the linear layers that end attention and the MLP in the upper half of the model.
+    Autograd runs from the loss to the last layer's output, and through no matrix of the body. Such a step lowers its
+    batch's loss by about 30 times `lr`, and leaves the other weights alone. Random directions, as for `"block"`, are
+    taken only while the loss has given no gradient, or for a body in which none of those layers is trained.
+
+    The perturbation is never written to the weights: each operation that reads one gets perturbed values, made on its
+    device. So a model that writes to a weight, or takes its address, is refused, and a view that was taken earlier
+    does not see the perturbation. Half precision is rounded stochastically. Under `torch.distributed`, the ranks
+    average their losses and, if guided, the head's gradient and about 20 rows' worth of each other guided matrix.
 
     Args:
         params: A model, named parameters, parameters or groups. With the first two, vectors are not decayed.
         lr: The learning rate. MeZO's kind, such as 1e-6, unless `relative_lr`.
         probe_size: The size of the perturbation, MeZO's ε.
-        preconditioner: How S is estimated. `"block"`, the default, perturbs one kind of tensor at a time, with two
-            passes a step. `"tensor"` and `"element"` perturb all, and measure the curvature with a third pass.
-            `"hizoo"` and `"mezo"` are those methods. `"element"` and `"hizoo"` keep a float32 for each weight.
+        preconditioner: How S is estimated. `"block"` perturbs one kind of tensor at a time, such as every
+            `q_proj.weight`, and S is that block's share of the mean of p². It is the default without `relative_lr`,
+            and `"guided"`, which needs that, is the default with it. `"tensor"` and
+            `"element"` perturb all, and measure the curvature with a third pass. `"hizoo"` and `"mezo"` are those
+            methods. `"element"` and `"hizoo"` keep a float32 for each weight.
         relative_lr: Divide p by its running mean square, after clipping it to 1.5 times that mean's root. `lr` is then
             about the amount by which a step lowers its own batch's loss, whatever is trained; 5e-3 suits fine-tuning.
         directions: Directions to average in a step, at two passes each.
@@ -92,6 +107,7 @@ class PaZO(BaseOptimizer):
     _current: _Step | None = None
     _operator: Tensor | dict[Tensor, Tensor] | None = None
     _has_warned = False
+    _takes_gradients = True
 
     def __init__(
         self,
@@ -99,7 +115,7 @@ class PaZO(BaseOptimizer):
         lr: float,
         probe_size: float = 1e-3,
         *,
-        preconditioner: Literal["block", "tensor", "element", "hizoo", "mezo"] | None = None,
+        preconditioner: Literal["guided", "block", "tensor", "element", "hizoo", "mezo"] | None = None,
         relative_lr: bool = False,
         directions: int = 1,
         adaptation_rate: float | None = None,
@@ -117,10 +133,16 @@ class PaZO(BaseOptimizer):
             raise ValueError("`hessian` takes the place of a `preconditioner`. Pass only one of them.")
         if adaptation_rate is not None and (hessian is not None or preconditioner == "mezo"):
             raise ValueError("`adaptation_rate` has no effect where nothing is estimated. Remove it.")
+        if preconditioner == "guided" and not relative_lr:
+            raise ValueError(
+                "The `guided` preconditioner needs `relative_lr=True`. For MeZO's kind of rate, use `block`."
+            )
+        if preconditioner is None and hessian is None:
+            preconditioner = "guided" if relative_lr else "block"
         defaults = {
             "lr": lr,
             "probe_size": probe_size,
-            "preconditioner": "block" if preconditioner is None and hessian is None else preconditioner,
+            "preconditioner": preconditioner,
             "relative_lr": relative_lr,
             "directions": directions,
             "adaptation_rate": adaptation_rate,
@@ -156,19 +178,41 @@ class PaZO(BaseOptimizer):
         ]
         if step.preconditioner.needs_unperturbed_loss:
             shifts.append({})
-        device = next(iter(shifts[0])).device
+        if step.guide is not None and not shifts:
+            shifts = [{}] * step.guide.passes
+        device = self._trained()[0].weight.device
         devices = [] if device.type == "cpu" else [device]
         sharded_model = self._live_model if self._shard() else None
-        for number, shift in enumerate(shifts, 1):
+        passes = [closure] * len(shifts)
+        if step.guide is not None and self._takes_gradients:
+            taps = step.guide.taps()
+            passes[0] = partial(self._first_pass, taps.first_pass, closure)
+            if step.guide.passes == 2:
+                passes[1] = partial(taps.second_pass, closure)
+        for number, (shift, run) in enumerate(zip(shifts, passes, strict=True), 1):
             # Every pass but the last puts the generator back, so that all get the same dropout.
             same_dropout = torch.random.fork_rng(devices, number < len(shifts), device_type=device.type)
             perturbation = perturbed(shift) if sharded_model is None else perturbed_shards(sharded_model, shift)
             with same_dropout, perturbation, without_cudnn_attention():
-                losses.append(self._as_loss(closure()))
+                losses.append(self._as_loss(run()))
         stacked = torch.stack(losses)
         step.losses = stacked if step.losses is None else step.losses + stacked
         self._current = step
         return self._batch_loss(stacked, step)
+
+    def _first_pass(self, run: Callable[[Closure], Any], closure: Closure) -> Any:
+        try:
+            return run(closure)
+        except RuntimeError as error:
+            if not refuses_gradients(error):
+                raise
+        self._takes_gradients = False
+        warnings.warn(
+            "The loss cannot take tensors that have a gradient, so PaZO's steps are not guided, and learn far more "
+            "slowly. Compute it with torch's operations, or set `preconditioner='block'`.",
+            stacklevel=2,
+        )
+        return closure()
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Tensor:  # type: ignore[override]
@@ -193,10 +237,17 @@ class PaZO(BaseOptimizer):
             losses = losses.to(next(self._slots()).weight.device) / dist.get_world_size()
             dist.all_reduce(losses)
         values = losses.tolist()
-        is_finite = all(map(math.isfinite, values))
-        if is_finite:
+        non_finite = None if all(map(math.isfinite, values)) else "the loss"
+        if step.guide is not None and non_finite is None:
+            step.guide.average_over_ranks()
+            size = step.guide.largest_sum()
+            if not math.isfinite(size):
+                non_finite = "the head's gradient"
+            elif size > 0 and step.guide.suffices:
+                self._progress["is_guided"] = True
+        if non_finite is None:
             self._update(step, values)
-        self._count_step(None if is_finite else "the loss")
+        self._count_step(non_finite)
         return self._batch_loss(losses, step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -234,7 +285,27 @@ class PaZO(BaseOptimizer):
         first = self._progress["step"] * options["directions"]
         draws = range(first, first + options["directions"])
         with without_autocast(slots[0].weight):
-            return _Step(preconditioner, {draw: preconditioner.directions(draw) for draw in draws})
+            guide = None
+            if layout := self._layout():
+                by_weight = {slot.weight: slot for slot in slots}
+                # Not in `state`, whose tensors a checkpoint splits between ranks as it does the weights.
+                guide = Guide(layout, by_weight, self._progress.setdefault("guidance", {}), options["seed"])
+            if guide is None or not guide.suffices:  # as after freezing some weights
+                self._progress.pop("is_guided", None)
+            directions = {} if self._is_guided else {draw: preconditioner.directions(draw) for draw in draws}
+            return _Step(preconditioner, directions, guide)
+
+    @property
+    def _is_guided(self) -> bool:
+        """Whether guided steps have taken the place of random directions, as they do once a gradient has come."""
+        return self._progress.get("is_guided", False)
+
+    def _layout(self) -> Layout | None:
+        """What gets guided steps."""
+        if self._shared["preconditioner"] != "guided":
+            return None
+        reshard(self._live_model)  # or its modules might hold gathered copies of our weights
+        return find_layout(self._live_model, {slot.weight for slot in self._trained()})
 
     def _as_loss(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor | float | int) or (isinstance(value, Tensor) and value.numel() != 1):
@@ -248,13 +319,22 @@ class PaZO(BaseOptimizer):
                 stacklevel=2,
             )
         is_on_mps = isinstance(value, Tensor) and value.is_mps  # which has no float64
-        return torch.as_tensor(value, dtype=torch.float32 if is_on_mps else torch.float64).reshape(())
+        return torch.as_tensor(value, dtype=torch.float32 if is_on_mps else torch.float64).detach().reshape(())
 
     @staticmethod
     def _batch_loss(losses: Tensor, step: _Step) -> Tensor:
         return losses[-1] if step.preconditioner.needs_unperturbed_loss else losses.mean()
 
     def _update(self, step: _Step, losses: list[float]) -> None:
+        if not self._is_guided:
+            self._follow_random_directions(step, losses)
+        if step.guide is not None:
+            if self._is_guided:  # the other weights are not trained, so nothing would make up for their decay
+                self._move([slot for slot in self._trained() if slot.weight in step.guide.weights], {}, 0.0, True)
+            step.guide.update(partial(self._seed, purpose="guidance"))
+        torch.clear_autocast_cache()  # it would go on serving the old weights
+
+    def _follow_random_directions(self, step: _Step, losses: list[float]) -> None:
         size, preconditioner = self._shared["probe_size"], step.preconditioner
         measurements = [
             Measurement(draw, (plus - minus) / (2 * size), (plus + minus - 2 * losses[-1]) / size**2)
@@ -264,18 +344,24 @@ class PaZO(BaseOptimizer):
             for measurement in measurements:
                 preconditioner.learn(measurement)
         factors = self._step_factors([measurement.projected_grad for measurement in measurements])
-        for slot in self._trained():
-            moves = [
-                directions[slot.weight].times(-float(slot.group["lr"]) * factor / len(factors))
-                for factor, directions in zip(factors, step.directions.values(), strict=True)
-                if slot.weight in directions
-            ]
-            # A weight outside this step's block still decays.
-            _move(slot.weight, moves or [Direction(self._seed(slot), 0.0)], slot.group)
+        for number, (factor, directions) in enumerate(zip(factors, step.directions.values(), strict=True)):
+            self._move(self._trained(), directions, factor / len(factors), decays=number == 0)
         if not preconditioner.learns_before_update:
             for measurement in measurements:
                 preconditioner.learn(measurement)
-        torch.clear_autocast_cache()  # it would go on serving the old weights
+
+    def _move(self, slots: list[Slot], directions: Directions, factor: float, decays: bool) -> None:
+        moves = []
+        for slot in slots:
+            lr = float(slot.group["lr"])
+            shrink = 1 - lr * slot.group["weight_decay"] if decays else 1.0
+            is_perturbed = slot.weight in directions
+            if shrink != 1 or (is_perturbed and lr * factor != 0):  # a weight outside this step's block still decays
+                way = directions[slot.weight].times(-lr * factor) if is_perturbed else Direction(self._seed(slot), 0.0)
+                offset = own_rows(slot.weight).start * math.prod(slot.weight.shape[1:])
+                moves.append(Move(slot.part.detach(), way._replace(offset=offset), shrink))
+                torch.autograd.graph.increment_version(slot.weight)  # the kernels write behind torch's back
+        move_weights(moves)
 
     def _step_factors(self, projected_grads: list[float]) -> list[float]:
         """The projected gradients, clipped and normalised if the rate is relative. Updates their mean square."""
@@ -307,14 +393,3 @@ class PaZO(BaseOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if name in ("_operator", "_hessian_order")}
         return {**super().__getstate__(), **given}
-
-
-def _move(weight: Tensor, moves: list[Direction], group: Group) -> None:
-    shrink = 1 - float(group["lr"]) * group["weight_decay"]
-    offset = own_rows(weight).start * math.prod(weight.shape[1:])
-    for move in moves:
-        if move.scale != 0 or shrink != 1:
-            with flattened([local(weight).detach()]) as (flat,):
-                shift_range(flat, move._replace(offset=offset), 0, flat, shrink)
-            torch.autograd.graph.increment_version(weight)  # the kernel writes behind torch's back
-        shrink = 1.0

@@ -153,6 +153,8 @@ def _linear(input: Tensor, weight: Any, bias: Any = None) -> Any:
     if not isinstance(weight, _Perturbed) or weight.ndim != 2 or weight.numel() == 0:
         return NotImplemented
     input, bias, (outputs, inputs) = _whole(input), _whole(bias), weight.shape
+    if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
+        return _DifferentiableLinear.apply(input, (weight, bias))
     height = min(outputs, max(1, (_CPU_TILE if weight.is_cpu else _ACCELERATOR_TILE) // inputs))
     buffer, result = _buffer(weight, height * inputs), None
     for first in range(0, outputs, height):
@@ -164,6 +166,19 @@ def _linear(input: Tensor, weight: Any, bias: Any = None) -> Any:
         result = part.new_empty((*part.shape[:-1], outputs)) if result is None else result
         result[..., rows] = part
     return result
+
+
+class _DifferentiableLinear(torch.autograd.Function):
+    """For a head under a guided step. The tiles are gone by the backward pass, which takes the unperturbed weight."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weights: tuple[Tensor, Tensor | None]) -> Tensor:
+        ctx.weight = weights[0].detach()
+        return _linear(input, *weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.to(ctx.weight.dtype) @ ctx.weight, None
 
 
 def _buffer(weight: Tensor, size: int) -> Tensor:

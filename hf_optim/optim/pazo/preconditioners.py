@@ -248,6 +248,7 @@ def hessian_operator(hessian: Hessian, order: float, weights: Mapping[str, Tenso
 
 
 PRECONDITIONERS: dict[str, type[Preconditioner]] = {
+    "guided": _Blocks,  # where the steps of `guidance.py` do not suffice
     "block": _Blocks,
     "tensor": _PerTensor,
     "element": _PerElement,

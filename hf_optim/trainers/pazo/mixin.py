@@ -4,6 +4,7 @@ import copy
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,14 +15,17 @@ from transformers import TrainerCallback, TrainingArguments
 from trl import SFTConfig
 
 from hf_optim.optim import PaZO
+from hf_optim.optim.precision import derive_seed
 from hf_optim.trainers.arguments import CheckedArguments, as_mapping, is_set, refuse_options
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.divergence import StopsAtDivergence
 from hf_optim.trainers.optimizers import check_optimizer, layers_of
+from hf_optim.trainers.pazo.smoothing import smoothed_loss_func
 from hf_optim.trainers.sharding import asks_for
 from hf_optim.trainers.upstream import RebuildsDamagedCaches, prepared_inputs, uncounted_tokens
 from hf_optim.utils.logging import get_logger
 from hf_optim.utils.options import COUNT, one_of, option, optional
+from hf_optim.utils.patching import replaced
 
 logger = get_logger(__name__)
 
@@ -50,11 +54,11 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
     """`transformers.TrainingArguments` with PaZO's options, and defaults that suit them."""
 
     _unsupported = CheckedArguments._unsupported | _UNSUPPORTED
+    _former_defaults = MappingProxyType({"preconditioner": "block", "lr_scheduler_type": "constant_with_warmup"})
 
     learning_rate: float | None = option(
-        None, f"About how much a step lowers its own batch's loss; by default {_RELATIVE_LR}."
+        None, f"By default {_RELATIVE_LR}. A step lowers its own batch's loss by about this, or 30 times it if guided."
     )
-    lr_scheduler_type: str = option("constant_with_warmup", "As in Transformers.")
     per_device_train_batch_size: int = option(16, "As in Transformers.")
     logging_nan_inf_filter: bool = option(False, "True would log a diverged loss as 0.")
     relative_lr: bool | None = option(
@@ -63,7 +67,9 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
     probe_size: float | None = option(
         None, "The size of the perturbation. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."
     )
-    preconditioner: str = option("block", "block, tensor, element, hizoo or mezo.")
+    preconditioner: str | None = option(
+        None, "guided, block, tensor, element, hizoo or mezo. By default guided, or block with `relative_lr=False`."
+    )
     adaptation_rate: float | None = option(None, "How fast the preconditioner moves.")
     directions: int = option(1, "Directions to average in a step, at two passes each.")
     objective: str = option("loss", "For rows with choices: the cross-entropy `loss`, or `accuracy` itself.")
@@ -179,7 +185,7 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             self._pazo()
             check_optimizer(self.optimizer, self.model)
         self.add_callback(_BroadcastWeights)
-        self.add_callback(_WarnOfTinyRate)
+        self.add_callback(_WarnOfSlowLearning)
         if not isinstance(self, RunMixin):
             self.add_callback(StopsAtDivergence(lambda: self._tr_loss))
 
@@ -232,10 +238,16 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
         # No dropout in any layer, but the flag by which trainers tell their training metrics from the others.
         model.eval()
         model.training = True
+        loss_func = self.compute_loss_func and smoothed_loss_func(self.compute_loss_func, self._smoothing_seed)
         try:
-            return self._pazo().probe(loss if share == 1 else lambda: loss() / share).float().to(self.args.device)
+            with replaced(self, compute_loss_func=loss_func):
+                return self._pazo().probe(loss if share == 1 else lambda: loss() / share).float().to(self.args.device)
         finally:
             model.train()
+
+    @property
+    def _smoothing_seed(self) -> int:
+        return derive_seed(self.args.seed, "smoothing", self.state.global_step, self.args.process_index)
 
     def _scales_own_loss(self, num_items_in_batch: Any) -> bool:
         """Whether a micro-batch's loss is already its share of the step's, by Trainer's own rule."""
@@ -244,17 +256,24 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
         return (self.model_accepts_loss_kwargs and num_items_in_batch is not None) or self.compute_loss_func is not None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """As in `Trainer`, with `slope_rms` in place of `grad_norm`."""
-        if logs.pop("grad_norm", None) is not None:  # which would read 0
+        """As in `Trainer`, without `grad_norm`. Random directions log `slope_rms` in its place."""
+        if logs.pop("grad_norm", None) is not None and not self._pazo()._is_guided:  # it would read 0
             logs["slope_rms"] = self._pazo()._progress.get("mean_square_slope", 0.0) ** 0.5
         super().log(logs, start_time)
 
 
-class _WarnOfTinyRate(TrainerCallback):
-    """Only now, as a checkpoint's optimizer state says which kind of rate its run has."""
+class _WarnOfSlowLearning(TrainerCallback):
+    """Only now, as a checkpoint's optimizer state says which options its run has."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        options = next(layers_of(optimizer)).defaults
+        pazo: Any = next(layers_of(optimizer))
+        options = pazo.defaults
+        if options["preconditioner"] == "guided" and pazo._layout() is None:
+            logger.warning(
+                "No trained layer can take guided steps, so PaZO has only random directions, which learn far more "
+                "slowly. Train a Transformers model's head, or the layers that end attention and the MLP: with LoRA, "
+                "set `target_modules='all-linear'`. `preconditioner='block'` goes on without this warning."
+            )
         if options["relative_lr"] and 0 < options["lr"] < _RELATIVE_LR / 20:
             logger.warning(
                 "`learning_rate=%g` is relative, and so far below the usual %g that little will be learnt. If it is "

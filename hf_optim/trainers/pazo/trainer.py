@@ -19,6 +19,7 @@ from hf_optim.trainers.arguments import default_output_dir, loading_options
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.checks import STREAM_ROWS_CHECKED, check_adapter
 from hf_optim.trainers.pazo.mixin import PaZOConfig, PaZOMixin, as_pazo_config
+from hf_optim.trainers.pazo.smoothing import smoothed
 from hf_optim.trainers.pazo.text_tasks import NO_LABEL, MaskedChoices, TextTask, task_for
 from hf_optim.trainers.sharding import asks_for
 from hf_optim.trainers.upstream import keep_columns, prepared_inputs
@@ -26,7 +27,7 @@ from hf_optim.utils.patching import without_cudnn_attention
 
 
 class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
-    """`transformers.Trainer` with no backward pass, in the memory of inference.
+    """`transformers.Trainer` with no backward pass through the model's body, in the memory of inference.
 
     It takes whatever Trainer takes. Given no `data_collator`, it also reads text rows itself:
 
@@ -167,7 +168,10 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
             self._start_task()
         loss, log_probs = self._task.outcome(model, inputs)
         if log_probs is not None and model.training and self.args.objective == "accuracy":
-            loss = (log_probs.argmax(1) != inputs["answers"]).sum().where(loss.isfinite(), torch.nan)
+            errors = smoothed(
+                lambda scores: (scores.argmax(1) != inputs["answers"]).sum(), log_probs, self._smoothing_seed
+            )
+            loss = errors.where(loss.isfinite(), torch.nan)
         # The ranks' losses are averaged, hence their number.
         count = inputs["counts"].sum() if num_items_in_batch is None else num_items_in_batch / self.args.world_size
         if self.compute_loss_func is not None:
