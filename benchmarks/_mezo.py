@@ -1,9 +1,14 @@
-"""MeZO's published procedure, written plainly: the baseline for PaZO's speed."""
+"""PaZO's peers: MeZO's published procedure, written plainly, and FZOO's rule."""
 
+from statistics import pstdev
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from hf_optim import PaZO
+from hf_optim.optim.pazo.perturbation import perturbed
+from hf_optim.optim.pazo.preconditioners import Measurement
 
 
 def option_loss(model: Any, tokenizer: Any, rows: list[dict[str, Any]], shares_prompt: bool = False) -> Tensor:
@@ -29,3 +34,23 @@ def mezo_step(model: Any, loss: Any, seed: int, lr: float = 1e-6, size: float = 
     minus = loss()
     add_noise(size)
     add_noise(-lr * (plus - minus).item() / (2 * size))
+
+
+class FZOO(PaZO):
+    """θ ← θ − lr · mean((ℓⱼ − ℓ₀) uⱼ) / std(ℓⱼ) over one-sided passes, with PaZO's normal noise and preconditioner."""
+
+    @torch.no_grad()
+    def probe(self, closure: Any) -> Tensor:
+        self._current = step = self._begin()
+        size, losses = self._shared["probe_size"], []
+        for directions in (*step.directions.values(), {}):
+            with perturbed({weight: direction.times(size) for weight, direction in directions.items()}):
+                losses.append(closure())
+        step.losses = torch.stack(losses)
+        return losses[-1]
+
+    def _update(self, step: Any, losses: list[float]) -> None:
+        *others, unperturbed = losses
+        for (draw, directions), loss in zip(step.directions.items(), others, strict=True):
+            self._move(self._trained(), directions, (loss - unperturbed) / (len(others) * pstdev(others)), False)
+            step.preconditioner.learn(Measurement(draw, (loss - unperturbed) / self._shared["probe_size"], 0.0))

@@ -1,81 +1,205 @@
-"""PaZO beside MeZO and HiZOO.
+"""PaZO beside its peers, on SST-2.
 
-speed      a step on SST-2, beside MeZO's published procedure
+defaults   validation accuracy of SmolLM2-135M-Instruct with the default settings
+head       the same for all-MiniLM-L6-v2 with a new head, beside that head alone
+metric     that classifier, trained on macro-F1 itself
+compare    held-out loss of pythia-70m, beside tuned MeZO and FZOO with three times the passes
+speed      a step, beside MeZO's published procedure
 memory     peak memory beside inference and AdamW, in float32 and bf16
-compare    held-out loss against forward passes and seconds, for each preconditioner
-defaults   validation accuracy on SST-2 with the default settings: all weights, and few-shot RoBERTa
 quadratic  the orders of a known Hessian
 """
 
 import argparse
-import math
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from _common import MODEL, QUIET, Results, in_fresh_process, peak_gib, print_table
-from _mezo import mezo_step, option_loss
+from _data import DATA_HELP, read_rows
+from _mezo import FZOO, mezo_step, option_loss
 from _shapes import median_seconds
-from _sweep import draw, run_part
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from sklearn.metrics import f1_score
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PrinterCallback,
+    set_seed,
+)
 
 from hf_optim import PaZO, PaZOConfig, PaZOTrainer
-from hf_optim.data.load import load_rows
-from hf_optim.data.templates import Template
 
-MASKED_MODEL = "FacebookAI/roberta-base"
-BATCH = 16
-METRICS = ("loss", "accuracy")
-HELD_OUT = 128  # phrases from the train data, for curves and tuning
-# Each with its forward passes a step.
-PRECONDITIONERS = {"block": 2, "mezo": 2, "tensor": 3, "hizoo": 3}
-COMPARED_PASSES, COMPARED_BATCH = 288, 8
-# Relative rates. The others probe as MeZO does, with a mean S of 1, and take its better one.
-COMPARED_RATES = {"block": (1e-2, 3e-2), "mezo": (1e-2, 4e-3)}
-DEFAULT_RUNS: dict[str, dict[str, Any]] = {
-    "SmolLM2-135M, all weights": {"model": MODEL, "steps": 500},
-    "roberta-base, 16 sentences a class": {"model": MASKED_MODEL, "steps": 100, "shots": 16},
+ENCODER, SMALL_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "EleutherAI/pythia-70m"
+BATCH, SEEDS = 8, (0, 1, 2)
+DEFAULT_STEPS, HEAD_STEPS, METRIC_STEPS = 500, 300, 150
+# For `compare`: phrases of up to this many words, of which some pick the rate and others are reported.
+SHORT, TUNING_ROWS, REPORTED_ROWS = 10, 256, 512
+# Forward passes in all and in a step, the rate from which the search starts, and the seeds.
+CONTENDERS = {
+    "guided": (120, 2, 5e-3, SEEDS),
+    "MeZO": (360, 2, 1e-7, SEEDS),
+    "FZOO, block": (360, 9, 3e-4, SEEDS[:1]),
+    "block": (360, 2, 5e-3, SEEDS[:1]),
 }
+Rows = list[dict[str, Any]]
+Run = dict[str, float]
 
 
-def sst2(data: Path, split: str, model: str = MODEL) -> Any:
-    return Template.named("sst2", model == MASKED_MODEL).apply(load_rows(str(data / f"sst2_{split}.jsonl")), split)
+def prompted(rows: Rows) -> Rows:
+    return [
+        {"prompt": f"{r['sentence']} It was", "choices": [" terrible", " great"], "label": r["label"]} for r in rows
+    ]
+
+
+def by_length(rows: Rows) -> Rows:
+    """For evaluation, which then pads less."""
+    return sorted(rows, key=lambda row: len(row["sentence"]))
+
+
+def macro_f1(labels: Any, predictions: Any) -> float:
+    return float(f1_score(labels, predictions, average="macro"))
+
+
+def metrics(prediction: Any) -> Run:
+    guesses, labels = prediction.predictions.argmax(1), prediction.label_ids
+    return {"accuracy": float((guesses == labels).mean()), "f1": macro_f1(labels, guesses)}
 
 
 @contextmanager
-def trainer_for(model: Any, rows: Any, **settings: Any) -> Iterator[PaZOTrainer]:
+def trainer_for(model: Any, rows: Rows, settings: dict[str, Any], **options: Any) -> Iterator[PaZOTrainer]:
     with tempfile.TemporaryDirectory() as folder:
-        args = PaZOConfig(folder, per_device_eval_batch_size=BATCH, **QUIET, **settings)
-        trainer = PaZOTrainer(model, args, train_dataset=rows)
+        sizes = {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": 32}
+        args = PaZOConfig(folder, logging_steps=25, **QUIET, **sizes | settings)
+        trainer = PaZOTrainer(model, args, train_dataset=rows, compute_metrics=metrics, **options)
         trainer.remove_callback(PrinterCallback)
         yield trainer
 
 
-def step_times(data: Path) -> dict[str, float]:
-    rows, tokenizer = sst2(data, "train"), AutoTokenizer.from_pretrained(MODEL)
-    with trainer_for(MODEL, rows.select(range(BATCH))) as trainer:
+def evaluated(trainer: PaZOTrainer, rows: Rows) -> Run:
+    found = trainer.evaluate(rows)
+    return {name: found[f"eval_{name}"] for name in ("loss", "accuracy", "f1")}
+
+
+def cell(runs: list[Run], key: str, form: str = ".1%") -> str:
+    """The mean over seeds, and its standard error."""
+    values = torch.tensor([run[key] for run in runs])
+    return f"{values.mean():{form}}" + (f" ± {values.std() / len(runs) ** 0.5:{form}}" if len(runs) > 1 else "")
+
+
+def with_defaults(data: Path | None) -> dict[str, Any]:
+    with trainer_for(MODEL, prompted(read_rows(data, "sst2", "train")), {"max_steps": DEFAULT_STEPS}) as trainer:
+        trainer.add_callback(PrinterCallback)
+        trainer.train()
+        return evaluated(trainer, prompted(read_rows(data, "sst2", "validation")))
+
+
+def defaults(args: argparse.Namespace) -> None:
+    results = Results(args.output / "pazo_defaults.json", {"model": MODEL, "steps": DEFAULT_STEPS})
+    run = results.get("guided", with_defaults, args.data)
+    print_table(["Passes", "Validation accuracy"], [[2 * DEFAULT_STEPS, cell([run], "accuracy")]])
+
+
+def f1_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> float:
+    """1 − macro-F1 of two classes. Scikit-learn's checks would take longer than the model's pass."""
+    is_right = outputs.logits.argmax(1) == labels
+    hits = torch.stack([(is_right & (labels == side)).sum() for side in (0, 1)])
+    return 1 - (2 * hits / (2 * hits + (~is_right).sum()).clamp(min=1)).mean().item()
+
+
+def classify(data: Path | None, steps: int, seed: int, head_only: bool = False, on_f1: bool = False) -> Run:
+    set_seed(seed)
+    model, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(ENCODER),
+        AutoTokenizer.from_pretrained(ENCODER),
+    )
+    if head_only:
+        model.bert.embeddings.requires_grad_(False)
+        model.bert.encoder.requires_grad_(False)
+    train, validation = (
+        [{**tokenizer(row["sentence"]), "label": row["label"]} for row in rows]
+        for rows in (read_rows(data, "sst2", "train"), by_length(read_rows(data, "sst2", "validation")))
+    )
+    options = {"processing_class": tokenizer, "compute_loss_func": f1_loss if on_f1 else None}
+    with trainer_for(model, train, {"max_steps": steps, "seed": seed}, **options) as trainer:
+        if steps:
+            trainer.train()
+        return evaluated(trainer, validation)
+
+
+def classifiers(args: argparse.Namespace, arms: dict[str, dict[str, Any]]) -> None:
+    results, rows = Results(args.output / "pazo_classifiers.json", {"model": ENCODER}), []
+    for name, arm in arms.items():
+        runs = [results.get(f"{name}|{seed}", partial(classify, args.data, seed=seed, **arm)) for seed in SEEDS]
+        rows.append([name, arm["steps"], cell(runs, "accuracy"), cell(runs, "f1")])
+    print_table(["Run", "Steps", "Validation accuracy", "Macro-F1"], rows)
+
+
+def head(args: argparse.Namespace) -> None:
+    classifiers(args, {"Default": {"steps": HEAD_STEPS}, "Head alone": {"steps": HEAD_STEPS, "head_only": True}})
+
+
+def metric(args: argparse.Namespace) -> None:
+    classifiers(args, {"Untrained": {"steps": 0}, "On macro-F1": {"steps": METRIC_STEPS, "on_f1": True}})
+
+
+def learn(data: Path | None, name: str, rate: float, seed: int) -> Run:
+    rows = prompted([row for row in read_rows(data, "sst2", "train") if len(row["sentence"].split()) <= SHORT])
+    passes, passes_a_step, *_ = CONTENDERS[name]
+    model, options = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype="float32"), {}
+    settings: dict[str, Any] = {"max_steps": passes // passes_a_step, "seed": seed}
+    if name.startswith("FZOO"):
+        options["optimizers"] = FZOO(model, rate, 1e-4, preconditioner="block", directions=8, seed=seed), None
+    else:
+        settings |= {"learning_rate": rate, "preconditioner": name.lower(), "relative_lr": name != "MeZO"}
+    held_out = TUNING_ROWS + REPORTED_ROWS
+    with trainer_for(model, rows[held_out:], settings, **options) as trainer:
+        trainer.train()
+        tuning = evaluated(trainer, rows[:TUNING_ROWS])["loss"]
+        return {"tuning": tuning, **evaluated(trainer, rows[TUNING_ROWS:held_out])}
+
+
+def compare(args: argparse.Namespace) -> None:
+    results, rows = Results(args.output / "pazo_compare.json", {"model": SMALL_MODEL}), []
+
+    def run(name: str, rate: float, seed: int = 0) -> Run:
+        return results.get(f"{name}|{rate:.3g}|{seed}", learn, args.data, name, rate, seed)
+
+    for name, (passes, _, rate, seeds) in CONTENDERS.items():
+        # PaZO's rules keep their default. A peer's rate moves by factors of 3, until both neighbours are worse.
+        while name not in ("guided", "block"):
+            best = min((rate, rate * 3, rate / 3), key=lambda rate: run(name, rate)["tuning"])
+            if best == rate:
+                break
+            rate = best
+        runs = [run(name, rate, seed) for seed in seeds]
+        rows.append([name, passes, f"{rate:.2g}", len(seeds), cell(runs, "loss", ".3f"), cell(runs, "accuracy")])
+    print_table(["Method", "Passes", "Rate", "Seeds", "Held-out loss", "Accuracy"], rows)
+
+
+def step_times(data: Path | None, size: int = 16) -> dict[str, float]:
+    rows, tokenizer = prompted(read_rows(data, "sst2", "train")), AutoTokenizer.from_pretrained(MODEL)
+    with trainer_for(MODEL, rows[:size], {}) as trainer:
         model, args = trainer.model.eval(), trainer.args
 
-    def in_turn(step: Callable[[list[Any], int], Any]) -> Callable[[], Any]:
+    def in_turn(step: Callable[[Rows, int], Any]) -> Callable[[], Any]:
         numbers = count()  # so that all contenders get the same batches
-        return lambda: step(rows.select(range(BATCH * (n := next(numbers)), BATCH * (n + 1))).to_list(), n)
+        return lambda: step(rows[size * (n := next(numbers)) : size * (n + 1)], n)
 
-    def published(shares_prompt: bool, batch: list[Any], number: int) -> None:
+    def published(shares_prompt: bool, batch: Rows, number: int) -> None:
         mezo_step(model, partial(option_loss, model, tokenizer, batch, shares_prompt), number)
 
-    def ours(optimizer: PaZO, batch: list[Any], number: int) -> None:
+    def ours(optimizer: PaZO, batch: Rows, number: int) -> None:
         inputs = {name: value.to(args.device) for name, value in trainer.data_collator(batch).items()}
         optimizer.step(lambda: trainer.compute_loss(model, inputs))
 
     works = {"MeZO as published": partial(published, False), "MeZO, one sequence a prompt": partial(published, True)}
-    works |= {f"PaZO, {name}": partial(ours, PaZO(model, 1e-6, preconditioner=name)) for name in PRECONDITIONERS}  # type: ignore[arg-type]
+    works["PaZO, guided"] = partial(ours, PaZO(model, 5e-3, relative_lr=True))
+    works["PaZO, block"] = partial(ours, PaZO(model, 1e-6))
     return median_seconds({name: in_turn(work) for name, work in works.items()}, repeats=5)
 
 
@@ -85,21 +209,18 @@ def speed(args: argparse.Namespace) -> None:
     print_table(["Step", "Seconds", "Times faster"], rows)
 
 
-def peak_memory(data: Path, name: str, dtype: str) -> float:
+def peak_memory(data: Path | None, name: str, dtype: str) -> float:
     """On four rows, where the weights count most and any addition shows."""
-    rows = sst2(data, "train").select(range(4))
+    rows = prompted(read_rows(data, "sst2", "train")[:4])
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-    loss = partial(option_loss, model, AutoTokenizer.from_pretrained(MODEL), rows.to_list(), shares_prompt=True)
-    if name.startswith("PaZO"):
-        preconditioner = name.removeprefix("PaZO, ")
-        steps = 11 if preconditioner == "block" else 2  # once through the blocks
-        with trainer_for(model, rows, max_steps=steps, preconditioner=preconditioner) as trainer:
+    if name == "PaZO":
+        with trainer_for(model, rows, {"max_steps": 3}) as trainer:
             trainer.train()
         return peak_gib()
     model.to("cpu" if QUIET["use_cpu"] else "cuda")
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     with torch.set_grad_enabled(name == "AdamW"):
-        value = loss()
+        value = option_loss(model, AutoTokenizer.from_pretrained(MODEL), rows, shares_prompt=True)
         if name == "AdamW":
             value.backward()
             optimizer.step()
@@ -109,102 +230,15 @@ def peak_memory(data: Path, name: str, dtype: str) -> float:
 def memory(args: argparse.Namespace) -> None:
     results, dtypes = Results(args.output / "pazo_memory.json", {"model": MODEL}), ("float32", "bfloat16")
 
-    def cell(name: str, dtype: str) -> str:
+    def figures(name: str, dtype: str) -> str:
         peak, base = (
             results.get(f"{key}|{dtype}", in_fresh_process, peak_memory, args.data, key, dtype)
             for key in (name, "Inference")
         )
         return f"{peak:.2f} ({peak / base:.2f})"
 
-    names = ("Inference", "PaZO, block", "PaZO, element", "AdamW")
-    print_table(["Peak GiB", *dtypes], [[name, *(cell(name, dtype) for dtype in dtypes)] for name in names])
-
-
-class Curve(TrainerCallback):
-    """Held-out results at even intervals, against the time spent on training alone.
-
-    On a CPU that is processor time for each thread, so that other work on the machine does not count.
-    """
-
-    def __init__(self, trainer: PaZOTrainer, rows: Any, points: int) -> None:
-        self._trainer, self._rows, self._every = trainer, rows, trainer.args.max_steps // points
-        self._spent = self._started = 0.0
-        self.points: list[dict[str, float]] = []
-
-    def _now(self) -> float:
-        return time.process_time() / torch.get_num_threads() if QUIET["use_cpu"] else time.perf_counter()
-
-    def _measure(self, step: int) -> None:
-        metrics = self._trainer.evaluate(self._rows)
-        self.points.append({"step": step, "seconds": self._spent, **{key: metrics[f"eval_{key}"] for key in METRICS}})
-        print(self.points[-1], flush=True)
-        self._started = self._now()
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._measure(0)
-
-    def on_step_end(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
-        if state.global_step % self._every == 0:
-            self._spent += self._now() - self._started
-            self._measure(state.global_step)
-
-
-def learn(data: Path, preconditioner: str, rate: float) -> list[dict[str, float]]:
-    rows, steps = sst2(data, "train"), COMPARED_PASSES // PRECONDITIONERS[preconditioner]
-    settings = {"max_steps": steps, "preconditioner": preconditioner, "learning_rate": rate, "relative_lr": True}
-    settings["per_device_train_batch_size"] = COMPARED_BATCH
-    with trainer_for(MODEL, rows.select(range(HELD_OUT, len(rows))), **settings) as trainer:
-        trainer.add_callback(curve := Curve(trainer, rows.select(range(HELD_OUT)), points=3))
-        with patch("hf_optim.optim.pazo.optimizer._CLIP_RATIO", math.inf):  # the published methods clip nothing
-            trainer.train()
-    return curve.points
-
-
-def compare(args: argparse.Namespace) -> None:
-    results = Results(
-        args.output / "pazo_compare.json", {"model": MODEL, "passes": COMPARED_PASSES, "batch": COMPARED_BATCH}
-    )
-    rows, best = [], {}
-    best_rate: dict[str, float] = {}
-    for name, passes in PRECONDITIONERS.items():
-        rates = COMPARED_RATES.get(name) or (best_rate["mezo"],)
-        runs = {rate: results.get(f"{name}|{rate}", learn, args.data, name, rate) for rate in rates}
-        best_rate[name], best[name] = min(runs.items(), key=lambda item: item[1][-1]["loss"])
-        for rate, (*_, end) in runs.items():
-            figures = f"{end['loss']:.3f}", f"{end['accuracy']:.1%}", f"{end['seconds']:.0f}"
-            rows.append([name, rate, COMPARED_PASSES // passes, *figures])
-    print_table(["Preconditioner", "Relative rate", "Steps", "Loss", "Accuracy", "Seconds"], rows)
-    by_passes = {name: [(p["step"] * PRECONDITIONERS[name], p["loss"]) for p in run] for name, run in best.items()}
-    by_seconds = {name: [(p["seconds"], p["loss"]) for p in run] for name, run in best.items()}
-    panels = {
-        ("SST-2", "forward passes", "held-out loss"): by_passes,
-        ("SST-2", "seconds", "held-out loss"): by_seconds,
-    }
-    draw(args.output / "pazo.png", panels)
-
-
-def with_defaults(data: Path, model: str, steps: int, shots: int | None = None) -> dict[str, Any]:
-    rows, validation = (sst2(data, split, model) for split in ("train", "validation"))
-    held_out, rows = rows.select(range(HELD_OUT)), rows.select(range(HELD_OUT, len(rows)))
-    if shots is not None:
-        rows = rows.select(
-            [i for side in (0, 1) for i in [i for i, y in enumerate(rows["label"]) if y == side][:shots]]
-        )
-    with trainer_for(model, rows, max_steps=steps) as trainer:
-        before = trainer.evaluate(validation)["eval_accuracy"]
-        trainer.add_callback(curve := Curve(trainer, held_out, points=4 if steps > 200 else 1))
-        trainer.train()
-        after = trainer.evaluate(validation)["eval_accuracy"]
-    return {"before": before, "after": after, "curve": curve.points, "threads": torch.get_num_threads()}
-
-
-def defaults(args: argparse.Namespace) -> None:
-    results, rows = Results(args.output / "pazo_defaults.json", {}), []
-    for name, settings in DEFAULT_RUNS.items():
-        run = results.get(name, partial(with_defaults, args.data, **settings))
-        accuracies = (f"{run[key]:.1%}" for key in ("before", "after"))
-        rows.append([name, settings["steps"], f"{run['curve'][-1]['seconds'] / 60:.1f}", run["threads"], *accuracies])
-    print_table(["Run", "Steps", "Minutes", "Threads", "Accuracy before", "After"], rows)
+    rows = [[name, *(figures(name, dtype) for dtype in dtypes)] for name in ("Inference", "PaZO", "AdamW")]
+    print_table(["Peak GiB", *dtypes], rows)
 
 
 def remaining_share(order: float, boldness: float, steps: int = 1500) -> float:
@@ -223,5 +257,16 @@ def quadratic(args: argparse.Namespace) -> None:
     print_table(["Order", "Share of the loss left"], ([order, f"{share:.0e}"] for order, share in shares.items()))
 
 
+def main() -> None:
+    parts = {part.__name__: part for part in (defaults, head, metric, compare, speed, memory, quadratic)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--data", type=Path, help=DATA_HELP)
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
+    args = parser.parse_args()
+    for name in args.parts:
+        parts[name](args)
+
+
 if __name__ == "__main__":
-    run_part(__doc__, speed, memory, compare, defaults, quadratic)
+    main()

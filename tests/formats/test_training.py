@@ -134,7 +134,7 @@ def test_a_recipe_finds_its_checkpoint_although_options_have_come_and_gone(hf_op
 
 @pytest.mark.filterwarnings("ignore:PaZO goes on with")
 def test_a_pazo_checkpoint_goes_on_with_its_own_kind_of_rate(hf_optim):
-    runs.pazo_recipe(hf_optim, "--output_dir", "unbroken", "--relative_lr", "false")
+    runs.pazo_recipe(hf_optim, "--output_dir", "unbroken", "--relative_lr", "false", "--lr_scheduler_type", "constant")
     runs.restore("checkpoint_v1/pazo", "out/checkpoint-2")
     assert "Going on from out/checkpoint-2" in runs.pazo_recipe(hf_optim)
     assert_close(*(load_file(f"{name}/model.safetensors") for name in ("out", "unbroken")), atol=1e-4, rtol=0)

@@ -8,7 +8,7 @@ import torch
 
 from hf_optim import PaZO
 from hf_optim.optim.pazo import noise
-from hf_optim.optim.pazo.noise import Direction, hashed_normal, normal, shift_range, shift_rows
+from hf_optim.optim.pazo.noise import Direction, Move, hashed_normal, move_weights, normal, shift_range, shift_rows
 from hf_optim.optim.precision import derive_seed
 from tests import tiny
 
@@ -114,7 +114,12 @@ def through_every_entry(dtype, device):
     gpus_nan = torch.full((5000,), 0x7FFFFFFF, dtype=torch.int32, device=device).view(torch.float32)
     in_place = weight.clone()
     shift_range(in_place, direction._replace(offset=2**32 - 100), 0, in_place, 0.9)
+    together = weight.clone()
+    parts = [together[:2500], together[:0], together[2500:2501], together[2501:4000], together[4000::2]]
+    ways = [direction._replace(seed=direction.seed + number, offset=7 * number) for number in range(len(parts))]
+    move_weights([Move(part, way.times(-way.offset), 0.9) for part, way in zip(parts, ways[::-1], strict=True)])
     exact = {
+        "together": together,
         "whole": shifted(weight, direction),
         "tiny steps": shifted(weight, direction._replace(scale=1e-7)),
         "in place": in_place,
@@ -160,6 +165,13 @@ def test_on_a_gpu_a_pass_launches_once_for_each_tile(monkeypatch):
     # The head has two tiles, and of the embedding only the 8 rows are shifted.
     assert len(launched) == 2 * (len(list(model.parameters())) + 1)
     assert sum(launched) == 2 * (model.num_parameters() - (32768 - 8) * 4096)
+
+
+def test_on_a_gpu_an_update_launches_once(monkeypatch):
+    launched, model = [], tiny.model()
+    monkeypatch.setattr(noise, "_triton_kernels", lambda device: SimpleNamespace(shift_together=launched.append))
+    PaZO(model, 1e-6, preconditioner="mezo").step(iter([1.0, 0.0]).__next__)
+    assert [len(rows) for rows in launched] == [len(list(model.parameters()))]
 
 
 def test_without_triton_it_warns_and_goes_on(monkeypatch):

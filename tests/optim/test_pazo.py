@@ -10,7 +10,7 @@ from hf_optim.optim.pazo.preconditioners import PRECONDITIONERS
 from tests import tiny
 from tests.optim.cases import Bowl, assert_equal, through_a_file
 
-ALL = pytest.mark.parametrize("preconditioner", PRECONDITIONERS)
+ALL = pytest.mark.parametrize("preconditioner", [name for name in PRECONDITIONERS if name != "guided"])
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 SIZES = (6, 10)
 
@@ -283,6 +283,7 @@ def test_a_half_precision_loss_is_warned_of():
         (lambda model: PaZO(model, 1e-6, order=1), "Pass a `hessian`"),
         (lambda model: PaZO(model, 1e-6, hessian=torch.ones(3)), "must be a matrix of side"),
         (lambda model: PaZO(model.weights[-1:], 1e-6, hessian=-torch.eye(6)), "positive definite"),
+        (lambda model: PaZO(model, 1e-6, preconditioner="guided"), "needs `relative_lr=True`"),
         (lambda model: PaZO(model, 1e-6, probe_size=0), "`probe_size` must be"),
         (lambda model: PaZO(model.requires_grad_(False), 1e-6).step(float), "after `get_peft_model`"),
     ],

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 
+from hf_optim.utils.shards import is_sharded, reshard, whole
 from tests import tiny
-from tests.trainers.test_pazo import MEZO_RATE, build, choice_rows, completion_rows, token_rows
+from tests.trainers.test_pazo import MEZO_RATE, build, choice_rows, completion_rows, guided_trainers, token_rows
 
 
 def main(folder):
@@ -35,6 +36,13 @@ def main(folder):
     found["largest message"] = max(map(math.prod, shapes))
     found["is wrapped"] = trainer.model_wrapped is not trainer.model
     found["adapter"] = tiny.weights(trainer.model)
+
+    for way, options in (("replicated", {}), ("sharded", {"fsdp": True})):
+        for name, trainer in guided_trainers(folder, per_device_train_batch_size=2, **options):
+            trainer.train()
+            assert is_sharded(trainer.model) == bool(options)
+            reshard(trainer.model)
+            found[name, way] = {key: whole(weight.detach()) for key, weight in trainer.model.named_parameters()}
     torch.save(found, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

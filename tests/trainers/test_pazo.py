@@ -10,8 +10,10 @@ from transformers import AutoModelForMaskedLM, BitsAndBytesConfig, RobertaConfig
 from trl import SFTConfig, SFTTrainer
 
 from hf_optim import PaZO, PaZOConfig, PaZOMixin, PaZOTrainer, PROConfig, PROTrainer
+from hf_optim.trainers.pazo.smoothing import smoothed
 from tests import tiny
 from tests.optim.cases import assert_equal
+from tests.optim.test_guidance import classifier
 from tests.processes import launch_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -127,8 +129,9 @@ def test_long_prompts_lose_what_is_farthest_from_the_answer(tmp_path, warned):
 
 
 @pytest.mark.parametrize("mode", ["full", "bf16", "lora", "prefix", "4-bit", "masked", "masked lora", "accuracy"])
-def test_the_defaults_learn_and_frozen_weights_stay(mode, saved, tmp_path):
-    rows, settings = choice_rows(), {"max_steps": 150, "per_device_train_batch_size": 16}
+def test_the_defaults_learn_and_frozen_weights_stay(mode, saved, tmp_path, warned):
+    is_random = mode in ("prefix", "masked lora")  # where no layer that could be guided is trained
+    rows, settings = choice_rows(), {"max_steps": 150 if is_random else 20, "per_device_train_batch_size": 16}
     lora = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
     kwargs = {
         "lora": {"peft_config": lora},
@@ -141,7 +144,7 @@ def test_the_defaults_learn_and_frozen_weights_stay(mode, saved, tmp_path):
     )
     model = saved["pivot"]
     if mode == "accuracy":  # the untrained model mostly prefers the other order
-        rows, settings["max_steps"] = choice_rows(choices=(" dog", " cat")), 300
+        rows = choice_rows(choices=(" dog", " cat"))
     if "masked" in mode:
         (model, kwargs["processing_class"]), rows = masked_model(), choice_rows(ending="<mask>")
     trainer = build(tmp_path, rows, model, settings, **kwargs)
@@ -157,6 +160,38 @@ def test_the_defaults_learn_and_frozen_weights_stay(mode, saved, tmp_path):
         assert after["eval_loss"] < before["eval_loss"] - 0.1
     assert_equal({name: trainer.model.get_parameter(name).data for name in frozen}, frozen)
     assert all(weight.grad is None for weight in trainer.model.parameters())
+    assert bool(warned("only random directions")) == is_random != trainer._pazo()._is_guided
+
+
+def accuracy_in_numpy(outputs, labels, num_items_in_batch=None):
+    return float((outputs.logits.cpu().numpy().argmax(1) != labels.cpu().numpy()).mean())
+
+
+@pytest.mark.parametrize("loss_func", [None, accuracy_in_numpy])
+def test_a_new_head_learns_from_its_loss_or_from_a_metric(loss_func, tmp_path):
+    ids = torch.randint(10, (24, 3), generator=torch.Generator().manual_seed(0))
+    rows = Dataset.from_dict({"input_ids": ids.tolist(), "label": (ids[:, 0] % 3).tolist()})
+    settings = {"max_steps": 25, "per_device_train_batch_size": 24}
+    (trainer := build(tmp_path, rows, classifier(), settings, compute_loss_func=loss_func)).train()
+    result = trainer.predict(rows)
+    assert (result.predictions.argmax(1) == result.label_ids).mean() > 0.7  # of three classes
+
+
+def test_an_error_count_gets_the_gradient_of_its_mean_under_noise():
+    scores = torch.tensor([[0.0, 1.0, -torch.inf], [0.5, 0.0, -torch.inf]], requires_grad=True)
+    for seed in range(50):
+        errors = smoothed(lambda scores: (scores.argmax(1) != 0).sum(), scores, seed)
+        (gradient,) = torch.autograd.grad(errors, scores)
+        scores.grad = gradient / 50 + (0 if scores.grad is None else scores.grad)
+    # A row is wrong with the probability Φ(margin / √2).
+    slopes = torch.distributions.Normal(0, 2**0.5).log_prob(torch.tensor([1.0, -0.5])).exp()
+    torch.testing.assert_close(scores.grad[:, :2], torch.stack([-slopes, slopes], 1), atol=0.04, rtol=0)
+    assert errors.item() == 1
+
+
+def test_options_of_random_directions_are_pointed_out_when_steps_are_guided(tmp_path, warned):
+    build(tmp_path, token_rows(), settings={"directions": 2, "max_steps": 1}).train()
+    assert warned("`directions` applies to random directions")
 
 
 @pytest.mark.parametrize("rows", [choice_rows, completion_rows, token_rows])
@@ -171,8 +206,14 @@ def test_accumulation_gives_the_large_batchs_update(rows, tmp_path):
     assert not ends[0]["model.embed_tokens.weight"].allclose(tiny.model().model.embed_tokens.weight, atol=1e-5)
 
 
+def guided_trainers(folder, **settings):
+    yield "text", build(folder, completion_rows(), settings=settings)
+    rows = token_rows().remove_columns("labels").add_column("label", [0, 1, 2, 1] * 4)
+    yield "new head", build(folder, rows, classifier(), settings)
+
+
 @pytest.mark.slow
-def test_two_ranks_exchange_only_scalars_and_match_one_process(tmp_path):
+def test_two_ranks_match_one_process_and_random_directions_exchange_only_scalars(tmp_path):
     launch_two_ranks("tests.trainers.pazo_ranks", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_equal(second, first)
@@ -182,11 +223,15 @@ def test_two_ranks_exchange_only_scalars_and_match_one_process(tmp_path):
         trainer = build(tmp_path, rows(), settings={**MEZO_RATE, "probe_size": 0.01})
         trainer.train()
         torch.testing.assert_close(first[rows.__name__], tiny.weights(trainer.model), atol=1e-6, rtol=0)
+    for name, trainer in guided_trainers(tmp_path):
+        trainer.train()
+        for way in ("replicated", "sharded"):
+            torch.testing.assert_close(first[name, way], tiny.weights(trainer.model), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("preconditioner", ["block", "tensor"])
+@pytest.mark.parametrize("preconditioner", ["guided", "tensor"])
 def test_it_resumes_bit_for_bit(preconditioner, saved, tmp_path):
-    settings, ends = {"max_steps": 30, "save_strategy": "steps", "save_steps": 23, "preconditioner": preconditioner}, []
+    settings, ends = {"max_steps": 26, "save_strategy": "steps", "save_steps": 23, "preconditioner": preconditioner}, []
     for checkpoint in (None, tmp_path / "out" / "checkpoint-23"):
         trainer = build(tmp_path, choice_rows(), saved["pivot"], settings)
         trainer.train(checkpoint)
@@ -244,14 +289,14 @@ def test_the_mixin_on_sft_takes_pazo_trainers_steps_and_counts_tokens_once(tmp_p
 
 @pytest.mark.parametrize("kind", ["full", "lora", "stream"])
 def test_the_mixin_aligns_with_pro(kind, saved, tmp_path, warned):
-    pairs, settings = tiny.pairs(4), tiny.settings(tmp_path, max_steps=80, logging_steps=40)
+    pairs, settings = tiny.pairs(4), tiny.settings(tmp_path, max_steps=10, logging_steps=5)
     del settings["learning_rate"]
     trainer = ForwardOnlyPROTrainer(
         saved["pivot"],
         args=PROConfig(**settings),
         train_dataset=pairs.to_iterable_dataset() if kind == "stream" else pairs,
         eval_dataset=pairs,
-        peft_config=LoraConfig(r=4) if kind == "lora" else None,
+        peft_config=LoraConfig(r=4, target_modules="all-linear") if kind == "lora" else None,
     )
     before = trainer.evaluate()
     trainer.train()
@@ -260,7 +305,7 @@ def test_the_mixin_aligns_with_pro(kind, saved, tmp_path, warned):
     assert warned("PaZO takes a relative rate")
     assert (
         tiny.logged(trainer, "num_tokens")[0]
-        == 40 * trainer.data_collator(list(trainer.eval_dataset))["tokens"].num_tokens
+        == 5 * trainer.data_collator(list(trainer.eval_dataset))["tokens"].num_tokens
     )
 
 

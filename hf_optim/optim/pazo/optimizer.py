@@ -61,11 +61,12 @@ class PaZO(BaseOptimizer):
         p = (L(θ + probe_size · u) − L(θ − probe_size · u)) / (2 · probe_size)
         θ ← θ − lr · (p · u + weight_decay · θ)
 
-    The `"guided"` preconditioner takes its direction from the gradient at a Transformers model's head. In two passes, it
-    trains a classifier's head, and the linear layers that end attention and the MLP in the upper half of the model.
-    Autograd runs from the loss to the last layer's output, and through no matrix of the body. Such a step lowers its
-    batch's loss by about 30 times `lr`, and leaves the other weights alone. Random directions, as for `"block"`, are
-    taken only while the loss has given no gradient, or for a body in which none of those layers is trained.
+    The `"guided"` preconditioner takes its direction from the gradient at a Transformers model's head. Its two
+    passes train a classifier's head, and the linear layers that end attention and the MLP in the upper half of the
+    model. Autograd runs from the loss to the last layer's output, and through no matrix of the body. Such a step
+    lowers its batch's loss by about 30 times `lr`, and leaves the other weights alone. Random directions, as for
+    `"block"`, are taken only while the loss has given no gradient, or where the body is trained but none of those
+    layers is.
 
     The perturbation is never written to the weights: each operation that reads one gets perturbed values, made on its
     device. So a model that writes to a weight, or takes its address, is refused, and a view that was taken earlier
@@ -207,6 +208,7 @@ class PaZO(BaseOptimizer):
             if not refuses_gradients(error):
                 raise
         self._takes_gradients = False
+        self._progress.pop("is_guided", None)
         warnings.warn(
             "The loss cannot take tensors that have a gradient, so PaZO's steps are not guided, and learn far more "
             "slowly. Compute it with torch's operations, or set `preconditioner='block'`.",

@@ -16,6 +16,7 @@ from trl import SFTConfig
 
 from hf_optim.optim import PaZO
 from hf_optim.optim.precision import derive_seed
+from hf_optim.scoring.architecture import is_transformers_model
 from hf_optim.trainers.arguments import CheckedArguments, as_mapping, is_set, refuse_options
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.divergence import StopsAtDivergence
@@ -265,15 +266,26 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
 class _WarnOfSlowLearning(TrainerCallback):
     """Only now, as a checkpoint's optimizer state says which options its run has."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        pazo: Any = next(layers_of(optimizer))
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        pazo: Any = next(layers_of(kwargs["optimizer"]))
         options = pazo.defaults
-        if options["preconditioner"] == "guided" and pazo._layout() is None:
+        layout = pazo._layout()
+        if layout is None and options["preconditioner"] == "guided" and is_transformers_model(model):
             logger.warning(
                 "No trained layer can take guided steps, so PaZO has only random directions, which learn far more "
-                "slowly. Train a Transformers model's head, or the layers that end attention and the MLP: with LoRA, "
-                "set `target_modules='all-linear'`. `preconditioner='block'` goes on without this warning."
+                "slowly. With LoRA, set `target_modules='all-linear'`. To go on as it is, set `preconditioner='block'`."
             )
+        elif layout is not None and layout.writers:
+            count = len(layout.head) + sum(map(len, layout.writers.values()))
+            logger.info(
+                "PaZO trains %d linear layers, in the model's upper half. Other weights stay as they are.", count
+            )
+            if idle := [name for name in ("probe_size", "directions", "adaptation_rate") if is_set(args, name)]:
+                logger.warning(
+                    "`%s` applies to random directions, which guided steps replace if the loss has a gradient. Remove "
+                    "it, or set `preconditioner='block'`.",
+                    idle[0],
+                )
         if options["relative_lr"] and 0 < options["lr"] < _RELATIVE_LR / 20:
             logger.warning(
                 "`learning_rate=%g` is relative, and so far below the usual %g that little will be learnt. If it is "
