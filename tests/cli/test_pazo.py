@@ -26,7 +26,7 @@ def test_the_demo_reports_accuracy_and_leaves_a_model_with_its_card(hf_optim, sa
     card = ModelCard.load(tmp_path / "out" / "README.md")
     accuracy = {result.metric_type: result.metric_value for result in card.data.eval_results}["accuracy"]
     assert f"% before, {accuracy:.1%} after" in printed
-    assert "forward passes only" in card.text and "| Optimizer's preconditioner | block |" in card.text
+    assert "forward passes only" in card.text and "| Optimizer's preconditioner | guided |" in card.text
     assert "' terrible', ' great' for the prompt\n'{sentence} It was'" in card.text and "zhao2025pazo" in card.text
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "llama"
 

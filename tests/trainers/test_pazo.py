@@ -128,7 +128,19 @@ def test_long_prompts_lose_what_is_farthest_from_the_answer(tmp_path, warned):
     assert warned("1 train rows are cut to 6 tokens") and warned("1 train rows are cut to 4 tokens")
 
 
-@pytest.mark.parametrize("mode", ["full", "bf16", "lora", "prefix", "4-bit", "masked", "masked lora", "accuracy"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "full",
+        "bf16",
+        "lora",
+        "prefix",
+        "4-bit",
+        "masked",
+        pytest.param("masked lora", marks=pytest.mark.slow),
+        "accuracy",
+    ],
+)
 def test_the_defaults_learn_and_frozen_weights_stay(mode, saved, tmp_path, warned):
     is_random = mode in ("prefix", "masked lora")  # where no layer that could be guided is trained
     rows, settings = choice_rows(), {"max_steps": 150 if is_random else 20, "per_device_train_batch_size": 16}
@@ -210,6 +222,14 @@ def guided_trainers(folder, **settings):
     yield "text", build(folder, completion_rows(), settings=settings)
     rows = token_rows().remove_columns("labels").add_column("label", [0, 1, 2, 1] * 4)
     yield "new head", build(folder, rows, classifier(), settings)
+
+
+def test_accumulation_gives_the_large_batchs_guided_steps(tmp_path):
+    parts = guided_trainers(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
+    for (_, whole), (_, accumulated) in zip(guided_trainers(tmp_path), parts, strict=True):
+        whole.train()
+        accumulated.train()
+        torch.testing.assert_close(tiny.weights(accumulated.model), tiny.weights(whole.model), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ plain tensor operations give the same numbers.
 """
 
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from types import ModuleType
@@ -107,15 +106,16 @@ def shift_range(weight: Tensor, direction: Direction, start: int, out: Tensor, s
 
 def move_weights(moves: Sequence[Move]) -> None:
     """In place. On a GPU, all weights of one dtype take one launch."""
-    together = defaultdict(list)
+    together: dict[Any, tuple[ModuleType, list[Any]]] = {}
     for weight, direction, shrink in moves:
         if not _factors(direction) and (kernels := _triton_kernels_for(weight)):
             keys = _keys(direction.seed, direction.offset)
-            together[kernels, weight.device, weight.dtype].append((weight, keys, direction.scale, shrink))
+            _, rows = together.setdefault((weight.device, weight.dtype), (kernels, []))
+            rows.append((weight, keys, direction.scale, shrink))
         else:
             with flattened([weight]) as (flat,):
                 shift_range(flat, direction, 0, flat, shrink)
-    for (kernels, *_), rows in together.items():
+    for kernels, rows in together.values():
         kernels.shift_together(rows)
 
 

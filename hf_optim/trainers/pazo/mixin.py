@@ -16,7 +16,7 @@ from trl import SFTConfig
 
 from hf_optim.optim import PaZO
 from hf_optim.optim.precision import derive_seed
-from hf_optim.scoring.architecture import is_transformers_model
+from hf_optim.scoring.architecture import continues_text, is_transformers_model
 from hf_optim.trainers.arguments import CheckedArguments, as_mapping, is_set, refuse_options
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.divergence import StopsAtDivergence
@@ -52,7 +52,11 @@ _NEEDS_SFT = "only `SFTTrainer` has it; `class MyTrainer(PaZOMixin, SFTTrainer)`
 
 @dataclass
 class PaZOConfig(CheckedArguments, TrainingArguments):
-    """`transformers.TrainingArguments` with PaZO's options, and defaults that suit them."""
+    """`transformers.TrainingArguments` with PaZO's options, and defaults that suit them.
+
+    Refused are `fp16` (load the weights in half precision instead), `optim` and Adam's options, a `max_grad_norm` other
+    than the default or 0, `torch_compile`, Liger kernels, NEFTune, DeepSpeed, and several GPUs in one process.
+    """
 
     _unsupported = CheckedArguments._unsupported | _UNSUPPORTED
     _former_defaults = MappingProxyType({"preconditioner": "block", "lr_scheduler_type": "constant_with_warmup"})
@@ -153,11 +157,12 @@ else:
 
 
 class PaZOMixin(RebuildsDamagedCaches, _Parent):
-    """Makes a trainer learn through `PaZO`, with no backward pass. It goes first among the bases:
+    """Makes a trainer learn through `PaZO`, with no backward pass through the body. It goes first among the bases:
 
         class ForwardOnlySFTTrainer(PaZOMixin, trl.SFTTrainer): ...
 
-    The trainer's loss must come from `compute_loss`. Dropout is off.
+    The trainer's loss must come from `compute_loss`. Dropout is off, and batch-norm statistics stay as they are. Another
+    config's default `learning_rate` is for backpropagation, so 0.005 takes its place, with a warning.
 
     Args:
         *args: The trainer's own.
@@ -210,6 +215,11 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             if has_default_rate and given.keys().isdisjoint(("lr", "relative_lr")):
                 _warn_of_default_rate(self.args, "`pazo_kwargs`, as `lr`")
             self.optimizer = PaZO(model, **_pazo_options(self.args, adapter, given))
+        is_guided = self._pazo().defaults["preconditioner"] == "guided"
+        if is_guided and is_transformers_model(self.model) and not continues_text(self.model):
+            # Classifiers take `num_items_in_batch` but ignore it. Trainer would add up their means over micro-batches
+            # and ranks, and a rate that is relative to the loss would shrink by as much.
+            self.model_accepts_loss_kwargs = False
         return self.optimizer
 
     def _coming_optimizer(self) -> str:
@@ -223,7 +233,7 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
         return optimizer
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """As in `Trainer`, with perturbed forward passes in place of the backward pass."""
+        """As in `Trainer`, with PaZO's two passes in place of the backward pass."""
         inputs, passes = prepared_inputs(self, inputs), 0
         if hasattr(self, "_with_constants"):  # once, and at the unperturbed weights
             inputs = self._with_constants(inputs)
