@@ -6,11 +6,13 @@ metric     that classifier, trained on macro-F1 itself
 compare    held-out loss of pythia-70m, beside tuned MeZO and FZOO with three times the passes
 speed      a step, beside MeZO's published procedure
 memory     peak memory beside inference and AdamW, in float32 and bf16
+traced     the peak of live tensors at Llama 3's shapes, on 4,096 tokens, without computing anything
 quadratic  the orders of a known Hessian
 """
 
 import argparse
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,14 +22,18 @@ from typing import Any
 
 import torch
 from _common import MODEL, QUIET, Results, in_fresh_process, peak_gib, print_table
+from _counting import counting
 from _data import DATA_HELP, read_rows
 from _mezo import FZOO, mezo_step, option_loss
 from _shapes import median_seconds
 from sklearn.metrics import f1_score
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    LlamaConfig,
     PrinterCallback,
     set_seed,
 )
@@ -241,6 +247,45 @@ def memory(args: argparse.Namespace) -> None:
     print_table(["Peak GiB", *dtypes], rows)
 
 
+class LiveTensors(TorchDispatchMode):
+    """The most bytes that the model's weights and the results of operations have held at once."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._sizes = {id(weight.untyped_storage()): weight.nbytes for weight in model.parameters()}
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+            if id(storage) not in self._sizes:
+                self._sizes[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._sizes.pop, id(storage))
+        self.peak = max(self.peak, sum(self._sizes.values()))
+        return result
+
+
+def traced_peaks(width: int, inner: int, layers: int) -> list[float]:
+    """Of a pass that computes the model's own loss, and of two steps on that loss, in GiB."""
+    shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "num_key_value_heads": 8}
+    config = LlamaConfig(vocab_size=128256, tie_word_embeddings=width < 4096, use_cache=False, **shape)
+    with torch.device("meta"):
+        model, ids = AutoModelForCausalLM.from_config(config, dtype="bfloat16").eval(), torch.zeros(8, 512).long()
+    optimizer = PaZO(model, 5e-3, relative_lr=True)
+    with counting(), torch.no_grad(), LiveTensors(model) as inference:
+        model(ids, labels=ids)
+    with counting(), LiveTensors(model) as training:
+        for _ in range(2):
+            optimizer.step(lambda: model(ids, labels=ids).loss)
+    return [inference.peak / 2**30, training.peak / 2**30]
+
+
+def traced(args: argparse.Namespace) -> None:
+    peaks = {"1B": traced_peaks(2048, 8192, 16), "8B": traced_peaks(4096, 14336, 32)}
+    rows = ([name, f"{base:.2f}", f"{ours:.2f} ({ours / base:.2f})"] for name, (base, ours) in peaks.items())
+    print_table(["Peak GiB", "Inference", "PaZO"], rows)
+
+
 def remaining_share(order: float, boldness: float, steps: int = 1500) -> float:
     """Of the loss on 32 coordinates with a condition number of 1000, each with the same loss at the start."""
     hessian = torch.logspace(0, -3, 32, dtype=torch.float64)
@@ -258,7 +303,7 @@ def quadratic(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (defaults, head, metric, compare, speed, memory, quadratic)}
+    parts = {part.__name__: part for part in (defaults, head, metric, compare, speed, memory, traced, quadratic)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--data", type=Path, help=DATA_HELP)

@@ -161,8 +161,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
 
         class ForwardOnlySFTTrainer(PaZOMixin, trl.SFTTrainer): ...
 
-    The trainer's loss must come from `compute_loss`. Dropout is off, and batch-norm statistics stay as they are. Another
-    config's default `learning_rate` is for backpropagation, so 0.005 takes its place, with a warning.
+    The trainer's loss must come from `compute_loss`. Dropout is off, and batch-norm statistics stay as they are.
+    Another config's default `learning_rate` is for backpropagation, so 0.005 takes its place, with a warning.
 
     Args:
         *args: The trainer's own.

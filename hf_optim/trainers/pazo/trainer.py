@@ -34,9 +34,9 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
     - `text`, `messages`, or `prompt` + `completion`, for a causal language model;
     - `prompt` + `choices` + `label`, for a causal or a masked one. Evaluation then reports `eval_accuracy`.
 
-    A causal model scores a choice by its tokens' mean log-probability. A masked one needs one `<mask>` in the prompt, and
-    choices of one token. `predict` returns the choices' log-probabilities, padded with −100, and needs no labels. A row
-    longer than `max_length` loses the text farthest from its answer, and such rows are counted in a warning.
+    A causal model scores a choice by its tokens' mean log-probability. A masked one needs one `<mask>` in the prompt,
+    and choices of one token. `predict` returns the choices' log-probabilities, padded with −100, and needs no labels.
+    A row longer than `max_length` loses the text farthest from its answer, and such rows are counted in a warning.
 
     `compute_loss_func` needs no gradient. With choices, it gets their log-probabilities and the labels. If it has no
     gradient and reads scores of shape (rows, classes), it is called 64 more times a step, on perturbed scores.
