@@ -49,7 +49,7 @@ SHORT, TUNING_ROWS, REPORTED_ROWS = 10, 256, 512
 CONTENDERS = {
     "guided": (120, 2, 5e-3, SEEDS),
     "MeZO": (360, 2, 1e-7, SEEDS),
-    "FZOO, block": (360, 9, 3e-4, SEEDS[:1]),
+    "FZOO, block": (360, 9, 1e-3, SEEDS[:1]),
     "block": (360, 2, 5e-3, SEEDS[:1]),
 }
 Rows = list[dict[str, Any]]

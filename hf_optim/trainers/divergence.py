@@ -89,7 +89,9 @@ class StopsAtDivergence(TrainerCallback):
         self._check(state.global_step, is_last=not holds_best)
         # No loss has seen the last update.
         weights = [local(weight.detach()) for weight in model.parameters() if weight.requires_grad]
-        if not all(gather_over_ranks(all(weight.isfinite().all() for weight in weights))):
+        # The extremes tell, and need no temporaries of an embedding's size.
+        extremes = (torch.stack(weight.aminmax()) for weight in weights if weight.numel())
+        if not all(gather_over_ranks(all(pair.isfinite().all() for pair in extremes))):
             raise FloatingPointError("Training ended with weights that are not finite. Lower the learning rate.")
 
     def check_held_out(self, loss: float, before: float | None) -> None:
