@@ -4,8 +4,8 @@ dataset_name: "generated:reviews"
 template: sst2
 output_dir: runs/pazo
 
-max_steps: 150
+max_steps: 30
 per_device_eval_batch_size: 16
 eval_on_start: true
-logging_steps: 15
+logging_steps: 5
 save_strategy: "no"

@@ -1,7 +1,7 @@
 """What a guided step reads from a transformer's passes: each guided linear layer's input, and its output's gradient.
 
 In the first pass, autograd records only what follows the last transformer layer. That gives the head's exact gradient,
-and the gradient at the end of the residual stream. Skip connections carry the latter down almost unchanged, so in the
+and the gradient at the end of the residual stream. Skip connections carry much of the latter down, so in the
 second pass it stands in for the gradient at each upper layer's output. No activation outlives its layer.
 """
 
