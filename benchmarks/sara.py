@@ -66,10 +66,8 @@ CONTENDERS: dict[str, tuple[Builder, float]] = {
     "GaLore": (galore, 2e-2),
     "Fira": (partial(sara, inner="adam", subspace="top", residual=True), 1e-2),
     "APOLLO": (apollo, 1e-2),
-    "SARA, the paper's rule": (partial(sara, inner="adam"), 2e-2),
+    "SARA, equal state": (partial(sara, rank=26), 2.5e-3),  # the largest rank that takes no more than the peers' 16
 }
-# These take SARA's rate.
-VARIANTS: dict[str, dict[str, Any]] = {"SARA, 8-bit": {"state_dtype": "int8"}, "SARA, rank 4": {"rank": 4}}
 GALORE = {"optim_target_modules": ["attn", "mlp"]}
 # Options for SARA, or else for the trainer.
 MEMORY_CONTENDERS: dict[str, dict[str, Any]] = {
@@ -93,15 +91,13 @@ class Together(Optimizer):
             part.step()
 
 
-def train(
-    data: Path | None, corpus: str, build: Builder, embedding_lr: float, lr: float, seed: int, rest: Builder = adamw
-) -> Run:
-    """`build` makes the optimizer of the layers' matrices, and `rest` that of the embeddings, head and norms."""
+def train(data: Path | None, corpus: str, build: Builder, embedding_lr: float, lr: float, seed: int) -> Run:
+    """`build` makes the optimizer of the layers' matrices. The embeddings, head and norms always get AdamW."""
     model = small_llama(SIZE, seed)
     matrices = [weight for name, weight in model.named_parameters() if "_proj" in name]
     others = [weight for name, weight in model.named_parameters() if "_proj" not in name]
     optimizer = build(matrices, lr, seed)
-    both = Together(optimizer, rest(others, embedding_lr, seed))
+    both = Together(optimizer, adamw(others, embedding_lr, seed))
 
     def backward(rows: Tensor) -> None:
         loss_of(model, rows).backward()
@@ -126,10 +122,6 @@ def quality(args: argparse.Namespace) -> None:
             run = partial(on_corpus, build, embedding_lr)
             rates[name] = bracket(results, name, run, guess)
             runs[name] = over_seeds(results, name, run, rates[name])
-        for name, options in VARIANTS.items():
-            rest = partial(sara, **options, rank=None, eps=1e-8) if "state_dtype" in options else adamw
-            run = partial(on_corpus, partial(sara, **options), embedding_lr, rest=rest)
-            rates[name], runs[name] = rates["SARA"], over_seeds(results, name, run, rates["SARA"])
         for name, found in runs.items():
             rows.append([corpus, name, embedding_lr, rates[name], found[0]["state"] // 1024, perplexity(found)])
     print_table(["Data", "Optimizer", "Embeddings' rate", "Matrices' rate", "Their state, KiB", "Perplexity"], rows)
