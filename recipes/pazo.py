@@ -1,4 +1,4 @@
-"""Fine-tune with forward passes only, on a classification task or on prompts and completions.
+"""Fine-tune in the memory of inference, on a classification task or on prompts and completions.
 
 accelerate launch recipes/pazo.py    # a small demo, into runs/pazo
 accelerate launch recipes/pazo.py --config recipes/configs/pazo_sst2.yaml

@@ -23,7 +23,7 @@ RECIPES = {
     "hybrid_cot": Command("teach a model to think at length only where that helps"),
     "pro": Command("align a model with PRO on pairs, binary feedback or scores", is_tunable=True),
     "dpo": Command("align a model with plain DPO, as a baseline", is_tunable=True),
-    "pazo": Command("fine-tune with forward passes only", is_tunable=True),
+    "pazo": Command("fine-tune in the memory of inference", is_tunable=True),
     "pretrain": Command("pretrain a Llama from scratch, with any of our optimizers", is_tunable=True),
     "sft": Command("fine-tune on text or chats, with any of our optimizers", is_tunable=True),
     "constrained": Command("fine-tune under a limit on what the model may forget", is_tunable=True),

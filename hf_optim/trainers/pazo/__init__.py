@@ -1,1 +1,1 @@
-"""Fine-tuning with forward passes only."""
+"""Fine-tuning in the memory of inference."""

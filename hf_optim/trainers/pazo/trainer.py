@@ -1,4 +1,4 @@
-"""Fine-tuning with forward passes only."""
+"""Fine-tuning in the memory of inference."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sized
