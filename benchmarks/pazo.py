@@ -79,7 +79,7 @@ def metrics(prediction: Any) -> Run:
 @contextmanager
 def trainer_for(model: Any, rows: Rows, settings: dict[str, Any], **options: Any) -> Iterator[PaZOTrainer]:
     with tempfile.TemporaryDirectory() as folder:
-        sizes = {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": 32}
+        sizes: dict[str, Any] = {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": 32}
         args = PaZOConfig(folder, logging_steps=25, **QUIET, **sizes | settings)
         trainer = PaZOTrainer(model, args, train_dataset=rows, compute_metrics=metrics, **options)
         trainer.remove_callback(PrinterCallback)
@@ -200,7 +200,7 @@ def step_times(data: Path | None, size: int = 16) -> dict[str, float]:
         mezo_step(model, partial(option_loss, model, tokenizer, batch, shares_prompt), number)
 
     def ours(optimizer: PaZO, batch: Rows, number: int) -> None:
-        inputs = {name: value.to(args.device) for name, value in trainer.data_collator(batch).items()}
+        inputs = {name: value.to(args.device) for name, value in trainer.data_collator(list(batch)).items()}
         optimizer.step(lambda: trainer.compute_loss(model, inputs))
 
     works = {"MeZO as published": partial(published, False), "MeZO, one sequence a prompt": partial(published, True)}

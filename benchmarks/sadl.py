@@ -125,7 +125,7 @@ def quality(args: argparse.Namespace) -> None:
     torch.set_flush_denormal(True)  # they slow a CPU down
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # for PowerSGD's hook
     results = {text: Results(args.output / f"sadl_{text}.json", SETTINGS) for text in args.corpora}
-    rows = []
+    rows: list[list[Any]] = []
     ddp: dict[tuple[str, int], float] = {}
     for name, ranks in ROWS:
         variant, train, lr = tuned(results[args.corpora[0]], name, ranks, load_corpus(args.data, args.corpora[0]))

@@ -43,7 +43,7 @@ def _linears(module: nn.Module) -> list[Any]:
 
 def find_layout(model: Any, trained: Container[Tensor]) -> Layout | None:
     """None if this is no Transformers model, or nothing that could be guided is trained."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     width = getattr(config.get_text_config(), "hidden_size", None) if hasattr(config, "get_text_config") else None
     if width is None:
         return None

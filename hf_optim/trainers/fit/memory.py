@@ -198,8 +198,15 @@ class Training:
             # A block runs while the next is gathered. Gradients are whole until they are reduced, in float32.
             gathered = _numel(outer) + 2 * _numel(block)
             return compute * gathered + (compute + 4) * _numel([weight for weight in block if weight.is_trained])
-        has_buckets = self.back_end == "ddp" and self.ranks > 1 and self.optimizer.name != "sadl"
-        return self._state()["gradients"] * has_buckets
+        if self.back_end != "ddp" or self.ranks == 1:
+            return 0
+        if self.optimizer.name != "sadl":
+            return self._state()["gradients"]  # DDP's buckets
+        if self.optimizer.options.get("exchange", "weights") != "weights":
+            return 0
+        # The unsent change and the consensus. Above two ranks, each also keeps the error of its share of the mean.
+        share = 4 / self.ranks * (self.ranks > 2)
+        return sum(weight.numel * (4 + weight.itemsize + share) for weight in shape.trained)
 
     def _peaks(self, tokens: int) -> Iterator[tuple[float, float]]:
         """The activations and the temporary copies at each moment of a step that may be its peak."""
