@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_optim.optim.base import GradientOptimizer, Hooks, Replicas, first_non_finite, gradient
-from hf_optim.optim.precision import adamw_update, add_scaled, without_autocast, working_dtype
+from hf_optim.optim.precision import adamw_update, add_scaled, local_norms, without_autocast, working_dtype
 from hf_optim.optim.sara.groups import is_projected, make_groups
 from hf_optim.optim.sara.rules import INNER, Stack, apply_rule, decomposition_of, transports, works_on_shards
 from hf_optim.optim.sara.storage import (
@@ -22,7 +22,7 @@ from hf_optim.optim.sara.storage import (
     store_moments,
     unstacked,
 )
-from hf_optim.optim.sara.subspace import RefreshSync, choose_basis, is_flipped, overlap, shared_bases
+from hf_optim.optim.sara.subspace import RefreshSync, basis_shape, choose_basis, is_flipped, overlap, shared_bases
 from hf_optim.optim.state import Group, Parameters, Slot, calling_trainer, check_per_layer
 from hf_optim.utils.options import ADAM_RULES, COUNT, POSITIVE, SWITCH, one_of, optional
 from hf_optim.utils.shards import group_of, is_distributed, own_rows, whole
@@ -228,7 +228,9 @@ class SARA(GradientOptimizer):
                 "it, or set `gradient_accumulation_steps=1`."
             )
         slot = self._hooked[weight]
-        self._seen[weight] = first_non_finite([slot]) is None
+        # In pieces, since a CPU would copy all of a half-precision gradient to float32, just as memory peaks.
+        pieces = gradient(slot).reshape(-1).split(_CPU_STACK if weight.is_cpu else _GPU_STACK)
+        self._seen[weight] = bool(local_norms(pieces).norm().isfinite())
         if self._seen[weight]:
             with without_autocast(weight):
                 self._update([slot])
@@ -236,6 +238,8 @@ class SARA(GradientOptimizer):
 
     def _update(self, slots: list[Slot]) -> None:
         projected = [slot for slot in slots if is_projected(slot)]
+        for slot in projected:
+            self._allocate(slot)
         self._refresh(projected)
         for members in self._alike([slot for slot in slots if not is_projected(slot)], by_shape=False):
             self._update_whole(members)
@@ -244,6 +248,16 @@ class SARA(GradientOptimizer):
             count = max(1, (_CPU_STACK if weight.is_cpu else _GPU_STACK) // weight.numel())
             for first in range(0, len(members), count):
                 self._update_projected(members[first : first + count])
+
+    def _allocate(self, slot: Slot) -> None:
+        """Make the state before any temporary. Made between them, it would pin the memory that they leave."""
+        weight, state = slot.weight, self.state[slot.weight]
+        if state or group_of(weight) is not None:
+            return
+        *experts, side, rank = basis_shape(weight, slot.group["rank"])
+        state["basis"] = weight.new_empty((*experts, side, rank), dtype=float_dtype(slot.group["state_dtype"], weight))
+        if slot.group["inner"] == "muon" and (dtype := _moment_dtype(slot)) != torch.uint8:
+            state["exp_avg"] = weight.new_zeros((*experts, rank, max(weight.shape[-2:])), dtype=dtype)
 
     def _alike(self, slots: list[Slot], by_shape: bool) -> list[list[Slot]]:
         """The slots that can step together, in the same order on every rank."""
@@ -343,6 +357,9 @@ class SARA(GradientOptimizer):
         group, state = slot.group, self.state[slot.weight]
         if basis.ndim == 3 and not _needs_whole_gradient(slot):  # a rank keeps the bases of its own experts
             basis = basis[own_rows(slot.weight)].clone()
+        if self._steps_taken(slot) == 0 and "basis" in state:
+            state["basis"].copy_(basis)
+            return
         if "basis" in state:
             state["overlap"] = overlap(basis, state["basis"])
             if transports(group) and "exp_avg" in (moments := load_moments([state], basis.dtype)):

@@ -75,13 +75,13 @@ def _with_fixed_signs(basis: Tensor) -> Tensor:
     return basis * basis.gather(-2, basis.abs().argmax(-2, keepdim=True)).sign()
 
 
-def _basis_shape(matrix: Tensor, rank: int) -> tuple[int, ...]:
+def basis_shape(matrix: Tensor, rank: int) -> tuple[int, ...]:
     side = min(matrix.shape[-2:])
     return (*matrix.shape[:-2], side, min(rank, side))
 
 
 def _random_basis(grad: Tensor, rank: int, generator: torch.Generator) -> Tensor:
-    return torch.linalg.qr(torch.randn(_basis_shape(grad, rank), generator=generator).to(grad)).Q
+    return torch.linalg.qr(torch.randn(basis_shape(grad, rank), generator=generator).to(grad)).Q
 
 
 def choose_basis(grad: Tensor, rank: int, subspace: str, decomposition: str, generator: torch.Generator) -> Tensor:
@@ -123,7 +123,7 @@ def shared_bases(
         turn = slots[first : first + ranks.size()]
         own = _own_basis(turn, ranks.rank(), choose)
         for owner, slot in enumerate(turn):
-            shape, weight = _basis_shape(slot.weight, slot.group["rank"]), slot.weight
+            shape, weight = basis_shape(slot.weight, slot.group["rank"]), slot.weight
             basis = own if owner == ranks.rank() else None
             if basis is None:
                 basis = torch.empty(shape, dtype=working_dtype(weight), device=weight.device)
