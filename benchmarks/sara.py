@@ -94,8 +94,8 @@ class Together(Optimizer):
 def train(data: Path | None, corpus: str, build: Builder, embedding_lr: float, lr: float, seed: int) -> Run:
     """`build` makes the optimizer of the layers' matrices. The embeddings, head and norms always get AdamW."""
     model = small_llama(SIZE, seed)
-    matrices = [weight for name, weight in model.named_parameters() if "_proj" in name]
-    others = [weight for name, weight in model.named_parameters() if "_proj" not in name]
+    matrices: list[torch.Tensor] = [weight for name, weight in model.named_parameters() if "_proj" in name]
+    others: list[torch.Tensor] = [weight for name, weight in model.named_parameters() if "_proj" not in name]
     optimizer = build(matrices, lr, seed)
     both = Together(optimizer, adamw(others, embedding_lr, seed))
 
