@@ -4,6 +4,10 @@ Regret is the utility of the ideal single run less that of the search when it st
 that ideal down to the worst first segment at full cost. A peer stops by the paper's fixed rule (at an estimated regret
 of 0.2), and again by its adaptive rule, for which the Gaussian process judges the peer's next configuration.
 
+To save time, a sampler draws 250 futures instead of 1,000. A loss is scaled with soft bounds of 0 and the task's
+typical first value. NMTLC's runs differ in length, so each is read as log perplexity at 20 even points. Optuna's
+sampler and pruners have their defaults, and a suggestion goes to the nearest untried configuration.
+
 --data is a folder with these files:
 
 taskset_imdb_curves.npz  TaskSet (Metz et al., 2020), as extracted in github.com/releaunifreiburg/DyHPO: `valid_loss`

@@ -1,6 +1,8 @@
 """The CPU time and memory of `load_feedback` as the rows triple, on generated files.
 
 python benchmarks/loading.py
+
+The rows are short. Memory is the growth of the process, without the pages of mapped files.
 """
 
 import argparse

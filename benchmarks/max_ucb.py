@@ -1,6 +1,7 @@
 """MaxUCB beside searches of the combined space, replayed on Oboe's table of cross-validated errors.
 
 The defaults were chosen on the even rows of the table (`--tasks development`). The odd rows are the ones to report.
+The arms are the five model classes that have at least 28 configurations.
 
 `oboe_cash_table.npz` holds the default matrices of github.com/udellgroup/oboe (Yang, Akimoto, Kim and Udell, 2019):
 `error` [418 data sets, 219 models], and each model's `algorithm` and `hyperparameters` (as JSON).

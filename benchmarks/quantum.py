@@ -2,9 +2,10 @@
 
 python benchmarks/quantum.py --data FOLDER    # with Netlib's afiro.mps, and SDPLIB's theta1.dat-s and mcp100.dat-s
 
-Seconds are processor time. Set OMP_NUM_THREADS=1.
+Seconds are processor time. Set OMP_NUM_THREADS=1. On the SDPs, mirror descent's bound depends on rounding, and so on
+the BLAS kernels.
 
-Get them from https://github.com/coin-or-tools/Data-Netlib (Gay, 1985) and
+Get the files from https://github.com/coin-or-tools/Data-Netlib (Gay, 1985) and
 https://github.com/vsdp/SDPLIB (Borchers, 1999).
 
 The quadratic has the condition number 10 and noise of 1e-10. Its device has 14 bits and central differences, so the

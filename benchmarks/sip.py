@@ -3,6 +3,15 @@
 python benchmarks/sip.py kl [--picture docs/images/sip.png]    # `kl_limit`, a fixed KL penalty and replay
 python benchmarks/sip.py loss                                  # a limit on the loss, and replay
 python benchmarks/sip.py yeast yeast.csv.gz                    # the solver, weighted sums and Cooper
+
+`loss` trains LoRA on SST-2 for 12 steps of 4 rows, at an untuned rate. It retains 8 short reviews with other requests,
+and the model's own answers, within 2% of their initial loss. They were chosen to resemble the new task: on Wikipedia
+text, plain fine-tuning did not break that limit (one seed).
+
+In `yeast`, labels 1 to 7 are the objective and 8 to 14 the constraint. The limit is what the constraint's task reaches
+alone in 200 steps. Each method takes 300 full-batch steps, and is judged at its last iterate. Its setting is the best
+on a fourth seed, among those that end within 1% of the limit. Cooper gets the same exact robust loss, where the paper
+gives it a growing list of constraints.
 """
 
 import argparse

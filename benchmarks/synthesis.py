@@ -2,6 +2,8 @@
 
 sampling  tokens a second, beside a padded `generate` loop
 merging   peak memory of merging two sharded checkpoints
+
+The prompts come from GSM8K and UltraFeedback, and get up to 256 tokens at a temperature of 0.6 and a top-p of 0.95.
 """
 
 import argparse

@@ -66,8 +66,8 @@ def check_enough(few: Dataset, are_pairs: bool) -> None:
 def check_answers_can_differ(sampling: Sampling, num_responses: int) -> None:
     if num_responses < 2 or sampling.temperature == 0 or sampling.top_k == 1:
         raise ValueError(
-            "A bare prompt needs two different answers. Set `pivot_num_responses` to 2 or more, and sample with a "
-            "`temperature` above 0 and without `top_k=1`."
+            "An unlabelled prompt needs two different answers. Set `pivot_num_responses` to 2 or more, and use a "
+            "`temperature` above 0, without `top_k=1`."
         )
 
 

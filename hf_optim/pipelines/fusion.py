@@ -49,7 +49,7 @@ class InfiFPOPipelineArguments(PipelineArguments, FusionArguments):
     """The settings of `run_infifpo`, beside those of the trainer. In Python, `judge` may also be a function."""
 
     unlabeled_dataset_name: str | None = option(
-        None, "Bare prompts, whose answers the sources rank. `dataset_name` is then a few pairs, or a few to judge."
+        None, "Unlabelled prompts. The sources rank their answers. `dataset_name` is then a few pairs or prompts."
     )
     source_num_responses: int = option(4, "From each source, to each prompt.")
     pivot_num_responses: int = option(8, "From the pivot, to each prompt.")

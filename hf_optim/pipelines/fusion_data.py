@@ -82,7 +82,7 @@ class FusionData:
             raise ValueError(f"The unlabeled data: {error}") from error
         if "completions" in rows.column_names:
             self._pipeline.say(
-                "The bare prompts' `completions` are not used. To train on those, run `hf-optim infifpo`."
+                "The unlabelled rows' `completions` are not used. To train on those, run `hf-optim infifpo`."
             )
         distinct = few_labels.distinct_prompts(rows)
         kept = distinct if held_out is None else few_labels.without_prompts_of(distinct, held_out)

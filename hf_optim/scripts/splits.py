@@ -273,7 +273,10 @@ def prompted_splits(
     if template is not None:
         return template.apply(train, "train"), None if held_out is None else template.apply(held_out, "eval")
     if "prompt" not in (columns := column_names(train)):
-        raise ValueError(f"The data has the columns {columns}, and no `prompt`. Set `template` or `prompt_template`.")
+        raise ValueError(
+            f"The data has the columns {columns}, and no `prompt`. Build one from them with `prompt_template`, such as "
+            "'{review} It was', and give the labels' words as `choices`. For SST-2 or RTE, set `template` instead."
+        )
     return train, held_out
 
 

@@ -352,7 +352,15 @@ class RunMixin(_Parent):
     # Saving.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """As in `Trainer`, in the dtype that `export_dtype` describes. The model itself stays as it is."""
+        """As in `Trainer`, in the dtype that `export_dtype` describes. The model itself stays as it is.
+
+        By default, a model that trains in half precision is saved so, and an adapter as it was trained. Tensors that
+        the model keeps in float32, such as a router's bias, stay so. Rounding counts as erasing most of what was learnt
+        if ⟨rounded change, change⟩ / ‖change‖² is below 0.5, estimated from 4,096 values of each tensor.
+
+        A run whose held-out loss shows divergence can be saved only outside the config's `output_dir`. Offline, the
+        card says "not found" for a licence that is not in the local Hub cache.
+        """
         if self._export.is_merged and not self.args.should_save:  # only the ranks that write hold the merged model
             return
         folder, is_export = Path(output_dir or self.args.output_dir), output_dir is None or not _internal_call

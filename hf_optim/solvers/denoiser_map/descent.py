@@ -262,7 +262,9 @@ def _value_and_gradient(f: Callable[[Tensor], Tensor], x: Tensor) -> tuple[float
     if gradient is None:
         raise ValueError("`f` must compute its result from its argument with torch operations, to have a gradient.")
     if not gradient.isfinite().all():
-        raise FloatingPointError("The gradient of `f` is not finite. `f` must be smooth, and `step_size` small enough.")
+        raise FloatingPointError(
+            "The gradient of `f` is not finite. Lower `step_size`, or check that `f` is differentiable everywhere."
+        )
     return value, gradient
 
 

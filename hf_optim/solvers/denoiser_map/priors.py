@@ -36,7 +36,7 @@ class MixtureDenoiser:
         check_size("The number of covariance entries", components * d * d, _MAX_ENTRIES, "Reduce the dimension.")
         weights = as_tensor("weights", weights, (components,)).detach().to(self._means)
         if (weights < 0).any() or not weights.any():
-            raise ValueError("`weights` must not be negative, nor all zero.")
+            raise ValueError("Every entry of `weights` must be 0 or more, and at least one must be above 0.")
         self._log_weights = weights.log()
         covariances = as_tensor("covariances", covariances, (components, d, d)).detach().to(self._means)
         check_not_huge("means", self._means)

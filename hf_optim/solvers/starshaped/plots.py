@@ -129,7 +129,7 @@ def plot_rate_path(
     """
     parts = _split(estimator, X, y)
     if estimator.rate_ is None:
-        raise ValueError("A star fitted with `loss='zero_one'` has no rate. Fit it with the likelihood.")
+        raise ValueError("A star fitted with `loss='zero_one'` has no rate. Fit it with `loss='likelihood'`.")
     default = estimator.rate_ * np.geomspace(0.25, 4, 200 if rays is None else 5)
     rates = np.sort(as_array("rates", default if rates is None else rates, ("rates",)))
     if rates[0] <= 0:

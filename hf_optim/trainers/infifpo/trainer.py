@@ -71,6 +71,11 @@ class InfiFPOTrainer(PreferenceTrainer):
     A source that is passed as an object stays in memory. One whose chat template cannot render a pair abstains on it.
     The output folder is checked before the sources score, unless `check_fit=False`.
 
+    The survey takes up to 8,192 evenly spaced pairs, or a stream's first 1,024. In its regression, pairs that share an
+    answer count for less. A pair's weight is the probability that its label was not flipped given the sources' margin,
+    over that probability without it. An unlabelled row's loss is the mean over its pairs of answers of p × the loss one
+    way round + (1 − p) × the loss the other way, where p is the calibrated probability that the first is better.
+
     An epoch has every labelled and unlabelled row once, and at least every eighth row is of the rarer kind until that
     runs out. An `sft` term reads only the labelled rows. If the unlabelled answers' lengths differ over three times as
     much as the labelled ones', they are ranked with no preference for any length, and a warning says so.
