@@ -33,5 +33,6 @@ def test_the_count_is_of_kernels_and_waits():
 @pytest.mark.parametrize("name", BUILDERS)
 def test_more_tensors_take_no_more_operations(name, dtype):
     models = [cases.Bowl(dtype, [(16, 32), (32, 16), (16,)] * layers).to("meta") for layers in (2, 4)]
-    few, many = (counts_by_step(BUILDERS[name](model), 2)[-1] for model in models)
+    # The first two steps also build state and cached tables.
+    few, many = (counts_by_step(BUILDERS[name](model), 3)[-1] for model in models)
     assert few == many and 0 < operations(many) < 200
