@@ -165,7 +165,9 @@ class SADL(PerturbingOptimizer):
     def flush(self) -> None:
         """Bring the ranks' latest steps into the model. Call it on all ranks, at the end of a plain training loop.
 
-        Under a trainer this happens by itself. It costs four rounds' bytes, or in the paper's method one round's.
+        A trainer's last step does this by itself. If a stock trainer stops early, call
+        `trainer.optimizer.optimizer.flush()`, unless it has loaded its best model, to which these steps do not belong.
+        It costs four rounds' bytes, or in the paper's method one round's.
         """
         self.eval()
         if self._shared["exchange"] == "updates":
