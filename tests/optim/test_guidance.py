@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptEncoderConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import BertConfig, BertForSequenceClassification
@@ -164,6 +164,15 @@ def test_a_head_alone_takes_one_pass_and_a_body_without_writers_takes_random_dir
     before = tiny.weights(model)
     run(model, optimizer, 6)
     assert {"classifier.weight", "bert.encoder.layer.0.attention.self.query.weight"} <= moved(model, before)
+
+
+def test_a_classifiers_soft_prompt_is_trained_beside_its_head():
+    config = PromptEncoderConfig(task_type="SEQ_CLS", num_virtual_tokens=2, encoder_hidden_size=4)
+    model = get_peft_model(classifier(), config).eval()
+    before, optimizer = tiny.weights(model), PaZO(model, 5e-3, 0.1, relative_lr=True)
+    for _ in range(len(before)):  # one block in each step
+        optimizer.step(lambda: model(input_ids=IDS, labels=CLASSES).loss)
+    assert moved(model, before) == set(before)
 
 
 def test_a_loss_without_a_gradient_takes_the_block_rules_steps():

@@ -204,6 +204,17 @@ def test_an_error_count_gets_the_gradient_of_its_mean_under_noise():
 def test_options_of_random_directions_are_pointed_out_when_steps_are_guided(tmp_path, warned):
     build(tmp_path, token_rows(), settings={"directions": 2, "max_steps": 1}).train()
     assert warned("`directions` applies to random directions")
+    args = SFTConfig(**tiny.settings(tmp_path, max_steps=1))
+    options = {"processing_class": tiny.tokenizer(), "pazo_kwargs": {"probe_size": 0.1}}
+    ForwardOnlySFTTrainer(tiny.model(), args, train_dataset=token_rows(), **options).train()
+    assert warned("`probe_size` applies to random directions")
+
+
+@pytest.mark.parametrize(("targets", "is_slow"), [(None, True), ("all-linear", False)])
+def test_an_adapter_that_is_not_guided_is_pointed_out_beside_a_guided_head(targets, is_slow, tmp_path, warned):
+    rows = token_rows(4).remove_columns("labels").add_column("label", [0, 1, 2, 1])
+    build(tmp_path, rows, classifier(), peft_config=LoraConfig(task_type="SEQ_CLS", target_modules=targets)).train()
+    assert bool(warned("only random directions")) == is_slow
 
 
 @pytest.mark.parametrize("rows", [choice_rows, completion_rows, token_rows])

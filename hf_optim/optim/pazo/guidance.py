@@ -141,9 +141,7 @@ class Guide:
         self._layout, self._stacks = layout, []
         self.passes = 2 if layout.writers else 1
         self.weights = {linear.weight for linear in linears}
-        # Whether random directions have nothing to add. They add nothing to guided steps in the body.
-        in_tail = {weight for module in layout.tail for weight in module.parameters(recurse=False)}
-        self.suffices = bool(layout.writers) or in_tail.issuperset(slots)
+        self.suffices = layout.suffices(slots)
         self._places: dict[nn.Module, tuple[_Stack, int]] = {}
         for (is_head, *_), members in alike.items():
             its_slots = [slots[linear.weight] for linear in members]

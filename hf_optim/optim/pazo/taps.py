@@ -5,7 +5,7 @@ and the gradient at the end of the residual stream. Skip connections carry much 
 second pass it stands in for the gradient at each upper layer's output. No activation outlives its layer.
 """
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +25,11 @@ class Layout(NamedTuple):
     tail: list[nn.Module]  # the modules with weights that come after the layers
     head: list[nn.Module]
     writers: dict[nn.Module, list[nn.Module]]  # for each upper layer, those that write to the residual stream
+
+    def suffices(self, trained: Iterable[Tensor]) -> bool:
+        """Whether random directions have nothing to add. They add nothing to guided steps in the body."""
+        in_tail = {weight for module in self.tail for weight in module.parameters(recurse=False)}
+        return bool(self.writers) or in_tail.issuperset(trained)
 
 
 def is_transposed(linear: nn.Module) -> bool:
@@ -65,7 +70,9 @@ def find_layout(model: Any, trained: Container[Tensor]) -> Layout | None:
 
     modules = list(model.modules())
     after = modules[modules.index(layers) + len(list(layers.modules())) :]
-    tail = [module for module in after if next(module.parameters(recurse=False), None) is not None]
+    # PEFT lists its soft prompt last, but runs it first.
+    prompt = set(model.prompt_encoder.modules()) if hasattr(model, "prompt_encoder") else set()
+    tail = [module for module in after if module not in prompt and list(module.parameters(recurse=False))]
     # The gradient of a language model's head would be as large as a tenth of the model.
     vocabulary = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     excluded = [] if vocabulary is None else _linears(vocabulary)

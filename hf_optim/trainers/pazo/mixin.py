@@ -191,7 +191,7 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             self._pazo()
             check_optimizer(self.optimizer, self.model)
         self.add_callback(_BroadcastWeights)
-        self.add_callback(_WarnOfSlowLearning)
+        self.add_callback(_WarnOfSlowLearning(self._pazo_kwargs))
         if not isinstance(self, RunMixin):
             self.add_callback(StopsAtDivergence(lambda: self._tr_loss))
 
@@ -276,21 +276,26 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
 class _WarnOfSlowLearning(TrainerCallback):
     """Only now, as a checkpoint's optimizer state says which options its run has."""
 
+    def __init__(self, pazo_kwargs: dict[str, Any]) -> None:
+        self._pazo_kwargs = pazo_kwargs
+
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         pazo: Any = next(layers_of(kwargs["optimizer"]))
         options = pazo.defaults
         layout = pazo._layout()
-        if layout is None and options["preconditioner"] == "guided" and is_transformers_model(model):
+        is_random = layout is None or not layout.suffices(slot.weight for slot in pazo._trained())
+        if is_random and options["preconditioner"] == "guided" and is_transformers_model(model):
             logger.warning(
-                "No trained layer can take guided steps, so PaZO has only random directions, which learn far more "
-                "slowly. With LoRA, set `target_modules='all-linear'`. To go on as it is, set `preconditioner='block'`."
+                "No trained layer in the model's body can take guided steps, so it gets only random directions, which "
+                "learn far more slowly. With LoRA, set `target_modules='all-linear'`."
             )
         elif layout is not None and layout.writers:
             count = len(layout.head) + sum(map(len, layout.writers.values()))
             logger.info(
                 "PaZO trains %d linear layers, in the model's upper half. Other weights stay as they are.", count
             )
-            if idle := [name for name in ("probe_size", "directions", "adaptation_rate") if is_set(args, name)]:
+            names = "probe_size", "directions", "adaptation_rate"
+            if idle := [name for name in names if is_set(args, name) or name in self._pazo_kwargs]:
                 logger.warning(
                     "`%s` applies to random directions, which guided steps replace if the loss has a gradient. Remove "
                     "it, or set `preconditioner='block'`.",
