@@ -1,4 +1,4 @@
-"""InfiFPO's whole pipeline, from prompts and a judge, or from a few labels and many bare prompts.
+"""InfiFPO's whole pipeline, from prompts and a judge, or from a few labels and many unlabelled prompts.
 
 The stages are sample, judge, pair, score, warm_up, sample_unlabeled, train, evaluate and push.
 Finished ones are skipped.
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
     # For another schema, add `transform=lambda rows: rows.map(...)`.
     train_dataset, eval_dataset = load_splits(pipeline_args, training_args.seed, feedback=False)
 
-    # It reads the bare prompts of `unlabeled_dataset_name` itself. Pass `unlabeled_dataset=` for rows of your own.
+    # It reads the prompts of `unlabeled_dataset_name` itself. Pass `unlabeled_dataset=` for rows of your own.
     result = run_infifpo(model_args, training_args, pipeline_args, train_dataset, eval_dataset)
     if training_args.process_index == 0:
         print(f"\n{result}")

@@ -114,7 +114,9 @@ class _TunableRecipe:
             raise ValueError(f"`{clashes[0]}` is both a flag and in the space. Remove one of the two.")
         for under, over in ((self.flags, entries), (entries, self.flags)):
             if conflicts := sorted(under.keys() - overridden(under, over).keys()):
-                raise ValueError(f"A flag and the space contradict each other in `{conflicts[0]}`. Remove it.")
+                raise ValueError(
+                    f"A flag and the study's `space` contradict each other in `{conflicts[0]}`. Remove one of the two."
+                )
         lora_keys = [key for key in keys if key.startswith("lora_") or key in ("use_rslora", "use_dora")]
         if lora_keys and not (self.settings.get("use_peft") or "use_peft" in keys):
             raise ValueError(f"`{lora_keys[0]}` is in the space, but changes nothing without `use_peft`. Add that.")
@@ -270,7 +272,7 @@ def run_study(name: str | None, given: argparse.Namespace, flags: list[str]) -> 
     file = space_file or announced_demo("tune")
     plan = read_yaml(file)
     if misplaced := sorted({"workers", "storage"} & set(plan)):
-        raise ValueError(f"`{misplaced[0]}` cannot stand in {file}. Give it as the flag `--{misplaced[0]}`.")
+        raise ValueError(f"`{misplaced[0]}` is not a key of {file}. Give it as the flag `--{misplaced[0]}`.")
     if name:
         plan["recipe"] = name
     if config:

@@ -83,7 +83,10 @@ class _Wiring:
     def inputs(self, names: Names, units: Mapping[str, str]) -> dict[str, _Port]:
         ports = self._ports("input", _INPUTS, names, units)
         if ("tower_offset" in names) == ("tower_setpoint" in names):
-            raise ValueError("`inputs` must have either 'tower_offset', above the wet bulb, or 'tower_setpoint'.")
+            raise ValueError(
+                "`inputs` must have either 'tower_offset' (degrees above the wet bulb) or 'tower_setpoint'. Give "
+                "exactly one."
+            )
         seen: set[int] = set()
         for key, port in ports.items():
             for variable in map(self._variables.__getitem__, port.names):

@@ -77,7 +77,7 @@ class ColumnNames:
             raise MissingColumnError(source, missing, found)
         meant = [ours for ours, theirs in self.columns.items() if theirs is not None or plain(ours) not in spellings]
         if unknown := [ours for ours in meant if ours not in _MEANINGS and not is_score_column(ours)]:
-            raise ValueError(f"The keys {unknown} of `columns` mean nothing here. Choose from {sorted(_MEANINGS)}.")
+            raise ValueError(f"`columns` has the unknown keys {unknown}. Choose from {sorted(_MEANINGS)}.")
         if len(set(wanted)) < len(wanted):
             raise ValueError(f"`columns` gives one column two meanings: {self.columns}. Name each column once.")
 
@@ -126,7 +126,7 @@ def follow(row: Row, path: str) -> Any:
         if not isinstance(value, dict) or key not in value:
             holds = f"the keys {list(value)}" if isinstance(value, dict) else brief(value)
             raise RowError(
-                f"`{path}` leads nowhere: expected {key!r}, but found {holds}. Correct the row or `columns`."
+                f"`{path}` is not in the row: expected {key!r}, but found {holds}. Correct the row or `columns`."
             )
         return step(value[key], keys[1:])
 

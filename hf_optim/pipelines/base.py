@@ -497,4 +497,7 @@ def _server(name: str, options: Any) -> Server:
         return Server(**options)
     except TypeError as error:
         keys = [entry.name for entry in fields(Server)]
-        raise ValueError(f"The server of {name!r} must be a mapping with the first two of {keys}: {error}") from error
+        raise ValueError(
+            f"The server of {name!r} must be a mapping with `base_url` and `model`. The allowed keys are {keys}. "
+            f"Cause: {error}"
+        ) from error

@@ -1,4 +1,4 @@
-"""The rows of a fusion on few labels: the labelled pairs, the bare prompts, and the pivot's answers to those."""
+"""The rows of a fusion on few labels: the labelled pairs, the unlabelled prompts, and the pivot's answers to those."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +24,7 @@ _SIDES = ("chosen", "rejected")
 
 
 def labelled_pairs(rows: Dataset, split: str, options: PromptArguments, tokenizer: Any) -> Dataset | None:
-    """The rows as pairs whose prompts have the bare prompts' form. None if they are not pairs."""
+    """The rows as pairs whose prompts have the unlabelled prompts' form. None if they are not pairs."""
     try:
         pairs = standard_pairs(rows, split)
     except ValueError:
@@ -58,8 +58,9 @@ def check_enough(few: Dataset, are_pairs: bool) -> None:
         require_enough_pairs(len(few))
     elif (count := len(by_prompt(few))) < MIN_PAIRS:
         raise ValueError(
-            f"The judge has {count} distinct prompts, which give a pair each at most. That is too few: calibrating "
-            f"the sources takes at least {MIN_PAIRS} labelled pairs. Add more: a hundred or so is a good start."
+            f"The train data has {count} distinct prompts, which give a pair each at most. That is too few: "
+            f"calibrating the sources takes at least {MIN_PAIRS} labelled pairs. Add more: a hundred or so is a good "
+            "start."
         )
 
 
@@ -71,7 +72,7 @@ def check_answers_can_differ(sampling: Sampling, num_responses: int) -> None:
         )
 
 
-def load_bare_prompts(options: FusionArguments) -> Dataset | None:
+def load_unlabeled_prompts(options: FusionArguments) -> Dataset | None:
     """The rows that `unlabeled_dataset_name` names, under those of `dataset_columns` that they have."""
     name = options.unlabeled_dataset_name
     if not name:

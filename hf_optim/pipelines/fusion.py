@@ -38,7 +38,7 @@ from hf_optim.utils.ranks import gather_over_ranks
 
 _PIVOT = "pivot"
 _SAMPLE_UNLABELED = "sample_unlabeled"
-# Beside bare prompts, the warm-up leaves so many pairs to the calibration. It cannot share them: a pivot that has
+# Beside unlabelled prompts, the warm-up leaves so many pairs to the calibration. It cannot share them: a pivot that has
 # learnt a pair's chosen answer predicts that label, and the sources would seem to add nothing.
 _CALIBRATION_PAIRS = 128
 _TASK_OPTIONS = ("include_path", "allow_code_execution", "limit", "num_fewshot", "apply_chat_template")
@@ -87,10 +87,10 @@ def run_infifpo(
         model: The pivot: a Hub id or a folder, or TRL's `ModelConfig`, which can ask for LoRA.
         args: The settings of the stage `train`, and `output_dir`.
         pipeline_args: The settings of the other stages.
-        train_dataset: Rows with a `prompt`, for the judge. Beside bare prompts they may be labelled pairs, which need
-            no judge. By default they are read as the `dataset_*` fields of `pipeline_args` say.
+        train_dataset: Rows with a `prompt`, for the judge. With `unlabeled_dataset` they may be labelled pairs, which
+            need no judge. By default they are read as the `dataset_*` fields of `pipeline_args` say.
         eval_dataset: Held-out rows of the same form, for the stage `evaluate`.
-        unlabeled_dataset: Bare prompts: the pivot answers them, and the calibrated sources rank its answers. By default
+        unlabeled_dataset: Prompts that the pivot answers. The calibrated sources rank its answers. By default
             those of `unlabeled_dataset_name`, if that is set.
     """
     return FusionPipeline(model, args, pipeline_args, train_dataset, eval_dataset, unlabeled_dataset).run()
@@ -122,9 +122,9 @@ class FusionPipeline(Pipeline):
         self.check_servers(list(self._models))
         self.sample_on_their_servers(self._sources)
         if unlabeled_dataset is None:
-            unlabeled_dataset = few_labels.load_bare_prompts(recipe)
+            unlabeled_dataset = few_labels.load_unlabeled_prompts(recipe)
         data = FusionData(self, self._sources, self.splits(train_dataset, eval_dataset), unlabeled_dataset)
-        self._problems, self._given, self._bare = data.problems, data.pairs, data.bare
+        self._problems, self._given, self._unlabeled_prompts = data.problems, data.pairs, data.unlabeled
         if args.eval_strategy != "no" and "test" not in self._problems:
             raise ValueError("`eval_strategy` needs held-out prompts. Give `eval_dataset_name` or `test_split_size`.")
         if args.eval_strategy != "no" and self._given and "test" not in self._given:
@@ -141,9 +141,9 @@ class FusionPipeline(Pipeline):
     # The stages, and what each depends on.
 
     def stages(self) -> list[Stage]:
-        recipe, args, has_bare = self.recipe, self.args, self._bare is not None
+        recipe, args, has_unlabeled = self.recipe, self.args, self._unlabeled_prompts is not None
         pairing = [args._sides, args.seed, recipe.warm_up_share]
-        if has_bare:
+        if has_unlabeled:
             pairing += [_CALIBRATION_PAIRS, [digest_rows(few_labels.pair_columns(p)) for p in self._given.values()]]
         everyone = [self.start, *self._sources]
         warmed_up = [self.folder("warm_up")] if recipe.warm_up_share else []
@@ -153,13 +153,13 @@ class FusionPipeline(Pipeline):
             Stage(
                 "score",
                 self._score,
-                [self._model_settings, args.max_length, *(["survey decides"] if has_bare else [])],
+                [self._model_settings, args.max_length, *(["survey decides"] if has_unlabeled else [])],
                 ["pair"],
-                inputs=lambda: {**self.model_inputs(*everyone), **(self.server_inputs if has_bare else {})},
+                inputs=lambda: {**self.model_inputs(*everyone), **(self.server_inputs if has_unlabeled else {})},
                 plan=self._plan_score,
             ),
             *([self._warm_up_stage()] if recipe.warm_up_share else []),
-            *([self._unlabeled_stage(self._bare)] if self._bare is not None else []),
+            *([self._unlabeled_stage(self._unlabeled_prompts)] if self._unlabeled_prompts is not None else []),
             Stage(
                 TRAIN,
                 self._train,
@@ -210,8 +210,8 @@ class FusionPipeline(Pipeline):
             if count := self._warm_up_count(max(len(prompts), 2)):
                 self.plan_training(plan, args, self.row_length(prompts, 1), Bounds(1, count))
 
-        # The survey in `score` may end a run on bare prompts.
-        needs = ["pair"] if self._bare is None else ["pair", "score"]
+        # The survey in `score` may end a run on unlabelled prompts.
+        needs = ["pair"] if self._unlabeled_prompts is None else ["pair", "score"]
         inputs = partial(self.training_inputs, args, self.start)
         return Stage("warm_up", work, self.training_settings(args), needs, inputs=inputs, plan=plan)
 
@@ -273,9 +273,9 @@ class FusionPipeline(Pipeline):
         prompts = self._problems["train"]
         count = max(len(prompts) - self._warm_up_count(len(prompts)), 1)
         length = self.row_length(prompts, len(self.args._sides))
-        if self._bare is not None:
-            count += len(self._bare)
-            length = max(length, self.row_length(self._bare, self.recipe.pivot_num_responses))
+        if self._unlabeled_prompts is not None:
+            count += len(self._unlabeled_prompts)
+            length = max(length, self.row_length(self._unlabeled_prompts, self.recipe.pivot_num_responses))
         self.plan_training(plan, self.args, length, Bounds(1, count))
 
     # The stages' work.
@@ -289,7 +289,7 @@ class FusionPipeline(Pipeline):
 
     def _pair(self, folder: Path) -> None:
         pairs = self._pairs("train")
-        if self._bare is not None:
+        if self._unlabeled_prompts is not None:
             require_enough_pairs(len(pairs))
         if self.recipe.warm_up_share and len(pairs) < 2:
             raise ValueError("There is only one pair, and two stages to train. Add prompts, or set `warm_up_share=0`.")
@@ -306,7 +306,7 @@ class FusionPipeline(Pipeline):
                 self.say(f"There will be no held-out preference accuracy. {error}")
 
     def _warm_up_count(self, pairs: int) -> int:
-        share, left = self.recipe.warm_up_share, 1 if self._bare is None else _CALIBRATION_PAIRS
+        share, left = self.recipe.warm_up_share, 1 if self._unlabeled_prompts is None else _CALIBRATION_PAIRS
         return max(min(max(round(share * pairs), 1), pairs - left), 0) if share else 0
 
     def _pairs(self, split: str) -> Dataset:
@@ -323,7 +323,7 @@ class FusionPipeline(Pipeline):
         pairs = {split: rows for split in ("train", "test") if (rows := self.read("pair", split)) is not None}
         save_scored(pairs, self._scorers, self.model.model_name_or_path, self.args, folder)
         survey = self._survey(self.model.model_name_or_path)
-        if self._bare is not None:
+        if self._unlabeled_prompts is not None:
             if not survey.useful and self._given and not isinstance(pairs["train"][0]["prompt"], str):
                 self.say("The pairs were scored as chats. If they are plain text, try `chat_prompts=False`.")
             survey.require_useful()
@@ -353,12 +353,12 @@ class FusionPipeline(Pipeline):
         rows = [row for row in answered if len(row["completions"]) > 1]
         if not rows:
             raise ValueError(
-                f"The pivot gave each of the {len(prompts)} bare prompts only one distinct answer, so there is nothing "
-                "to rank. Raise `temperature` or `pivot_num_responses`."
+                f"The pivot gave each of the {len(prompts)} unlabelled prompts only one distinct answer, so there is "
+                "nothing to rank. Raise `temperature` or `pivot_num_responses`."
             )
         self.save(folder / "train.jsonl", rows)
         self.say(
-            f"{len(rows)} of {len(prompts)} bare prompts have different answers to rank; "
+            f"{len(rows)} of {len(prompts)} unlabelled prompts have different answers to rank; "
             f"{len(prompts) - len(rows)} got the same answer every time, and are left out"
         )
 
@@ -372,7 +372,7 @@ class FusionPipeline(Pipeline):
             train_and_save(trainer, self.recipe)
 
     def _training_data(self) -> dict[str, Any]:
-        if self._bare is None:
+        if self._unlabeled_prompts is None:
             train, test = scored_splits(self.folder("score"))
             return {"train_dataset": train, "eval_dataset": test}
         # The trainer runs the useful sources on the pivot's answers. The pairs' scores are in the cache.

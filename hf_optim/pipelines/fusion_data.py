@@ -19,18 +19,20 @@ class FusionData:
     Attributes:
         problems: The prompts of each split.
         pairs: The splits that came as labelled pairs.
-        bare: The prompts whose answers the sources rank, if any.
+        unlabeled: The prompts whose answers the sources rank, if any.
     """
 
     def __init__(
-        self, pipeline: Any, sources: Sequence[Source], splits: dict[str, Dataset], bare: Dataset | None
+        self, pipeline: Any, sources: Sequence[Source], splits: dict[str, Dataset], unlabeled: Dataset | None
     ) -> None:
         self._pipeline, self._recipe, self._sources = pipeline, pipeline.recipe, sources
-        self.pairs = {} if bare is None else self._labelled(splits)
+        self.pairs = {} if unlabeled is None else self._labelled(splits)
         asked = {split: pipeline.as_problems(rows, split) for split, rows in splits.items() if split not in self.pairs}
         asked |= self.pairs
-        self.problems = self._beside_pairs(asked) if self.pairs else self._to_judge(asked, has_bare=bare is not None)
-        self.bare = None if bare is None else self._bare_prompts(bare, asked.get("test"))
+        self.problems = (
+            self._beside_pairs(asked) if self.pairs else self._to_judge(asked, has_unlabeled=unlabeled is not None)
+        )
+        self.unlabeled = None if unlabeled is None else self._usable_prompts(unlabeled, asked.get("test"))
 
     def _labelled(self, splits: dict[str, Dataset]) -> dict[str, Dataset]:
         read = partial(few_labels.labelled_pairs, options=self._recipe, tokenizer=self._pipeline.start.tokenizer)
@@ -42,8 +44,8 @@ class FusionData:
             train = few_labels.without_prompts_of(train, test)
         return {"train": train, "test": test}
 
-    def _to_judge(self, asked: dict[str, Dataset], has_bare: bool) -> dict[str, Dataset]:
-        if self._recipe.judge is None or (has_bare and self._lacks_answers(asked["train"])):
+    def _to_judge(self, asked: dict[str, Dataset], has_unlabeled: bool) -> dict[str, Dataset]:
+        if self._recipe.judge is None or (has_unlabeled and self._lacks_answers(asked["train"])):
             raise ValueError(
                 f"Nothing labels the train data, which has the columns {asked['train'].column_names}. Set `judge`, or "
                 "add an `answer` for the default one. With `unlabeled_dataset_name`, labelled pairs need no judge."
@@ -71,7 +73,7 @@ class FusionData:
     def _lacks_answers(self, rows: Dataset) -> bool:
         return self._recipe.judge == MATH and "answer" not in rows.column_names
 
-    def _bare_prompts(self, rows: Dataset, held_out: Dataset | None) -> Dataset:
+    def _usable_prompts(self, rows: Dataset, held_out: Dataset | None) -> Dataset:
         self._pipeline.args._check_unlabeled()
         few_labels.check_answers_can_differ(self._pipeline.sampling, self._recipe.pivot_num_responses)
         few_labels.check_enough(self.problems["train"], are_pairs=bool(self.pairs))
@@ -91,6 +93,6 @@ class FusionData:
         if len(kept) < len(rows):
             repeated, leaked = len(rows) - len(distinct), len(distinct) - len(kept)
             self._pipeline.say(
-                f"{len(kept)} of {len(rows)} bare prompts are used: {repeated} are repeats, and {leaked} held out"
+                f"{len(kept)} of {len(rows)} unlabelled prompts are used: {repeated} are repeats, and {leaked} held out"
             )
         return kept

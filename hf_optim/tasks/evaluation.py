@@ -168,7 +168,7 @@ def evaluate_model(
     baseline = Source.of(SourceModel(before_name, model_init_kwargs=loading), role) if before_name else None
 
     if judge is not None and baseline is None:
-        raise ValueError("`judge` compares the model with the one before, and there is none. Give `before`.")
+        raise ValueError("`judge` compares two models' answers, and only one is given. Name the other as `before`.")
 
     rows = _read(data, dataset_kwargs or {}, limit)
     suites: list[Suite] = [Preferences(name, pairs) for name, pairs in rows["preferences"].items()]

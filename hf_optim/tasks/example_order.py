@@ -189,8 +189,8 @@ def _draw_rows(args: OrderArguments, train: Dataset, test: Dataset | None) -> _R
     counts = f"{len(examples)} examples, {len(search)} rows to search on and {len(held_out)} held-out rows"
     if len(examples) < 2 or not search or not held_out:
         raise ValueError(
-            f"The distinct prompts give {counts}, but at least 2, 1 and 1 are needed. Add rows, or change "
-            "`num_fewshot` or `search_rows`."
+            f"The distinct prompts give {counts}. At least 2 examples and one row of each other kind are needed. Add "
+            "rows, or change `num_fewshot` or `search_rows`."
         )
     if len({(isinstance(row["prompt"], str), "choices" in row) for part in rows for row in part}) > 1:
         raise ValueError("The rows mix text with messages, or `choices` with `completion`. Give all rows one form.")

@@ -282,7 +282,8 @@ def require_optimizer_state(checkpoint: Path, model: nn.Module, own_file: Path) 
     if lacking:
         raise ValueError(
             f"To resume on other processes, each needs all ranks' files, and {checkpoint} lacks "
-            f"{', '.join(sorted(lacking))} on some host. Copy them from the other hosts, or launch as then."
+            f"{', '.join(sorted(lacking))} on some host. Copy them from the other hosts, or resume with the same "
+            "processes and hosts as the run that saved it."
         )
     if not all(gather_over_ranks(_was_sharded(checkpoint) or (checkpoint / OPTIMIZER_NAME).exists())):
         raise ValueError(

@@ -402,7 +402,8 @@ def _check_groups(
 ) -> None:
     if args.unpair:
         raise ValueError(
-            "A `KTOConfig`, or `unpair=True`, means binary feedback, but some rows have scores. Use neither."
+            "A `KTOConfig`, or `unpair=True`, means binary feedback, but some rows have scores. Use a `PROConfig` "
+            "without `unpair`."
         )
     if is_stream and args.score_range is None and not 0 <= census.lowest <= census.highest <= 1:
         raise ValueError("The range of a stream's scores cannot be measured. Set `score_range`, such as [1, 10].")

@@ -64,7 +64,7 @@ def _check_deepspeed(args: TrainingArguments, optimizer: str | None) -> None:
     if args.use_cpu or "LOCAL_RANK" not in os.environ:
         raise ValueError("DeepSpeed is off with `use_cpu` or without a launcher. Use `accelerate launch`.")
     if args.world_size != int(os.environ.get("WORLD_SIZE", "1")):
-        raise ValueError("Without an accelerator, Accelerate takes DeepSpeed's processes for one. On a CPU, use FSDP2.")
+        raise ValueError("DeepSpeed needs a GPU to train on several processes. On a CPU, use FSDP2.")
     if optimizer:
         raise ValueError(f"DeepSpeed flattens the weights, which {optimizer} needs as they are. Use FSDP2.")
     plugin = getattr(args, "deepspeed_plugin", None)

@@ -147,7 +147,7 @@ class FreezeThaw:
         one_of("segments", "seconds").check("cost", cost)
         WHOLE.check("seed", seed)
         if cost == "segments" and budget < 1:
-            raise ValueError(f"A `budget` of {budget} segments pays for none. Give at least 1.")
+            raise ValueError(f"A `budget` of {budget} segments is too small to train one. Give at least 1.")
         if not isinstance(utility, Utility):
             raise TypeError(f"`utility` must be a `Utility`, such as `Utility(penalty=0.1)`, got {utility!r}.")
         if isinstance(sampler, type) or not isinstance(sampler, CurveSampler | None):
@@ -211,7 +211,10 @@ class FreezeThaw:
         self._checked(index)
         NOT_NEGATIVE.check("cost", cost)
         if self._failed[index] or self._done[index] == self._segments:
-            raise ValueError(f"Configuration {index} has {'failed' if self._failed[index] else 'finished'} already.")
+            raise ValueError(
+                f"Configuration {index} has {'failed' if self._failed[index] else 'finished'} already. Call `tell` "
+                "only for the index that `ask` gave."
+            )
         failed = score is None or math.isnan(score)
         score = 0.0 if score is None or failed else float(score)
         if not 0 <= score <= 1:
@@ -255,7 +258,9 @@ class FreezeThaw:
     def _checked(self, index: int) -> int:
         WHOLE.check("index", index)
         if index >= len(self._done):
-            raise ValueError(f"`index` is {index}, but the pool has {len(self._done)} configurations.")
+            raise ValueError(
+                f"`index` is {index}, but the pool has {len(self._done)} configurations. Pass what `ask` gave."
+            )
         return index
 
     def _decide(self, busy: Array) -> tuple[int | None, str | None]:
@@ -296,7 +301,10 @@ class FreezeThaw:
             raise ValueError(f"The sampler must give [configurations, segments, samples], got shape {futures.shape}.")
         gains, probabilities = acquisition(futures, self._best_score, charges[shortlist])
         if np.isnan(gains).any():
-            raise ValueError(f"The sampler gave NaN for the future of configuration {shortlist[gains.argmax()]}.")
+            raise ValueError(
+                f"The sampler gave NaN for the future of configuration {shortlist[gains.argmax()]}. It must predict "
+                "scores from 0 to 1."
+            )
         return int(shortlist[gains.argmax()]), float(probabilities[gains.argmax()])
 
     def _regret(self) -> float:

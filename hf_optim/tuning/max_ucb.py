@@ -102,7 +102,7 @@ class MaxUCB:
             arms[self._checked(number)].pull(None, self._burn_in)
         active = {number: arm for number, arm in enumerate(arms) if not arm.is_retired}
         if not active:
-            raise ValueError("Every arm is retired, so there is nothing left to pull.")
+            raise ValueError("Every arm is retired, so `ask` has none to choose. End the search.")
         if in_burn_in := [number for number, arm in active.items() if arm.burnt < self._burn_in]:
             return min(in_burn_in, key=lambda number: active[number].burnt)
         if too_few := [number for number, arm in active.items() if arm.pulls < self._min_trials]:

@@ -227,7 +227,9 @@ class Study:
     def curves(self) -> Curves:
         """A freeze-thaw study as a past study, for a curve sampler to learn from."""
         if not self.pool:
-            raise ValueError("Only a freeze-thaw study has learning curves; this one is MaxUCB's.")
+            raise ValueError(
+                "Only a freeze-thaw study has learning curves; this one is MaxUCB's. Read its `observations`."
+            )
         return self._curves_in(Space(self.settings["space"]))
 
     def _curves_in(self, space: Space) -> Curves:

@@ -237,7 +237,10 @@ def fit_utility(choices: Iterable[Choice], *, form: str = "linear", edges: Seque
     parts += [Utility(stairs=[(edge, 1.0)]) for edge in (_EDGES if edges is None else edges) if has_stairs]
     extra_costs = np.array([part.cost(table[:, 0]) - part.cost(table[:, 2]) for part in parts]).T
     if not extra_costs.any():
-        raise ValueError("No choice is between outcomes of different cost, so none says what cost is worth. Add some.")
+        raise ValueError(
+            "In every choice both outcomes cost the same, so the price of cost cannot be fitted. Add choices between "
+            "outcomes of different cost."
+        )
     weights = _bradley_terry_weights(table[:, 1] - table[:, 3], extra_costs)
     weighted = {part: float(weight) for part, weight in zip(parts, weights, strict=True) if weight > _NEGLIGIBLE}
     return Utility.mixture({**weighted, Utility(): max(1 - sum(weighted.values()), 0.0)})

@@ -166,7 +166,10 @@ def refuse_withheld(configs: Iterable[Any]) -> None:
     for config in configs:
         for name, value in vars(config).items():
             if isinstance(value, str | list | dict) and is_withheld(value):
-                raise ValueError(f"`{name}` holds `{WITHHELD}`. Put its value there, or give it as `--{name}`.")
+                raise ValueError(
+                    f"`{name}` holds `{WITHHELD}`, which replaces a secret in a saved config. Put its value there, or "
+                    f"give it as `--{name}`."
+                )
 
 
 def changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

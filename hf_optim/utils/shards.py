@@ -34,7 +34,8 @@ def check_layout(weight: Tensor, name: str) -> None:
     split = [p for p in weight.placements if not p.is_replicate()] if isinstance(weight, DTensor) else []
     if split and (len(split) > 1 or type(split[0]) is not Shard or split[0].dim != 0):
         raise ValueError(
-            f"{name} is split as {split}, as in tensor parallelism. Only FSDP2's split by rows is supported."
+            f"{name} is split as {split}, as in tensor parallelism. Only FSDP2's split by rows is supported, so shard "
+            "the model with FSDP2 alone."
         )
 
 

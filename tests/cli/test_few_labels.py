@@ -1,4 +1,4 @@
-"""The fusion pipeline on a few labels, or a judge for a few, and many bare prompts."""
+"""The fusion pipeline on a few labels, or a judge for a few, and many unlabelled prompts."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def test_a_few_pairs_need_no_judge_and_a_stopped_run_goes_on(hf_optim, saved, ex
         return re.findall(r"^Stage (\w+)$", printed, re.MULTILINE), printed
 
     stages, printed = command("--stages", "pair", "score")
-    assert "on 48 labelled pairs" in printed and "3 of 5 bare prompts" in printed
+    assert "on 48 labelled pairs" in printed and "3 of 5 unlabelled prompts" in printed
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(InfiFPOTrainer, "round_for_export", lambda trainer: sys.exit(1))
         command()
@@ -111,7 +111,7 @@ def test_a_warm_up_that_leaves_no_source_useful_ends_before_sampling(run, expert
     assert not list(tmp_path.glob("cache/samples/*"))
 
 
-def test_a_judge_that_gives_too_few_pairs_ends_the_run_and_bare_prompts_need_no_answer(run, tmp_path):
+def test_a_judge_that_gives_too_few_pairs_ends_the_run_and_unlabelled_prompts_need_no_answer(run, tmp_path):
     few = Dataset.from_dict({"prompt": [f"the cat {number}" for number in range(20)], "answer": ["4"] * 20})
     run(few, stages=["sample"], max_new_tokens=1)
 
@@ -160,7 +160,7 @@ def test_equal_answers_merge_and_cut_ones_get_no_eos(run, saved, expert, pairs, 
 
     monkeypatch.setattr(fusion.FusionPipeline, "sample", sample)
     run(pairs, stages=["pair", "score", "sample_unlabeled"], warm_up_share=0)
-    assert "2 of 3 bare prompts" in capsys.readouterr().out
+    assert "2 of 3 unlabelled prompts" in capsys.readouterr().out
     rows = Dataset.from_list(rows_of(tmp_path, "sample_unlabeled"))
     assert list(rows["completions"]) == [[" a", " dog"], drawn[BARE[2]]]
     args = InfiFPOConfig(**tiny.settings(tmp_path / "other"))
@@ -171,7 +171,7 @@ def test_equal_answers_merge_and_cut_ones_get_no_eos(run, saved, expert, pairs, 
     assert [ids[-1] == eos for ids in trainer.train_dataset[len(pairs)]["completion_ids"]] == [True, False]
 
 
-def test_pairs_take_the_form_of_the_bare_prompts():
+def test_pairs_take_the_form_of_the_unlabelled_prompts():
     rows = Dataset.from_list([{"question": "Why?", "response_a": "No.", "response_b": "So.", "winner": "b"}])
     shaped = few_labels.labelled_pairs(rows, "train", PromptArguments(instruction="Be brief."), tiny.tokenizer())
     assert few_labels.pair_columns(shaped)[0] == {

@@ -54,7 +54,7 @@ def outcome(trainer, resume=None):
 def main(folder, models):
     os.environ.update(DS_ACCELERATOR="cpu", HF_OPTIM_CACHE=str(folder / "cache"))
     sys.modules["matplotlib"] = None
-    with pytest.raises(ValueError, match="processes for one"):
+    with pytest.raises(ValueError, match="needs a GPU"):
         build(folder, models, 1)
     PartialState._prepare_backend = lambda *args: ("gloo", DistributedType.MULTI_CPU)  # so that it counts both
     results = {}

@@ -78,7 +78,7 @@ def test_a_bad_qaplib_file_is_refused(file, text, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("TSP (by us)", "CVRP", "Only TSP and ATSP"),
+        ("TSP (by us)", "CVRP", "TSP or ATSP"),
         ("EUC_2D", "XRAY1", "EDGE_WEIGHT_TYPE is 'XRAY1'"),
         ("EUC_2D", "EXPLICIT", "EDGE_WEIGHT_FORMAT is None"),
         ("DIMENSION : 3\n", "", "DIMENSION must be"),

@@ -349,7 +349,7 @@ def fit(**options):
         (lambda: fit(fan=Fan.kite(3)), "has 3 dimensions, but X has 2"),
         (lambda: fit(inside=2), "`inside` must be one of 0, 1"),
         (lambda: fit(center=[0]), r"`center` must have the shape \(2\)"),
-        (lambda: fit(loss="zero_one", rate=1), "belong to the likelihood"),
+        (lambda: fit(loss="zero_one", rate=1), "`rate` and `ridge`"),
         (lambda: plot_landscape(fit(), *disc(40), rays=(1, 8)), "two different indices from 0 to 7"),
         (lambda: plot_star(fit(), disc(40)[0], ["a"] * 40), r"one of the labels \[0, 1\]"),
         (lambda: StarshapedHead(LINE)(torch.ones(3, 2)), "takes 1 features"),

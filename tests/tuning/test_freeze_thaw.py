@@ -207,7 +207,7 @@ def test_degenerate_studies_run_to_their_end(count, segments, score, sampler):
         ({"configs": [[0.1], [32]]}, r"`configs\[1, 0\]` is 32"),
         ({"configs": [[math.nan]]}, "is nan"),
         ({"segments": 0}, "`segments` must be"),
-        ({"budget": 0.5}, "pays for none"),
+        ({"budget": 0.5}, "`budget` of 0.5"),
         ({"cost": "hours"}, "`cost` must be one of"),
         ({"initial_score": 2.3}, "`initial_score` is 2.3"),
         ({"sampler": "gp"}, "must be a `CurveSampler`"),

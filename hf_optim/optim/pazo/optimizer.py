@@ -129,11 +129,11 @@ class PaZO(BaseOptimizer):
         if isinstance(params, torch.jit.ScriptModule) or hasattr(params, "_orig_mod"):
             raise ValueError("A compiled or scripted model would not see PaZO's perturbations. Pass the plain one.")
         if hessian is None and order != 0.5:
-            raise ValueError("An estimate has the order 0.5. Pass a `hessian` for another `order`, or remove it.")
+            raise ValueError("`order` applies only to a known Hessian. Pass `hessian`, or remove `order`.")
         if hessian is not None and preconditioner is not None:
             raise ValueError("`hessian` takes the place of a `preconditioner`. Pass only one of them.")
         if adaptation_rate is not None and (hessian is not None or preconditioner == "mezo"):
-            raise ValueError("`adaptation_rate` has no effect where nothing is estimated. Remove it.")
+            raise ValueError("`adaptation_rate` has no effect with `hessian` or `preconditioner='mezo'`. Remove it.")
         if preconditioner == "guided" and not relative_lr:
             raise ValueError(
                 "The `guided` preconditioner needs `relative_lr=True`. For MeZO's kind of rate, use `block`."

@@ -125,7 +125,10 @@ def _row_range(weight: _Perturbed, first: int, count: int, buffer: Tensor | None
 def _rows(weight: _Perturbed, rows: Tensor) -> Tensor:
     # The kernel does not check its bounds, and on an accelerator the lookup does.
     if weight.is_cpu and rows.numel() and not 0 <= rows.min() <= rows.max() < len(weight):
-        raise IndexError(f"An index is out of range for a weight of {len(weight)} rows.")
+        raise IndexError(
+            f"An index is out of range for an embedding of {len(weight)} rows. Use the model's own tokenizer, and keep "
+            "rows within its context."
+        )
     flat = shift_rows(_flat(weight), weight._direction, rows.flatten().to(weight.device), math.prod(weight.shape[1:]))
     return flat.view(*rows.shape, *weight.shape[1:])
 

@@ -131,7 +131,7 @@ def read_tsplib(path: str | os.PathLike[str], *, encoding: str | None = None) ->
     """
     header, sections = _parse_tsplib(_lines(path, encoding))
     if (kind := header.get("TYPE", "TSP")) not in ("TSP", "ATSP"):
-        raise ValueError(f"{path} has the TYPE {kind!r}. Only TSP and ATSP are read.")
+        raise ValueError(f"{path} has the TYPE {kind!r}. Give a file of the type TSP or ATSP.")
     if "FIXED_EDGES_SECTION" in sections:
         raise ValueError(f"{path} fixes edges, which the tour would not respect. Remove FIXED_EDGES_SECTION.")
     n = _size(header.get("DIMENSION", "nothing"), f"{path}: DIMENSION")

@@ -108,7 +108,9 @@ class QuantumGradient:
         SCALE.check("lipschitz", lipschitz)
         one_of("auto", "state_vector", "separable", "affine").check("simulator", simulator)
         if gradient is not None and not (callable(gradient) and simulator in ("auto", "affine")):
-            raise ValueError("`gradient` must be a function, and only simulator='affine' uses it. Leave one out.")
+            raise ValueError(
+                "`gradient` must be a function, and only simulator='affine' uses it. Remove it, or set that simulator."
+            )
         self._oracle, self._readout = _Oracle(f, vectorized), Readout(device, seed)
         self._device, self._lipschitz, self._gradient = device, float(lipschitz), gradient
         self._simulator = simulator if gradient is None else "affine"

@@ -191,7 +191,10 @@ def head_loss(features: Any, head: Mapping[str, Tensor], targets: Any, *, ridge:
             )
         return functional.cross_entropy(outputs, targets) + penalty
     if outputs.shape != targets.shape:
-        raise ValueError(f"The head has {outputs.shape[1]} outputs, but `targets` has {targets.shape[1]}.")
+        raise ValueError(
+            f"The head has {outputs.shape[1]} outputs, but `targets` has {targets.shape[1]}. Give a column for each "
+            "output."
+        )
     return (outputs - targets).square().sum(1).mean() / 2 + penalty
 
 

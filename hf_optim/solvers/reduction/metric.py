@@ -232,7 +232,7 @@ def precondition(
         gradient = {name: gradient[name] for name in x}
     (point, layout), (target, other_layout) = flatten("x", x), flatten("gradient", gradient)
     if (other_layout.names, other_layout.shapes) != (layout.names, layout.shapes):
-        raise ValueError("`gradient` must have the shapes of `x`, and its names.")
+        raise ValueError("`gradient` must have the shapes of `x`, and the same keys if `x` is a dict.")
     point = point.detach().requires_grad_()
     jacobian = Jacobian(_mapped(mapping, layout.unflatten(point))[0], point)
     return layout.unflatten(solve(jacobian, target.detach().to(point)))

@@ -154,7 +154,9 @@ class StarshapedClassifier(ClassifierMixin, BaseEstimator):
         NOT_NEGATIVE.check("ridge", self.ridge)
         SWITCH.check("whiten", self.whiten)
         if self.loss == "zero_one" and (self.rate or self.ridge):
-            raise ValueError("`rate` and `ridge` belong to the likelihood. Remove them, or `loss='zero_one'`.")
+            raise ValueError(
+                "`rate` and `ridge` have no effect with `loss='zero_one'`. Remove them, or use `loss='likelihood'`."
+            )
 
 
 def _two_classes(y: NDArray[Any], inside: Any) -> tuple[NDArray[Any], Any]:

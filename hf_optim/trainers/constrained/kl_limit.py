@@ -253,8 +253,9 @@ class KLLimit(TrainerCallback):
         initial = {name: adapter.get(name, weight) for name, weight in self._initial.items()}
         if digest_tensors(initial.items()) != metadata["initial_weights"]:
             raise ValueError(
-                f"{checkpoint} limits the divergence from other weights than these. Build the trainer with the model "
-                f"that the run began with ({earlier.model or 'built in memory'}), and not with a checkpoint."
+                f"{checkpoint} was trained from other initial weights, and `kl_limit` is measured from those. Build "
+                f"the trainer with the model that the run began with ({earlier.model or 'built in memory'}), and not "
+                "with a checkpoint."
             )
         self._initial, self._initial_digest = initial, metadata["initial_weights"]
         for name, weight in self._weights.items():

@@ -157,8 +157,8 @@ class RetainedPrompts:
             gap = token_kl(base(input_ids=ids, use_cache=False).logits[0], ours).mean()
         if gap > 0.01:  # far more than rounding
             raise ValueError(
-                f"{type(base).__name__} does more to its logits than its config says, so `kl_limit` cannot be "
-                "measured. Limit the loss of rows with answers instead."
+                f"{type(base).__name__} transforms its logits in a way that we cannot reproduce, so `kl_limit` cannot "
+                "be measured. Remove `kl_limit`, and give the retained rows a `completion` to limit their loss."
             )
 
     # With the present weights.

@@ -324,8 +324,8 @@ class ConstrainedTrainer(RunMixin, LongRowsSFTTrainer):
             raise ValueError(f"{checkpoint} is not a ConstrainedTrainer's. Start a new run from its weights.")
         if earlier.details["retained_digest"] != self._limit.rows.digest:
             raise ValueError(
-                f"{checkpoint} was trained with another `retained_dataset`, so its limit is of another loss. Pass the "
-                "same again, or start a new run from the checkpoint's weights."
+                f"{checkpoint} was trained with another `retained_dataset`. Pass that one again, or start a new run "
+                "from the checkpoint's weights."
             )
         self._limit.resume(checkpoint, earlier)
 

@@ -110,7 +110,7 @@ class MATAgentTrainer(RunMixin, Trainer):
         if compute_loss_func:
             raise ValueError("`compute_loss_func` is not supported: an agent chooses the loss. Set `losses`.")
         if preprocess_logits_for_metrics:
-            raise ValueError("`preprocess_logits_for_metrics` is not supported: mAP needs the logits.")
+            raise ValueError("`preprocess_logits_for_metrics` is not supported: mAP needs the logits. Remove it.")
         if peft_config and model is None:
             raise ValueError("`peft_config` needs `model`. Call `get_peft_model` in `model_init`.")
         if isinstance(model, nn.Module) and is_sharded(model):

@@ -43,7 +43,10 @@ class ReferenceSync(TrainerCallback):
     def load(self, checkpoint: Path, args: DPOConfig) -> None:
         file = self._file(checkpoint, args)
         if not file.exists():
-            raise ValueError(f"`sync_ref_model` cannot resume without {file}. Launch the run as it was launched then.")
+            raise ValueError(
+                f"`sync_ref_model` cannot resume without {file}. Resume with the same processes and hosts as the run "
+                "that saved it."
+            )
         with safe_open(file, "pt") as stored:
             check_version(int(stored.metadata()["format_version"]), _SYNCED_VERSION, str(file))
             for name, own in self._weights.items():

@@ -355,7 +355,8 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
                 raise ValueError("The rows are already prepared for packing. Pass `data_collator` to the constructor.")
             if any(isinstance(callback, SyncRefModelCallback) for callback in self.callback_handler.callbacks):
                 raise ValueError(
-                    "The reference has scored the rows once. Set `sync_ref_model=True` in the callback's place."
+                    "`SyncRefModelCallback` would have no effect, as the reference scores the rows only once. Remove "
+                    "it, and set `sync_ref_model=True` in the config."
                 )
             rows, budget = self.train_dataset, 0  # a stream's later rows are unknown
             if isinstance(rows, Dataset) and self.args.gradient_accumulation_steps > 1:
