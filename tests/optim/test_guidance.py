@@ -16,11 +16,11 @@ IDS = torch.randint(300, (4, 9), generator=torch.Generator().manual_seed(0))
 CLASSES = torch.tensor([0, 2, 1, 2])
 
 
-def classifier():
+def classifier(num_labels=3):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
     return BertForSequenceClassification(
-        BertConfig(vocab_size=300, num_labels=3, initializer_range=0.2, **sizes)
+        BertConfig(vocab_size=300, num_labels=num_labels, initializer_range=0.2, **sizes)
     ).eval()
 
 

@@ -189,6 +189,16 @@ def test_a_new_head_learns_from_its_loss_or_from_a_metric(loss_func, tmp_path):
     assert (result.predictions.argmax(1) == result.label_ids).mean() > 0.7  # of three classes
 
 
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (100, 500)])
+def test_a_regression_learns_targets_of_any_scale(scale, offset, tmp_path):
+    ids = torch.randint(10, (24, 3), generator=torch.Generator().manual_seed(0))
+    targets = scale * (ids[:, 0] % 3 - 1.0) + offset
+    rows = Dataset.from_dict({"input_ids": ids.tolist(), "label": targets.tolist()})
+    settings = {"max_steps": 100, "per_device_train_batch_size": 24}
+    (trainer := build(tmp_path, rows, classifier(num_labels=1), settings)).train()
+    assert trainer.evaluate(rows)["eval_loss"] < 0.3 * targets.var()
+
+
 def test_an_error_count_gets_the_gradient_of_its_mean_under_noise():
     scores = torch.tensor([[0.0, 1.0, -torch.inf], [0.5, 0.0, -torch.inf]], requires_grad=True)
     for seed in range(50):
