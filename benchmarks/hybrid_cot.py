@@ -6,6 +6,7 @@ real  DeepSeek-R1's and Qwen's answers to GSM8K, through grading and pairing
 Each loss tries four settings on the first seed's validation problems, and takes the fewest tokens within a point of the
 long model's accuracy. Both then train for two epochs on the same pairs in the same order, and are tested on 1,200
 unseen problems. Sums of 4 to 6 digits, which the short model solves only in part, are not in the task.
+DPO's grid holds the best of five earlier settings. It chose a merge weight of 0.6, and the default loss 0.8.
 
 `real` trains nothing. It reads `gsm8k_long_short.jsonl` in `--data`, with the columns prompt, answer, long, short,
 long_correct and short_correct. Make it from the GSM8K responses in https://github.com/tianyi-lab/MiP-Overthinking.

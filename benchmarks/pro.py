@@ -4,10 +4,13 @@ python benchmarks/pro.py alphas
 python benchmarks/pro.py quality
 python benchmarks/pro.py speed
 
-The model has two layers of width 64 on frozen word vectors from distilgpt2. A run is one epoch in batches of 16. KTO is
-TRL's, with its recommended class weights and PRO's row order. Each method gets six trials of β and the rate on 1,000
-validation reviews, and is tested on 1,000 others, with a paired bootstrap over seeds and reviews. `alphas` is the
-sweep behind the default α.
+`speed` times SmolLM2-135M-Instruct on `binary_kto_mix` and `pairwise_hh_helpful`, in batches of 4, without activation
+checkpointing or bf16.
+
+In the other parts, the model has two layers of width 64 on frozen word vectors from distilgpt2. A run is one epoch in
+batches of 16. KTO is TRL's, with its recommended class weights and PRO's row order. Each method gets six trials of β
+and the rate on 1,000 validation reviews, and is tested on 1,000 others, with a paired bootstrap over seeds and reviews.
+`alphas` is the sweep behind the default α.
 
 A review's first word is the prompt, and the rest is desired if the review is positive. The AUC is how often a positive
 review gains more log-probability than a negative one; on pairs, than one with the same prompt.

@@ -1,6 +1,6 @@
 """SARA beside its peers.
 
-quality   perplexity of a small Llama, beside AdamW, Muon, GaLore, Fira and APOLLO
+quality   perplexity of a small Llama, beside AdamW, Muon, GaLore, Fira and APOLLO, with a refresh every 50 steps
 finetune  how far a short fine-tune of SmolLM2-135M lowers its loss, beside AdamW
 speed     refreshes, ordinary steps and state bytes beside galore-torch, at a real model's shapes
 memory    peak memory of Trainer in bf16, beside AdamW and Transformers' GaLore

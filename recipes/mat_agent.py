@@ -3,6 +3,9 @@
 accelerate launch recipes/mat_agent.py    # a small demo, into runs/mat_agent
 accelerate launch recipes/mat_agent.py --dataset_name table.csv --label_columns 'Class*'
 accelerate launch recipes/mat_agent.py --dataset_name photos --model_name_or_path microsoft/resnet-50
+
+A table's new network trains at a rate of 1e-3; with `--config`, set `learning_rate` yourself. A folder of images needs
+a metadata.csv, .jsonl or .parquet, as in Datasets.
 """
 
 from trl import ModelConfig

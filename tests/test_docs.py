@@ -9,6 +9,7 @@ import pytest
 import yaml
 from PIL import Image
 
+from hf_optim.scripts import FusionArguments
 from tests import tiny
 from tests.processes import ROOT
 
@@ -80,6 +81,7 @@ def commands(block):
 def test_the_examples_run(page, saved, hf_optim, request, tmp_path, monkeypatch):
     text, namespace = page.read_text(), {}
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MY_KEY", "key")
     write_inputs(text, saved)
     if "--hub_model_id" in text:
         request.getfixturevalue("stand_in")
@@ -88,8 +90,9 @@ def test_the_examples_run(page, saved, hf_optim, request, tmp_path, monkeypatch)
             Path(file).write_text(block)
         elif language == "python":
             exec(block, namespace)
-        elif language == "yaml":
-            assert isinstance(yaml.safe_load(block), dict)
+        elif language == "yaml":  # a part of a config, which lists sources
+            listed = yaml.safe_load(block)
+            assert len(FusionArguments(**listed).sources()) == len(listed["source_models"])
         else:
             for arguments in commands(block):
                 assert hf_optim(*arguments).strip(), arguments

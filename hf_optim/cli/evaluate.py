@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="by default the models'; float32 if they differ")
     add("--trust_remote_code", action="store_true", help="run the code that comes with the models")
     add("--cache_dir", help="for scores, samples and verdicts")
-    add_data_flags(parser, split="test")
+    add_data_flags(parser, split="`test`, else `validation`")
     add = parser.add_argument_group("answers, and responses to be judged").add_argument
     for name, default in {**vars(Sampling(temperature=0)), "num_responses": 1}.items():
         add(f"--{name}", type=type(default), default=default, help=f"{_SAMPLING[name]} (default: %(default)s)")

@@ -243,6 +243,7 @@ def train_policy(
         learning_rate: Adam's initial rate. It falls linearly to 0.
         hidden_size: The width of both layers of each actor and critic.
         num_envs: How many decisions an actor takes at once. One that five cabinets share needs a fifth as many sites.
+            Lower it for a plant whose copies are costly, such as an FMU.
         output_dir: Gets a checkpoint after each round of turns, and at the end the policy. The same call resumes from
             it, with the result of an unbroken run.
         overwrite_output_dir: Replace another training or controller there, which is otherwise refused.

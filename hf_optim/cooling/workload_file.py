@@ -279,8 +279,9 @@ def read_workload(
 
     A header such as `time_s,cdu1_kw,cdu2_kw,wet_bulb_c` or `Timestamp;Cabinet 1 group 1 (W);...;Wet bulb (°F)` needs
     no options. Each of a CDU's nine blade groups takes a ninth of its load, the second and third of a rack with
-    circular delays of 1,800 and 3,600 steps. Rows that are not 15 seconds apart are resampled: a load holds until the
-    next row and is averaged over each step, and the wet bulb is interpolated.
+    circular delays of 1,800 and 3,600 steps. That keeps the energy, but flattens the CDU's peaks. Rows that are not 15
+    seconds apart are resampled: a load holds until the next row and is averaged over each step, and the wet bulb is
+    interpolated.
 
     - Case, spaces and punctuation in the header do not matter. A load, a wet bulb or a numeric time needs a unit; a
       spreadsheet's serial dates are in "d". Where the clocks change, give the times with their offset from UTC.

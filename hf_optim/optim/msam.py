@@ -1,4 +1,4 @@
-"""Momentum-SAM (Becker, Altrock and Risse, NeurIPS 2025)."""
+"""Momentum-SAM (Becker, Altrock and Risse, NeurIPS 2025). It shares no code with the authors'."""
 
 import math
 from collections import defaultdict

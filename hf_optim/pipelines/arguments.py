@@ -16,7 +16,9 @@ from hf_optim.utils.options import option
 @dataclass
 class PipelineArguments(PromptArguments, RecipeArguments):
     stages: list[str] | None = field(default=None, metadata={"help": "Run only these stages. By default all."})
-    judge: str | None = option(MATH, "math, last_number, a reward model (in YAML also a mapping), or FILE.py:FUNCTION.")
+    judge: str | None = option(
+        MATH, "math, last_number, a reward model (in YAML also a mapping), FILE.py:FUNCTION or MODULE:FUNCTION."
+    )
     temperature: float = option(0.8, "For sampling; 0 is greedy.")
     top_p: float = option(1.0, "Sample from the likeliest tokens that have this much probability.")
     top_k: int = option(0, "Sample from so many tokens; 0 for all.")
@@ -28,7 +30,11 @@ class PipelineArguments(PromptArguments, RecipeArguments):
         default=None, metadata={"help": "`Server` arguments by a model's name, to run it there. JSON in a flag."}
     )
     sft_kwargs: dict[str, Any] | str | None = field(
-        default=None, metadata={"help": "`SFTConfig` options of the supervised stage. JSON in a flag."}
+        default=None,
+        metadata={
+            "help": "`SFTConfig` options of the supervised stage, as JSON in a flag. By default it has the main "
+            "config's batch size, length, precision, optimizer, saving and logging."
+        },
     )
 
 

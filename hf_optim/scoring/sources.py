@@ -42,7 +42,7 @@ class SourceModel:
         processing_class: Its tokenizer, or the name of one. By default the one that is stored with the model.
         name: What logs and the model card call it. By default the last part of its id or path.
         model_init_kwargs: Options of `from_pretrained`, such as `revision`, `dtype` or `quantization_config`.
-            `load_in_4bit` and `load_in_8bit` are short for the last.
+            `load_in_4bit` and `load_in_8bit` are short for the last. By default it keeps its checkpoint's dtype.
         chat_template_kwargs: Passed to its chat template.
     """
 

@@ -326,9 +326,11 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(f"hf-optim {name}", description=COMMANDS[name].sentence, allow_abbrev=False)
 
 
-def add_data_flags(parser: argparse.ArgumentParser, split: str = "train", columns: str = "other column names") -> None:
+def add_data_flags(
+    parser: argparse.ArgumentParser, split: str = "`train`", columns: str = "other column names"
+) -> None:
     add = parser.add_argument_group("data").add_argument
-    add("--dataset_split", help=f"by default `{split}`, or the only one")
+    add("--dataset_split", help=f"by default {split}, or the only one")
     add("--dataset_config", help="the configuration of a data set on the Hub")
     add("--dataset_columns", nargs="+", metavar="OURS=YOURS", help=columns)
     add("--dataset_encoding", help="of a text file that is not UTF-8, such as cp1252")

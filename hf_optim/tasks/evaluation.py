@@ -98,21 +98,23 @@ def evaluate_model(
     Shares have Wilson's interval, and their paired change Agresti and Min's; means and perplexities have a normal one.
     Several responses to one problem count as one row. Rows that are unjudged for either model are left out for both,
     and counted. A chat model judges by which of the letters A and B it finds likelier, and generates nothing. The tasks
-    of "infifpo" lack TheoremQA, which `lm-eval` does not have, and their prompts may differ from the paper's.
+    of "infifpo" lack TheoremQA, which `lm-eval` does not have, and their prompts may differ from the paper's. Only
+    GSM8K, MATH, HumanEval, BBH and IFEval are checked against it.
 
     Args:
         model: A Hub id or a folder.
         before: The model to compare with. True is the one that `model` was trained from, if known. False is none.
         preferences: Pairs, for `preference_accuracy`.
         answers: Rows of `prompt` and `answer`, for `answer_accuracy` and `mean_tokens`. It needs the `math` extra.
-        perplexity: Rows of `text`, or of `prompt` and `completion`.
+        perplexity: Rows of `text`, or of `prompt` and `completion`. It counts each text's EOS, and reads a text beyond
+            the context in overlapping windows.
         judge: For `win_rate` against the model before: any judge of the pipelines, a chat model, or a function of
             `prompts`, `first` and `second` that returns a higher number the more it prefers the first.
         prompts: Held-out prompts for `judge`. By default those of `preferences` and `answers`.
         tasks: Tasks of `lm-eval`. "infifpo" stands for that paper's.
         limit: Take the first rows of each data set and task.
-        dataset_kwargs: `load_feedback`'s `split` (by default "test", or the only one), `name`, `columns`, `encoding`.
-            Only `columns` applies to a `Dataset`.
+        dataset_kwargs: `load_feedback`'s `split` (by default "test", else "validation" or the only one), `name`,
+            `columns` and `encoding`. Only `columns` applies to a `Dataset`.
         answer_kwargs: `temperature` (0), `top_p`, `top_k`, `max_new_tokens`, `seed`, `num_responses`, `chat_prompts`,
             `system_prompt` and `instruction`, for `answers` and for `judge`.
         task_kwargs: `include_path`, `num_fewshot`, `apply_chat_template` and `allow_code_execution`.

@@ -42,7 +42,14 @@ class LabelledTextArguments(RecipeArguments):
     label_columns: list[str] = field(
         default_factory=lambda: ["label"], metadata={"help": "A column of classes, or any columns of numbers."}
     )
-    task: str | None = field(default=None, metadata={"help": "By default the labels decide.", "choices": _TASKS})
+    task: str | None = field(
+        default=None,
+        metadata={
+            "help": "By default words or up to 20 whole numbers mean classes, and fractions or "
+            " several columns a regression.",
+            "choices": _TASKS,
+        },
+    )
 
 
 class LabelledTexts(NamedTuple):

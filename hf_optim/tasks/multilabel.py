@@ -49,7 +49,9 @@ class MultiLabelArguments(RecipeArguments):
         default=None,
         metadata={"help": "Columns of numbers, or of lists of numbers. By default `features`, or one numbered series."},
     )
-    image_column: str | None = option(None, "For a vision model: images, or their paths. By default `image`.")
+    image_column: str | None = option(
+        None, "For a vision model: images, or their paths from the table's folder. By default `image`."
+    )
     validation_split_size: float = option(
         0.2, "Training rows to hold out for the agents, if no split is named `validation`."
     )

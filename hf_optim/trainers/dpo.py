@@ -55,6 +55,9 @@ class DPOTrainer(PreferenceTrainer):
     - `compute_metrics` gets TRL's logits and labels from one more, padded, pass. `predict` pads with −100.
     - Under `sync_ref_model` the reference is scored at every step, and saved in checkpoints.
     - An answer that ends in EOS and a line break gets no second EOS.
+    - A batch of the reference's scoring fills a budget of tokens, unless you set `precompute_ref_batch_size`.
+    - The card shows the results on `eval_dataset`, and on any data that you evaluate under its own `metric_key_prefix`.
+    - A model that you have sharded with `fully_shard` is taken as it is.
 
     Args:
         model: A Hub id, a folder or a model.

@@ -237,7 +237,8 @@ class PROTrainer(PreferenceTrainer):
     r_l) + K(r_w − r_H) + K(r_l − r_H)] + ln 2. α must exceed 1.125 for pairs and 1 for binary rows, and 2 is always
     safe for scores. In the metrics, answers above their row's mean score count as chosen, and a binary row is accurate
     if its reward has its label's sign. Prompts with one answer or equal scores are counted in a warning. A
-    `train_sampling_strategy` other than "random" keeps its order.
+    `train_sampling_strategy` other than "random" keeps its order. `exact_hyper_response` works in float64, builds all
+    the completions' logits at once, and logs `rewards/hyper`.
 
     Args:
         model: A Hub id, a folder or a model.

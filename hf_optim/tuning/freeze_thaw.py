@@ -1,4 +1,4 @@
-"""Cost-sensitive freeze-thaw Bayesian optimisation (Lee et al., NeurIPS 2025).
+"""Cost-sensitive freeze-thaw Bayesian optimisation (Lee et al., NeurIPS 2025). It shares no code with the authors'.
 
 `charges[n, t]` is the utility that running configuration n on to segment t would cost, beyond what is spent already.
 It is infinite where that segment was run or is out of the budget's reach.

@@ -46,7 +46,8 @@ class MaxUCB:
     """Chooses which of several tuners gets the next trial (Balef et al., 2025, arXiv:2505.05226).
 
     After `min_trials` pulls of each arm, round t pulls the arm with the highest M + (alpha · ln t / n)², where n counts
-    its pulls and M is its best reward, rescaled by the range of all rewards. The lowest index wins a tie.
+    its pulls and M is its best reward, rescaled by the range of all rewards. The lowest index wins a tie. Trials
+    count as equally costly.
 
     Args:
         n_arms: The number of arms.

@@ -308,7 +308,8 @@ def _restore(file: Path, network: CurveNetwork, optimizer: torch.optim.Optimizer
 class TransformerSampler:
     """A prior-fitted network that reads a study's observations and predicts the rest.
 
-    Get one from `fit` or `from_pretrained`. It serves one search space.
+    Get one from `fit` or `from_pretrained`. It serves one search space. It has not been shown to beat
+    `GaussianProcessSampler(past)`, so start with that.
 
     It is far smaller than the authors' (12 layers of width 512 and 1000 bins, trained for 100,000 steps). Its training
     contexts are beginnings of curves, as a search leaves them, in place of random cells and a second loss on single

@@ -4,7 +4,7 @@ With A = Σ α_k P_k, split in the order that a score matrix fixes, the extensio
 and piecewise linear. Each term costs one call of f, and gives one cell a gradient.
 
 Numba compiles the inner loops at their first use, in about five seconds, and caches them. They run on the CPU, whatever
-the device of the matrix. Trees need the `solvers` extra.
+the device of the matrix. `SteinerTree` needs the `solvers` extra.
 """
 
 from hf_optim.solvers.birkhoff.extension import (

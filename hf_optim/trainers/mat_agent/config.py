@@ -69,7 +69,7 @@ class MATAgentConfig(CheckedArguments, TrainingArguments):
     then a random one with probability `epsilon`, and else the highest Q + `ucb_weight` · √(ln(1 + Σn) / n), where n
     counts an option's uses. R adds up, with `reward_weights`: tanh(Δ / 0.01) of the changes in `map` and `rare_f1`;
     `stability`, 1 / (1 + cv²) of the batch losses; `convergence`, the relative fall of `eval_loss`; and, as a
-    `penalty`, the `option_costs`.
+    `penalty`, the `option_costs`. These formulas are ours, and their constants are not tuned.
     """
 
     _unsupported = _UNSUPPORTED

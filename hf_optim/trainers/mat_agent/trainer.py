@@ -1,4 +1,7 @@
-"""Multi-label training in which agents choose the augmentation, optimizer, schedule and loss."""
+"""Multi-label training in which agents choose the augmentation, optimizer, schedule and loss.
+
+It shares no code with that of MAT-Agent's authors.
+"""
 
 import inspect
 import os

@@ -70,7 +70,9 @@ class PaZOConfig(CheckedArguments, TrainingArguments):
         None, f"True by default. False reads `learning_rate` as MeZO does, and makes its default {_MEZO_LR}."
     )
     probe_size: float | None = option(
-        None, "The size of the perturbation. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix."
+        None,
+        "The size of the perturbation. By default 1e-3, or 1e-2 for an adapter, or 0.1 for a prefix; three times "
+        "that for `objective='accuracy'`.",
     )
     preconditioner: str | None = option(
         None, "guided, block, tensor, element, hizoo or mezo. By default guided, or block with `relative_lr=False`."
@@ -161,7 +163,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
 
         class ForwardOnlySFTTrainer(PaZOMixin, trl.SFTTrainer): ...
 
-    The trainer's loss must come from `compute_loss`. Dropout is off, and batch-norm statistics stay as they are.
+    The trainer's loss must come from `compute_loss`, and its value must depend on the weights, which rules out GRPO's.
+    Dropout is off, and batch-norm statistics stay as they are.
     Another config's default `learning_rate` is for backpropagation, so 0.005 takes its place, with a warning.
 
     Args:
