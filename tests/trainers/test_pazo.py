@@ -189,14 +189,29 @@ def test_a_new_head_learns_from_its_loss_or_from_a_metric(loss_func, tmp_path):
     assert (result.predictions.argmax(1) == result.label_ids).mean() > 0.7  # of three classes
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (100, 500)])
-def test_a_regression_learns_targets_of_any_scale(scale, offset, tmp_path):
+def regression_rows(scale, offset):
     ids = torch.randint(10, (24, 3), generator=torch.Generator().manual_seed(0))
-    targets = scale * (ids[:, 0] % 3 - 1.0) + offset
-    rows = Dataset.from_dict({"input_ids": ids.tolist(), "label": targets.tolist()})
-    settings = {"max_steps": 100, "per_device_train_batch_size": 24}
-    (trainer := build(tmp_path, rows, classifier(num_labels=1), settings)).train()
-    assert trainer.evaluate(rows)["eval_loss"] < 0.3 * targets.var()
+    return Dataset.from_dict({"input_ids": ids.tolist(), "label": (scale * (ids[:, 0] % 3 - 1.0) + offset).tolist()})
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(100, 500), (0.01, 0)])
+def test_a_regression_learns_targets_of_any_scale(scale, offset, tmp_path):
+    rows, settings = regression_rows(scale, offset), {"max_steps": 40, "per_device_train_batch_size": 24}
+    (trainer := build(tmp_path / "new", rows, classifier(num_labels=1), settings)).train()
+    assert trainer.evaluate(rows)["eval_loss"] < 0.3 * torch.tensor(rows["label"][:]).var()
+
+    trained = tiny.weights(trainer.model)
+    build(tmp_path / "again", rows, trainer.model, {"max_steps": 1, "learning_rate": 0.0}).train()
+    assert_equal(tiny.weights(trainer.model), trained)  # a head that has learnt is not rescaled
+
+
+def test_a_regression_resumes_at_its_scale(tmp_path):
+    settings, ends = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}, []
+    for checkpoint in (None, tmp_path / "out" / "checkpoint-2"):
+        trainer = build(tmp_path, regression_rows(100, 500), classifier(num_labels=1), settings)
+        trainer.train(checkpoint)
+        ends.append(tiny.weights(trainer.model))
+    assert_equal(*ends)
 
 
 def test_an_error_count_gets_the_gradient_of_its_mean_under_noise():
@@ -243,6 +258,7 @@ def guided_trainers(folder, **settings):
     yield "text", build(folder, completion_rows(), settings=settings)
     rows = token_rows().remove_columns("labels").add_column("label", [0, 1, 2, 1] * 4)
     yield "new head", build(folder, rows, classifier(), settings)
+    yield "regression", build(folder, regression_rows(3, 5).take(16), classifier(num_labels=1), settings)
 
 
 def test_accumulation_gives_the_large_batchs_guided_steps(tmp_path):

@@ -166,10 +166,10 @@ class Guide:
         """Zero if no gradient has come, and not finite if one has overflowed."""
         return sum(float(stack.sums.abs().amax()) for stack in self._stacks)
 
-    def update(self, seed_of: Callable[[Slot], int], unit: float) -> None:
-        """The head and the body share the rate equally, and so do the layers of each. `unit` scales it."""
+    def update(self, seed_of: Callable[[Slot], int]) -> None:
+        """The head and the body share the rate equally, and so do the layers of each."""
         counts = {True: len(self._layout.head), False: len(self._places) - len(self._layout.head)}
         parts = sum(count > 0 for count in counts.values())
         for stack in self._stacks:
             with without_autocast(stack.sums):
-                stack.update(unit * RATE_RATIO / parts / counts[stack.is_head], [seed_of(slot) for slot in stack.slots])
+                stack.update(RATE_RATIO / parts / counts[stack.is_head], [seed_of(slot) for slot in stack.slots])

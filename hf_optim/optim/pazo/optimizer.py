@@ -84,8 +84,7 @@ class PaZO(BaseOptimizer):
             methods. `"element"` and `"hizoo"` keep a float32 for each weight.
         relative_lr: Divide p by its running mean square, after clipping it to 1.5 times that mean's root. `lr` is then
             about the amount by which a step lowers its own batch's loss, whatever is trained; 5e-3 suits fine-tuning.
-            A squared error has the targets' scale, so for a Transformers regression model `lr` is a share of the
-            mean loss. Scale any other loss to about 1.
+            That assumes a loss near 1. The trainers see to this for a regression; in your own loop, scale the targets.
         directions: Directions to average in a step, at two passes each.
         adaptation_rate: How fast S moves. By default 0.05 for blocks, 0.01 for tensors and elements, 1e-8 for HiZOO.
         hessian: A known Hessian H, in place of a `preconditioner`: a matrix over the trained parameters, flattened
@@ -331,26 +330,15 @@ class PaZO(BaseOptimizer):
         return losses[-1] if step.preconditioner.needs_unperturbed_loss else losses.mean()
 
     def _update(self, step: _Step, losses: list[float]) -> None:
-        unit = self._loss_unit(sum(losses) / len(losses))
         if not self._is_guided:
-            self._follow_random_directions(step, losses, unit)
+            self._follow_random_directions(step, losses)
         if step.guide is not None:
             if self._is_guided:  # the other weights are not trained, so nothing would make up for their decay
                 self._move([slot for slot in self._trained() if slot.weight in step.guide.weights], {}, 0.0, True)
-            step.guide.update(partial(self._seed, purpose="guidance"), unit)
+            step.guide.update(partial(self._seed, purpose="guidance"))
         torch.clear_autocast_cache()  # it would go on serving the old weights
 
-    def _loss_unit(self, loss: float) -> float:
-        """What a relative rate is counted in: 1, as for a cross-entropy, or a regression's running mean loss."""
-        problem = getattr(getattr(self._live_model, "config", None), "problem_type", None)
-        if problem != "regression" or not self._shared["relative_lr"]:
-            return 1.0
-        count, mean = self._progress.get("losses", 0) + 1, self._progress.get("mean_loss", 0.0)
-        mean += (abs(loss) - mean) / min(count, _AVERAGING_STEPS)
-        self._progress.update(losses=count, mean_loss=mean)
-        return mean
-
-    def _follow_random_directions(self, step: _Step, losses: list[float], unit: float) -> None:
+    def _follow_random_directions(self, step: _Step, losses: list[float]) -> None:
         size, preconditioner = self._shared["probe_size"], step.preconditioner
         measurements = [
             Measurement(draw, (plus - minus) / (2 * size), (plus + minus - 2 * losses[-1]) / size**2)
@@ -361,7 +349,7 @@ class PaZO(BaseOptimizer):
                 preconditioner.learn(measurement)
         factors = self._step_factors([measurement.projected_grad for measurement in measurements])
         for number, (factor, directions) in enumerate(zip(factors, step.directions.values(), strict=True)):
-            self._move(self._trained(), directions, unit * factor / len(factors), decays=number == 0)
+            self._move(self._trained(), directions, factor / len(factors), decays=number == 0)
         if not preconditioner.learns_before_update:
             for measurement in measurements:
                 preconditioner.learn(measurement)

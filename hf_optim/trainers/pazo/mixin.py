@@ -21,6 +21,7 @@ from hf_optim.trainers.arguments import CheckedArguments, as_mapping, is_set, re
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.divergence import StopsAtDivergence
 from hf_optim.trainers.optimizers import check_optimizer, layers_of
+from hf_optim.trainers.pazo.regression import LOSS_UNIT, ScalesRegression
 from hf_optim.trainers.pazo.smoothing import smoothed_loss_func
 from hf_optim.trainers.sharding import asks_for
 from hf_optim.trainers.upstream import RebuildsDamagedCaches, prepared_inputs, uncounted_tokens
@@ -194,6 +195,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             self._pazo()
             check_optimizer(self.optimizer, self.model)
         self.add_callback(_BroadcastWeights)
+        if self.compute_loss_func is None:
+            self.add_callback(ScalesRegression)
         self.add_callback(_WarnOfSlowLearning(self._pazo_kwargs))
         if not isinstance(self, RunMixin):
             self.add_callback(StopsAtDivergence(lambda: self._tr_loss))
@@ -242,6 +245,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             inputs = self._with_constants(inputs)
         share = 1 if self._scales_own_loss(num_items_in_batch) else self.current_gradient_accumulation_steps
 
+        unit = self._pazo()._progress.get(LOSS_UNIT, 1.0)
+
         def loss() -> Tensor:
             nonlocal passes
             passes += 1
@@ -255,7 +260,8 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
         loss_func = self.compute_loss_func and smoothed_loss_func(self.compute_loss_func, self._smoothing_seed)
         try:
             with replaced(self, compute_loss_func=loss_func):
-                return self._pazo().probe(loss if share == 1 else lambda: loss() / share).float().to(self.args.device)
+                scaled = self._pazo().probe(loss if share * unit == 1 else lambda: loss() / (share * unit))
+            return (scaled * unit).float().to(self.args.device)
         finally:
             model.train()
 
