@@ -36,9 +36,13 @@ def main() -> None:
     speed.set_title("Seconds for a preference step, on a CPU")
 
     ours, _, dpo = table("infifpo.md", "Method")[:3]
-    reviews = {f"Reviews, {row[0]} labels": (row[1], row[2]) for row in table("infifpo.md", "Labels, of 2,048 rows")}
-    facts = {"Made-up facts, 128 labels": (ours[3], dpo[3]), "Made-up facts, 768 labels": (ours[1], dpo[1])}
-    draw_bars(fusion, reviews | facts, ("Fusion", "DPO"))
+    by_labels = table("infifpo.md", "Labels, of 2,048 rows")
+    reviews = {f"Reviews, {row[0]} labels\nin 2,048 rows": (row[1], row[2]) for row in by_labels}
+    facts = {
+        "Made-up facts, 128 labels\n+ 1,920 unlabelled": (ours[3], dpo[3]),
+        "Made-up facts, 768 labels\nand no other rows": (ours[1], dpo[1]),
+    }
+    draw_bars(fusion, reviews | facts, ("Fusion", "Length-normalised DPO"))
     fusion.set_title("Held-out accuracy, %")
     figure.savefig(DOCS / "images" / "overview.png", dpi=90)
 

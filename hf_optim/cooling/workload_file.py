@@ -142,7 +142,7 @@ class _WorkloadColumns(ColumnNames):
         super().__init__(None)
         if not set(columns) <= set(_PATTERNS) or {"cdus", "groups"} <= set(columns):
             raise ValueError(
-                f"The keys of `columns` are 'date', 'time', 'wet_bulb', and 'cdus' or 'groups'; got {list(columns)}."
+                f"`columns` has the keys {list(columns)}. Use only 'date', 'time', 'wet_bulb', and 'cdus' or 'groups'."
             )
         for kind, unit in units.items():
             if kind not in _UNITS or not _unit_named(str(unit), kind):

@@ -79,7 +79,10 @@ def without_damaged_caches(rows: _Rows) -> _Rows:
                 try:
                     file.unlink(missing_ok=True)
                 except OSError as error:
-                    raise OSError(f"The cache file {file} is damaged, and cannot be deleted: {error}") from error
+                    raise OSError(
+                        f"The cache file {file} is damaged, and cannot be deleted: {error}. Delete it yourself, or "
+                        "choose another folder with $HF_OPTIM_CACHE."
+                    ) from error
                 logger.warning("The cache file %s is damaged, and will be made again.", file)
     return rows
 

@@ -129,7 +129,10 @@ def check_per_layer(config: Any) -> None:
     if (config.max_grad_norm or 0) > 0:
         needed.append("set `max_grad_norm=0`")
     if needed:
-        raise ValueError(f"With `per_layer`, the whole gradient never exists. Remove it, or {' and '.join(needed)}.")
+        raise ValueError(
+            "`per_layer` frees each gradient at once, so none can be accumulated, exchanged, unscaled or clipped. "
+            f"Remove it, or {' and '.join(needed)}."
+        )
 
 
 # The base class

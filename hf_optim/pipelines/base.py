@@ -219,7 +219,9 @@ class Pipeline:
 
     def check_servers(self, names: list[str]) -> None:
         if unknown := [name for name in self._servers if name not in names]:
-            raise ValueError(f"`servers` names {unknown[0]!r}, but the models that are sampled are {names}.")
+            raise ValueError(
+                f"`servers` names {unknown[0]!r}, but the models that are sampled are {names}. Name one of those."
+            )
 
     def sample_on_their_servers(self, sources: Iterable[Source]) -> None:
         for source in sources:

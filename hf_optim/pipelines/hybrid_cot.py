@@ -116,7 +116,10 @@ class HybridPipeline(Pipeline):
         columns = self._problems["test"].column_names if "test" in self._problems else []
         self._difficulty = recipe.difficulty_column or next((c for c in _DIFFICULTY_COLUMNS if c in columns), None)
         if self._difficulty not in (None, *columns):
-            raise ValueError(f"`difficulty_column={self._difficulty!r}` is not among the held-out columns {columns}.")
+            raise ValueError(
+                f"`difficulty_column={self._difficulty!r}` is not among the held-out columns {columns}. Name one of "
+                "them, or remove the option."
+            )
 
     def stages(self) -> list[Stage]:
         recipe, problems = self.recipe, self._problems

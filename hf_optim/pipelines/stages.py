@@ -79,7 +79,9 @@ class Stages:
         """
         names = list(self._stages)
         if unknown := [name for name in selected or () if name not in names]:
-            raise ValueError(f"`stages` names {unknown[0]!r}, but with these settings the stages are {names}.")
+            raise ValueError(
+                f"`stages` names {unknown[0]!r}, but with these settings the stages are {names}. Choose from those."
+            )
         stages = [stage for name, stage in self._stages.items() if not selected or name in selected]
         worked = []
         examine = partial(self._examine, stages, reads)

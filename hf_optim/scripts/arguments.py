@@ -208,7 +208,7 @@ def parse_settings(settings: dict[str, Any], classes: tuple[type, ...], prog: st
     """An instance of each class. The key `env` sets environment variables first."""
     environment = settings.get("env", {})
     if not isinstance(environment, dict):
-        raise ValueError("`env` must map the names of environment variables to their values.")
+        raise ValueError("`env` must map the names of environment variables to their values, as in `env: {A: b}`.")
     os.environ.update({name: str(value) for name, value in environment.items()})
     parser = make_parser(classes, prog)
     parser.set_defaults_with_config(**settings)
@@ -312,7 +312,8 @@ def check_keys(given: Iterable[Any], known: list[str], where: str, lister: str |
     """Refuse an unknown key, and suggest the nearest. `lister` is the command whose `--help` lists them."""
     for key in given:
         if key not in known:
-            hint = "".join(f" Did you mean `{match}`?" for match in get_close_matches(str(key), known, n=1))
+            meant = "learning_rate" if key == "lr" else str(key)
+            hint = "".join(f" Did you mean `{match}`?" for match in get_close_matches(meant, known, n=1))
             in_help = f"`{lister} --help` lists the keys." if lister else "The recipe's `--help` lists the keys."
             listing = f"The keys are {', '.join(known)}." if len(known) < 25 else in_help
             raise ValueError(f"{where} has the unknown key `{key}`.{hint} {listing}")

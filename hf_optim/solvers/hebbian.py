@@ -361,7 +361,10 @@ def _as_rates(rates: Any, max_steps: int | None, default_steps: int) -> Array:
     if rates.ndim > 2:
         raise ValueError(f"`rates` must have the shape (d) or (steps, d), got {rates.shape}.")
     if max_steps is not None and max_steps > len(rates):
-        raise ValueError(f"`max_steps` is {max_steps}, but `rates` has only {len(rates)} rows, one for each step.")
+        raise ValueError(
+            f"`max_steps` is {max_steps}, but `rates` has only {len(rates)} rows, one for each step. Lower it, or add "
+            "rows."
+        )
     return rates[:max_steps]
 
 

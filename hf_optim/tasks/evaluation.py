@@ -298,7 +298,8 @@ def _texts(name: str, rows: Dataset) -> Texts:
     columns = rows.column_names
     if "text" not in columns and not {"prompt", "completion"} <= set(columns):
         raise ValueError(
-            f"{name} has the columns {columns}, but perplexity needs `text`, or `prompt` and `completion`."
+            f"{name} has the columns {columns}, but perplexity needs `text`, or `prompt` and `completion`. Map yours "
+            "with `--dataset_columns text=NAME`."
         )
     return Texts(name, rows)
 

@@ -216,7 +216,9 @@ def _checked(row: Row, place: str) -> Row:
         if not prompt or not isinstance(prompt, str | list):
             raise ValueError("`prompt` must be text or a list of messages.")
         if template_kwargs_of(row):
-            raise ValueError("rows that share a prompt cannot have their own `tools` or `chat_template_kwargs`.")
+            raise ValueError(
+                "rows that share a prompt cannot have their own `tools` or `chat_template_kwargs`. Remove those."
+            )
         if row.get("choices") is not None:
             if (label := label_index(row["choices"], row.get("label"))) == NO_LABEL:
                 raise ValueError("`label` is missing or −1. Use a split with labels, as set by `dataset_test_split`.")

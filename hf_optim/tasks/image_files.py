@@ -90,7 +90,7 @@ def _open(file: Path) -> Any:
                 logger.warning("%s has 16 bits for each colour, of which Pillow reads 8.", file)
             return _pillow("ImageOps").exif_transpose(image)
     except FileNotFoundError:
-        raise FileNotFoundError(f"The image {file} does not exist.") from None
+        raise FileNotFoundError(f"The image {file} does not exist. Check the path.") from None
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
         raise ValueError(f"Cannot read {file}: {error}. Give one still image, such as a PNG, JPEG or TIFF.") from None
 

@@ -72,7 +72,9 @@ class RestoreArguments:
         self.task = self.task or (_TASK_OF[given[0]] if given else "denoise")
         one_of(*CALLS).check("task", self.task)
         if given and _TASK_OF[given[0]] != self.task:
-            raise ValueError(f"`{given[0]}` belongs to the task {_TASK_OF[given[0]]}, but `task` is {self.task}.")
+            raise ValueError(
+                f"`{given[0]}` belongs to the task {_TASK_OF[given[0]]}, but `task` is {self.task}. Remove one of them."
+            )
         if self.task == "deblur" and self.image and not given:
             raise ValueError("To deblur, give the blur's width in pixels as `blur`, or a picture of it as `kernel`.")
 

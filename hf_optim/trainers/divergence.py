@@ -24,7 +24,8 @@ _STEPS, _FACTOR, _LEVEL = 8, 5, 10
 def non_finite_loss(step: int, rows: list[int] | None) -> FloatingPointError:
     where = "" if rows is None else f", on the rows {rows}"
     return FloatingPointError(
-        f"The loss is not finite at step {step}{where}. Lower the learning rate, or use bf16 for fp16."
+        f"The loss is not finite at step {step}{where}. Lower the learning rate, use bf16 in place of fp16, or check "
+        "the data for NaN."
     )
 
 

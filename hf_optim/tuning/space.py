@@ -68,7 +68,7 @@ class Space:
             given = entry.tolist() if isinstance(entry, np.ndarray) else entry
             self._choices[name] = choices = list(given if self._hp_space else map(as_number, given))
             if len({repr(choice) for choice in choices}) < len(choices):
-                raise ValueError(f"a choice appears twice in {choices}.")
+                raise ValueError(f"a choice appears twice in {choices}. List each once.")
             entry = kinds.CategoricalDistribution(range(len(choices)))
         elif isinstance(entry, Mapping):
             entry = _range(entry)

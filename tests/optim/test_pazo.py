@@ -280,7 +280,7 @@ def test_a_half_precision_loss_is_warned_of():
     ("action", "message"),
     [
         (lambda model: PaZO(model, 1e-6).step(), "needs a closure"),
-        (lambda model: PaZO(model, 1e-6, order=1), "Pass a `hessian`"),
+        (lambda model: PaZO(model, 1e-6, order=1), "Pass `hessian`"),
         (lambda model: PaZO(model, 1e-6, hessian=torch.ones(3)), "must be a matrix of side"),
         (lambda model: PaZO(model.weights[-1:], 1e-6, hessian=-torch.eye(6)), "positive definite"),
         (lambda model: PaZO(model, 1e-6, preconditioner="guided"), "needs `relative_lr=True`"),

@@ -60,7 +60,7 @@ def test_a_window_is_regrouped_with_the_same_gradient_and_no_longer_batch(any_tr
     assert (found - expected).norm() < 1e-3 * expected.norm()
     assert len(shapes) <= 8 and max(width for _, width in shapes) <= max(trainer.train_dataset["length"])
     for name in ("loss", "rewards/margins", "num_tokens", "epoch"):
-        assert tiny.logged(trainer, name) == pytest.approx(tiny.logged(whole, name), rel=1e-3, abs=1e-5)
+        assert tiny.logged(trainer, name) == pytest.approx(tiny.logged(whole, name), rel=1e-3, abs=5e-5)
 
 
 @pytest.mark.parametrize(

@@ -205,6 +205,16 @@ def test_a_regression_learns_targets_of_any_scale(scale, offset, tmp_path):
     assert_equal(tiny.weights(trainer.model), trained)  # a head that has learnt is not rescaled
 
 
+def test_each_output_starts_at_its_own_scale_and_a_constant_one_is_known_at_once(tmp_path):
+    rows = regression_rows(1, 0).map(lambda row: {"label": [100 * row["label"], 7 + row["label"], 500.0]})
+    model = classifier()
+    model.config.problem_type = "regression"
+    (trainer := build(tmp_path, rows, model, {"max_steps": 1, "learning_rate": 0.0})).train()
+    outputs, targets = map(torch.tensor, trainer.predict(rows)[:2])
+    torch.testing.assert_close(outputs.mean(0), targets.mean(0))
+    torch.testing.assert_close(outputs.std(0)[:2], 0.1 * targets.std(0)[:2])
+
+
 def test_a_regression_resumes_at_its_scale(tmp_path):
     settings, ends = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}, []
     for checkpoint in (None, tmp_path / "out" / "checkpoint-2"):

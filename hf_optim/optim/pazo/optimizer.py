@@ -84,7 +84,7 @@ class PaZO(BaseOptimizer):
             methods. `"element"` and `"hizoo"` keep a float32 for each weight.
         relative_lr: Divide p by its running mean square, after clipping it to 1.5 times that mean's root. `lr` is then
             about the amount by which a step lowers its own batch's loss, whatever is trained; 5e-3 suits fine-tuning.
-            That assumes a loss near 1. The trainers see to this for a regression; in your own loop, scale the targets.
+            That assumes a loss near 1. `PaZOTrainer` sees to this for a regression; elsewhere, scale the targets.
         directions: Directions to average in a step, at two passes each.
         adaptation_rate: How fast S moves. By default 0.05 for blocks, 0.01 for tensors and elements, 1e-8 for HiZOO.
         hessian: A known Hessian H, in place of a `preconditioner`: a matrix over the trained parameters, flattened

@@ -49,7 +49,10 @@ def _matches(pattern: str, matrices: dict[str, Tensor]) -> list[str]:
     except (re.error, TypeError) as error:
         raise ValueError(f"{pattern!r} in `target_modules` is not a regular expression: {error}.") from error
     if set(found).isdisjoint(names):
-        raise ValueError(f"{pattern!r} in `target_modules` matches no matrix among the trained, such as {names[1:4]}.")
+        raise ValueError(
+            f"{pattern!r} in `target_modules` matches no matrix that is trained. Use a part of a name such as "
+            f"{names[1:4]}."
+        )
     return found
 
 

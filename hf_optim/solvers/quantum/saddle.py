@@ -259,8 +259,9 @@ class ConicProgram(Saddle):
     def error(self, x: Array, upper: float) -> float:
         if upper < self._worst - 1e-6 * (abs(self._worst) + self._value_floor):
             raise ValueError(
-                f"The program is infeasible: no point of sum or trace {'' if self.xs.exact else 'at most '}"
-                f"{self.xs.total:g} meets all the constraints. Correct them, or that number."
+                "The program is infeasible: no solution whose sum (or trace) is "
+                f"{'' if self.xs.exact else 'at most '}{self.xs.total:g} meets all the constraints. Relax them, or "
+                "change that sum."
             )
         value = float(self.c @ x)
         gap = abs(upper - value) / max(abs(upper), abs(value), self._value_floor)

@@ -180,8 +180,8 @@ class InfiFPOTrainer(PreferenceTrainer):
         if not self._roster:
             if self._needs_sources or self._unlabeled is not None or args.fusion != CALIBRATED:
                 raise ValueError(
-                    "There is nothing to fuse. Pass `source_models=[...]`, or data that carries scores from "
-                    "`hf-optim score`."
+                    "There is nothing to fuse. Pass `source_models=[...]` (`--source_models` in a recipe), or data "
+                    "that carries scores from `hf-optim score`."
                 )
             return splits
         if self._unlabeled is not None and is_first_call:

@@ -21,7 +21,7 @@ from hf_optim.trainers.arguments import CheckedArguments, as_mapping, is_set, re
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.divergence import StopsAtDivergence
 from hf_optim.trainers.optimizers import check_optimizer, layers_of
-from hf_optim.trainers.pazo.regression import LOSS_UNIT, ScalesRegression
+from hf_optim.trainers.pazo.regression import LOSS_UNIT
 from hf_optim.trainers.pazo.smoothing import smoothed_loss_func
 from hf_optim.trainers.sharding import asks_for
 from hf_optim.trainers.upstream import RebuildsDamagedCaches, prepared_inputs, uncounted_tokens
@@ -195,8 +195,6 @@ class PaZOMixin(RebuildsDamagedCaches, _Parent):
             self._pazo()
             check_optimizer(self.optimizer, self.model)
         self.add_callback(_BroadcastWeights)
-        if self.compute_loss_func is None:
-            self.add_callback(ScalesRegression)
         self.add_callback(_WarnOfSlowLearning(self._pazo_kwargs))
         if not isinstance(self, RunMixin):
             self.add_callback(StopsAtDivergence(lambda: self._tr_loss))

@@ -5,6 +5,7 @@ follow the loss divided by their variance. Predictions and logged losses stay in
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from hf_optim.utils.shards import local, own_rows, reshard
 
 # The key of that variance in PaZO's state, so that a resumed run has it.
 LOSS_UNIT = "loss_unit"
-_SAMPLE_ROWS = 64
+# Targets cost no forward pass, and rare values must be among them.
+_OUTPUT_ROWS, _TARGET_ROWS = 64, 1024
 # A head whose error exceeds this share of the variance has learnt nothing that rescaling could spoil.
 _UNTRAINED_ERROR = 0.9
 # The spread of a new head's outputs, in standard deviations of the targets.
@@ -32,18 +34,19 @@ class ScalesRegression(TrainerCallback):
         layout = pazo._layout()
         if state.global_step > 0 or layout is None or not layout.head or not _is_regression(model.config):
             return
-        outputs, targets = _sample(model, kwargs["train_dataloader"], args.device)
+        outputs, their_targets, targets = _sample(model, kwargs["train_dataloader"], args.device)
         head = layout.head[-1]
-        if len(targets) == 0 or head.out_features != targets.shape[1]:
+        is_per_row = outputs.shape[1:] == targets.shape[1:] == (head.out_features,)  # and not for each token
+        if not is_per_row or not targets.isfinite().all():
             return
-        if head.bias is None or not head.bias.requires_grad:  # as in decoders, whose weights must also learn the mean
-            means, variance = None, float(targets.square().mean())
-        else:
-            means, variance = targets.mean(0), float(targets.var(0, correction=0).mean())
-        if variance > 0:
-            pazo._progress[LOSS_UNIT] = variance
-            if (outputs - targets).square().mean() > _UNTRAINED_ERROR * variance:
-                _rescale(head, outputs, means, _INITIAL_SPREAD * variance**0.5)
+        has_bias = head.bias is not None and head.bias.requires_grad  # a decoder's weights must also learn the mean
+        means = targets.mean(0) if has_bias else None
+        variances = _mean_squares(targets, means)
+        variances = variances.where(variances > 0, 1.0)
+        pazo._progress[LOSS_UNIT] = float(variances.mean())
+        error, error_of_mean = _mean_squares(their_targets, outputs), _mean_squares(their_targets, means)
+        if error.mean() > _UNTRAINED_ERROR * error_of_mean.mean():
+            _rescale(head, outputs, means, _INITIAL_SPREAD * variances.sqrt())
 
 
 def _is_regression(config: Any) -> bool:
@@ -51,32 +54,35 @@ def _is_regression(config: Any) -> bool:
     return config.problem_type == "regression" or (config.problem_type is None and config.num_labels == 1)
 
 
-def _sample(model: nn.Module, batches: Iterable[Any], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The outputs and targets of all ranks' first rows, as (rows, outputs). Empty without labels, as for rewards."""
-    pairs: list[tuple[list[float], list[float]]] = []
+def _mean_squares(values: Tensor, centres: Tensor | None) -> Tensor:
+    return (values if centres is None else values - centres).square().mean(0)
+
+
+def _sample(model: nn.Module, batches: Iterable[Any], device: torch.device) -> list[Tensor]:
+    """From all ranks: the first rows' outputs, their targets, and many more targets, each as (rows, outputs)."""
+    outputs: list[list[float]] = []
+    targets: list[list[float]] = []
     model.eval()
     for batch in batches:
-        if not isinstance(batch, Mapping) or "labels" not in batch:
+        if not isinstance(batch, Mapping) or "labels" not in batch or len(targets) >= _TARGET_ROWS:
             break
-        logits = model(**send_to_device(dict(batch), device), return_dict=True).logits
-        if logits.ndim != 2:
-            break
-        pairs += zip(logits.tolist(), batch["labels"].reshape(logits.shape).tolist(), strict=True)
-        if len(pairs) >= _SAMPLE_ROWS:
-            break
+        if len(outputs) < _OUTPUT_ROWS:
+            logits = model(**send_to_device(dict(batch), device), return_dict=True).logits
+            outputs += logits.flatten(1).tolist()
+        targets += batch["labels"].reshape(len(batch["labels"]), -1).tolist()
     model.train()
     reshard(model)
-    pairs = [pair for own in gather_over_ranks(pairs) for pair in own]
-    outputs, targets = (torch.tensor([pair[side] for pair in pairs], dtype=torch.float64) for side in (0, 1))
-    return outputs, targets
+    by_rank = gather_over_ranks((outputs, targets[: len(outputs)], targets))
+    return [torch.tensor(list(chain(*parts)), dtype=torch.float64) for parts in zip(*by_rank, strict=True)]
 
 
-def _rescale(head: Any, outputs: Tensor, means: Tensor | None, spread: float) -> None:
-    """Give the layer's `outputs` this standard deviation and, through its bias, these `means`."""
-    centre = 0.0 if means is None else outputs.mean(0)
-    former = float((outputs - centre).square().mean().sqrt())
-    factor = spread / former if former > 0 else 1.0
-    local(head.weight).mul_(factor)
+def _rescale(head: Any, outputs: Tensor, means: Tensor | None, spreads: Tensor) -> None:
+    """Give the layer's `outputs` these standard deviations and, through its bias, these `means`."""
+    centres = None if means is None else outputs.mean(0)
+    former = _mean_squares(outputs, centres).sqrt()
+    factors = (spreads / former).where(former > 0, 1.0)
+    weight = local(head.weight)
+    weight.mul_(factors[own_rows(head.weight), None].to(weight))
     if means is not None:
-        bias = local(head.bias)
-        bias.mul_(factor).add_((means - factor * centre)[own_rows(head.bias)].to(bias))
+        bias, rows = local(head.bias), own_rows(head.bias)
+        bias.mul_(factors[rows].to(bias)).add_((means - factors * outputs.mean(0))[rows].to(bias))

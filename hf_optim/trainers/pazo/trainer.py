@@ -19,6 +19,7 @@ from hf_optim.trainers.arguments import default_output_dir, loading_options
 from hf_optim.trainers.base import RunMixin
 from hf_optim.trainers.checks import STREAM_ROWS_CHECKED, check_adapter
 from hf_optim.trainers.pazo.mixin import PaZOConfig, PaZOMixin, as_pazo_config
+from hf_optim.trainers.pazo.regression import ScalesRegression
 from hf_optim.trainers.pazo.smoothing import smoothed
 from hf_optim.trainers.pazo.text_tasks import NO_LABEL, MaskedChoices, TextTask, task_for
 from hf_optim.trainers.sharding import asks_for
@@ -40,6 +41,9 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
 
     `compute_loss_func` needs no gradient. With choices, it gets their log-probabilities and the labels. If it has no
     gradient and reads scores of shape (rows, classes), it is called 64 more times a step, on perturbed scores.
+
+    A regression with guided steps and the model's own loss learns targets of any scale, which is taken from the first
+    1,024 rows, so shuffle a stream. A decoder's head has no bias: subtract the targets' mean if it dwarfs their spread.
 
     Args:
         model: A model, or its name or folder, which is loaded in float32 unless `model_init_kwargs` has a dtype.
@@ -91,6 +95,8 @@ class PaZOTrainer(RunMixin, PaZOMixin, Trainer):
             preprocess_logits_for_metrics,
         )
         self._export.start(self.model, self.args, model_name)  # the export takes that checkpoint's dtype
+        if compute_loss_func is None and type(self).compute_loss is PaZOTrainer.compute_loss:  # the model's own loss
+            self.add_callback(ScalesRegression)
         self._may_read_text = data_collator is None
         self.compute_metrics: Any
         self.processing_class: Any

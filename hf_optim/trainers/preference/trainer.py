@@ -314,7 +314,10 @@ class PreferenceTrainer(RunMixin, DPOTrainer):
 
     def _encode(self, rows: Any, name: str) -> Rows:
         if not isinstance(rows, Dataset | IterableDataset):
-            raise TypeError(f"The {name} data must be a `Dataset` or an `IterableDataset`, not {type(rows).__name__}.")
+            raise TypeError(
+                f"The {name} data must be a `Dataset` or an `IterableDataset`, not {type(rows).__name__}. Pass one "
+                "split, such as `dataset['train']`, or read a file with `hf_optim.load_feedback(path)`."
+            )
         if REFERENCE_COLUMN in (rows.column_names or ()):  # another trainer's
             rows = rows.remove_columns(REFERENCE_COLUMN)
         rows, tally = self._row_encoder(self._standardize(rows, name), name, self.args.dataset_num_proc)
