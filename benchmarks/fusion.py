@@ -5,7 +5,7 @@ python benchmarks/fusion.py unlabeled    # few labels, and many answers that hav
 
 Three two-layer sources each know a third of 72 facts, and reach 64 to 71%. The 1,024 test pairs ask for the same facts
 in unseen prompts, with true labels. Every method tries four settings on the first seed, on validation labels as noisy
-as the training ones. The three seeds are three worlds. On clean labels all chose a rate of 0.01, which amplifies
+as the training ones. The three seeds are three worlds. A rate of 0.01, which many choose, amplifies
 rounding by several points. GOLD and token-level distillation get sources that were trained with the pivot's tokenizer,
 and GOLD takes a single one. In `unlabeled`, every method takes 128 steps.
 """

@@ -30,7 +30,7 @@ def draw_bars(axes: Axes, groups: dict[str, tuple[str, str]], names: tuple[str, 
 
 
 def main() -> None:
-    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
     speed, fusion = figure.subplots(1, 2)
     draw_bars(speed, {row[0]: (row[1], row[2]) for row in table("performance.md", "Model")}, ("hf_optim", "TRL"))
     speed.set_title("Seconds for a preference step, on a CPU")
