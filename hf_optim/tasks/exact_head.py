@@ -46,7 +46,7 @@ class LabelledTextArguments(RecipeArguments):
         default=None,
         metadata={
             "help": "By default words or up to 20 whole numbers mean classes, and fractions or "
-            " several columns a regression.",
+            "several columns a regression.",
             "choices": _TASKS,
         },
     )

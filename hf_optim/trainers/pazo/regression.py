@@ -36,8 +36,8 @@ class ScalesRegression(TrainerCallback):
             return
         outputs, their_targets, targets = _sample(model, kwargs["train_dataloader"], args.device)
         head = layout.head[-1]
-        is_per_row = outputs.shape[1:] == targets.shape[1:] == (head.out_features,)  # and not for each token
-        if not is_per_row or not targets.isfinite().all():
+        has_target_per_output = outputs.shape[1:] == targets.shape[1:] == (head.out_features,)
+        if not has_target_per_output or not targets.isfinite().all():
             return
         has_bias = head.bias is not None and head.bias.requires_grad  # a decoder's weights must also learn the mean
         means = targets.mean(0) if has_bias else None
@@ -68,7 +68,9 @@ def _sample(model: nn.Module, batches: Iterable[Any], device: torch.device) -> l
             break
         if len(outputs) < _OUTPUT_ROWS:
             logits = model(**send_to_device(dict(batch), device), return_dict=True).logits
-            outputs += logits.flatten(1).tolist()
+            if logits.ndim != 2:  # an output for each token
+                break
+            outputs += logits.tolist()
         targets += batch["labels"].reshape(len(batch["labels"]), -1).tolist()
     model.train()
     reshard(model)
