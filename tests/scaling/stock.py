@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.utils._pytree import tree_map_only
 from transformers import Trainer, TrainingArguments
 
 from hf_optim.utils.shards import is_sharded
@@ -48,7 +49,9 @@ def through_the_first_rank(folder, name):
     optimizer = VARIANTS[name].build(model)
     cases.run(model, optimizer, range(4))
     halfway = {key: weight.clone() for key, weight in model.state_dict().items()}
-    saved = cases.through_a_file(get_optimizer_state_dict(model, optimizer, options=options))
+    gathered = get_optimizer_state_dict(model, optimizer, options=options)
+    # As the copy from a GPU does. Torch 2.11 gathers uneven columns into a view, which gloo then broadcasts wrongly.
+    saved = cases.through_a_file(tree_map_only(torch.Tensor, torch.Tensor.contiguous, gathered))
     if dist.get_rank() == 0:
         torch.save(saved, folder / f"{name}.bin")
     at_save = weights_of(model)
