@@ -141,7 +141,7 @@ def test_doubts_are_spoken(read, caplog, content, message):
         (PLAIN, {"units": {"load": "hp"}}, "`units` has 'load': 'hp'"),
         (PLAIN, {"columns": {"cdus": ["east"]}}, "`columns` names 'east'"),
         (PLAIN, {"columns": {"cdus": ["cdu1_kw", "cdu1_kw"]}}, "appears twice"),
-        (PLAIN, {"columns": {"loads": []}}, "The keys of `columns`"),
+        (PLAIN, {"columns": {"loads": []}}, "`columns` has the keys"),
         (PLAIN, {"encoding": "klingon"}, "not an encoding"),
     ],
 )
